@@ -1,0 +1,227 @@
+"""The model's shape, under the names of the published `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from fnx.errors import FnxError, check_choice, check_integer, check_number
+
+__all__ = ["Config", "Rope"]
+
+LINEAR, SPARSE = "linear_attention", "full_attention"
+_SPARSE_ALIASES = ("indexed_attention", "qwen_sparse_attention")
+# Keys that change the maths in ways that fnx lacks, with the one value that each may hold.
+_FIXED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
+_MAY_BE_ZERO = ("eos_token_id", "seed", "mtp_num_hidden_layers")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rope:
+  """`rope_parameters`. The fields from `factor` on matter only under YaRN."""
+
+  rope_type: str = "default"
+  rope_theta: float = 10_000.0
+  partial_rotary_factor: float = 1.0
+  factor: float = 1.0
+  original_max_position_embeddings: int = 262_144
+  beta_fast: float = 32.0
+  beta_slow: float = 1.0
+  truncate: bool = True
+  attention_factor: float | None = None
+  mscale: float | None = None
+  mscale_all_dim: float | None = None
+
+  def __post_init__(self) -> None:
+    check_choice("rope_type", self.rope_type, ("default", "yarn"))
+    check_number("rope_theta", self.rope_theta, 2)
+    check_number("partial_rotary_factor", self.partial_rotary_factor, 0, 1)
+    check_number("the RoPE factor", self.factor, 1)
+    check_integer("original_max_position_embeddings", self.original_max_position_embeddings, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+  """The text model. A field has a default only where transformers has the same one."""
+
+  vocab_size: int
+  hidden_size: int
+  layer_types: tuple[str, ...]
+  eos_token_id: int
+  max_position_embeddings: int = 32_768
+  rms_norm_eps: float = 1e-6
+  tie_word_embeddings: bool = False
+
+  hc_count: int = 4
+  hc_lowrank: int = 320
+
+  linear_num_key_heads: int = 16
+  linear_num_value_heads: int = 32
+  linear_key_head_dim: int = 128
+  linear_value_head_dim: int = 128
+  linear_conv_kernel_dim: int = 4
+  output_gate_type: str = "silu"
+
+  num_attention_heads: int = 16
+  num_key_value_heads: int = 2
+  head_dim: int = 256
+  rope_parameters: Rope = Rope()
+  indexer_n_heads: int
+  indexer_head_dim: int
+  indexer_budget: int
+  indexer_compress_ratio: int
+
+  num_experts: int = 512
+  num_experts_per_tok: int = 10
+  moe_intermediate_size: int = 512
+  shared_expert_intermediate_size: int = 512
+  norm_topk_prob: bool = True
+
+  ple_layer_ids: tuple[int, ...] = ()  # counted from 1
+  ple_embed_dim: int
+  ple_conv_kernel_size: int = 4
+  ngram_size: int = 3
+  heads_per_ngram: int = 8
+  ngram_vocab_size_base: int = 20_000_000
+  make_ngram_vocab_size_divisible_by: int = 128
+  split_ngram_parts: int = 512
+  seed: int = 1234
+
+  mtp_num_hidden_layers: int = 0
+  mtp_hidden_norm: str = "joint"  # fnx's own key: engines disagree on this norm
+
+  def __post_init__(self) -> None:
+    for field in dataclasses.fields(self):
+      value = getattr(self, field.name)
+      if field.type is int:
+        check_integer(field.name, value, 0 if field.name in _MAY_BE_ZERO else 1)
+      elif field.type is bool:
+        check_choice(field.name, value, (True, False))
+    check_integer("the number of layers", len(self.layer_types), 1)
+    for kind in self.layer_types:
+      check_choice("a layer type", kind, (LINEAR, SPARSE))
+    for layer in self.ple_layer_ids:
+      check_integer("an entry of ple_layer_ids", layer, 1, len(self.layer_types))
+    check_number("rms_norm_eps", self.rms_norm_eps, 0)
+    check_integer("eos_token_id", self.eos_token_id, 0, self.vocab_size - 1)
+    check_integer("num_experts_per_tok", self.num_experts_per_tok, 1, self.num_experts)
+    check_choice("output_gate_type", self.output_gate_type, ("sigmoid", "silu"))
+    check_choice("mtp_num_hidden_layers", self.mtp_num_hidden_layers, (0, 1))
+    check_choice("mtp_hidden_norm", self.mtp_hidden_norm, ("joint", "stream"))
+    self._check_multiple("linear_num_value_heads", "linear_num_key_heads")
+    self._check_multiple("num_attention_heads", "num_key_value_heads")
+    self._check_multiple("indexer_budget", "indexer_compress_ratio")
+    if self.ple_layer_ids:
+      check_integer("ngram_size", self.ngram_size, 2)
+      self._check_multiple("ple_embed_dim", "ngram_heads")
+    check_integer("the rotary width", self.rotary_dim, 0, min(self.head_dim, self.indexer_head_dim))
+
+  def _check_multiple(self, whole: str, part: str) -> None:
+    if getattr(self, whole) % getattr(self, part):
+      raise FnxError(
+        f"{whole} ({getattr(self, whole)}) must be a multiple of {part} ({getattr(self, part)})"
+      )
+
+  @property
+  def ngram_heads(self) -> int:
+    """Table rows that one token reads in one PLE layer."""
+    return (self.ngram_size - 1) * self.heads_per_ngram
+
+  @property
+  def rotary_dim(self) -> int:
+    return int(self.head_dim * self.rope_parameters.partial_rotary_factor)
+
+  @property
+  def context_limit(self) -> int:
+    rope = self.rope_parameters
+    stretched = rope.factor * rope.original_max_position_embeddings
+    return max(self.max_position_embeddings, int(stretched) if rope.rope_type == "yarn" else 0)
+
+  @classmethod
+  def from_dict(cls, published: Mapping[str, Any]) -> Self:
+    """Reads a parsed `config.json`, of the whole model or of its text part alone."""
+    model_type = published.get("model_type")
+    if model_type not in ("qwen4_exp", "qwen4_exp_text"):
+      raise FnxError(f"model_type is {model_type!r}, but fnx runs only 'qwen4_exp' (Flash-Next)")
+    try:
+      fields = _read_fields(published)
+    except (TypeError, AttributeError, IndexError) as error:
+      raise FnxError(f"the config holds a value of the wrong type: {error}") from error
+    for field in dataclasses.fields(cls):
+      if field.default is dataclasses.MISSING and field.name not in fields:
+        raise FnxError(f"the config lacks {field.name}")
+    return cls(**fields)
+
+  def to_dict(self) -> dict[str, Any]:
+    """The published form, which `from_dict` and transformers both read."""
+    text = dataclasses.asdict(self)
+    rope = _without_nulls(text["rope_parameters"])
+    if rope["rope_type"] == "default":
+      rope = {key: rope[key] for key in ("rope_type", "rope_theta", "partial_rotary_factor")}
+    text.update(
+      _FIXED,
+      model_type="qwen4_exp_text",
+      num_hidden_layers=len(self.layer_types),
+      layer_types=list(self.layer_types),
+      ple_layer_ids=list(self.ple_layer_ids),
+      rope_parameters=rope,
+    )
+    return {
+      "architectures": ["Qwen4ExpForConditionalGeneration"],
+      "model_type": "qwen4_exp",
+      "tie_word_embeddings": self.tie_word_embeddings,
+      "text_config": text,
+    }
+
+
+def _read_fields(published: Mapping[str, Any]) -> dict[str, Any]:
+  text = _without_nulls(published.get("text_config", published))
+  for key, only in _FIXED.items():
+    check_choice(key, text.get(key, only), (only,))
+  if published.get("tie_word_embeddings"):
+    text["tie_word_embeddings"] = True
+  if "hidden_size" in text:
+    text.setdefault("ple_embed_dim", text["hidden_size"])
+  if isinstance(text.get("eos_token_id"), list):
+    text["eos_token_id"] = text["eos_token_id"][0]
+  text["ple_layer_ids"] = tuple(sorted(set(text.get("ple_layer_ids", ()))))
+  if not text["ple_layer_ids"]:
+    text.setdefault("eos_token_id", 0)  # only the hash reads it
+  text["layer_types"] = _read_layer_types(text)
+  text["rope_parameters"] = _read_rope(text)
+  return _fields_of(Config, text)
+
+
+def _read_layer_types(text: Mapping[str, Any]) -> tuple[str, ...]:
+  count, interval = text.get("num_hidden_layers"), text.get("full_attention_interval", 4)
+  if "layer_types" not in text:
+    check_integer("num_hidden_layers", count, 1)
+    check_integer("full_attention_interval", interval, 1)
+    return tuple(LINEAR if (i + 1) % interval else SPARSE for i in range(text["num_hidden_layers"]))
+  kinds = tuple(SPARSE if kind in _SPARSE_ALIASES else kind for kind in text["layer_types"])
+  if count not in (None, len(kinds)):
+    raise FnxError(f"num_hidden_layers is {count!r}, but layer_types lists {len(kinds)}")
+  return kinds
+
+
+def _read_rope(text: Mapping[str, Any]) -> Rope:
+  # Older configs, and model cards that switch YaRN on, use `rope_scaling` and `type`.
+  rope = _without_nulls({**text.get("rope_parameters", {}), **text.get("rope_scaling", {})})
+  if rope.get("rope_type", "default") == "default" and "type" in rope:
+    rope["rope_type"] = rope["type"]
+  for key in ("rope_theta", "partial_rotary_factor"):
+    if key in text:
+      rope.setdefault(key, text[key])
+  if rope.get("rope_type") == "yarn":
+    limit = text.get("max_position_embeddings", Config.max_position_embeddings)
+    original = rope.setdefault("original_max_position_embeddings", limit)
+    check_integer("original_max_position_embeddings", original, 1)
+    rope.setdefault("factor", limit / original)
+  return Rope(**_fields_of(Rope, rope))
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+  return {key: value for key, value in values.items() if value is not None}
+
+
+def _fields_of(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+  return {f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values}

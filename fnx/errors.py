@@ -1,0 +1,48 @@
+"""The error that bad input raises, and the checks that several packages share."""
+
+import json
+import math
+import numbers
+from typing import Any
+
+
+class FnxError(ValueError):
+  """Bad input. The message is one line that names the cause."""
+
+
+def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
+  if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    raise FnxError(f"{name} must be an integer, not {value!r}")
+  check_number(name, value, low, high)
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
+  if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    raise FnxError(f"{name} must be a number, not {value!r}")
+  number: Any = value
+  if not -math.inf < number < math.inf:
+    raise FnxError(f"{name} must be finite, not {value}")
+  if not low <= number <= high:
+    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise FnxError(f"{name} must be {bounds}, not {value}")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+  if value not in choices:
+    raise FnxError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
+  try:
+    parsed = json.loads(data)
+  except ValueError as error:
+    raise FnxError(f"{name} is not valid JSON: {error}") from error
+  if not isinstance(parsed, dict):
+    raise FnxError(f"{name} must hold a JSON object")
+  return parsed
+
+
+def one_line(error: BaseException) -> str:
+  """Another library's message, which may run to pages, as a cause to quote."""
+  lines = str(error).strip().splitlines()
+  return lines[0] if lines else type(error).__name__

@@ -1,0 +1,23 @@
+"""Flash-Next as Flax Linen modules. They own parameters only; state is passed in.
+
+Axes: B batch, T tokens, S residual streams, D channels, H heads, C cache capacity, V vocabulary.
+Activations are float32 in both dtypes. bfloat16 applies to weights, matmul inputs and caches.
+"""
+
+from fnx.model.flash_next import FlashNext, Gather, Params
+from fnx.model.functions import forward, forward_draft, initial_params
+from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
+
+__all__ = [
+  "FlashNext",
+  "Gather",
+  "Params",
+  "State",
+  "Trail",
+  "commit",
+  "forward",
+  "forward_draft",
+  "initial_draft_state",
+  "initial_params",
+  "initial_state",
+]

@@ -1,0 +1,84 @@
+"""QSA: gated grouped-query attention over the blocks of keys that an indexer selects."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+
+from fnx import ops
+from fnx.model.basics import Part, merge_last, split_last
+from fnx.model.rope import rotate
+from fnx.model.state import AttentionState
+
+
+class SparseAttention(Part):
+  @nn.compact
+  def __call__(
+    self, x: jax.Array, state: AttentionState, length: jax.Array
+  ) -> tuple[jax.Array, AttentionState]:
+    """The trail is the state with all T tokens appended; what lies past a length is never read."""
+    config = self.config
+    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    positions = length[:, None] + jnp.arange(x.shape[1])
+    rope = functools.partial(rotate, config)
+
+    def project(name: str, heads: int, width: int) -> jax.Array:
+      return split_last(self.linear(name, x, heads * width), heads)
+
+    queries, gates = jnp.split(project("q_proj", heads, 2 * config.head_dim), 2, axis=-1)
+    keys = project("k_proj", key_heads, config.head_dim)
+    values = project("v_proj", key_heads, config.head_dim)
+    queries = self.tokenwise(rope, self.norm("q_norm", queries), positions)
+    keys = self.tokenwise(rope, self.norm("k_norm", keys), positions)
+    self.sow("intermediates", "queries_and_keys", (queries, keys))
+
+    blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
+    trail = AttentionState(
+      keys=ops.write_cache(state.keys, positions, keys),
+      values=ops.write_cache(state.values, positions, values),
+      pooled=pooled,
+      window=window,
+    )
+    block = config.indexer_compress_ratio
+    outputs = ops.sparse_attention(
+      queries, trail.keys, trail.values, blocks, positions, block=block, exact=self.exact
+    )
+    outputs = self.tokenwise(lambda output, gate: output * jax.nn.sigmoid(gate), outputs, gates)
+    return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail
+
+
+class Indexer(Part):
+  @nn.compact
+  def __call__(
+    self, x: jax.Array, state: AttentionState, positions: jax.Array
+  ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the selected blocks, the cache of pooled keys, and the trail of raw keys."""
+    config = self.config
+    block, heads = config.indexer_compress_ratio, config.indexer_n_heads
+    rope = functools.partial(rotate, config)
+
+    # The indexer learns from a loss of its own, which must not reshape the trunk.
+    projected = self.linear(
+      "index_qk_proj", lax.stop_gradient(x), (heads + 1) * config.indexer_head_dim
+    )
+    projected = split_last(projected, heads + 1)
+    queries = self.tokenwise(rope, self.norm("q_layernorm", projected[:, :, :heads]), positions)
+    window = jnp.concatenate([state.window, projected[:, :, heads]], axis=1)
+
+    # Pool every block that these tokens could finish. An unfinished one is pooled again later.
+    length = positions[:, :1]
+    touched = length // block + jnp.arange(-(-x.shape[1] // block))
+    starts = touched * block - length + state.window.shape[1]
+    members = jax.vmap(lambda keys, slots: keys[slots])(window, starts[..., None] + jnp.arange(block))
+    keys = self.norm("k_layernorm", self.tokenwise(lambda members: members.mean(0), members))
+    keys = self.tokenwise(rope, keys, touched * block)
+    self.sow("intermediates", "queries_and_keys", (queries, keys))
+
+    pooled = ops.write_cache(state.pooled, touched, keys)
+    budget = config.indexer_budget // block
+    blocks = ops.select_blocks(
+      queries, pooled, positions, block=block, budget=budget, exact=self.exact
+    )
+    return blocks, pooled, window

@@ -1,0 +1,98 @@
+"""The base of every module, and the layers that several parts share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+from jax.typing import DTypeLike
+
+from fnx import ops
+from fnx.config import Config
+
+small_normal = nn.initializers.normal(0.02)
+
+
+class Part(nn.Module):
+  """Arithmetic in a part goes through `fnx.ops`; code between the ops only moves data."""
+
+  config: Config
+  dtype: DTypeLike = jnp.float32
+  exact: bool = True
+
+  @nn.nowrap
+  def child(self, kind: type["Part"], name: str | None = None, **fields: Any) -> Any:
+    return kind(self.config, self.dtype, self.exact, name=name, **fields)
+
+  @nn.nowrap
+  def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> jax.Array:
+    # Under a jit that closes over the parameters, XLA would fold them with other arithmetic.
+    return lax.optimization_barrier(self.param(name, init, shape).astype(self.dtype))
+
+  @nn.nowrap
+  def tokenwise(self, fn: Callable[..., Any], *args: Any) -> Any:
+    return ops.tokenwise(fn, *args, exact=self.exact)
+
+  @nn.nowrap
+  def linear(self, name: str, x: jax.Array, features: int) -> jax.Array:
+    return self.child(Linear, name, features=features)(x)
+
+  @nn.nowrap
+  def norm(self, name: str, x: jax.Array, *, per_stream: bool = False) -> jax.Array:
+    return self.child(RMSNorm, name, per_stream=per_stream)(x)
+
+
+class Linear(Part):
+  features: int = 0
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    weight = self.weight("weight", small_normal, self.features, x.shape[-1])
+    return ops.matmul(x, weight, exact=self.exact)
+
+
+class RMSNorm(Part):
+  """Normalises the last axis and scales by 1 + weight. With `per_stream`, weights are [S * D]."""
+
+  per_stream: bool = False
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    groups = x.shape[-2] if self.per_stream else 1
+    weight = self.weight("weight", nn.initializers.zeros, groups * x.shape[-1])
+    offset = weight.astype(jnp.float32).reshape(x.shape[-2:] if self.per_stream else -1)
+    return self.tokenwise(lambda x: unit_rms(x, self.config.rms_norm_eps) * (1 + offset), x)
+
+
+class CausalConv(Part):
+  """A depthwise convolution over time, then SiLU."""
+
+  width: int = 4
+  dilation: int = 1
+
+  @nn.compact
+  def __call__(self, x: jax.Array, window: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Maps x [B, T, D], which follows window [B, W, D], to outputs and a trail [B, W + T, D]."""
+    weight = self.weight("weight", nn.initializers.normal(0.3), x.shape[-1], 1, self.width)
+    taps = weight[:, 0].T.astype(jnp.float32)
+    trail = jnp.concatenate([window, x], axis=1)
+    views = [trail[:, i * self.dilation :][:, : x.shape[1]] for i in range(self.width)]
+
+    def convolve(inputs: list[jax.Array]) -> jax.Array:
+      return jax.nn.silu(sum(taps[i] * past for i, past in enumerate(inputs)))
+
+    return self.tokenwise(convolve, views), trail
+
+
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+  return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def split_last(x: jax.Array, groups: int) -> jax.Array:
+  return x.reshape(*x.shape[:-1], groups, -1)
+
+
+def merge_last(x: jax.Array) -> jax.Array:
+  return x.reshape(*x.shape[:-2], -1)

@@ -1,0 +1,93 @@
+"""The whole model. Its parameter tree follows the published checkpoint's names and shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnx import ops
+from fnx.errors import FnxError
+from fnx.model.basics import Part, small_normal
+from fnx.model.draft_head import DraftHead
+from fnx.model.hyper_connection import Mixer
+from fnx.model.layer import DecoderLayer
+from fnx.model.state import State, Trail
+
+Params = dict[str, Any]
+
+# Takes tokens [B, ngram_size - 1 + T], history first, and counts [B] of the T that are not padding.
+# Returns table rows [B, T, PLE layers, ple_embed_dim], and per batch row whether that succeeded.
+Gather = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+class Vocabulary(Part):
+  """A [V, D] matrix, read by row or multiplied."""
+
+  def setup(self) -> None:
+    self.matrix = self.weight(
+      "weight", small_normal, self.config.vocab_size, self.config.hidden_size
+    )
+
+  def embed(self, tokens: jax.Array) -> jax.Array:
+    rows = self.matrix.at[tokens].get(mode="fill", wrap_negative_indices=False)
+    return rows.astype(jnp.float32)
+
+  def score(self, x: jax.Array) -> jax.Array:
+    return ops.matmul(x, self.matrix, exact=self.exact)
+
+
+class FlashNext(Part):
+  """`FlashNext(config, dtype, exact)`. Only `exact=False` has reverse-mode gradients."""
+
+  def setup(self) -> None:
+    self.embed_tokens = self.child(Vocabulary)
+    self.layers = [self.child(DecoderLayer) for _ in self.config.layer_types]
+    self.hyper_connection_mixer = self.child(Mixer)
+    self.lm_head = self.embed_tokens if self.config.tie_word_embeddings else self.child(Vocabulary)
+    self.mtp = self.child(DraftHead)
+
+  def __call__(
+    self,
+    state: State,
+    tokens: jax.Array,
+    gather: Gather | None = None,
+    counts: jax.Array | None = None,
+    last_only: bool = False,
+  ) -> tuple[jax.Array, Trail]:
+    """See `forward`."""
+    batch, width = tokens.shape
+    counts = jnp.full(batch, width) if counts is None else jnp.asarray(counts)
+    history = jnp.concatenate([state.history, tokens], axis=1)
+    rows_of, gathered = {}, jnp.ones(batch, bool)
+    if self.config.ple_layer_ids:
+      if gather is None:
+        raise FnxError("this model has PLE layers, so it needs a gather function")
+      rows, gathered = gather(history, counts)
+      rows_of = {layer - 1: rows[:, :, i] for i, layer in enumerate(self.config.ple_layer_ids)}
+
+    streams = jnp.repeat(self.embed_tokens.embed(tokens)[:, :, None], self.config.hc_count, axis=2)
+    after_each, trails = [], []
+    for i, layer in enumerate(self.layers):
+      streams, trail = layer(streams, state.layers[i], state.length, rows_of.get(i))
+      after_each.append(streams)
+      trails.append(trail)
+
+    offsets = jnp.arange(width)[None]
+    if last_only:
+      offsets = jnp.maximum(counts - 1, 0)[:, None]
+      streams = jnp.take_along_axis(streams, offsets[..., None, None], axis=1)
+    logits = self.lm_head.score(self.hyper_connection_mixer(streams))
+    # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
+    sound = gathered[:, None] & state.has_room(offsets)
+    logits = jnp.where(sound[..., None], logits, jnp.nan)
+    return logits, Trail(history, tuple(trails), tuple(after_each), gathered)
+
+  def draft(self, state: State, streams: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Trail]:
+    """See `forward_draft`."""
+    if not self.config.mtp_num_hidden_layers:
+      raise FnxError("this model has no draft head")
+    hidden, streams, trail = self.mtp(streams, self.embed_tokens.embed(tokens), state)
+    sound = state.has_room(jnp.arange(tokens.shape[1])[None])
+    logits = jnp.where(sound[..., None], self.lm_head.score(hidden), jnp.nan)
+    return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))

@@ -1,0 +1,54 @@
+"""The model as pure functions of its parameters. They leave their arguments alive."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnx.model.flash_next import FlashNext, Gather, Params
+from fnx.model.state import State, Trail, initial_draft_state, initial_state
+
+
+def forward(
+  model: FlashNext,
+  params: Params,
+  state: State,
+  tokens: jax.Array,
+  gather: Gather | None = None,
+  *,
+  counts: jax.Array | None = None,
+  last_only: bool = False,
+) -> tuple[jax.Array, Trail]:
+  """Runs tokens [B, T] on top of `state`. Returns logits [B, T, V] and a trail for `commit`.
+
+  Only a row's first counts [B] tokens are real; the rest is padding and reads no table row.
+  With `last_only`, logits are [B, 1, V], for the last real token. They are NaN for a token past
+  the state's capacity, and for a row whose gather failed.
+  """
+  outputs: Any = model.apply({"params": params}, state, tokens, gather, counts, last_only)
+  return outputs
+
+
+def forward_draft(
+  model: FlashNext, params: Params, state: State, streams: jax.Array, tokens: jax.Array
+) -> tuple[jax.Array, Trail]:
+  """Runs the draft head on streams [B, T, S, D] and the tokens [B, T] that follow them.
+
+  `state` is the head's own. The trail's streams feed the next draft step.
+  """
+  outputs: Any = model.apply({"params": params}, state, streams, tokens, method=FlashNext.draft)
+  return outputs
+
+
+def initial_params(model: FlashNext, key: jax.Array) -> Params:
+  """Float32 parameters to start training from. The n-gram table is not among them."""
+  config, tokens = model.config, jnp.zeros((1, 1), jnp.int32)
+  rows = jnp.zeros((1, 1, len(config.ple_layer_ids), config.ple_embed_dim))
+
+  def touch_every_part(model: FlashNext) -> None:
+    state = initial_state(model, 1, 1)
+    _, trail = model(state, tokens, lambda *_: (rows, jnp.ones(1, bool)))
+    if config.mtp_num_hidden_layers:
+      model.draft(initial_draft_state(model, 1, 1), trail.streams[-1], tokens)
+
+  return model.clone(exact=False).init(key, method=touch_every_part)["params"]

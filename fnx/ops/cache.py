@@ -1,0 +1,28 @@
+"""Storage of append-only caches.
+
+XLA's CPU back end widens a whole bfloat16 array to update one row, so such a cache holds uint16.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+
+def cache_dtype(dtype: DTypeLike) -> DTypeLike:
+  return jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+
+
+def write_cache(cache: jax.Array, slots: jax.Array, values: jax.Array) -> jax.Array:
+  """Stores values [B, T, ...] at slots [B, T] of cache [B, C, ...]; slots past C are dropped."""
+  if cache.dtype == jnp.uint16:
+    values = lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.uint16)
+  rows = jnp.arange(len(cache))[:, None]
+  return cache.at[rows, slots].set(values, mode="drop", unique_indices=True)
+
+
+def read_cache(stored: jax.Array) -> jax.Array:
+  """The float32 values of a cache, or of a part of one."""
+  if stored.dtype == jnp.uint16:
+    return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
+  return stored

@@ -1,0 +1,84 @@
+"""From tokens to table rows. The products need 64 bits, so this runs in NumPy, outside JAX."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fnx.config import Config
+from fnx.errors import FnxError
+
+_WORD = 2**64
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_LAYER_STRIDE = 10007
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NgramHash:
+  """One PLE layer's hash. Each head owns a range of rows whose size is a prime of its own."""
+
+  config: Config
+  multipliers: np.ndarray  # [ngram_size], for the token itself, the one before it, and so on
+  sizes: np.ndarray  # [heads], the 2-gram heads first
+
+  @property
+  def offsets(self) -> np.ndarray:
+    return np.cumsum(self.sizes) - self.sizes
+
+  @property
+  def table_shape(self) -> tuple[int, int]:
+    """Rows, padding included, and values per row."""
+    step = self.config.make_ngram_vocab_size_divisible_by
+    return -(-int(self.sizes.sum()) // step) * step, self.config.ple_embed_dim // len(self.sizes)
+
+  def row_ids(self, tokens: np.ndarray) -> np.ndarray:
+    """Maps tokens [..., ngram_size - 1 + T], history first, to row ids [..., T, heads].
+
+    The history of a new sequence is `eos_token_id`, repeated.
+    """
+    config, tokens = self.config, np.asarray(tokens, np.int64)
+    outside = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
+    if outside.size:
+      raise FnxError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
+    span, end = config.ngram_size - 1, tokens.shape[-1]
+    mixed = tokens[..., span:] * self.multipliers[0]
+    cut_off = np.zeros(mixed.shape, bool)
+    by_order = []
+    for back in range(1, config.ngram_size):
+      earlier = tokens[..., span - back : end - back]
+      cut_off |= earlier == config.eos_token_id  # an n-gram never reaches into the last document
+      mixed = mixed ^ np.where(cut_off, config.eos_token_id, earlier) * self.multipliers[back]
+      by_order.append(mixed)
+    by_head = np.repeat(np.stack(by_order, axis=-1), config.heads_per_ngram, axis=-1)
+    return by_head % self.sizes + self.offsets
+
+
+def ngram_hashes(config: Config) -> tuple[NgramHash, ...]:
+  """The hash of each PLE layer, derived from the config alone."""
+  primes = _primes_from(config.ngram_vocab_size_base)
+  # Odd multipliers, small enough that a product with any token id fits in 63 bits.
+  choices = max(1, (2**63 - 1) // config.vocab_size // 2)
+  hashes = []
+  for ordinal in range(len(config.ple_layer_ids)):
+    draws = itertools.islice(_splitmix64(config.seed + _LAYER_STRIDE * ordinal, skip=1), config.ngram_size)
+    multipliers = np.array([draw % choices * 2 + 1 for draw in draws], np.int64)
+    sizes = np.fromiter(primes, np.int64, config.ngram_heads)
+    hashes.append(NgramHash(config, multipliers, sizes))
+  return tuple(hashes)
+
+
+def _splitmix64(seed: int, skip: int) -> Iterator[int]:
+  """The SplitMix64 generator's outputs, after the first `skip`."""
+  for step in itertools.count(skip + 1):
+    bits = (seed + step * _GOLDEN_GAMMA) % _WORD
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+      bits = (bits ^ bits >> shift) * factor % _WORD
+    yield bits ^ bits >> 31
+
+
+def _primes_from(start: int) -> Iterator[int]:
+  for candidate in itertools.count(max(start, 2)):
+    if all(candidate % divisor for divisor in range(2, math.isqrt(candidate) + 1)):
+      yield candidate

@@ -1,0 +1,7 @@
+"""Checkpoints on disk, into one parameter tree and back."""
+
+from fnx.weights.store import read, save
+from fnx.weights.synthetic import random_weights
+from fnx.weights.tree import Weights
+
+__all__ = ["Weights", "random_weights", "read", "save"]

@@ -1,0 +1,37 @@
+"""Random checkpoints of any shape, for tests and benchmarks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from fnx.config import Config
+from fnx.ple import Table, ngram_hashes
+from fnx.weights.tree import TreePath, Weights, param_shapes
+
+
+def random_weights(config: Config, *, seed: int = 0, dtype: str = "bfloat16") -> Weights:
+  """No weight is left at zero, so every part of the model shows in the logits.
+
+  Values are bfloat16 numbers in either dtype, so both dtypes hold the same model.
+  """
+  generator = np.random.default_rng(seed)
+
+  def draw(shape: tuple[int, ...], mean: float, spread: float) -> np.ndarray:
+    values = mean + spread * generator.standard_normal(shape, np.float32)
+    return values.astype(jnp.bfloat16).astype(jnp.dtype(dtype))
+
+  params = {
+    path: jax.device_put(draw(shape, *_distribution(path, shape)))
+    for path, shape in sorted(param_shapes(config).items())
+  }
+  shards = [[draw(hash_.table_shape, 0, 1)] for hash_ in ngram_hashes(config)]
+  return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
+
+
+def _distribution(path: TreePath, shape: tuple[int, ...]) -> tuple[float, float]:
+  if path[-1] == "dt_bias":
+    return -2.0, 1.0  # slow decay, so that a fault in the recurrent state lasts
+  if path[-2:] == ("norm", "weight"):
+    return 1.0, 0.2
+  return (0.0, 0.2) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)

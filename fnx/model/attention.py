@@ -71,7 +71,9 @@ class Indexer(Part):
     length = positions[:, :1]
     touched = length // block + jnp.arange(-(-x.shape[1] // block))
     starts = touched * block - length + state.window.shape[1]
-    members = jax.vmap(lambda keys, slots: keys[slots])(window, starts[..., None] + jnp.arange(block))
+    members = jax.vmap(lambda keys, slots: keys[slots])(
+      window, starts[..., None] + jnp.arange(block)
+    )
     keys = self.norm("k_layernorm", self.tokenwise(lambda members: members.mean(0), members))
     keys = self.tokenwise(rope, keys, touched * block)
     self.sow("intermediates", "queries_and_keys", (queries, keys))

@@ -26,7 +26,10 @@ class GatedDeltaNet(Part):
     queries, keys, values = jnp.split(qkv, [key_width, 2 * key_width], axis=-1)
 
     def unit_heads(query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-      query, key = _unit_length(split_last(query, key_heads)), _unit_length(split_last(key, key_heads))
+      query, key = (
+        _unit_length(split_last(query, key_heads)),
+        _unit_length(split_last(key, key_heads)),
+      )
       return query * config.linear_key_head_dim**-0.5, key
 
     queries, keys = (

@@ -113,5 +113,6 @@ def _chunk_by_chunk(memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, j
     written = _einsum("HTK,HTD->HKD", keys * jnp.exp(total - elapsed), deltas)
     return jnp.exp(total) * memory + written, (outputs, deltas)
 
-  _, (outputs, deltas) = lax.scan(step, memory, (queries, keys, values, elapsed, solver, readout))
+  chunks: Arrays = (queries, keys, values, elapsed, solver, readout)
+  _, (outputs, deltas) = lax.scan(step, memory, chunks)
   return join(outputs), join(deltas)

@@ -62,7 +62,9 @@ def ngram_hashes(config: Config) -> tuple[NgramHash, ...]:
   choices = max(1, (2**63 - 1) // config.vocab_size // 2)
   hashes = []
   for ordinal in range(len(config.ple_layer_ids)):
-    draws = itertools.islice(_splitmix64(config.seed + _LAYER_STRIDE * ordinal, skip=1), config.ngram_size)
+    draws = itertools.islice(
+      _splitmix64(config.seed + _LAYER_STRIDE * ordinal, skip=1), config.ngram_size
+    )
     multipliers = np.array([draw % choices * 2 + 1 for draw in draws], np.int64)
     sizes = np.fromiter(primes, np.int64, config.ngram_heads)
     hashes.append(NgramHash(config, multipliers, sizes))

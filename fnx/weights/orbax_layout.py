@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from fnx.errors import FnxError, one_line, parse_json_object
@@ -22,17 +23,23 @@ def write_params(folder: Path, params: Params) -> None:
 
   with ocp.StandardCheckpointer() as checkpointer:
     checkpointer.save(folder.absolute() / PARAMS, params)
-  (folder / MARKER).write_text(json.dumps({"layout": "orbax", "version": _VERSION}) + "\n")
+  data = sorted((folder / PARAMS).rglob("d/*"))
+  sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in data}
+  marker = {"layout": "orbax", "version": _VERSION, "sizes": sizes}
+  (folder / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
 
 
 def read_params(folder: Path) -> dict[str, np.ndarray]:
   """The parameters under their published names, whatever devices they were saved from."""
-  import jax
   import orbax.checkpoint as ocp
 
-  version = parse_json_object((folder / MARKER).read_bytes(), MARKER).get("version")
-  if version != _VERSION:
+  marker = parse_json_object((folder / MARKER).read_bytes(), MARKER)
+  if (version := marker.get("version")) != _VERSION:
     raise FnxError(f"{folder} has format version {version!r}; this fnx reads {_VERSION}")
+  # Orbax would meet a half-copied file amid many reads, and the others then print tracebacks.
+  for name, size in marker.get("sizes", {}).items():
+    if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+      raise FnxError(f"{folder / name} is missing or cut off")
   path = folder.absolute() / PARAMS
   try:
     with ocp.PyTreeCheckpointer() as checkpointer:

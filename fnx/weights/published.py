@@ -13,7 +13,14 @@ from tqdm import tqdm
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.ple import NgramHash, Table, ngram_hashes
-from fnx.weights.tree import TRUNK, Weights, hash_buffers, param_shapes, published_name, table_prefix
+from fnx.weights.tree import (
+  TRUNK,
+  Weights,
+  hash_buffers,
+  param_shapes,
+  published_name,
+  table_prefix,
+)
 
 _VISION = "model.visual."
 _FLOATS = ("bfloat16", "float16", "float32")

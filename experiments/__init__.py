@@ -1,0 +1,1 @@
+"""One script per question: `python -m experiments.NAME --out=DIR [--quick]`."""

@@ -1,0 +1,66 @@
+"""What every experiment shares: its two flags, its table, its results file and its plot."""
+
+import contextlib
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import app, flags
+from matplotlib.figure import Figure
+
+import fnx
+
+OUT = flags.DEFINE_string("out", None, "The folder for results.json and the plot.", required=True)
+QUICK = flags.DEFINE_bool("quick", False, "A small run, to see that the experiment works.")
+
+
+def run(experiment: Callable[[], None]) -> None:
+  def main(argv: Sequence[str]) -> None:
+    if argv[1:]:
+      sys.exit(f"unexpected argument {argv[1]!r}")
+    try:
+      _folder().mkdir(parents=True, exist_ok=True)
+      experiment()
+    except (fnx.FnxError, OSError) as error:
+      sys.exit(str(error))
+
+  app.run(main)
+
+
+def publish(rows: list[dict[str, Any]], **context: Any) -> None:
+  """Prints the rows' scalar columns, and writes everything to results.json."""
+  columns = [name for name, value in rows[0].items() if not isinstance(value, list)]
+  cells = [columns] + [[_show(row[name]) for name in columns] for row in rows]
+  widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+  for line in cells:
+    print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+  machine = {
+    "jax": jax.__version__,
+    "backend": jax.default_backend(),
+    "platform": platform.platform(),
+    "cores": os.cpu_count(),
+  }
+  results = {"machine": machine, "quick": QUICK.value, **context, "rows": rows}
+  (_folder() / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def plot(name: str) -> Iterator[Any]:
+  figure = Figure(figsize=(6.4, 3.6), dpi=120, layout="constrained")
+  axes = figure.subplots()
+  axes.spines[["top", "right"]].set_visible(False)
+  yield axes
+  figure.savefig(_folder() / f"{name}.png")
+
+
+def _folder() -> Path:
+  return Path(str(OUT.value))
+
+
+def _show(value: Any) -> str:
+  return f"{value:.2f}" if isinstance(value, float) else str(value)

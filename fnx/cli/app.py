@@ -1,0 +1,56 @@
+"""Picks a command, parses its flags, and turns bad input into one line on standard error."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from fnx.cli import demo, generate, score, train
+from fnx.errors import FnxError
+
+_COMMANDS = {"generate": generate, "score": score, "train": train, "demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+  if argv is None:
+    argv = sys.argv[1:]
+    # Python would hold Ctrl-C back during a compilation, or raise it inside the host callback.
+    # Every file that fnx writes survives a kill.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+  try:
+    _dispatch(list(argv))
+    sys.stdout.flush()
+  except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(141)
+  except (FnxError, flags.Error, OSError) as error:
+    print("fnx: " + " ".join(str(error).splitlines()), file=sys.stderr)
+    sys.exit(1)
+
+
+def _dispatch(argv: list[str]) -> None:
+  if not argv or argv[0] in ("help", "--help", "-h"):
+    print("usage: fnx COMMAND [--help] [flags]\n")
+    for name, module in _COMMANDS.items():
+      print(f"  {name:10}{module.__doc__}")
+    return
+  if argv[0] not in _COMMANDS:
+    raise FnxError(f"unknown command {argv[0]!r}; choose from {', '.join(_COMMANDS)}")
+
+  # A registry of its own, so that fnx's flags never collide with a researcher's.
+  command, values = _COMMANDS[argv[0]], flags.FlagValues()
+  command.define_flags(values)
+  values.set_gnu_getopt()
+  flags.DEFINE_bool("help", False, "Show these flags.", values, short_name="h")
+  stray = values(argv)[1:]
+  if values.help:
+    print(f"fnx {argv[0]}: {command.__doc__}\n")
+    for name in sorted(set(values) - {"h", "help"}):
+      default = "" if values[name].default is None else f" (default: {values[name].default})"
+      print(f"  --{name:18}{values[name].help}{default}")
+  elif stray:
+    raise FnxError(f"unexpected argument {stray[0]!r}; flags look like --name=value")
+  else:
+    command.run(values)

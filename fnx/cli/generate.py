@@ -1,0 +1,60 @@
+"""Continue a prompt."""
+
+import dataclasses
+import json
+import sys
+
+from absl import flags
+
+from fnx.cli import inputs
+from fnx.cli.streaming import describe_rounds, describe_rows, print_generation
+from fnx.errors import FnxError
+from fnx.speculative import Sampling
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_flags(values)
+  flags.DEFINE_integer("max_tokens", 64, "Most tokens to generate.", 1, flag_values=values)
+  flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, 15, values)
+  flags.DEFINE_enum("drafter", "mtp", ["mtp"], "Where drafts come from.", values)
+  flags.DEFINE_enum(
+    "mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm: joint or stream.", values
+  )
+  flags.DEFINE_float("temperature", None, "0 is greedy.", flag_values=values)
+  flags.DEFINE_integer("top_k", None, "Keep the k best tokens; 0 is off.", flag_values=values)
+  flags.DEFINE_float("top_p", None, "Keep this much probability; 1 is off.", flag_values=values)
+  flags.DEFINE_float("min_p", None, "Least chance, as a share of the best.", flag_values=values)
+  flags.DEFINE_float("presence_penalty", None, "Taken off generated ids.", flag_values=values)
+  flags.DEFINE_integer("seed", 0, "Of the sampling noise.", flag_values=values)
+  flags.DEFINE_list("stop_tokens", None, "ID,ID in place of the checkpoint's; or empty.", values)
+  flags.DEFINE_bool("json", False, "Print one JSON object in place of the text.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+  settings = {
+    name: getattr(values, name) for name in _SAMPLING if getattr(values, name) is not None
+  }
+  Sampling.of(**settings)  # a bad flag is refused before the weights are loaded
+  if values.stop_tokens is not None:
+    try:
+      settings["stop_tokens"] = [int(token) for token in values.stop_tokens]
+    except ValueError as error:
+      raise FnxError(f"--stop_tokens takes token ids: {error}") from error
+  settings.update(
+    {name: getattr(values, name) for name in ("max_tokens", "depth", "drafter", "chunk")}
+  )
+
+  engine, prompt = inputs.open_model_and_prompt(values, values.mtp_hidden_norm)
+  if values.json:
+    print(json.dumps(dataclasses.asdict(engine.generate(prompt, **settings))))
+    return
+  result = print_generation(engine, prompt, **settings)
+  print(
+    f"{len(result.tokens)} tokens ({result.finish_reason}); {describe_rounds(result)}\n"
+    f"{describe_rows(result)}\n"
+    f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
+    f" decode {result.decode_s:.2f} s",
+    file=sys.stderr,
+  )

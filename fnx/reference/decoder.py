@@ -1,0 +1,97 @@
+"""The trunk and the draft head, fed one token at a time."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from fnx.config import LINEAR, Config
+from fnx.errors import FnxError, check_integer
+from fnx.reference import blocks
+from fnx.reference.maths import Module
+from fnx.reference.ngrams import PerLayerEmbedding
+
+
+class ReferenceDecoder:
+  """One sequence. `tensors` maps the published names to arrays, as `Weights.tensors()` does.
+
+  `streams` holds the latest token's streams [S, D] after each layer. `margins` holds, for each
+  token so far, the narrowest lead by which an expert or a block was chosen: where that is tiny,
+  a lower precision may choose otherwise and part from the reference without being wrong.
+  """
+
+  def __init__(self, config: Config, tensors: Mapping[str, np.ndarray]) -> None:
+    self.config = config
+    self.streams: list[np.ndarray] = []
+    self.margins: list[float] = []
+    self._root = Module(config, tensors)
+    self._trunk = self._root["model.language_model"]
+    self._layers = [
+      _Layer(self._trunk[f"layers.{i}"], kind == LINEAR)
+      for i, kind in enumerate(config.layer_types)
+    ]
+    self._ple = {
+      number - 1: PerLayerEmbedding(self._trunk[f"layers.{number - 1}.ple"], ordinal)
+      for ordinal, number in enumerate(config.ple_layer_ids)
+    }
+    self._head = _Layer(self._root["mtp.layers.0"], linear=False)
+
+  def step(self, token: int) -> np.ndarray:
+    """Feeds one token, and returns the logits [V] for the next."""
+    streams = np.tile(self._embed(token), (self.config.hc_count, 1))
+    self.streams, narrowest = [], math.inf
+    for i, layer in enumerate(self._layers):
+      if i in self._ple:
+        streams = self._ple[i].step(streams, int(token))
+      streams, margin = layer.step(streams)
+      self.streams.append(streams)
+      narrowest = min(narrowest, margin)
+    self.margins.append(narrowest)
+    return self._logits(self._trunk, streams)
+
+  def score(self, tokens: Iterable[int]) -> np.ndarray:
+    """Feeds the tokens, and returns the logits [T, V] after each."""
+    return np.array([self.step(token) for token in tokens])
+
+  def draft_step(self, streams: np.ndarray, token: int) -> tuple[np.ndarray, np.ndarray]:
+    """Appends a row to the draft head. Returns its logits [V] and its own streams [S, D]."""
+    if not self.config.mtp_num_hidden_layers:
+      raise FnxError("this model has no draft head")
+    head = self._root["mtp"]
+    groups = streams.reshape(1 if self.config.mtp_hidden_norm == "joint" else len(streams), -1)
+    hidden = head.linear(
+      "fc_hidden", head.norm("pre_fc_norm_hidden", groups).reshape(streams.shape)
+    )
+    embedded = head.linear("fc_embedding", head.norm("pre_fc_norm_embedding", self._embed(token)))
+    streams, _ = self._head.step(hidden + embedded)
+    return self._logits(head, streams), streams
+
+  def first_near_tie(self, margin: float = 1e-5) -> int | None:
+    """The first position whose routing or selection was decided by less than `margin`."""
+    return next((i for i, lead in enumerate(self.margins) if lead < margin), None)
+
+  def _embed(self, token: int) -> np.ndarray:
+    check_integer("a token id", token, 0, self.config.vocab_size - 1)
+    return self._trunk.tensor("embed_tokens.weight", token)
+
+  def _logits(self, owner: Module, streams: np.ndarray) -> np.ndarray:
+    mixed = blocks.mix(owner["hyper_connection_mixer"], streams)
+    if self.config.tie_word_embeddings:
+      return self._trunk.linear("embed_tokens", mixed)
+    return self._root.linear("lm_head", mixed)
+
+
+class _Layer:
+  def __init__(self, module: Module, linear: bool) -> None:
+    self.module = module
+    self.mixer: blocks.DeltaNet | blocks.Attention = (
+      blocks.DeltaNet(module["linear_attn"]) if linear else blocks.Attention(module["self_attn"])
+    )
+
+  def step(self, streams: np.ndarray) -> tuple[np.ndarray, float]:
+    around = self.module["attn_hyper_connection"]
+    output, selection = self.mixer.step(blocks.mix(around, streams))
+    streams = blocks.inject(around, streams, output)
+    around = self.module["mlp_hyper_connection"]
+    output, routing = blocks.mixture_of_experts(self.module["mlp"], blocks.mix(around, streams))
+    return blocks.inject(around, streams, output), min(selection, routing)

@@ -1,0 +1,86 @@
+"""The compiled steps of training, and the state that they advance."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fnx.model import FlashNext, initial_params
+from fnx.ple import Table, ngram_hashes
+from fnx.train.losses import SHARES, Trainable, losses
+from fnx.train.recipe import Recipe
+from fnx.weights import Weights
+
+Progress = dict[str, Any]  # "trainable" and "optimiser"
+
+# Steps per compiled call. Each call pages in its scratch memory anew, which costs 40% of a step.
+STRIDE = 10
+
+
+class Learner:
+  def __init__(self, recipe: Recipe) -> None:
+    # Training uses the tokenizer's end-of-text id, whatever the given config says.
+    self.config = dataclasses.replace(recipe.config, eos_token_id=0)
+    self._model = FlashNext(self.config, exact=False)
+    self._hashes = ngram_hashes(self.config)
+    self._seed = recipe.seed
+    peak, warmup = recipe.learning_rate, recipe.steps // 30
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, warmup, recipe.steps, peak / 30)
+    self._optimiser = optax.chain(
+      optax.clip_by_global_norm(1.0),
+      optax.adamw(schedule, b2=0.98, weight_decay=0.1, mask=_matrices),
+    )
+    self._losses = functools.partial(losses, self._model)
+    self._compiled_losses = jax.jit(self._losses)
+    self._compiled_steps = jax.jit(self._steps, donate_argnums=0)
+
+  def start(self) -> Progress:
+    key, *table_keys = jax.random.split(jax.random.key(self._seed), 1 + len(self._hashes))
+    tables = [
+      0.02 * jax.random.normal(table_key, hash_.table_shape)
+      for table_key, hash_ in zip(table_keys, self._hashes, strict=True)
+    ]
+    trainable = {"params": initial_params(self._model, key), "tables": tables}
+    return {"trainable": trainable, "optimiser": self._optimiser.init(trainable)}
+
+  def advance(self, progress: Progress, batches: np.ndarray) -> tuple[Progress, dict[str, float]]:
+    """Takes a step for each of up to STRIDE batches, and consumes `progress`."""
+    padded = np.resize(batches, (STRIDE, *batches.shape[1:]))
+    progress, terms = self._compiled_steps(progress, padded, self._row_ids(padded), len(batches))
+    return progress, {name: float(term) for name, term in terms.items()}
+
+  def evaluate(self, progress: Progress, windows: np.ndarray) -> dict[str, float]:
+    _, terms = self._compiled_losses(progress["trainable"], windows, self._row_ids(windows))
+    return {name: float(term) for name, term in terms.items()}
+
+  def weights(self, progress: Progress) -> Weights:
+    rounded = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), progress["trainable"])
+    table = Table(self.config, [[rows] for rows in rounded["tables"]])
+    return Weights(self.config, jax.device_put(rounded["params"]), table)
+
+  def _steps(
+    self, progress: Progress, batches: jax.Array, row_ids: jax.Array, count: jax.Array
+  ) -> tuple[Progress, dict[str, jax.Array]]:
+    def step(i: jax.Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
+      trainable, optimiser = carry[0]["trainable"], carry[0]["optimiser"]
+      gradients, terms = jax.grad(self._losses, has_aux=True)(trainable, batches[i], row_ids[i])
+      updates, optimiser = self._optimiser.update(gradients, optimiser, trainable)
+      return {"trainable": optax.apply_updates(trainable, updates), "optimiser": optimiser}, terms
+
+    return jax.lax.fori_loop(0, count, step, (progress, dict.fromkeys(SHARES, jnp.float32(0))))
+
+  def _row_ids(self, windows: np.ndarray) -> np.ndarray:
+    config, tokens = self.config, windows[..., :-1]
+    history = np.full((*tokens.shape[:-1], config.ngram_size - 1), config.eos_token_id)
+    ids = np.empty((*tokens.shape, len(self._hashes), config.ngram_heads), np.int32)
+    for i, hash_ in enumerate(self._hashes):
+      ids[..., i, :] = hash_.row_ids(np.concatenate([history, tokens], axis=-1))
+    return ids
+
+
+def _matrices(trainable: Trainable) -> Any:
+  return jax.tree.map(lambda x: x.ndim > 1, trainable)

@@ -1,0 +1,89 @@
+"""What training minimises: next-token loss, and a term each for head, indexer and router."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import traverse_util
+from jax import lax
+
+from fnx import ops
+from fnx.config import Config
+from fnx.model import FlashNext, initial_draft_state, initial_state
+
+# The head learns to read its own streams from the second step on; deeper steps work alike.
+_DRAFT_STEPS = 2
+SHARES = {"next_token": 1.0, "draft": 0.5, "indexer": 0.1, "balance": 0.01}
+
+Trainable = dict[str, Any]  # "params", and "tables" with one array per PLE layer
+
+
+def losses(
+  model: FlashNext, trainable: Trainable, windows: jax.Array, row_ids: jax.Array
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+  """The total and its terms, for windows [B, T + 1] and row ids [B, T, PLE layers, heads]."""
+  config, tokens = model.config, windows[:, :-1]
+  batch, width = tokens.shape
+  notes: list[tuple[tuple[str, ...], Any]] = []
+
+  def run(*args: Any, **options: Any) -> Any:
+    variables = {"params": trainable["params"]}
+    outputs, sown = model.apply(variables, *args, mutable="intermediates", **options)
+    notes.extend((path, found[0]) for path, found in traverse_util.flatten_dict(sown).items())
+    return outputs
+
+  def gather(*_: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows = [table[row_ids[:, :, i]] for i, table in enumerate(trainable["tables"])]
+    return jnp.stack(rows, axis=2).reshape(batch, width, len(rows), -1), jnp.ones(batch, bool)
+
+  logits, trail = run(initial_state(model, batch, width), tokens, gather)
+  terms = {
+    "next_token": optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+  }
+
+  # A draft is kept if it equals the trunk's draw, so the head imitates the trunk, not the text.
+  target = lax.stop_gradient(jax.nn.softmax(logits))
+  drafts = []
+  for step in range(1, _DRAFT_STEPS * config.mtp_num_hidden_layers + 1):
+    state, following = initial_draft_state(model, batch, width), jnp.roll(tokens, -step, axis=1)
+    guesses, trail = run(state, trail.streams[-1], following, method=FlashNext.draft)
+    drafts.append(optax.softmax_cross_entropy(guesses[:, :-step], target[:, step:]).mean())
+
+  attention = [found for path, found in notes if path[-2:] == ("self_attn", "queries_and_keys")]
+  indexers = [found for path, found in notes if path[-2:] == ("indexer", "queries_and_keys")]
+  terms["draft"] = _mean(drafts)
+  terms["indexer"] = _mean(
+    [_indexer_loss(config, *one, *other) for one, other in zip(attention, indexers, strict=True)]
+  )
+  terms["balance"] = _mean([_balance(*found) for path, found in notes if path[-1] == "routing"])
+  return jnp.stack([SHARES[name] * term for name, term in terms.items()]).sum(), terms
+
+
+def _indexer_loss(
+  config: Config, queries: jax.Array, keys: jax.Array, index_queries: jax.Array, pooled: jax.Array
+) -> jax.Array:
+  """KL divergence from the attention that each finished block would get, were all selected."""
+  block, (batch, width, _, head_dim) = config.indexer_compress_ratio, queries.shape
+  blocks = width // block
+  # Tokens before the first block's end have nothing to choose from.
+  finished = jnp.arange(blocks) < (jnp.arange(block, width + 1) // block)[:, None]
+  grouped = queries[:, block - 1 :].reshape(batch, len(finished), keys.shape[2], -1, head_dim)
+  scores = jnp.einsum("BTGHD,BCGD->BGHTC", grouped * head_dim**-0.5, keys[:, : blocks * block])
+  weights = jax.nn.softmax(jnp.where(jnp.repeat(finished, block, axis=1), scores, -jnp.inf))
+  wanted = lax.stop_gradient(weights.mean((1, 2)).reshape(batch, -1, blocks, block).sum(-1))
+
+  predicted = ops.block_scores(index_queries[:, block - 1 :], pooled[:, :blocks])
+  log_predicted = jax.nn.log_softmax(jnp.where(finished, predicted, -1e9))
+  return (jax.scipy.special.xlogy(wanted, wanted) - wanted * log_predicted).sum(-1).mean()
+
+
+def _balance(logits: jax.Array, experts: jax.Array) -> jax.Array:
+  """One when tokens spread evenly over the experts, and more when a few take them all."""
+  count = logits.shape[-1]
+  load = jnp.bincount(experts.ravel(), length=count) / experts.size
+  return count * (load * jax.nn.softmax(logits).mean((0, 1))).sum()
+
+
+def _mean(terms: list[jax.Array]) -> jax.Array:
+  return jnp.stack(terms).mean() if terms else jnp.zeros(())

@@ -1,0 +1,119 @@
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fnx
+from fnx.cli import main
+from fnx.reference import ReferenceDecoder
+from fnx.train.corpus import train_tokenizer
+from fnx.weights import random_weights, save
+from tests.support import some_tokens, tiny
+
+
+@pytest.fixture(scope="module", autouse=True)
+def folder(tmp_path_factory):
+  """A folder with a model and its inputs. Engines are kept, so each program compiles once."""
+  root = tmp_path_factory.mktemp("cli")
+  files = {
+    "tokenizer.json": train_tokenizer(["hello hello"], 257).to_str().encode(),
+    "chat_template.jinja": b"Q: {{ messages[0].content }} A:",
+  }
+  config = tiny(vocab_size=257, layer_types=("linear_attention",))
+  save(dataclasses.replace(random_weights(config), files=files), root / "model")
+  np.save(root / "tokens.npy", some_tokens(12))
+  np.save(root / "floats.npy", np.ones(3))
+  (root / "text.npy").write_text("1 2 3")
+  (root / "llama").mkdir()
+  (root / "llama/config.json").write_text('{"model_type": "llama"}')
+  with pytest.MonkeyPatch.context() as patch:
+    patch.chdir(root)
+    patch.setattr(fnx, "load", functools.cache(fnx.load))
+    yield
+
+
+def engine():
+  return fnx.load("model", dtype=None, mtp_hidden_norm=None)
+
+
+def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
+  settings = {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "presence_penalty": 1.0}
+  flags = [f"--{name}={value}" for name, value in settings.items()]
+  main(["generate", "--model=model", "--tokens=tokens.npy", "--seed=4", "--json", *flags])
+  printed = json.loads(capsys.readouterr().out)
+  expected = dataclasses.asdict(engine().generate(some_tokens(12), seed=4, **settings))
+  timings = {name: printed[name] for name in ("compile_s", "prefill_s", "decode_s")}
+  assert printed == {**expected, **timings}
+  assert list(printed) == [
+    *("tokens", "text", "finish_reason", "rounds", "drafted", "accepted", "ngram_rows"),
+    *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", *timings),
+  ]
+
+
+def test_standard_output_holds_only_the_streamed_text_of_a_chat(capsys):
+  main(["generate", "--model=model", "--prompt=hi", "--chat", "--temperature=1", "--stop_tokens="])
+  printed = capsys.readouterr()
+  assert printed.out == engine().generate("Q: hi A:", temperature=1, stop_tokens=[]).text + "\n"
+  assert "tokens per round" in printed.err
+
+
+def test_score_writes_float32_logits_from_the_model_or_the_reference():
+  main(["score", "--model=model", "--tokens=tokens.npy", "--out=model.npy"])
+  main(["score", "--model=model", "--tokens=tokens.npy", "--out=reference.npy", "--reference"])
+  expected = ReferenceDecoder(engine().config, engine().weights.tensors()).score(some_tokens(12))
+  np.testing.assert_array_equal(np.load("model.npy"), engine().score(some_tokens(12)), strict=True)
+  np.testing.assert_array_equal(np.load("reference.npy"), expected.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+  ("arguments", "cause"),
+  [
+    ("chat", "unknown command"),
+    ("generate", "--prompt=TEXT or --tokens"),
+    ("generate --prompt=a --tokens=tokens.npy", "--prompt=TEXT or --tokens"),
+    ("generate --prompt=", "empty"),
+    ("generate --prompt=a b", "unexpected argument 'b'"),
+    ("generate --prompt=a --colour=red", "colour"),
+    ("generate --prompt=a --depth=-1", "--depth"),
+    ("generate --prompt=a --max_tokens=many", "--max_tokens"),
+    ("generate --prompt=a --top_p=1.5", "top_p"),
+    ("generate --prompt=a --dtype=float16", "--dtype"),
+    ("generate --prompt=a --stop_tokens=1,x", "--stop_tokens"),
+    ("generate --prompt=a --model=nowhere", "nowhere does not exist"),
+    ("generate --prompt=a --model=llama", "'llama'"),
+    ("generate --prompt=a --model=tokens.npy", "is a file"),
+    ("generate --model=model --tokens=nowhere.npy", "nowhere.npy"),
+    ("generate --model=model --tokens=text.npy", "not a .npy file"),
+    ("generate --model=model --tokens=floats.npy", "integers"),
+    ("score --prompt=a", "--out"),
+    ("score --prompt=a --out=nowhere/out.npy", "folder that exists"),
+    ("score --tokens=tokens.npy --out=tokens.npy", "overwrite"),
+    ("train --out=run", "--data"),
+    ("train --data=llama --out=model", "not empty"),
+    ("train --data=llama --out=run --steps=0", "steps"),
+  ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(arguments, cause, capsys):
+  with pytest.raises(SystemExit) as stopped:
+    main(arguments.split())
+  printed = capsys.readouterr()
+  assert (stopped.value.code, printed.out, printed.err.count("\n")) == (1, "", 1)
+  assert cause in printed.err
+
+
+def test_help_lists_a_commands_flags(capsys):
+  main(["generate", "--help"])
+  assert "--presence_penalty" in capsys.readouterr().out
+
+
+def test_the_real_process_prints_no_traceback(request):
+  command = [sys.executable, "-m", "fnx", "generate", "--prompt=a", "--stop_tokens=99999"]
+  done = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
+  assert (done.returncode, done.stderr) == (
+    1,
+    "fnx: a stop token must be from 0 to 1023, not 99999\n",
+  )

@@ -1,0 +1,102 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnx import ops
+from tests.support import assert_same_bits, both_dtypes
+
+both_forms = pytest.mark.parametrize("exact", [True, False])
+
+
+def normal(*shape, seed=0, dtype="float32"):
+  return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+@both_dtypes
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 77), (3, 1), (37, 129), (515, 1031)])
+def test_a_row_of_a_matmul_has_the_same_bits_wherever_it_sits(dtype, outputs, inputs):
+  x, weight = normal(70, inputs), normal(outputs, inputs, seed=1, dtype=dtype)
+  whole = np.asarray(ops.matmul(x, weight))
+  rounded = x.astype(weight.dtype).astype(np.float64)
+  np.testing.assert_allclose(whole, rounded @ weight.astype(np.float64).T, atol=1e-3)
+  for rows in (1, 7):
+    for start in range(5):
+      assert_same_bits(ops.matmul(x[start : start + rows], weight), whole[start : start + rows])
+
+
+@both_dtypes
+def test_a_routed_row_has_the_same_bits_whatever_shares_its_expert(dtype):
+  x, stack = normal(41, 53), normal(6, 19, 53, dtype=dtype)
+  experts = np.random.default_rng(0).integers(6, size=41)
+  whole = np.asarray(ops.expert_matmul(x, experts, stack))
+  for i in range(41):
+    assert_same_bits(ops.expert_matmul(x[i : i + 1], experts[i : i + 1], stack), whole[i : i + 1])
+
+
+@both_forms
+def test_only_routed_experts_are_computed(exact):
+  x, stack, experts = normal(23, 9), normal(5, 7, 9), np.array([0, 3, 3] * 8)[:23]
+  stack[[1, 2, 4]] = np.nan
+  expected = np.einsum("NI,NOI->NO", x, stack[experts])
+  np.testing.assert_allclose(ops.expert_matmul(x, experts, stack, exact=exact), expected, atol=1e-5)
+
+
+def test_tokenwise_gives_the_same_bits_at_any_batch_and_length():
+  x = normal(3, 90, 5, 333)
+  mapped = jax.jit(functools.partial(ops.tokenwise, lambda x: jax.nn.softmax(x * x[0] + x[1] * x)))
+  assert_same_bits(mapped(x[2:, 17:18]), np.asarray(mapped(x))[2:, 17:18])
+
+
+@both_forms
+def test_the_delta_rule_follows_its_recurrence(exact):
+  memory, values = normal(1, 2, 5, 3), normal(1, 41, 2, 3)
+  queries, keys = normal(2, 1, 41, 2, 5) / 3
+  log_decays, betas = -np.abs(normal(1, 41, 2)), 1 / (1 + np.exp(normal(1, 41, 2, seed=1)))
+  outputs, deltas = ops.delta_rule(memory, queries, keys, values, log_decays, betas, exact=exact)
+  advanced = ops.advance_memory(memory, keys, deltas, log_decays, np.array([41]))
+  for head, matrix in enumerate(memory[0].astype(np.float64)):
+    for t in range(41):
+      at = (0, t, head)
+      matrix *= np.exp(log_decays[at])
+      matrix += np.outer(keys[at], betas[at] * (values[at] - keys[at] @ matrix))
+      np.testing.assert_allclose(np.asarray(outputs)[at], queries[at] @ matrix, atol=1e-5)
+    np.testing.assert_allclose(advanced[0, head], matrix, atol=1e-5)
+
+
+@both_forms
+def test_block_ids_are_wider_than_16_bits(exact):
+  pooled = np.ones((1, 65_537, 2), np.float32)
+  pooled[0, -2:] = 2
+  query, position = np.ones((1, 1, 1, 2), np.float32), np.array([[65_537 * 4 - 1]])
+  chosen = ops.select_blocks(query, pooled, position, block=4, budget=2, exact=exact)
+  assert chosen.tolist() == [[[65_535, 65_536]]]
+
+
+@both_forms
+def test_tied_blocks_go_to_the_earlier_and_unfinished_ones_are_never_chosen(exact):
+  pooled = np.array([-1, -0.0, 0, -2, 5, 9, np.nan], np.float32).reshape(1, 7, 1)
+  queries, positions = np.ones((1, 2, 1, 1), np.float32), np.array([[22, 23]])
+  chosen = ops.select_blocks(queries, pooled, positions, block=4, budget=3, exact=exact)
+  assert chosen.tolist() == [[[0, 1, 4], [0, 4, 5]]]
+
+
+def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capacity():
+  queries, (keys, values) = normal(1, 1, 4, 6), normal(2, 1, 900, 2, 6)
+  blocks = np.arange(1, 200, 2)[None, None]
+  visible = [*(4 * blocks.reshape(-1, 1) + np.arange(4)).ravel(), 800, 801]
+  hidden = np.setdiff1d(np.arange(900), visible)
+  keys[:, hidden] = values[:, hidden] = np.nan
+
+  def attend(capacity):
+    caches = keys[:, :capacity], values[:, :capacity]
+    return np.asarray(ops.sparse_attention(queries, *caches, blocks, np.array([[801]]), block=4))
+
+  assert_same_bits(attend(802), attend(900))
+  for head, output in enumerate(attend(900)[0, 0]):
+    weights = np.exp(keys[0, visible, head // 2] @ queries[0, 0, head] / np.sqrt(6))
+    np.testing.assert_allclose(
+      output, weights @ values[0, visible, head // 2] / weights.sum(), atol=1e-5
+    )

@@ -1,0 +1,120 @@
+"""Checkpoints and answers that other projects made. Skipped where the packs are absent."""
+
+import collections
+import dataclasses
+import functools
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import fnx
+from experiments.shapes import SLICE
+from fnx.config import Config
+from fnx.model import FlashNext, forward, forward_draft, initial_draft_state, initial_state
+from fnx.ple import HostGather, ngram_hashes
+from fnx.reference import ReferenceDecoder
+from fnx.weights import read
+from fnx.weights.tree import param_shapes, published_name
+from tests.support import SHARED, needs_shared
+
+pytestmark = needs_shared
+
+
+@functools.cache
+def pack():
+  return read(SHARED / "packs/bf16", dtype="float32"), dict(
+    np.load(SHARED / "packs/bf16/expected.npz")
+  )
+
+
+def published(name):
+  return json.loads((SHARED / "flash-next" / name).read_text())
+
+
+def assert_close(actual, expected):
+  np.testing.assert_allclose(np.reshape(actual, expected.shape), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("key", ["logits", "logits_yarn"])
+def test_logits_and_streams(key):
+  weights, expected = pack()
+  source = json.loads(weights.files["config.json"])
+  if key == "logits_yarn":
+    yarn = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 262144}
+    source["text_config"]["rope_parameters"].update(yarn)
+  model, gather = FlashNext(Config.from_dict(source)), HostGather(weights.table)
+  run = jax.jit(
+    lambda params, tokens: forward(model, params, initial_state(model, 1, 150), tokens, gather)
+  )
+  logits, trail = run(weights.params, expected["tokens"][None])
+  assert_close(logits, expected[key])
+  assert_close(
+    ReferenceDecoder(model.config, weights.tensors()).score(expected["tokens"]), expected[key]
+  )
+  if key == "logits":
+    assert_close(np.stack(trail.streams), expected["streams"])
+
+
+@pytest.mark.parametrize("norm", ["joint", "stream"])
+def test_both_draft_depths(norm):
+  weights, expected = pack()
+  model = FlashNext(dataclasses.replace(weights.config, mtp_hidden_norm=norm))
+  run = jax.jit(functools.partial(forward_draft, model))
+  streams = expected["streams"][-1, :64].reshape(1, 64, 4, -1)
+  for depth in (1, 2):
+    tokens, wanted = expected["tokens"][depth : 64 + depth], expected[f"draft{depth}_{norm}"]
+    reference = ReferenceDecoder(model.config, weights.tensors())
+    rows = zip(np.asarray(streams[0], np.float64), tokens, strict=True)
+    assert_close([reference.draft_step(*row)[0] for row in rows], wanted)
+    logits, trail = run(weights.params, initial_draft_state(model, 1, 64), streams, tokens[None])
+    assert_close(logits, wanted)
+    streams = trail.streams[-1]
+
+
+def test_row_ids_and_greedy_continuation():
+  weights, expected = pack()
+  started = np.concatenate([[weights.config.eos_token_id] * 2, expected["tokens"]])
+  np.testing.assert_array_equal(weights.table.hashes[0].row_ids(started), expected["ngram_rows"][0])
+  result = fnx.Engine(weights).generate(expected["tokens"], max_tokens=48, depth=0)
+  assert result.tokens == expected["greedy"].tolist()
+
+
+def test_the_hash_at_the_published_size():
+  (hash_,), expected = (
+    ngram_hashes(Config.from_dict(published("config.json"))),
+    published("ple_hash.json"),
+  )
+  assert hash_.multipliers.tolist() == expected["layer_multipliers"]
+  assert hash_.sizes.tolist() == expected["ngram_heads_vocab_sizes"]
+  assert hash_.offsets.tolist() == expected["ngram_heads_offsets"]
+  assert hash_.table_shape == (expected["padded_rows"], 160)
+
+
+def test_the_benchmark_shape_is_the_published_config_cut_down():
+  full = Config.from_dict(published("config.json"))
+  cut = ("vocab_size", "eos_token_id", "num_experts", "ngram_vocab_size_base", "split_ngram_parts")
+  changes = {name: getattr(SLICE, name) for name in (*cut, "mtp_num_hidden_layers")}
+  assert dataclasses.replace(full, layer_types=full.layer_types[:4], **changes) == SLICE
+
+
+def test_the_published_tensors_are_the_parameters_of_the_full_model():
+  shapes = param_shapes(Config.from_dict(published("config.json")))
+  ours = collections.Counter(
+    (re.sub(r"model\.layers\.\d+", "model.layers.N", published_name(path)), shape)
+    for path, shape in shapes.items()
+  )
+  theirs = collections.Counter()
+  for entry in published("manifests/bf16.json")["patterns"]:
+    if "visual" not in entry["pattern"] and "ple_embedding" not in entry["pattern"]:
+      name = re.sub(r"model\.layers\.[^.]+", "model.layers.N", entry["pattern"])
+      theirs[name, tuple(entry["shape"])] += entry["count"]
+  assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["mlx4", "mtplx", "gguf"])
+def test_a_layout_that_fnx_cannot_read_is_refused(name):
+  with pytest.raises(fnx.FnxError, match=r"quantised|no config\.json"):
+    fnx.load(SHARED / "packs" / name)

@@ -13,7 +13,7 @@ import pytest
 import fnx
 from experiments.shapes import SLICE
 from fnx.config import Config
-from fnx.model import FlashNext, forward, forward_draft, initial_draft_state, initial_state
+from fnx.model import FlashNext, commit, forward, forward_draft, initial_draft_state, initial_state
 from fnx.ple import HostGather, ngram_hashes
 from fnx.reference import ReferenceDecoder
 from fnx.weights import read
@@ -62,16 +62,25 @@ def test_logits_and_streams(key):
 def test_both_draft_depths(norm):
   weights, expected = pack()
   model = FlashNext(dataclasses.replace(weights.config, mtp_hidden_norm=norm))
-  run = jax.jit(functools.partial(forward_draft, model))
-  streams = expected["streams"][-1, :64].reshape(1, 64, 4, -1)
-  for depth in (1, 2):
-    tokens, wanted = expected["tokens"][depth : 64 + depth], expected[f"draft{depth}_{norm}"]
-    reference = ReferenceDecoder(model.config, weights.tensors())
-    rows = zip(np.asarray(streams[0], np.float64), tokens, strict=True)
-    assert_close([reference.draft_step(*row)[0] for row in rows], wanted)
-    logits, trail = run(weights.params, initial_draft_state(model, 1, 64), streams, tokens[None])
-    assert_close(logits, wanted)
-    streams = trail.streams[-1]
+  streams, tokens = expected["streams"][-1, :64].reshape(64, 4, -1), expected["tokens"]
+
+  @jax.jit
+  def run(params):
+    """Batch row i keeps the head's rows up to i, and then takes one more step."""
+    state = initial_draft_state(model, 64, 65)
+    inputs = np.tile(streams, (64, 1, 1, 1)), np.tile(tokens[1:65], (64, 1))
+    first, trail = forward_draft(model, params, state, *inputs)
+    state, own = commit(state, trail, np.arange(1, 65)), trail.streams[-1][0, :, None]
+    return first[0], forward_draft(model, params, state, own, tokens[2:66, None])[0]
+
+  first, second = run(weights.params)
+  assert_close(first, expected[f"draft1_{norm}"])
+  assert_close(second, expected[f"draft2_{norm}"])
+  reference = ReferenceDecoder(model.config, weights.tensors())
+  for i in range(64):
+    logits, own = reference.draft_step(streams[i].astype(np.float64), tokens[i + 1])
+    assert_close(logits, expected[f"draft1_{norm}"][i])
+  assert_close(reference.draft_step(own, tokens[65])[0], expected[f"draft2_{norm}"][63])
 
 
 def test_row_ids_and_greedy_continuation():

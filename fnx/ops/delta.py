@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.loops import put_row, row, sealed_loop, with_spare
+from fnx.ops.loops import pad_rows, put_row, row, sealed_loop, with_spare
 
 _CHUNK = 32
 _einsum = functools.partial(jnp.einsum, precision="highest")
@@ -87,7 +87,7 @@ def _chunk_by_chunk(memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, j
   width = min(_CHUNK, count)
 
   def split(x: jax.Array) -> jax.Array:  # [T, H, ...] -> [chunks, H, width, ...]
-    return with_spare(x, -count % width).reshape(-1, width, *x.shape[1:]).swapaxes(1, 2)
+    return pad_rows(x, -count % width).reshape(-1, width, *x.shape[1:]).swapaxes(1, 2)
 
   def join(x: jax.Array) -> jax.Array:
     return x.swapaxes(1, 2).reshape(-1, *tokens[2].shape[1:])[:count]
@@ -114,5 +114,5 @@ def _chunk_by_chunk(memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, j
     return jnp.exp(total) * memory + written, (outputs, deltas)
 
   chunks: Arrays = (queries, keys, values, elapsed, solver, readout)
-  _, (outputs, deltas) = lax.scan(step, memory, chunks)
-  return join(outputs), join(deltas)
+  outputs, deltas = map(join, lax.scan(step, memory, chunks)[1])
+  return outputs, deltas

@@ -18,9 +18,13 @@ def sealed_loop(start: Any, stop: Any, body: Callable[[jax.Array, Any], Any], ca
   return lax.fori_loop(start, stop, body, carry)
 
 
-def with_spare(x: jax.Array, rows: int = 1) -> jax.Array:
-  """Appends unused rows. A slice of a lone row is loop-invariant, and its users get hoisted."""
+def pad_rows(x: jax.Array, rows: int) -> jax.Array:
   return jnp.pad(x, [(0, rows)] + [(0, 0)] * (x.ndim - 1))
+
+
+def with_spare(x: jax.Array) -> jax.Array:
+  """Gives a lone row company. Its slice would be loop-invariant, and its users hoisted."""
+  return x if len(x) > 1 else pad_rows(x, 1)
 
 
 def row(tree: Any, index: jax.Array) -> Any:
@@ -43,7 +47,7 @@ def map_rows(fn: Callable[..., Any], *args: Any) -> Any:
   traced = jax.jit(fn)  # one trace serves the shapes and the body
   one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
   shapes = traced.eval_shape(*one_row)
-  blank = jax.tree.map(lambda y: jnp.zeros((count + 1, *y.shape), y.dtype), shapes)
+  blank = jax.tree.map(lambda y: jnp.zeros((max(count, 2), *y.shape), y.dtype), shapes)
   args = jax.tree.map(with_spare, args)
   filled = sealed_loop(0, count, lambda i, out: put_row(out, i, traced(*row(args, i))), blank)
   return jax.tree.map(lambda y: y[:count], filled)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.loops import map_rows, row, sealed_loop, with_spare
+from fnx.ops.loops import map_rows, pad_rows, row, sealed_loop
 
 # Rows per exact product. XLA's one-row bfloat16 product is ten times slower than this, a wider
 # tile makes decoding compute-bound, and four rows hold a verify window at the default depth.
@@ -26,7 +26,7 @@ def matmul(x: jax.Array, weight: jax.Array, *, exact: bool = True) -> jax.Array:
   """Maps x [..., in] through weight [out, in]."""
   rows = x.reshape(-1, x.shape[-1])
   if exact:
-    tiles = with_spare(rows, -len(rows) % _TILE).reshape(-1, _TILE, x.shape[-1])
+    tiles = pad_rows(rows, -len(rows) % _TILE).reshape(-1, _TILE, x.shape[-1])
     out = map_rows(lambda tile: _dot(tile, weight), tiles).reshape(-1, len(weight))[: len(rows)]
   else:
     out = _dot(rows, weight)
@@ -55,7 +55,7 @@ def _loop_over_experts(
 ) -> jax.Array:
   """Rows are sorted by expert. A tile that overruns its expert is overwritten by the next."""
   used = jnp.nonzero(sizes, size=len(stack))[0]
-  rows = with_spare(rows, _TILE)
+  rows = pad_rows(rows, _TILE)
 
   def run_expert(i: jax.Array, out: jax.Array) -> jax.Array:
     # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.

@@ -7,6 +7,7 @@ offsets to itself, so the headers are read here.
 import json
 import math
 import mmap
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -105,3 +106,5 @@ def write_folder(folder: Path, tensors: Mapping[str, np.ndarray]) -> None:
   total = sum(tensor.nbytes for tensor in tensors.values())
   index = {"metadata": {"total_size": total}, "weight_map": listed}
   (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+  for file in set(listed.values()):
+    shutil.copymode(folder / INDEX, folder / file)  # the library's files ignore the umask

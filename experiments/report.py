@@ -32,29 +32,32 @@ def run(experiment: Callable[[], None]) -> None:
   app.run(main)
 
 
-def publish(rows: list[dict[str, Any]], **context: Any) -> None:
-  """Prints the rows' scalar columns, and writes everything to results.json."""
-  columns = [name for name, value in rows[0].items() if not isinstance(value, list)]
-  cells = [columns] + [[_show(row[name]) for name in columns] for row in rows]
-  widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-  for line in cells:
-    print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
+  """Prints each table's scalar columns, and writes everything to results.json."""
+  for rows in tables.values():
+    columns = [name for name, value in rows[0].items() if not isinstance(value, list)]
+    cells = [columns] + [[_show(row[name]) for name in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print()
+    for line in cells:
+      print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
   machine = {
     "jax": jax.__version__,
     "backend": jax.default_backend(),
     "platform": platform.platform(),
     "cores": os.cpu_count(),
   }
-  results = {"machine": machine, "quick": QUICK.value, **context, "rows": rows}
+  results = {"machine": machine, "quick": QUICK.value, **context, **tables}
   (_folder() / "results.json").write_text(json.dumps(results, indent=2) + "\n")
 
 
 @contextlib.contextmanager
-def plot(name: str) -> Iterator[Any]:
-  figure = Figure(figsize=(6.4, 3.6), dpi=120, layout="constrained")
-  axes = figure.subplots()
-  axes.spines[["top", "right"]].set_visible(False)
-  yield axes
+def plot(name: str, panels: int = 1) -> Iterator[Any]:
+  figure = Figure(figsize=(3.2 * max(panels, 2), 3.6), dpi=120, layout="constrained")
+  figure.subplots(1, panels)
+  for axes in figure.axes:
+    axes.spines[["top", "right"]].set_visible(False)
+  yield figure.axes
   figure.savefig(_folder() / f"{name}.png")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import report, shapes
-from fnx.weights import random_weights, save
+from experiments import report
+from fnx.weights import PRESETS, random_weights, save
 
 # Takes a prompt and a number of decode steps. Returns the seconds of prefill and of decoding.
 Timer = Callable[[np.ndarray, int], tuple[float, float]]
@@ -48,7 +48,8 @@ def transformers_timer(folder: str) -> Timer:
 
 def main() -> None:
   quick = report.QUICK.value
-  config, length, steps, runs = (shapes.NARROW, 16, 4, 2) if quick else (shapes.SLICE, 128, 24, 6)
+  shape, length, steps, runs = ("tiny", 16, 4, 2) if quick else ("slice", 128, 24, 6)
+  config = PRESETS[shape]
   prompt = np.random.default_rng(0).integers(config.vocab_size - 1, size=length)
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
     print("Writing a random checkpoint.", file=sys.stderr)
@@ -76,9 +77,8 @@ def main() -> None:
     }
     for name, times in seconds.items()
   ]
-  shape = "narrow" if quick else "slice"
-  report.publish(rows, shape=shape, prompt_tokens=length, decode_steps=steps)
-  with report.plot("speed") as axes:
+  report.publish({"engines": rows}, shape=shape, prompt_tokens=length, decode_steps=steps)
+  with report.plot("speed") as (axes,):
     for name, speeds in decode.items():
       axes.barh(name, statistics.median(speeds), alpha=0.6)
       axes.plot(speeds, [name] * runs, "k.")

@@ -32,6 +32,11 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     raise FnxError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
+def check_version(stored: object, version: Any, known: Any) -> None:
+  if version != known:
+    raise FnxError(f"{stored} has format version {version}; this fnx reads version {known}")
+
+
 def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
   try:
     parsed = json.loads(data)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import fnx
+from examples import trace_transformers
+from fnx.diagnostics import compare_traces, record_trace
 from fnx.reference import ReferenceDecoder
 from fnx.weights import random_weights, save
 from parity import peer
@@ -92,3 +94,15 @@ def test_bfloat16_strays_from_float32_no_further_than_in_transformers(tmp_path):
   truth = peer.logits(tmp_path, tokens)
   theirs = np.abs(peer.logits(tmp_path, tokens, "bfloat16") - truth).mean()
   assert np.abs(engine.score(tokens) - truth).mean() <= theirs
+
+
+def test_the_example_trace_of_transformers_agrees_with_fnx_in_every_module():
+  tokens = peer.example_tokens(60)
+  ours = record_trace(fnx.load(FIXTURE, dtype="float32"), tokens, chunk=16)
+  comparison = compare_traces(ours, trace_transformers.trace(FIXTURE, tokens))
+  assert comparison.first is None
+  assert {name.split(".")[-1] for name in set(ours) - set(comparison.compared)} == {
+    "tokens",
+    "conv1d",
+    "scores",
+  }

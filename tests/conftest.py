@@ -1,6 +1,28 @@
 import hypothesis
+import jax
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 hypothesis.settings.register_profile("fnx", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("fnx")
+
+# Files that use the same compiled programs run in the same worker.
+_TOGETHER = {
+  "test_batches": "test_engine",
+  "test_prefixes": "test_engine",
+  "test_state_machine": "test_exactness",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+  for item in items:
+    item.add_marker(pytest.mark.xdist_group(_TOGETHER.get(item.path.stem, item.path.stem)))
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+  """Halves compile time, for files that test plumbing. Tests of the kernels must not use it."""
+  jax.config.update("jax_disable_most_optimizations", True)
+  yield
+  jax.config.update("jax_disable_most_optimizations", False)

@@ -107,6 +107,11 @@ class Stepper:
     return np.array(logits), states
 
 
+@functools.cache
+def stepper(dtype):
+  return Stepper(tiny_weights(dtype))
+
+
 def live_parts(state, row=0, block=TINY.indexer_compress_ratio):
   """One batch row's arrays by name, the caches cut to its length."""
   state = jax.tree.map(lambda x: np.asarray(x)[row], state)

@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import json
 import subprocess
 import sys
@@ -11,13 +10,13 @@ import fnx
 from fnx.cli import main
 from fnx.reference import ReferenceDecoder
 from fnx.train.corpus import train_tokenizer
-from fnx.weights import random_weights, save
+from fnx.weights import PRESETS, random_weights, read, save
 from tests.support import some_tokens, tiny
 
 
 @pytest.fixture(scope="module", autouse=True)
-def folder(tmp_path_factory):
-  """A folder with a model and its inputs. Engines are kept, so each program compiles once."""
+def folder(tmp_path_factory, quick_compiles):
+  """A folder with a model and its inputs. Its engine is kept, so each program compiles once."""
   root = tmp_path_factory.mktemp("cli")
   files = {
     "tokenizer.json": train_tokenizer(["hello hello"], 257).to_str().encode(),
@@ -30,14 +29,23 @@ def folder(tmp_path_factory):
   (root / "text.npy").write_text("1 2 3")
   (root / "llama").mkdir()
   (root / "llama/config.json").write_text('{"model_type": "llama"}')
+  shared = fnx.load(root / "model")
+
+  def load(path, *, prefix_budget=0, real=fnx.load, **options):
+    if path != "model":
+      return real(path, **options)
+    shared.prefixes.clear()
+    shared.prefixes.budget = prefix_budget
+    return shared
+
   with pytest.MonkeyPatch.context() as patch:
     patch.chdir(root)
-    patch.setattr(fnx, "load", functools.cache(fnx.load))
+    patch.setattr(fnx, "load", load)
     yield
 
 
 def engine():
-  return fnx.load("model", dtype=None, mtp_hidden_norm=None)
+  return fnx.load("model")
 
 
 def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
@@ -49,7 +57,8 @@ def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
   timings = {name: printed[name] for name in ("compile_s", "prefill_s", "decode_s")}
   assert printed == {**expected, **timings}
   assert list(printed) == [
-    *("tokens", "text", "finish_reason", "rounds", "drafted", "accepted", "ngram_rows"),
+    *("tokens", "text", "finish_reason", "prompt_tokens", "cached_tokens", "prefilled_tokens"),
+    *("rounds", "drafted", "accepted", "ngram_rows"),
     *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", *timings),
   ]
 
@@ -92,6 +101,11 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
     ("score --prompt=a", "--out"),
     ("score --prompt=a --out=nowhere/out.npy", "folder that exists"),
     ("score --tokens=tokens.npy --out=tokens.npy", "overwrite"),
+    ("generate --prompt=a --prefix_cache=model", "not a prefix cache"),
+    ("diff one", "two traces"),
+    ("diff text.npy text.npy", "not a readable safetensors"),
+    ("init --out=model", "not an empty folder"),
+    ("init --preset=huge --out=new", "--preset"),
     ("train --out=run", "--data"),
     ("train --data=llama --out=model", "not empty"),
     ("train --data=llama --out=run --steps=0", "steps"),
@@ -103,6 +117,22 @@ def test_bad_input_gets_one_line_that_names_the_cause(arguments, cause, capsys):
   printed = capsys.readouterr()
   assert (stopped.value.code, printed.out, printed.err.count("\n")) == (1, "", 1)
   assert cause in printed.err
+
+
+def test_a_second_run_resumes_from_the_prefix_cache_folder(capsys):
+  results = []
+  for _ in range(2):
+    main(["generate", "--model=model", "--tokens=tokens.npy", "--prefix_cache=cache", "--json"])
+    results.append(json.loads(capsys.readouterr().out))
+  assert [result["cached_tokens"] for result in results] == [0, 12]
+  assert results[0]["tokens"] == results[1]["tokens"]
+
+
+def test_init_writes_a_checkpoint_with_no_weight_at_zero():
+  main(["init", "--preset=tiny", "--out=random"])
+  weights = read("random")
+  assert weights.config == PRESETS["tiny"]
+  assert all(tensor.all() for name, tensor in weights.tensors().items() if "offsets" not in name)
 
 
 def test_help_lists_a_commands_flags(capsys):

@@ -52,6 +52,14 @@ def test_drafted_equals_serial_and_the_books_balance(temperature):
     assert result.ngram_rows == result.ngram_dedup_rows + result.ngram_disk_reads
 
 
+def test_chained_drafts_at_an_adaptive_depth_from_a_few_ids_equal_serial():
+  settings = {"max_tokens": 80, "temperature": 3.0, "stop_tokens": [], "chunk": 16}
+  options = {"drafter": "lookup+mtp", "adaptive": True, "depth": 1, "draft_vocab": 50}
+  drafted = tiny_engine().generate(PROMPT, **settings, **options)
+  assert drafted.tokens == tiny_engine().generate(PROMPT, depth=0, **settings).tokens
+  assert 0 < drafted.accepted <= drafted.drafted < drafted.rounds
+
+
 def test_a_stop_token_ends_the_reply_and_is_part_of_it():
   free = tiny_engine().generate(PROMPT, 9, presence_penalty=100, stop_tokens=[])
   stopped = tiny_engine().generate(PROMPT, 9, presence_penalty=100, stop_tokens=[free.tokens[8]])
@@ -80,7 +88,7 @@ def test_defaults_come_from_the_generation_config_and_arguments_win(monkeypatch)
   engine = tiny_engine()
   sampled = engine.generate(PROMPT, temperature=1.0, top_k=20, top_p=0.95, stop_tokens=[9, 5])
   greedy = engine.generate(PROMPT, stop_tokens=[9, 5])
-  monkeypatch.setattr(engine, "weights", with_generation_config(**stored))
+  monkeypatch.setitem(engine.weights.files, "generation_config.json", json.dumps(stored).encode())
   assert engine.generate(PROMPT).tokens == sampled.tokens != greedy.tokens
   assert engine.generate(PROMPT, temperature=0).tokens == greedy.tokens
 
@@ -141,6 +149,9 @@ def test_non_finite_logits_are_refused_where_serial_decoding_meets_them(monkeypa
     ({"depth": 16}, "depth"),
     ({"chunk": 0}, "chunk"),
     ({"drafter": "oracle"}, "drafter"),
+    ({"rollback": "undo"}, "rollback"),
+    ({"draft_vocab": 68}, "draft_vocab"),
+    ({"draft_vocab": [3, 67]}, "draft vocabulary"),
     ({"stop_tokens": [67]}, "stop token"),
     ({"chat": True}, "text prompt"),
   ],

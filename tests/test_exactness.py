@@ -10,21 +10,15 @@ import pytest
 from fnx.model import commit, forward
 from fnx.speculative import checkpoint, rollback
 from tests.support import (
-  Stepper,
   assert_same_bits,
   assert_same_state,
   both_dtypes,
   some_tokens,
-  tiny_weights,
+  stepper,
 )
 
 TOKENS, OTHER = some_tokens(48), some_tokens(48, seed=1)
 WINDOW = 9
-
-
-@functools.cache
-def stepper(dtype):
-  return Stepper(tiny_weights(dtype))
 
 
 @functools.cache
@@ -144,5 +138,5 @@ def test_a_row_whose_gather_fails_does_not_disturb_the_others(bad):
   tokens = np.array([TOKENS[:5], [1, 2, bad, 3, 4], TOKENS[:5]], np.int32)
   logits, _ = run.feed(run.start(batch=3, capacity=1031), tokens)
   assert np.isnan(logits[1]).all()
-  assert f"token id {bad}" in str(run.gather.error)
+  assert f"token id {bad}" in str(run.gather.errors[1])
   assert_same_bits(logits[2], serial("float32")[0][:5])

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 
 import fnx
-from experiments.shapes import SLICE
 from fnx.config import Config
 from fnx.model import FlashNext, commit, forward, forward_draft, initial_draft_state, initial_state
 from fnx.ple import HostGather, ngram_hashes
 from fnx.reference import ReferenceDecoder
-from fnx.weights import read
+from fnx.weights import PRESETS, read
 from fnx.weights.tree import param_shapes, published_name
 from tests.support import SHARED, needs_shared
 
@@ -105,8 +104,8 @@ def test_the_hash_at_the_published_size():
 def test_the_benchmark_shape_is_the_published_config_cut_down():
   full = Config.from_dict(published("config.json"))
   cut = ("vocab_size", "eos_token_id", "num_experts", "ngram_vocab_size_base", "split_ngram_parts")
-  changes = {name: getattr(SLICE, name) for name in (*cut, "mtp_num_hidden_layers")}
-  assert dataclasses.replace(full, layer_types=full.layer_types[:4], **changes) == SLICE
+  changes = {name: getattr(PRESETS["slice"], name) for name in cut}
+  assert dataclasses.replace(full, layer_types=full.layer_types[:4], **changes) == PRESETS["slice"]
 
 
 def test_the_published_tensors_are_the_parameters_of_the_full_model():

@@ -7,11 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnx.model import FlashNext, commit, forward
+from fnx.model import FlashNext
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder, reference_draw
-from fnx.speculative import Decoder, MtpDrafter, Sampling, sampling_noise
-from tests.support import TINY, assert_same_state, some_tokens, tiny_weights
+from fnx.speculative import (
+  Cursor,
+  Decoder,
+  Proposal,
+  RecurrentSlots,
+  Replay,
+  Sampling,
+  TrailCommit,
+  sampling_noise,
+)
+from tests.support import TINY, assert_same_bits, assert_same_state, some_tokens, tiny_weights
 
 PROMPT, DEPTH, LENGTH = some_tokens(11), 4, 30
 SETTINGS = [
@@ -32,33 +41,47 @@ class Scripted:
   def observe(self, params, memory, tokens, trail, kept):
     return {**memory, "length": memory["length"] + kept}
 
-  def propose(self, params, memory, token, depth, draw):
-    steps = jnp.arange(depth)
+  def propose(self, params, memory, request):
+    steps = jnp.arange(request.depth)
     truth = jnp.take_along_axis(memory["script"], memory["length"][:, None] + 1 + steps, axis=1)
-    return (truth + (steps == memory["right"][:, None])) % TINY.vocab_size, memory
+    drafts = (truth + (steps == memory["right"][:, None])) % TINY.vocab_size
+    return Proposal(drafts, jnp.ones(drafts.shape)), memory
 
 
 @functools.cache
-def programs():
-  decoder = Decoder(FlashNext(TINY), HostGather(tiny_weights().table), Scripted())
-  return decoder, jax.jit(decoder.prefill), jax.jit(decoder.round, static_argnums=2)
+def gather():
+  return HostGather(tiny_weights().table)
 
 
-def decode(settings, depth, script=(), right=0, stops=(), max_tokens=LENGTH):
-  """Returns the tokens of each step, and the last `Decoding`."""
-  (decoder, prefill, one_round), params = programs(), tiny_weights().params
-  mask = np.isin(np.arange(TINY.vocab_size), stops)[None]
-  decoding = decoder.start(Sampling.of(**settings), mask, np.array([max_tokens], np.int32), 64)
+def decoder(strategy="trail"):
+  strategies = {"trail": TrailCommit(), "slots": RecurrentSlots(2), "replay": Replay()}
+  return Decoder(FlashNext(TINY), gather(), Scripted(), strategies[strategy])
+
+
+@functools.cache
+def one_round(strategy):
+  return jax.jit(decoder(strategy).round, static_argnums=3, donate_argnums=1)
+
+
+@functools.cache
+def prefilled():
+  params, context = tiny_weights().params, decoder().start(1, 64)
+  return jax.device_get(jax.jit(decoder().prefill)(params, context, PROMPT[None], np.array([11])))
+
+
+def decode(settings, depth, script=(), right=0, stops=(), max_tokens=LENGTH, strategy="trail"):
+  """Returns the tokens of each step, and the last context and cursor."""
+  mask, context = np.isin(np.arange(TINY.vocab_size), stops), prefilled()
   full = np.resize([*PROMPT, *script], (1, 64)).astype(np.int32)
-  memory = {**decoding.memory, "script": full, "right": np.array([right], np.int32)}
-  decoding, emitted = prefill(
-    params, decoding.replace(memory=memory), PROMPT[None], np.array([11]), np.array([True])
-  )
+  memory = {**context.memory, "script": full, "right": np.array([right], np.int32)}
+  context = jax.tree.map(jnp.array, context.replace(memory=memory))
+  cursor = Cursor.of(Sampling.of(**settings), mask, max_tokens, depth)
+  cursor, emitted = jax.jit(Decoder.begin)(context.logits, context.state.length, cursor)
   steps = []
   while emitted.count[0]:
     steps.append(np.asarray(emitted.tokens)[0, : emitted.count[0]].tolist())
-    decoding, emitted = one_round(params, decoding, depth)
-  return steps, decoding
+    context, cursor, emitted = one_round(strategy)(tiny_weights().params, context, cursor, depth)
+  return steps, context, cursor
 
 
 def flat(steps):
@@ -80,12 +103,13 @@ def test_serial_decoding_draws_the_reference_tokens(settings):
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("right", range(DEPTH + 1))
 def test_drafts_change_neither_tokens_nor_state(settings, right):
-  serial_steps, serial = decode(settings, 0)
-  steps, drafted = decode(settings, DEPTH, flat(serial_steps), right)
+  serial_steps, serial, serial_cursor = decode(settings, 0)
+  steps, drafted, cursor = decode(settings, DEPTH, flat(serial_steps), right)
   assert flat(steps) == flat(serial_steps)
   assert {len(step) for step in steps[1:-1]} == {right + 1}
   assert_same_state(drafted.state, serial.state)
-  np.testing.assert_array_equal(drafted.seen, serial.seen)
+  assert_same_bits(drafted.logits, serial.logits)
+  np.testing.assert_array_equal(cursor.seen, serial_cursor.seen)
 
 
 @pytest.mark.parametrize("end", range(1, 8))
@@ -93,49 +117,30 @@ def test_a_stop_or_the_limit_inside_accepted_drafts_acts_as_in_serial_decoding(e
   settings = {"presence_penalty": 100.0}  # no token repeats, so the stop has one place
   script = flat(decode(settings, 0)[0])
   for ending in ({"stops": [script[end - 1]]}, {"max_tokens": end}):
-    steps, drafted = decode(settings, DEPTH, script, DEPTH, **ending)
+    steps, drafted, _ = decode(settings, DEPTH, script, DEPTH, **ending)
     assert flat(steps) == script[:end]
     assert drafted.state.length[0] == len(PROMPT) + end - 1
     assert_same_state(drafted.state, decode(settings, 0, **ending)[1].state)
 
 
-def test_the_head_drafts_what_the_reference_head_does_however_its_rows_arrived():
-  weights, tokens = tiny_weights(), some_tokens(40)
-  model = FlashNext(TINY)
-  decoder = Decoder(model, HostGather(weights.table), MtpDrafter(model))
+@pytest.mark.parametrize("strategy", ["slots", "replay"])
+@pytest.mark.parametrize("right", range(DEPTH + 1))
+def test_every_strategy_gives_the_same_tokens_state_and_row_count(strategy, right):
+  serial_steps, serial, _ = decode(SETTINGS[3], 0)
+  rows = []
+  for name in ("trail", strategy):
+    gather().counters.clear()
+    steps, context, _ = decode(SETTINGS[3], DEPTH, flat(serial_steps), right, strategy=name)
+    assert flat(steps) == flat(serial_steps)
+    assert_same_state(context.state, serial.state)
+    rows.append(gather().counters[0].ngram_rows)
+  assert rows[0] == rows[1]
 
-  def greedy(logits, drafts, step):
-    return logits.argmax(-1).astype(jnp.int32)
 
-  @jax.jit
-  def feed_and_draft(params, state, memory, window, kept):
-    _, trail = forward(model, params, state, window, decoder.gather)
-    memory = decoder.drafter.observe(params, memory, window, trail, kept)
-    drafts, memory = decoder.drafter.propose(params, memory, window[0, kept], 3, greedy)
-    return commit(state, trail, kept), memory, drafts
-
-  def expected_drafts(length):
-    reference = ReferenceDecoder(TINY, weights.tensors())
-    for i in range(length):
-      reference.step(tokens[i])
-      logits, streams = reference.draft_step(reference.streams[-1], tokens[i + 1])
-    drafts = [logits.argmax()]
-    for _ in range(2):
-      logits, streams = reference.draft_step(streams, drafts[-1])
-      drafts.append(logits.argmax())
-    return drafts
-
-  heads = []
-  for plan in ([1, 5, 2, 0, 4, 3, 5], [5, 5, 5, 5]):
-    decoding, end = decoder.start(Sampling.of(), np.zeros((1, 67), bool), np.ones(1, int), 64), 0
-    state, memory = decoding.state, decoding.memory
-    for kept in plan:
-      window = tokens[None, end : end + 6]
-      state, memory, drafts = feed_and_draft(
-        weights.params, state, memory, window, np.array([kept])
-      )
-      end += kept
-      assert drafts[0].tolist() == expected_drafts(end)
-    heads.append(memory.head)
-  assert heads[0].length[0] == 19
-  assert_same_state(*heads)
+def test_the_scratch_memory_of_a_round_does_not_grow_with_the_caches():
+  """The slots strategy falls back to a replay, so this round holds all three ways to roll back."""
+  cursor = Cursor.of(Sampling.of(), np.zeros(TINY.vocab_size, bool), 9, DEPTH)
+  context = jax.eval_shape(lambda: decoder("slots").start(1, 2**16))
+  program = one_round("slots").lower(tiny_weights().params, context, cursor, DEPTH).compile()
+  keys = context.state.layers[1].mixer.keys
+  assert program.memory_analysis().temp_size_in_bytes < keys.size * keys.dtype.itemsize / 4

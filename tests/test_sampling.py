@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from fnx import FnxError
 from fnx.reference import reference_draw
 from fnx.speculative import Sampling, sample, sampling_noise
+from fnx.speculative.sampling import sample_with_confidence
 
 VOCAB = 101
 SETTINGS = st.fixed_dictionaries(
@@ -59,6 +60,15 @@ def test_draws_follow_the_target_over_positions_and_over_seeds():
 )
 def test_ties_go_to_the_lower_id(settings, allowed):
   assert set(draws([0.1, 0.3, 0.3, 0.3], **settings)) == allowed
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_a_confident_draft_is_accepted_more_often(temperature):
+  target, error = np.random.default_rng(0).normal(0, 2, (2, 1, 4000, 4)).astype(np.float32)
+  rest = np.arange(4000)[None], np.zeros(target.shape, bool), Sampling.of(temperature=temperature)
+  drafts, confidence = sample_with_confidence(target + error / 2, *rest)
+  accepted, sure = np.asarray(drafts == sample(target, *rest)), np.asarray(confidence > 0.8)
+  assert accepted[sure].mean() > 0.9 > 0.7 > accepted[~sure].mean()
 
 
 def test_noise_depends_on_seed_position_and_id_alone():

@@ -60,7 +60,7 @@ def test_padding_reads_no_rows_and_batch_rows_keep_their_own_history():
   assert succeeded.all()
   np.testing.assert_array_equal(rows[0, :1], gather.table.gather(tokens[0, :3]))
   np.testing.assert_array_equal(rows[1], gather.table.gather(tokens[1]))
-  assert gather.counters.ngram_rows == 3 * TINY.ngram_heads
+  assert [gather.counters[row].ngram_rows for row in range(3)] == [6, 12, 0]
 
 
 def test_shards_that_do_not_make_up_the_table_are_refused():

@@ -7,10 +7,19 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from fnx.cli import demo, generate, score, train
+from fnx.cli import check, demo, diff, generate, init, score, trace, train
 from fnx.errors import FnxError
 
-_COMMANDS = {"generate": generate, "score": score, "train": train, "demo": demo}
+_COMMANDS = {
+  "generate": generate,
+  "score": score,
+  "train": train,
+  "demo": demo,
+  "check": check,
+  "trace": trace,
+  "diff": diff,
+  "init": init,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -50,7 +59,7 @@ def _dispatch(argv: list[str]) -> None:
     for name in sorted(set(values) - {"h", "help"}):
       default = "" if values[name].default is None else f" (default: {values[name].default})"
       print(f"  --{name:18}{values[name].help}{default}")
-  elif stray:
+  elif stray and command is not diff:
     raise FnxError(f"unexpected argument {stray[0]!r}; flags look like --name=value")
   else:
-    command.run(values)
+    command.run(values, *stray)

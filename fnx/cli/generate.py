@@ -3,22 +3,30 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 
 from absl import flags
 
 from fnx.cli import inputs
 from fnx.cli.streaming import describe_rounds, describe_rows, print_generation
+from fnx.engine.engine import PREFIX_GRID
+from fnx.engine.prefix_store import holds_prefixes
+from fnx.engine.speculation import DRAFTERS, STRATEGIES
 from fnx.errors import FnxError
 from fnx.speculative import Sampling
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed")
+_DECODING = ("max_tokens", "depth", "drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
 
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_flags(values)
   flags.DEFINE_integer("max_tokens", 64, "Most tokens to generate.", 1, flag_values=values)
   flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, 15, values)
-  flags.DEFINE_enum("drafter", "mtp", ["mtp"], "Where drafts come from.", values)
+  flags.DEFINE_enum("drafter", "mtp", DRAFTERS, f"One of {', '.join(DRAFTERS)}.", values)
+  flags.DEFINE_enum("rollback", "trail", STRATEGIES, f"One of {', '.join(STRATEGIES)}.", values)
+  flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
+  flags.DEFINE_integer("draft_vocab", None, "The head drafts only ids below this.", 1, None, values)
   flags.DEFINE_enum(
     "mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm: joint or stream.", values
   )
@@ -29,6 +37,11 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_float("presence_penalty", None, "Taken off generated ids.", flag_values=values)
   flags.DEFINE_integer("seed", 0, "Of the sampling noise.", flag_values=values)
   flags.DEFINE_list("stop_tokens", None, "ID,ID in place of the checkpoint's; or empty.", values)
+  flags.DEFINE_string(
+    "prefix_cache", None, "A folder of prefixes to resume from and add to.", values
+  )
+  flags.DEFINE_integer("prefix_budget_mib", 4096, "That cache's size.", 1, None, values)
+  flags.DEFINE_integer("prefix_grid", PREFIX_GRID, "Spacing of its checkpoints.", 1, None, values)
   flags.DEFINE_bool("json", False, "Print one JSON object in place of the text.", values)
 
 
@@ -42,19 +55,29 @@ def run(values: flags.FlagValues) -> None:
       settings["stop_tokens"] = [int(token) for token in values.stop_tokens]
     except ValueError as error:
       raise FnxError(f"--stop_tokens takes token ids: {error}") from error
-  settings.update(
-    {name: getattr(values, name) for name in ("max_tokens", "depth", "drafter", "chunk")}
-  )
+  settings.update({name: getattr(values, name) for name in _DECODING})
+  cache = values.prefix_cache
+  resumes = cache and holds_prefixes(Path(cache).expanduser())
 
-  engine, prompt = inputs.open_model_and_prompt(values, values.mtp_hidden_norm)
-  if values.json:
-    print(json.dumps(dataclasses.asdict(engine.generate(prompt, **settings))))
-    return
-  result = print_generation(engine, prompt, **settings)
-  print(
-    f"{len(result.tokens)} tokens ({result.finish_reason}); {describe_rounds(result)}\n"
-    f"{describe_rows(result)}\n"
-    f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
-    f" decode {result.decode_s:.2f} s",
-    file=sys.stderr,
+  engine, prompt = inputs.open_model_and_prompt(
+    values,
+    mtp_hidden_norm=values.mtp_hidden_norm,
+    prefix_budget=values.prefix_budget_mib * 2**20 if cache else 0,
+    prefix_grid=values.prefix_grid,
   )
+  if resumes:
+    engine.load_prefixes(cache)
+  if values.json:
+    print(json.dumps(dataclasses.asdict(engine.generate(prompt, **settings))), flush=True)
+  else:
+    result = print_generation(engine, prompt, **settings)
+    print(
+      f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
+      f" {len(result.tokens)} new ({result.finish_reason})\n"
+      f"{describe_rounds(result)}\n{describe_rows(result)}\n"
+      f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
+      f" decode {result.decode_s:.2f} s",
+      file=sys.stderr,
+    )
+  if cache:
+    engine.save_prefixes(cache)

@@ -1,4 +1,7 @@
-"""The flags that name a model and a prompt, shared by `generate` and `score`."""
+"""The flags that name a model, a prompt and an output file, which several commands share."""
+
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import flags
@@ -8,27 +11,41 @@ from fnx.engine.engine import CHUNK
 from fnx.errors import FnxError, one_line
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  def choice(name: str, choices: list[str], text: str) -> None:
-    flags.DEFINE_enum(name, None, choices, text, values)
-
+def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("model", None, "A folder or a Hugging Face id; else the bundled one.", values)
+  dtypes = ["float32", "bfloat16"]
+  flags.DEFINE_enum("dtype", None, dtypes, "float32 or bfloat16; else the checkpoint's.", values)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  define_model_flags(values)
   flags.DEFINE_string("prompt", None, "The text.", values)
   flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --prompt.", values)
   flags.DEFINE_bool("chat", False, "Wrap --prompt in the checkpoint's chat template.", values)
   flags.DEFINE_integer("chunk", CHUNK, "Most tokens per prefill step.", 1, flag_values=values)
-  choice("dtype", ["float32", "bfloat16"], "Of weights and caches; else the checkpoint's.")
+
+
+def output_file(values: flags.FlagValues, example: str) -> Path:
+  """Checked before the work starts."""
+  if not values.out:
+    raise FnxError(f"give --out={example}")
+  out = Path(values.out).expanduser().resolve()
+  if not out.parent.is_dir() or (out.exists() and not out.is_file()):
+    raise FnxError(f"--out must name a file in a folder that exists, not {values.out}")
+  if values.tokens and Path(values.tokens).resolve() == out:
+    raise FnxError("--out would overwrite --tokens")
+  return out
 
 
 def open_model_and_prompt(
-  values: flags.FlagValues, mtp_hidden_norm: str | None = None
+  values: flags.FlagValues, **options: Any
 ) -> tuple[fnx.Engine, np.ndarray]:
   if (values.prompt is None) == (values.tokens is None):
     raise FnxError("give either --prompt=TEXT or --tokens=IN.npy")
   if values.prompt == "":
     raise FnxError("the prompt is empty")
   prompt = values.prompt or _read_tokens(values.tokens)
-  engine = fnx.load(values.model, dtype=values.dtype, mtp_hidden_norm=mtp_hidden_norm)
+  engine = fnx.load(values.model, dtype=values.dtype, **options)
   return engine, engine.encode(prompt, chat=values.chat)
 
 

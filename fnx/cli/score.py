@@ -1,8 +1,6 @@
 """Write float32 logits [T, V] for every position of a prompt."""
 
-import os
 import sys
-from pathlib import Path
 
 import numpy as np
 from absl import flags
@@ -12,6 +10,7 @@ import fnx
 from fnx.cli import inputs
 from fnx.errors import FnxError
 from fnx.reference import ReferenceDecoder
+from fnx.weights.staging import replacing_file
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,25 +20,13 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  if not values.out:
-    raise FnxError("score needs --out=OUT.npy")
-  out = Path(values.out).expanduser().resolve()
-  if not out.parent.is_dir() or (out.exists() and not out.is_file()):
-    raise FnxError(f"--out must name a file in a folder that exists, not {values.out}")
-  if values.tokens and Path(values.tokens).resolve() == out:
-    raise FnxError("--out would overwrite --tokens")
+  out = inputs.output_file(values, "OUT.npy")
   engine, tokens = inputs.open_model_and_prompt(values)
   logits = (
     _reference(engine, tokens) if values.reference else engine.score(tokens, chunk=values.chunk)
   )
-
-  partial = out.with_name(f".{out.name}.{os.getpid()}")
-  try:
-    with partial.open("wb") as file:
-      np.save(file, logits)
-    partial.replace(out)
-  finally:
-    partial.unlink(missing_ok=True)
+  with replacing_file(out) as file:
+    np.save(file, logits)
 
 
 def _reference(engine: fnx.Engine, tokens: np.ndarray) -> np.ndarray:

@@ -1,7 +1,10 @@
-"""The impure edge: compiled programs, requests, and text."""
+"""The impure edge: compiled programs, requests, prefix checkpoints, and text."""
 
+from fnx.engine.batch import Batch
 from fnx.engine.engine import Engine, load
 from fnx.engine.generation import Generation
+from fnx.engine.prefix_cache import PrefixCache
+from fnx.engine.ticket import Ticket
 from fnx.engine.tokenizer import Tokenizer
 
-__all__ = ["Engine", "Generation", "Tokenizer", "load"]
+__all__ = ["Batch", "Engine", "Generation", "PrefixCache", "Ticket", "Tokenizer", "load"]

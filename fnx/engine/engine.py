@@ -1,49 +1,69 @@
-"""The engine: checks a request, fills in the checkpoint's defaults, and speaks text."""
+"""The engine: one model, its compiled programs, and its prefix checkpoints."""
 
-import dataclasses
-import functools
-import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from fnx.engine.defaults import default_stop_tokens, sampling_defaults
+from fnx.engine import prefix_store, speculation
+from fnx.engine.adaptive import DepthChooser
+from fnx.engine.batch import Batch
 from fnx.engine.generation import Generation
-from fnx.engine.runner import Request, Runner
+from fnx.engine.prefill import Setup
+from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
+from fnx.engine.programs import Programs, capacity_for, padded, width_for
+from fnx.engine.progress import token_bar
+from fnx.engine.requests import Intake, Prompt
+from fnx.engine.ticket import failure
 from fnx.engine.tokenizer import Tokenizer
-from fnx.errors import FnxError, check_choice, check_integer
+from fnx.errors import FnxError, check_integer
 from fnx.model import FlashNext
-from fnx.speculative import Drafter, MtpDrafter, Sampling
+from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
 from fnx.weights import Weights, read, save
 
-Prompt = str | Sequence[int] | np.ndarray
+CHUNK, PREFIX_GRID = 64, 2048
 
-CHUNK = 64
-_DEEPEST = 15
+Folder = str | os.PathLike[str]
+DraftVocab = int | Sequence[int] | np.ndarray | None
 
 
 def load(
-  path_or_hub_id: str | os.PathLike[str] | None = None,
+  path_or_hub_id: Folder | None = None,
   *,
   dtype: str | None = None,
   mtp_hidden_norm: str | None = None,
+  prefix_budget: int = 0,
+  prefix_grid: int = PREFIX_GRID,
 ) -> "Engine":
   """Opens a checkpoint folder, a Hugging Face id, or with no argument the bundled model."""
-  return Engine(read(path_or_hub_id, dtype=dtype, mtp_hidden_norm=mtp_hidden_norm))
+  weights = read(path_or_hub_id, dtype=dtype, mtp_hidden_norm=mtp_hidden_norm)
+  return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid)
 
 
 class Engine:
-  """Runs `weights`. No request leaves a trace on the next, except in compiled programs."""
+  """Runs `weights`. With a `prefix_budget`, in bytes, requests resume from saved prefixes."""
 
-  def __init__(self, weights: Weights) -> None:
+  def __init__(
+    self, weights: Weights, *, prefix_budget: int = 0, prefix_grid: int = PREFIX_GRID
+  ) -> None:
     self.weights, self.config = weights, weights.config
     self.model = FlashNext(weights.config, weights.dtype)
-    self._runner = Runner(self.model, weights)
+    self.prefixes = PrefixCache(prefix_budget, prefix_grid)
+    self._intake = Intake(weights)
+    self._programs = Programs(self.model, weights.table)
+    self._choosers: dict[tuple[str, str, int], DepthChooser] = {}
+    self._warned_of_missing_head = False
 
-  @functools.cached_property
+  @property
   def tokenizer(self) -> Tokenizer | None:
-    return Tokenizer(self.weights.files) if "tokenizer.json" in self.weights.files else None
+    return self._intake.tokenizer
+
+  def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
+    """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
+    return self._intake.encode(prompt, chat=chat)
 
   def generate(
     self,
@@ -53,108 +73,119 @@ class Engine:
     temperature: float | None = None,
     seed: int = 0,
     *,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    presence_penalty: float | None = None,
-    stop_tokens: Iterable[int] | None = None,
-    drafter: str | Drafter = "mtp",
+    drafter: str | Drafter | None = "mtp",
+    rollback: str | Strategy = "trail",
+    adaptive: bool = False,
+    draft_vocab: DraftVocab = None,
     chunk: int = CHUNK,
-    chat: bool = False,
     on_tokens: Callable[[list[int]], None] | None = None,
+    **settings: Any,
   ) -> Generation:
-    """Continues text or token ids. A setting left at None comes from the checkpoint.
-
-    `depth`, `drafter` and `chunk` change the speed and never the tokens. `on_tokens` is called
-    with each step's new tokens. Generation also ends, with reason "length", at the context limit.
-    """
-    check_integer("max_tokens", max_tokens, 1)
-    check_integer("depth", depth, 0, _DEEPEST)
-    check_integer("chunk", chunk, 1)
-    if isinstance(drafter, str):
-      check_choice("drafter", drafter, ("mtp",))
-    given = {
-      "temperature": temperature,
-      "top_k": top_k,
-      "top_p": top_p,
-      "min_p": min_p,
-      "presence_penalty": presence_penalty,
-    }
-    settings = sampling_defaults(self.weights)
-    settings.update({name: value for name, value in given.items() if value is not None})
-    sampling = Sampling.of(**settings, seed=seed)
-    stops = np.zeros(self.config.vocab_size, bool)
-    for token in default_stop_tokens(self.weights) if stop_tokens is None else stop_tokens:
-      check_integer("a stop token", token, 0, len(stops) - 1)
-      stops[token] = True
-    ids, tokenizer = self.encode(prompt, chat=chat), self.tokenizer
-
-    chosen = None if not depth else self._mtp_drafter if isinstance(drafter, str) else drafter
-    request = Request(
-      prompt=ids,
-      # The last token is drawn but not fed, so it needs no position.
-      max_tokens=min(max_tokens, self.config.context_limit - len(ids) + 1),
-      sampling=sampling,
-      stops=stops,
-      drafter=chosen,
-      depth=depth if chosen else 0,
+    """Runs one request. `batch` explains the keywords, and `Batch.submit` takes the `settings`."""
+    batch = self.batch(
+      1,
+      drafter=drafter if depth else None,
+      rollback=rollback if depth else "trail",
+      adaptive=adaptive,
+      draft_vocab=draft_vocab,
       chunk=chunk,
     )
-    result = self._runner.generate(request, on_tokens)
-    return (
-      dataclasses.replace(result, text=tokenizer.decode(result.tokens)) if tokenizer else result
-    )
+    bars: list[tqdm] = []
+
+    def show_progress(tokens: list[int]) -> None:
+      # The bar starts with the first round's tokens, so that compiling does not count as a wait.
+      if not bars and len(ticket.tokens) > 1:
+        bars.append(token_bar("decoding", max_tokens))
+      for bar in bars:
+        bar.update(len(ticket.tokens) - bar.n)
+
+    watch = on_tokens or show_progress
+    ticket = batch.submit(prompt, max_tokens, depth, temperature, seed, on_tokens=watch, **settings)
+    try:
+      return ticket.result()
+    finally:
+      for bar in bars:
+        bar.close()
+
+  def batch(
+    self,
+    width: int = 8,
+    *,
+    drafter: str | Drafter | None = "mtp",
+    rollback: str | Strategy = "trail",
+    adaptive: bool = False,
+    draft_vocab: DraftVocab = None,
+    chunk: int = CHUNK,
+  ) -> Batch:
+    """Room for `width` requests at once. The keywords change the speed, and never a token.
+
+    `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
+    draft, or a count of the lowest ids. `chunk` is the most tokens in a prefill step.
+    """
+    check_integer("width", width, 1)
+    check_integer("chunk", chunk, 1)
+    name, chosen = speculation.choose_drafter(self.model, drafter)
+    strategy, params = speculation.choose_strategy(rollback), self.weights.params
+    if isinstance(draft_vocab, int | np.integer):
+      check_integer("draft_vocab", draft_vocab, 1, self.config.vocab_size)
+      draft_vocab = np.arange(draft_vocab)
+    if draft_vocab is not None and chosen:
+      params = with_draft_vocabulary(params, np.asarray(draft_vocab))
+    if isinstance(drafter, str) and name != drafter and not self._warned_of_missing_head:
+      self._warned_of_missing_head = True
+      speculation.warn_of_missing_head(name)
+
+    decoder = Decoder(self.model, self._programs.gather, chosen, strategy)
+    setup = Setup(self._programs, params, decoder, name, self.prefixes, chunk)
+    # Measured costs outlast the batch, so that each request need not measure them anew.
+    kind = name, repr(strategy), np.size(draft_vocab)  # type: ignore[arg-type]
+    chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
+    return Batch(self._intake, setup, width, chooser)
 
   def score(self, tokens: Prompt, *, chunk: int = CHUNK) -> np.ndarray:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
-    return self._runner.score(self.encode(tokens), chunk)
+    ids = self.encode(tokens)
+    out, width = (
+      np.empty((len(ids), self.config.vocab_size), np.float32),
+      width_for(len(ids), chunk),
+    )
+    state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
 
-  def save(self, folder: str | os.PathLike[str], *, layout: str = "safetensors") -> None:
-    """Writes the published layout, or "orbax". `load` opens both."""
+    def score_piece(start: int) -> int:
+      nonlocal state
+      piece = ids[start : start + width]
+      ran = self._programs.score(self.weights.params, state, *padded(piece, width))
+      state, logits = ran.outputs
+      out[start : start + width] = real = np.asarray(logits)[0, : len(piece)]
+      if not (finite := np.isfinite(real).all(-1)).all():
+        raise failure(start + int(np.argmin(finite)), ran.errors.get(0))
+      return len(piece)
+
+    done = score_piece(0)  # it compiles, which the bar should not count as a wait
+    with token_bar("scoring", len(ids) - done) as bar:
+      for start in range(done, len(ids), width):
+        bar.update(score_piece(start))
+    return out
+
+  def save(self, folder: Folder, *, layout: str = "safetensors") -> None:
+    """Writes the weights in the published layout, or "orbax". `load` opens both."""
     save(self.weights, folder, layout=layout)
 
-  def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
-    """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
-    if not isinstance(prompt, str):
-      if chat:
-        raise FnxError("chat needs a text prompt, not token ids")
-      return self._checked(prompt)
-    if not prompt:
-      raise FnxError("the prompt is empty")
-    if not self.tokenizer:
-      raise FnxError("this checkpoint has no tokenizer.json, so the prompt must be token ids")
-    if chat:
-      return self._checked(self.tokenizer.encode_chat([{"role": "user", "content": prompt}]))
-    return self._checked(self.tokenizer.encode(prompt))
+  def save_prefixes(self, folder: Folder) -> None:
+    """An interrupted save leaves the folder's previous contents."""
+    prefix_store.write(Path(folder).expanduser(), self.weights, self.prefixes)
 
-  def _checked(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
-    config = self.config
-    try:
-      ids = np.asarray(tokens)
-    except ValueError as error:
-      raise FnxError("the prompt must be one flat sequence of token ids") from error
-    if not ids.size:
-      raise FnxError("the prompt is empty")
-    if ids.shape not in ((ids.size,), (1, ids.size)):
-      raise FnxError(f"the prompt must be one sequence of token ids, not shape {list(ids.shape)}")
-    if ids.dtype.kind not in "iu":
-      raise FnxError(f"token ids must be integers, not {ids.dtype}")
-    if ids.size > config.context_limit:
-      raise FnxError(
-        f"the prompt has {ids.size} tokens, past the context limit of {config.context_limit}"
-      )
-    ids = ids.ravel()
-    if len(outside := np.flatnonzero((ids < 0) | (ids >= config.vocab_size))):
-      raise FnxError(
-        f"token id {ids[outside[0]]} at position {outside[0]} is out of range:"
-        f" the vocabulary has ids 0 to {config.vocab_size - 1}"
-      )
-    return np.array(ids, np.int32)
-
-  @functools.cached_property
-  def _mtp_drafter(self) -> Drafter | None:
-    if self.config.mtp_num_hidden_layers:
-      return MtpDrafter(self.model)
-    logging.getLogger("fnx").warning("This checkpoint has no draft head: decoding without drafts.")
-    return None
+  def load_prefixes(self, folder: Folder) -> None:
+    """Adds saved entries to the cache. One whose numerics differ is rebuilt from its tokens."""
+    if not self.prefixes.budget:
+      raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
+    entries = prefix_store.read(Path(folder).expanduser(), self.weights)
+    for prefix, is_current in tqdm(entries, "opening prefixes", delay=5, leave=False):
+      if is_current:
+        self.prefixes.add(prefix)
+      else:
+        # A researcher's own drafter cannot be rebuilt from its name, so the default stands in.
+        drafter = prefix.drafter if prefix.drafter in speculation.DRAFTERS else "mtp"
+        depth = int(prefix.drafter != NO_DRAFTER)
+        self.generate(prefix.tokens, 1, depth, drafter=drafter)

@@ -9,7 +9,10 @@ class Generation:
 
   tokens: list[int]  # new ones only, a stop token included
   text: str | None  # None without a tokenizer
-  finish_reason: str  # "stop" or "length"
+  finish_reason: str  # "stop", "length" or "cancelled"
+  prompt_tokens: int  # the sum of the next two
+  cached_tokens: int
+  prefilled_tokens: int
   rounds: int
   drafted: int
   accepted: int

@@ -1,80 +1,110 @@
 """Compiled programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
+import dataclasses
 import functools
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm import tqdm
 
-from fnx.model import FlashNext, Gather, Params, State, commit, forward, initial_state
-from fnx.speculative import Decoder, Drafter
+from fnx.model import FlashNext, Params, State, commit, forward
+from fnx.ple import Counters, HostGather, Table
+from fnx.speculative import Context, Cursor, Decoder
 
 _SMALLEST_CAPACITY = 1024
 _SMALLEST_WIDTH = 16
 
 
-def capacity_for(tokens: int) -> int:
-  """Powers of two, so the number of compilations is logarithmic in the context."""
-  return max(_SMALLEST_CAPACITY, _power_of_two(tokens))
-
-
-def width_for(tokens: int, chunk: int) -> int:
-  """One width serves a whole prompt; its last piece is padded."""
-  return min(chunk, max(_SMALLEST_WIDTH, _power_of_two(tokens)))
-
-
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
   return 1 << (int(at_least) - 1).bit_length()
 
 
+def capacity_for(tokens: int) -> int:
+  """Powers of two, so the number of compilations is logarithmic in the context."""
+  return max(_SMALLEST_CAPACITY, power_of_two(tokens))
+
+
+def width_for(tokens: int, chunk: int) -> int:
+  """One width serves a whole prompt; a shorter piece is padded."""
+  return min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))
+
+
+def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+  """Tokens [1, width] and their count [1]."""
+  return np.pad(tokens, (0, width - len(tokens)))[None], np.array([len(tokens)], np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ran:
+  outputs: Any
+  seconds: float
+  counters: dict[int, Counters]  # this and the next are keyed by batch row
+  errors: dict[int, Exception]
+
+
 class Programs:
-  """Each method takes the arguments of a first call, and returns the program for their shapes.
+  """Runs the model's steps. The context or state that a step is given is consumed."""
 
-  A program that takes a state as its second argument consumes it.
-  """
-
-  def __init__(self, model: FlashNext, gather: Gather) -> None:
+  def __init__(self, model: FlashNext, table: Table) -> None:
+    self.model, self.gather = model, HostGather(table)
     self.compile_s = 0.0
-    self._model, self._gather = model, gather
+    self.turn = threading.RLock()  # threads take turns, because they share the gather's books
     self._compiled: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
-  def start(self, drafter: Drafter | None, capacity: int, *args: Any) -> Callable[..., Any]:
-    start = functools.partial(self._decoder(drafter).start, capacity=capacity)
-    return self._get(("start", id(drafter), capacity), start, args, donate=())
+  def start(self, decoder: Decoder, capacity: int) -> Context:
+    start = functools.partial(decoder.start, 1, capacity)
+    return self._run(("start", _identity(decoder.drafter), capacity), start, donate=()).outputs
 
-  def prefill(self, drafter: Drafter | None, *args: Any) -> Callable[..., Any]:
-    return self._get(("prefill", id(drafter)), self._decoder(drafter).prefill, args)
+  def prefill(self, decoder: Decoder, params: Params, context: Context, *piece: np.ndarray) -> Ran:
+    name = "prefill", _identity(decoder.drafter)
+    return self._run(name, decoder.prefill, params, context, *piece)
 
-  def round(self, drafter: Drafter | None, depth: int, *args: Any) -> Callable[..., Any]:
-    one_round = functools.partial(self._decoder(drafter).round, depth=depth)
-    return self._get(("round", id(drafter), depth), one_round, args)
+  def begin(self, context: Context, cursor: Cursor) -> Ran:
+    arguments = context.logits, context.state.length, cursor
+    return self._run(("sampling",), Decoder.begin, *arguments, donate=())
 
-  def blank_state(self, capacity: int) -> Callable[..., Any]:
-    blank = functools.partial(initial_state, self._model, 1, capacity)
-    return self._get(("blank state", capacity), blank, (), donate=())
+  def round(
+    self, decoder: Decoder, params: Params, context: Context, cursor: Cursor, depth: int
+  ) -> Ran:
+    name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
+    return self._run(name, functools.partial(decoder.round, depth=depth), params, context, cursor)
 
-  def score(self, *args: Any) -> Callable[..., Any]:
-    return self._get(("score",), self._score, args)
+  def score(self, params: Params, state: State, *piece: np.ndarray) -> Ran:
+    return self._run(("score",), self._score, params, state, *piece)
 
   def _score(
     self, params: Params, state: State, tokens: jax.Array, counts: jax.Array
   ) -> tuple[State, jax.Array]:
-    logits, trail = forward(self._model, params, state, tokens, self._gather, counts=counts)
+    logits, trail = forward(self.model, params, state, tokens, self.gather, counts=counts)
     return commit(state, trail, counts), logits
 
-  def _decoder(self, drafter: Drafter | None) -> Decoder:
-    return Decoder(self._model, self._gather, drafter)
-
-  def _get(
-    self, name: tuple[Any, ...], fn: Callable[..., Any], args: Any, donate: tuple[int, ...] = (1,)
-  ) -> Callable[..., Any]:
-    key = (name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)))
-    if key not in self._compiled:
+  def _run(
+    self, name: tuple[Any, ...], fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (1,)
+  ) -> Ran:
+    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args))
+    with self.turn:
+      if key not in self._compiled:
+        began = time.perf_counter()
+        with tqdm(desc=f"compiling {name[0]}", bar_format="{desc}...", leave=False, disable=None):
+          # `fn` is kept because it holds the objects whose ids may be in the key.
+          self._compiled[key] = jax.jit(fn, donate_argnums=donate).lower(*args).compile(), fn
+        self.compile_s += time.perf_counter() - began
+      self.gather.counters.clear()
+      self.gather.errors.clear()
       began = time.perf_counter()
-      with tqdm(desc=f"compiling {name[0]}", bar_format="{desc}...", leave=False, disable=None):
-        # `fn` is kept because it holds the drafter, whose id must not pass to another.
-        self._compiled[key] = jax.jit(fn, donate_argnums=donate).lower(*args).compile(), fn
-      self.compile_s += time.perf_counter() - began
-    return self._compiled[key][0]
+      outputs = jax.block_until_ready(self._compiled[key][0](*args))
+      seconds = time.perf_counter() - began
+      return Ran(outputs, seconds, dict(self.gather.counters), dict(self.gather.errors))
+
+
+def _identity(part: object) -> Hashable:
+  """Equal drafters and strategies share programs. A researcher's own need not be hashable."""
+  try:
+    hash(part)
+  except TypeError:
+    return id(part)
+  return part

@@ -83,4 +83,5 @@ class Indexer(Part):
     blocks = ops.select_blocks(
       queries, pooled, positions, block=block, budget=budget, exact=self.exact
     )
+    self.sow("intermediates", "selection", (queries, pooled, blocks))
     return blocks, pooled, window

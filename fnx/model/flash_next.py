@@ -83,11 +83,14 @@ class FlashNext(Part):
     logits = jnp.where(sound[..., None], logits, jnp.nan)
     return logits, Trail(history, tuple(trails), tuple(after_each), gathered)
 
-  def draft(self, state: State, streams: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Trail]:
+  def draft(
+    self, state: State, streams: jax.Array, tokens: jax.Array, lm_head: jax.Array | None = None
+  ) -> tuple[jax.Array, Trail]:
     """See `forward_draft`."""
     if not self.config.mtp_num_hidden_layers:
       raise FnxError("this model has no draft head")
     hidden, streams, trail = self.mtp(streams, self.embed_tokens.embed(tokens), state)
     sound = state.has_room(jnp.arange(tokens.shape[1])[None])
-    logits = jnp.where(sound[..., None], self.lm_head.score(hidden), jnp.nan)
+    matrix = self.lm_head.matrix if lm_head is None else lm_head
+    logits = jnp.where(sound[..., None], ops.matmul(hidden, matrix, exact=self.exact), jnp.nan)
     return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))

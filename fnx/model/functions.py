@@ -30,13 +30,22 @@ def forward(
 
 
 def forward_draft(
-  model: FlashNext, params: Params, state: State, streams: jax.Array, tokens: jax.Array
+  model: FlashNext,
+  params: Params,
+  state: State,
+  streams: jax.Array,
+  tokens: jax.Array,
+  *,
+  lm_head: jax.Array | None = None,
 ) -> tuple[jax.Array, Trail]:
   """Runs the draft head on streams [B, T, S, D] and the tokens [B, T] that follow them.
 
-  `state` is the head's own. The trail's streams feed the next draft step.
+  `state` is the head's own. The trail's streams feed the next draft step. `lm_head` [N, D]
+  stands in for the model's, to score fewer ids.
   """
-  outputs: Any = model.apply({"params": params}, state, streams, tokens, method=FlashNext.draft)
+  outputs: Any = model.apply(
+    {"params": params}, state, streams, tokens, lm_head, method=FlashNext.draft
+  )
   return outputs
 
 

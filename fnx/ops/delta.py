@@ -39,15 +39,21 @@ def delta_rule(
 
 @jax.jit
 def advance_memory(
-  memory: jax.Array, keys: jax.Array, deltas: jax.Array, log_decays: jax.Array, kept: jax.Array
+  memory: jax.Array,
+  keys: jax.Array,
+  deltas: jax.Array,
+  log_decays: jax.Array,
+  stop: jax.Array,
+  start: jax.Array | int = 0,
 ) -> jax.Array:
-  """Writes each row's first kept [B] tokens into memory [B, H, key width, value width]."""
+  """Writes each row's tokens from start [B] up to stop [B] into memory [B, H, key, value]."""
 
   def advance_row(arrays: Arrays) -> jax.Array:
-    memory, *writes, kept = arrays
-    return _write(memory, tuple(map(with_spare, writes)), 0, kept)
+    memory, *writes, start, stop = arrays
+    return _write(memory, tuple(map(with_spare, writes)), start, stop)
 
-  return lax.map(advance_row, (memory, keys, deltas, log_decays, kept))
+  starts = jnp.broadcast_to(start, stop.shape)
+  return lax.map(advance_row, (memory, keys, deltas, log_decays, starts, stop))
 
 
 def _write(memory: jax.Array, writes: Arrays, start: jax.Array | int, stop: jax.Array) -> jax.Array:

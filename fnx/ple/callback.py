@@ -1,5 +1,7 @@
 """The bridge from a compiled program to the table on the host."""
 
+import collections
+
 import jax
 import numpy as np
 from jax.experimental import io_callback
@@ -11,13 +13,13 @@ class HostGather:
   """The gather function that `forward` takes, reading `table` through a host callback.
 
   The callback never raises, since that would destroy the whole batch's donated state. A batch row
-  that fails is reported in the returned status, and its exception is kept in `error`.
+  that fails is reported in the returned status. `counters` and `errors` are keyed by batch row.
   """
 
   def __init__(self, table: Table) -> None:
     self.table = table
-    self.counters = Counters()
-    self.error: Exception | None = None
+    self.counters: dict[int, Counters] = collections.defaultdict(Counters)
+    self.errors: dict[int, Exception] = {}
 
   def __call__(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
     results = (
@@ -37,7 +39,7 @@ class HostGather:
     span = self.table.config.ngram_size - 1
     for i, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
       try:
-        rows[i, :count] = self.table.gather(window[: span + count], self.counters)
+        rows[i, :count] = self.table.gather(window[: span + count], self.counters[i])
       except Exception as error:
-        succeeded[i], self.error = False, error
+        succeeded[i], self.errors[i] = False, error
     return rows, succeeded

@@ -5,21 +5,34 @@ Axes: B batch, T tokens, V vocabulary.
 
 from fnx.model import commit
 from fnx.speculative.checkpoints import checkpoint, rollback
-from fnx.speculative.drafters import Drafter, Draw, MtpDrafter
-from fnx.speculative.rounds import Decoder, Decoding, Emitted
+from fnx.speculative.drafters import Chain, Drafter, DraftRequest, Proposal
+from fnx.speculative.lookup import LookupDrafter
+from fnx.speculative.mtp import MtpDrafter, with_draft_vocabulary
+from fnx.speculative.rounds import Context, Cursor, Decoder, Emitted
 from fnx.speculative.sampling import Sampling, sample, sampling_noise
+from fnx.speculative.strategies import RecurrentSlots, Replay, Strategy, TrailCommit, Verified
 
 __all__ = [
+  "Chain",
+  "Context",
+  "Cursor",
   "Decoder",
-  "Decoding",
+  "DraftRequest",
   "Drafter",
-  "Draw",
   "Emitted",
+  "LookupDrafter",
   "MtpDrafter",
+  "Proposal",
+  "RecurrentSlots",
+  "Replay",
   "Sampling",
+  "Strategy",
+  "TrailCommit",
+  "Verified",
   "checkpoint",
   "commit",
   "rollback",
   "sample",
   "sampling_noise",
+  "with_draft_vocabulary",
 ]

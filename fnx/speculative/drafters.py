@@ -1,4 +1,4 @@
-"""Where drafts come from. A drafter changes the speed of decoding and never its result."""
+"""What a drafter is. It changes the speed of decoding and never its result."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,17 +7,40 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
-from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, initial_draft_state
-from fnx.speculative.checkpoints import checkpoint, rollback
+from fnx.model import Params, Trail
 
-# draw(logits [B, V], drafts [B, depth], step) samples drafts[:, step] with the target's own noise.
-Draw = Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array]
+
+class Proposal(struct.PyTreeNode):
+  tokens: jax.Array  # [B, depth]
+  confidence: jax.Array  # [B, depth]: each draft's chance if those before it hold; 0 for no draft
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftRequest:
+  token: jax.Array  # [B], the latest token; it has not been observed yet
+  depth: int
+  limit: jax.Array  # [B], the most drafts that each row can use
+  min_confidence: jax.Array  # [B]
+  # draw(logits [B, V], drafts [B, depth], step) samples drafts[:, step] with the target's noise.
+  # It returns the tokens [B] and a confidence [B] in them.
+  draw: Callable[[jax.Array, jax.Array, jax.Array | int], tuple[jax.Array, jax.Array]]
+
+  def usable(self, confidence: jax.Array) -> jax.Array:
+    """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
+    chance, count = jnp.ones(len(confidence)), jnp.zeros(len(confidence), jnp.int32)
+    for step in range(self.depth):
+      chance *= jnp.clip(confidence[:, step], 0, 1)
+      count += chance > self.min_confidence
+    return jnp.minimum(count, self.limit)
 
 
 class Drafter(Protocol):
-  """Pure functions over a `memory`, which is any pytree. They run inside the compiled round."""
+  """Pure functions over a `memory`. They run inside the compiled round.
+
+  A memory is a pytree of arrays whose first axis is the batch. The engine moves rows between
+  batches, and pads with zeros or cuts at the end any axis whose size depends on the capacity.
+  """
 
   def start(self, batch: int, capacity: int) -> Any:
     """The memory before any token."""
@@ -27,62 +50,32 @@ class Drafter(Protocol):
   ) -> Any:
     """The memory once the trunk has committed the first kept [B] of tokens [B, T]."""
 
-  def propose(
-    self, params: Params, memory: Any, token: jax.Array, depth: int, draw: Draw
-  ) -> tuple[jax.Array, Any]:
-    """Guesses the [B, depth] tokens after token [B], which has not been observed yet.
-
-    It also returns the memory, so that buffers used as scratch can be updated in place.
-    """
-
-
-class MtpMemory(struct.PyTreeNode):
-  """After F tokens the head holds its rows below F - 1: row F - 1 needs token F."""
-
-  head: State
-  streams: jax.Array  # [B, 1, S, D], the trunk's at F - 1
-  started: jax.Array  # [B], whether F > 0
+  def propose(self, params: Params, memory: Any, request: DraftRequest) -> tuple[Proposal, Any]:
+    """Also returns the memory, so that buffers used as scratch can be updated in place."""
 
 
 @dataclasses.dataclass(frozen=True)
-class MtpDrafter:
-  """Drafts with the model's own head."""
+class Chain:
+  """Uses `first`'s drafts for the rows where it has any, and asks `second` for the rest."""
 
-  model: FlashNext
+  first: Drafter
+  second: Drafter
 
-  def start(self, batch: int, capacity: int) -> MtpMemory:
-    config = self.model.config
-    streams = jnp.zeros((batch, 1, config.hc_count, config.hidden_size), jnp.float32)
-    head = initial_draft_state(self.model, batch, capacity)
-    return MtpMemory(head, streams, jnp.zeros(batch, bool))
+  def start(self, batch: int, capacity: int) -> tuple[Any, Any]:
+    return self.first.start(batch, capacity), self.second.start(batch, capacity)
 
   def observe(
-    self, params: Params, memory: MtpMemory, tokens: jax.Array, trail: Trail, kept: jax.Array
-  ) -> MtpMemory:
-    """Writes the head's rows from the trunk's streams. XLA drops all but the cache writes."""
-    streams = jnp.concatenate([memory.streams, trail.streams[-1]], axis=1)
-    skipped = jnp.where(memory.started, 0, 1)  # no streams precede a sequence's first token
-    slots = jnp.arange(tokens.shape[1]) + skipped[:, None]
-    _, head_trail = forward_draft(
-      self.model, params, memory.head, _pick(streams, slots), _pick(tokens, slots)
+    self, params: Params, memory: Any, tokens: jax.Array, trail: Trail, kept: jax.Array
+  ) -> tuple[Any, Any]:
+    return (
+      self.first.observe(params, memory[0], tokens, trail, kept),
+      self.second.observe(params, memory[1], tokens, trail, kept),
     )
-    head = commit(memory.head, head_trail, jnp.maximum(kept - skipped, 0))
-    return MtpMemory(head, _pick(streams, kept[:, None]), memory.started | (kept > 0))
 
-  def propose(
-    self, params: Params, memory: MtpMemory, token: jax.Array, depth: int, draw: Draw
-  ) -> tuple[jax.Array, MtpMemory]:
-    def step(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-      head, streams, token, drafts = carry
-      logits, trail = forward_draft(self.model, params, head, streams, token[:, None])
-      token = draw(logits[:, 0], drafts, i)
-      return commit(head, trail, 1), trail.streams[-1], token, drafts.at[:, i].set(token)
-
-    saved, blank = checkpoint(memory.head), jnp.zeros((len(token), depth), jnp.int32)
-    head, _, _, drafts = lax.fori_loop(0, depth, step, (memory.head, memory.streams, token, blank))
-    # Rows made from the head's own streams are dropped even if their tokens are accepted.
-    return drafts, memory.replace(head=rollback(head, saved))
-
-
-def _pick(rows: jax.Array, slots: jax.Array) -> jax.Array:
-  return jax.vmap(lambda row, slots: row.at[slots].get(mode="clip"))(rows, slots)
+  def propose(self, params: Params, memory: Any, request: DraftRequest) -> tuple[Proposal, Any]:
+    first, first_memory = self.first.propose(params, memory[0], request)
+    served = request.usable(first.confidence) > 0
+    rest = dataclasses.replace(request, limit=jnp.where(served, 0, request.limit))
+    second, second_memory = self.second.propose(params, memory[1], rest)
+    proposal = jax.tree.map(lambda a, b: jnp.where(served[:, None], a, b), first, second)
+    return proposal, (first_memory, second_memory)

@@ -1,27 +1,57 @@
 """Decoding as pure steps: feed a prompt, then draft, verify and accept in rounds."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
-from fnx.speculative.drafters import Drafter
-from fnx.speculative.sampling import Sampling, sample
+from fnx.speculative.drafters import Drafter, DraftRequest
+from fnx.speculative.sampling import Sampling, sample, sample_with_confidence
+from fnx.speculative.strategies import Strategy, TrailCommit, Verified
 
 
-class Decoding(struct.PyTreeNode):
-  """Everything that a batch of requests carries from one step to the next."""
+class Context(struct.PyTreeNode):
+  """All that follows from the tokens so far, and so all that a prefix checkpoint must hold."""
 
   state: State
   memory: Any  # the drafter's
+  logits: jax.Array  # [B, V], after the state's last token
+
+
+class Cursor(struct.PyTreeNode):
+  """What each row's request asks for, and how far it has come."""
+
   sampling: Sampling
-  stops: jax.Array  # [B, V]
-  remaining: jax.Array  # [B], tokens that may still be emitted; 0 once a row has finished
-  token: jax.Array  # [B], the latest emitted; the state does not hold it yet
-  seen: jax.Array  # [B, V], the ids emitted so far
+  stops: Any  # [B, V], a mask
+  remaining: Any  # [B], tokens that may still be emitted; 0 once a row has finished
+  depth: Any  # [B], the most drafts to verify in a round
+  min_confidence: Any  # [B], a draft with no better chance than this is not verified
+  token: Any  # [B], the latest emitted; the state does not hold it yet
+  seen: Any  # [B, V], the ids emitted so far
+
+  @classmethod
+  def of(
+    cls,
+    sampling: Sampling,
+    stops: np.ndarray,
+    max_tokens: int,
+    depth: int,
+    min_confidence: float = 0.0,
+  ) -> Self:
+    """One row that has emitted nothing. `stops` is a mask [V]."""
+    return cls(
+      sampling=sampling,
+      stops=stops[None],
+      remaining=np.array([max_tokens], np.int32),
+      depth=np.array([depth], np.int32),
+      min_confidence=np.array([min_confidence], np.float32),
+      token=np.zeros(1, np.int32),
+      seen=np.zeros_like(stops[None]),
+    )
 
 
 class Emitted(struct.PyTreeNode):
@@ -38,70 +68,112 @@ class Decoder:
   model: FlashNext
   gather: Gather | None = None
   drafter: Drafter | None = None
+  strategy: Strategy = TrailCommit()  # noqa: RUF009 (frozen)
 
-  def start(
-    self, sampling: Sampling, stops: jax.Array, max_tokens: jax.Array, capacity: int
-  ) -> Decoding:
-    """`capacity` must hold each row's prompt and max_tokens [B]."""
-    batch = len(stops)
-    return Decoding(
+  def start(self, batch: int, capacity: int) -> Context:
+    """`capacity` must hold each row's prompt and reply."""
+    return Context(
       state=initial_state(self.model, batch, capacity),
       memory=self.drafter.start(batch, capacity) if self.drafter else None,
-      sampling=sampling,
-      stops=stops,
-      remaining=max_tokens,
-      token=jnp.zeros(batch, jnp.int32),
-      seen=jnp.zeros_like(stops),
+      logits=jnp.zeros((batch, self.model.config.vocab_size), jnp.float32),
     )
 
   def prefill(
-    self, params: Params, decoding: Decoding, tokens: jax.Array, counts: jax.Array, last: jax.Array
-  ) -> tuple[Decoding, Emitted]:
-    """Feeds the first counts [B] of tokens [B, T]. Rows marked `last` emit their first token."""
+    self, params: Params, context: Context, tokens: jax.Array, counts: jax.Array
+  ) -> Context:
+    """Feeds each row's first counts [B] of tokens [B, T]."""
     logits, trail = forward(
-      self.model, params, decoding.state, tokens, self.gather, counts=counts, last_only=True
+      self.model, params, context.state, tokens, self.gather, counts=counts, last_only=True
     )
-    decoding = self._keep(params, decoding, tokens, trail, counts)
-    positions, seen = decoding.state.length[:, None], decoding.seen[:, None]
-    draws = sample(logits, positions, seen, decoding.sampling)
-    wanted = (last & (decoding.remaining > 0))[:, None]
-    decoding, emitted = _emit(decoding, logits, draws, wanted, jnp.zeros_like(counts))
-    return decoding, emitted.replace(failed=emitted.failed | ~trail.gathered)
+    state = commit(context.state, trail, counts)
+    return self._advanced(params, context, state, tokens, trail, counts, logits[:, 0])
 
-  def round(self, params: Params, decoding: Decoding, depth: int) -> tuple[Decoding, Emitted]:
+  @staticmethod
+  def begin(logits: jax.Array, length: jax.Array, cursor: Cursor) -> tuple[Cursor, Emitted]:
+    """Emits each row's first token, from the logits and the length that its prompt left."""
+    draws = sample(logits[:, None], length[:, None], cursor.seen[:, None], cursor.sampling)
+    wanted = (cursor.remaining > 0)[:, None]
+    return _emit(cursor, logits[:, None], draws, wanted, jnp.zeros_like(length))
+
+  def round(
+    self, params: Params, context: Context, cursor: Cursor, depth: int
+  ) -> tuple[Context, Cursor, Emitted]:
     """Emits 1 to depth + 1 tokens for each unfinished row: the ones that depth 0 would."""
-    first = decoding.state.length[:, None] + 1  # the position of the first token to draw
-
-    def draw(logits: jax.Array, drafts: jax.Array, step: jax.Array | int) -> jax.Array:
-      seen = _seen_before_each(decoding.seen, drafts)[:, step, None]
-      return sample(logits[:, None], first + step, seen, decoding.sampling)[:, 0]
-
-    drafts = jnp.zeros((len(first), 0), jnp.int32)
-    if self.drafter and depth:
-      drafts, memory = self.drafter.propose(params, decoding.memory, decoding.token, depth, draw)
-      drafts = jnp.clip(drafts, 0, self.model.config.vocab_size - 1).astype(jnp.int32)
-      decoding = decoding.replace(memory=memory)
-
-    window = jnp.concatenate([decoding.token[:, None], drafts], axis=1)
+    context, drafts, drafted = self._draft(params, context, cursor, depth)
+    window = jnp.concatenate([cursor.token[:, None], drafts], axis=1)
     offsets = jnp.arange(window.shape[1])
-    counts = jnp.minimum(decoding.remaining, len(offsets))
-    logits, trail = forward(self.model, params, decoding.state, window, self.gather, counts=counts)
-    seen = _seen_before_each(decoding.seen, drafts)
-    draws = sample(logits, first + offsets, seen, decoding.sampling)
+    logits, verified = self._verify(
+      params, context.state, window, jnp.minimum(cursor.remaining, drafted + 1)
+    )
+    positions = context.state.length[:, None] + 1 + offsets
+    draws = sample(logits, positions, _seen_before_each(cursor.seen, drafts), cursor.sampling)
 
     # A draw counts if every draft before it equalled the target's draw and was not a stop.
-    leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(decoding.stops, drafts, axis=1)
-    wanted = jnp.pad(leads_on, [(0, 0), (1, 0)], constant_values=True) & (offsets < counts[:, None])
-    decoding, emitted = _emit(decoding, logits, draws, wanted, jnp.maximum(counts - 1, 0))
-    return self._keep(params, decoding, window, trail, emitted.count), emitted
+    leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(cursor.stops, drafts, axis=1)
+    wanted = jnp.pad(leads_on, [(0, 0), (1, 0)], constant_values=True)
+    wanted &= offsets < verified.counts[:, None]
+    cursor, emitted = _emit(cursor, logits, draws, wanted, drafted)
 
-  def _keep(
-    self, params: Params, decoding: Decoding, tokens: jax.Array, trail: Trail, kept: jax.Array
-  ) -> Decoding:
-    memory = decoding.memory
+    kept = emitted.count
+    state, last = self.strategy(verified, kept), logits[jnp.arange(len(kept)), kept - 1]
+    context = self._advanced(params, context, state, window, verified.trail, kept, last)
+    return context, cursor, emitted
+
+  def _draft(
+    self, params: Params, context: Context, cursor: Cursor, depth: int
+  ) -> tuple[Context, jax.Array, jax.Array]:
+    """Returns drafts [B, depth], and how many [B] of them to verify."""
+    length = context.state.length
+    if not (self.drafter and depth):
+      return context, jnp.zeros((len(length), 0), jnp.int32), jnp.zeros_like(length)
+
+    def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+      seen, position = _seen_before_each(cursor.seen, drafts)[:, step], length + 1 + step
+      one_step = logits[:, None], position[:, None], seen[:, None]
+      token, confidence = sample_with_confidence(*one_step, cursor.sampling)
+      return token[:, 0], confidence[:, 0]
+
+    limit = jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth))
+    request = DraftRequest(cursor.token, depth, limit, cursor.min_confidence, draw)
+    proposal, memory = self.drafter.propose(params, context.memory, request)
+    drafts = jnp.clip(proposal.tokens, 0, self.model.config.vocab_size - 1).astype(jnp.int32)
+    return context.replace(memory=memory), drafts, request.usable(proposal.confidence)
+
+  def _verify(
+    self, params: Params, state: State, window: jax.Array, counts: jax.Array
+  ) -> tuple[jax.Array, Verified]:
+    gathered: list[Any] = []
+
+    def gather_once(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+      """A replay reuses the window's rows, so no row is read or counted twice."""
+      assert self.gather
+      gathered[:] = gathered or [self.gather(tokens, counts)]
+      return gathered[0]
+
+    def run(state: State, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, Trail]:
+      gather = gather_once if self.gather else None
+      return forward(self.model, params, state, tokens, gather, counts=counts)
+
+    def replay(state: State, kept: jax.Array) -> Trail:
+      return run(state, jnp.where(jnp.arange(window.shape[1]) < kept[:, None], window, 0), kept)[1]
+
+    logits, trail = run(state, window, counts)
+    return logits, Verified(state, trail, counts, replay)
+
+  def _advanced(
+    self,
+    params: Params,
+    context: Context,
+    state: State,
+    tokens: jax.Array,
+    trail: Trail,
+    kept: jax.Array,
+    logits: jax.Array,
+  ) -> Context:
+    memory = context.memory
     if self.drafter:
       memory = self.drafter.observe(params, memory, tokens, trail, kept)
-    return decoding.replace(state=commit(decoding.state, trail, kept), memory=memory)
+    return Context(state, memory, jnp.where(kept[:, None] > 0, logits, context.logits))
 
 
 def _seen_before_each(seen: jax.Array, drafts: jax.Array) -> jax.Array:
@@ -113,20 +185,20 @@ def _seen_before_each(seen: jax.Array, drafts: jax.Array) -> jax.Array:
 
 
 def _emit(
-  decoding: Decoding, logits: jax.Array, draws: jax.Array, wanted: jax.Array, drafted: jax.Array
-) -> tuple[Decoding, Emitted]:
+  cursor: Cursor, logits: jax.Array, draws: jax.Array, wanted: jax.Array, drafted: jax.Array
+) -> tuple[Cursor, Emitted]:
   """Emits the leading run of `wanted` draws [B, T], or as many of them as have finite logits."""
   count = _leading(wanted & jnp.isfinite(logits).all(-1))
   failed = count < _leading(wanted)
   rows, emitted = jnp.arange(len(draws)), jnp.arange(draws.shape[1]) < count[:, None]
-  token = jnp.where(count > 0, draws[rows, count - 1], decoding.token)
-  finished = failed | ((count > 0) & decoding.stops[rows, token])
-  decoding = decoding.replace(
+  token = jnp.where(count > 0, draws[rows, count - 1], cursor.token)
+  finished = failed | ((count > 0) & cursor.stops[rows, token])
+  cursor = cursor.replace(
     token=token,
-    seen=decoding.seen.at[rows[:, None], draws].max(emitted),
-    remaining=jnp.where(finished, 0, decoding.remaining - count),
+    seen=cursor.seen.at[rows[:, None], draws].max(emitted),
+    remaining=jnp.where(finished, 0, cursor.remaining - count),
   )
-  return decoding, Emitted(draws, count, drafted, failed)
+  return cursor, Emitted(draws, count, drafted, failed)
 
 
 def _leading(flags: jax.Array) -> jax.Array:

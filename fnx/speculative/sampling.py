@@ -73,22 +73,39 @@ def sample(
 
   The order is penalty, temperature, top-k, top-p, min-p. Ties go to the lower id.
   """
+  return sample_with_confidence(logits, positions, seen, sampling)[0]
+
+
+@jax.jit
+def sample_with_confidence(
+  logits: jax.Array, positions: jax.Array, seen: jax.Array, sampling: Sampling
+) -> tuple[jax.Array, jax.Array]:
+  """Also says how clearly each token won, from 0 to 1: its probability once the noise is added.
+
+  The target adds the same noise, so this predicts agreement better than a plain probability.
+  """
   per_token = jax.tree.map(lambda x: jnp.repeat(x[:, None], logits.shape[1], axis=1), sampling)
   return ops.tokenwise(_sample_one, logits, positions, seen, per_token)
 
 
 def _sample_one(
   logits: jax.Array, position: jax.Array, seen: jax.Array, sampling: Sampling
-) -> jax.Array:
-  logits = jnp.where(seen, logits - sampling.presence_penalty, logits)
+) -> tuple[jax.Array, jax.Array]:
+  logits, is_sampled = (
+    jnp.where(seen, logits - sampling.presence_penalty, logits),
+    sampling.temperature > 0,
+  )
 
-  def draw() -> jax.Array:
+  def add_noise() -> jax.Array:
     scores = (logits - logits.max()) / sampling.temperature
     allowed = _in_nucleus(scores, sampling) & (jnp.exp(scores) >= sampling.min_p)
-    noisy = scores + sampling_noise(sampling.seed, position, len(logits))
-    return jnp.argmax(jnp.where(allowed, noisy, -jnp.inf))
+    return jnp.where(
+      allowed, scores + sampling_noise(sampling.seed, position, len(logits)), -jnp.inf
+    )
 
-  return lax.cond(sampling.temperature > 0, draw, lambda: jnp.argmax(logits)).astype(jnp.int32)
+  scores = lax.cond(is_sampled, add_noise, lambda: logits)
+  behind = (scores - scores.max()) * jnp.where(is_sampled, sampling.temperature, 1)
+  return jnp.argmax(scores).astype(jnp.int32), 1 / jnp.exp(behind).sum()
 
 
 def _in_nucleus(scores: jax.Array, sampling: Sampling) -> jax.Array:

@@ -35,10 +35,19 @@ class Learner:
       optax.adamw(schedule, b2=0.98, weight_decay=0.1, mask=_matrices),
     )
     self._losses = functools.partial(losses, self._model)
+    # Placed like a restored checkpoint, so that both meet the same compiled step.
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    self._compiled_start = jax.jit(self._start, out_shardings=here)
     self._compiled_losses = jax.jit(self._losses)
     self._compiled_steps = jax.jit(self._steps, donate_argnums=0)
 
   def start(self) -> Progress:
+    return self._compiled_start()
+
+  def shapes(self) -> Progress:
+    return self._compiled_start.eval_shape()
+
+  def _start(self) -> Progress:
     key, *table_keys = jax.random.split(jax.random.key(self._seed), 1 + len(self._hashes))
     tables = [
       0.02 * jax.random.normal(table_key, hash_.table_shape)

@@ -9,13 +9,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from fnx import weights
-from fnx.errors import FnxError, check_integer, parse_json_object
+from fnx.errors import FnxError, check_integer, check_version, parse_json_object
 from fnx.train import corpus
 from fnx.train.learner import STRIDE, Learner, Progress
 from fnx.train.recipe import Recipe
@@ -87,8 +86,7 @@ def _open_run(
     return {"version": _RUN_VERSION, "settings": settings, "tokenizer": tokenizer.to_str()}
 
   run = parse_json_object((folder / _RUN_FILE).read_bytes(), str(folder / _RUN_FILE))
-  if run.get("version") != _RUN_VERSION:
-    raise FnxError(f"{folder} has run version {run.get('version')}; this fnx reads {_RUN_VERSION}")
+  check_version(folder, run.get("version"), _RUN_VERSION)
   if changed := [name for name, value in run["settings"].items() if settings[name] != value]:
     raise FnxError(
       f"{folder} was started with another {' and '.join(changed)}; choose another --out"
@@ -108,11 +106,9 @@ def _optimise(
     step = manager.latest_step() or 0
     if step:
       logging.getLogger("fnx").warning("Resuming from step %d.", step)
-      here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-      shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(learner.start))
-      progress = manager.restore(step, args=ocp.args.StandardRestore(shapes))
+      progress = manager.restore(step, args=ocp.args.StandardRestore(learner.shapes()))
     else:
-      progress = jax.jit(learner.start)()
+      progress = learner.start()
 
     with tqdm(desc="training", initial=step, total=recipe.steps, unit="step") as bar:
       while step < recipe.steps:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 def current(folder: Path) -> Path:
@@ -41,6 +42,18 @@ def replacing(folder: Path, is_superseded: Callable[[str], bool]) -> Iterator[Pa
     staged.rename(folder)
   finally:
     settle()
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[BinaryIO]:
+  """The same for one file."""
+  partial = _sibling(path.resolve(), str(os.getpid()))
+  try:
+    with partial.open("wb") as file:
+      yield file
+    partial.replace(path.resolve())
+  finally:
+    partial.unlink(missing_ok=True)
 
 
 def _sibling(folder: Path, purpose: str) -> Path:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from tqdm import tqdm
 
 from fnx.config import Config
 from fnx.ple import Table, ngram_hashes
@@ -19,11 +20,13 @@ def random_weights(config: Config, *, seed: int = 0, dtype: str = "bfloat16") ->
 
   def draw(shape: tuple[int, ...], mean: float, spread: float) -> np.ndarray:
     values = mean + spread * generator.standard_normal(shape, np.float32)
+    values[values == 0] = spread  # float32 normals hit zero about once in ten million draws
     return values.astype(jnp.bfloat16).astype(jnp.dtype(dtype))
 
+  shapes = sorted(param_shapes(config).items())
   params = {
     path: jax.device_put(draw(shape, *_distribution(path, shape)))
-    for path, shape in sorted(param_shapes(config).items())
+    for path, shape in tqdm(shapes, "drawing", unit="tensor", delay=2, leave=False)
   }
   shards = [[draw(hash_.table_shape, 0, 1)] for hash_ in ngram_hashes(config)]
   return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))

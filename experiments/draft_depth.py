@@ -1,0 +1,143 @@
+"""What do deeper drafts buy on held-out text, and what does each rollback strategy cost?"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+import fnx
+from experiments import report
+from experiments.prompts import held_out_prompts
+from fnx.model import FlashNext
+from fnx.ple import HostGather
+from fnx.speculative import (
+  Cursor,
+  Decoder,
+  MtpDrafter,
+  RecurrentSlots,
+  Replay,
+  Sampling,
+  Strategy,
+  TrailCommit,
+)
+
+_NEW_TOKENS = 96
+_STRATEGIES: dict[str, Strategy] = {
+  "trail": TrailCommit(),
+  "slots": RecurrentSlots(),
+  "replay": Replay(),
+}
+
+
+@dataclasses.dataclass
+class Arm:
+  label: str
+  settings: dict[str, Any]
+  yields: list[int] = dataclasses.field(default_factory=list)  # tokens of each round
+  seconds: float = 0.0
+  replies: list[list[int]] = dataclasses.field(default_factory=list)
+
+  def run(self, engine: fnx.Engine, prompt: np.ndarray, seed: int) -> None:
+    steps: list[list[int]] = []
+    result = engine.generate(
+      prompt, _NEW_TOKENS, seed=seed, on_tokens=steps.append, **self.settings
+    )
+    self.yields += map(len, steps[1:])  # the first step is the prefill
+    self.seconds += result.decode_s
+    self.replies.append(result.tokens)
+
+  def row(self, serial: "Arm") -> dict[str, Any]:
+    same = sum(ours == theirs for ours, theirs in zip(self.replies, serial.replies, strict=True))
+    drafts = range(1, self.settings["depth"] + 1)
+    return {
+      "arm": self.label,
+      "temperature": self.settings["temperature"],
+      "depth": self.settings["depth"],
+      "tokens_per_round": float(np.mean(self.yields)),
+      "ms_per_round": 1e3 * self.seconds / len(self.yields),
+      "speed_up": serial.seconds / self.seconds,
+      "equal_to_serial": f"{same}/{len(self.replies)}",
+      "survival": [float(np.mean(np.array(self.yields) > draft)) for draft in drafts],
+    }
+
+
+def plan(quick: bool) -> list[Arm]:
+  arms = [
+    Arm("mtp" if depth else "serial", {"depth": depth, "temperature": temperature})
+    for temperature in (0.0, 0.7)
+    for depth in ((0, 3) if quick else (0, 1, 2, 3, 7))
+  ]
+  variants: dict[str, dict[str, Any]] = {name: {"rollback": name} for name in ("slots", "replay")}
+  if not quick:
+    variants |= {name: {"drafter": name} for name in ("lookup", "lookup+mtp")}
+    variants |= {"256 ids": {"draft_vocab": 256}, "adaptive": {"adaptive": True, "depth": 7}}
+  return arms + [
+    Arm(name, {"depth": 3, "temperature": 0.7, **own}) for name, own in variants.items()
+  ]
+
+
+def scratch_bytes(engine: fnx.Engine, strategy: Strategy, capacity: int) -> int:
+  """The temporary memory that XLA plans for a round at depth 3, with the context donated."""
+  model: FlashNext = engine.model
+  decoder = Decoder(model, HostGather(engine.weights.table), MtpDrafter(model), strategy)
+  cursor = Cursor.of(Sampling.of(), np.zeros(engine.config.vocab_size, bool), 9, 3)
+  context = jax.eval_shape(lambda: decoder.start(1, capacity))
+  program = jax.jit(decoder.round, static_argnums=3, donate_argnums=1)
+  analysis: Any = (
+    program.lower(engine.weights.params, context, cursor, 3).compile().memory_analysis()
+  )
+  return analysis.temp_size_in_bytes
+
+
+def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
+  with report.plot("draft_depth", 3) as (survival, per_round, speed):
+    for temperature in (0.0, 0.7):
+      own = [
+        row for row in rows if row["temperature"] == temperature and row["arm"] in ("serial", "mtp")
+      ]
+      depths, deepest = [row["depth"] for row in own], own[-1]["survival"]
+      survival.plot(range(1, len(deepest) + 1), deepest, "o-", label=f"temperature {temperature}")
+      per_round.plot(depths, [row["tokens_per_round"] for row in own], "o-")
+      speed.plot(depths, [row["speed_up"] for row in own], "o-")
+    survival.set(xlabel="draft", title="Share of rounds that accept it", ylim=(0, 1))
+    survival.legend(frameon=False)
+    per_round.set(xlabel="depth", title="Tokens per round")
+    speed.set(xlabel="depth", title="Speed against serial")
+    speed.axhline(1, color="grey", linewidth=0.8)
+  with report.plot("strategies", 2) as panels:
+    titles = {"ms_per_round": "ms per round", "scratch_kib": "Scratch memory of a round, KiB"}
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+      axes.bar([row["strategy"] for row in strategies], [row[key] for row in strategies])
+      axes.set_title(title)
+
+
+def main() -> None:
+  engine, arms = fnx.load(), plan(report.QUICK.value)
+  prompts = held_out_prompts(engine, 3 if report.QUICK.value else 32)
+  with tqdm(desc="decoding", total=len(prompts) * len(arms), leave=False) as bar:
+    for seed, prompt in enumerate(prompts):
+      for arm in arms[:: -1 if seed % 2 else 1]:  # A B B A, to cancel drift
+        arm.run(engine, prompt, seed)
+        bar.update()
+  serial = {arm.settings["temperature"]: arm for arm in arms if arm.label == "serial"}
+  rows = [arm.row(serial[arm.settings["temperature"]]) for arm in arms]
+
+  at_depth_3 = {row["arm"]: row for row in rows if (row["temperature"], row["depth"]) == (0.7, 3)}
+  strategies = [
+    {
+      "strategy": name,
+      "ms_per_round": at_depth_3["mtp" if name == "trail" else name]["ms_per_round"],
+      "scratch_kib": scratch_bytes(engine, strategy, 1024) // 1024,
+    }
+    for name, strategy in tqdm(_STRATEGIES.items(), "sizing", leave=False)
+  ]
+  report.publish(
+    {"arms": rows, "strategies": strategies}, prompts=len(prompts), new_tokens=_NEW_TOKENS
+  )
+  draw(rows, strategies)
+
+
+if __name__ == "__main__":
+  report.run(main)

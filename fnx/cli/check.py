@@ -1,0 +1,31 @@
+"""Run the exactness contract on this machine's back end."""
+
+import jax
+from absl import flags
+
+from fnx.cli import inputs
+from fnx.diagnostics import Outcome, check_contract, check_reference
+from fnx.errors import FnxError
+from fnx.weights import read
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_model_flags(values)
+  flags.DEFINE_bool("reference", True, "Check rule 3 too, which loads float32 weights.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+  weights = read(values.model, dtype=values.dtype)
+  print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}\n")
+  passed = [_show(outcome) for outcome in check_contract(weights)]
+  del weights  # two copies may not fit
+  if values.reference:
+    passed.append(_show(check_reference(read(values.model, dtype="float32"))))
+  if not all(passed):
+    raise FnxError(f"{passed.count(False)} of {len(passed)} checks failed")
+
+
+def _show(outcome: Outcome) -> bool:
+  verdict = "pass" if outcome.passed else "FAIL"
+  print(f"{verdict}  rule {outcome.rule}  {outcome.claim:44}{outcome.detail}", flush=True)
+  return outcome.passed

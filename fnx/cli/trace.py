@@ -1,0 +1,17 @@
+"""Write every layer's activations, row ids, blocks and experts to a safetensors file."""
+
+from absl import flags
+
+from fnx.cli import inputs
+from fnx.diagnostics import record_trace, write_trace
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_flags(values)
+  flags.DEFINE_string("out", None, "The .safetensors file to write.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+  out = inputs.output_file(values, "OUT.safetensors")
+  engine, tokens = inputs.open_model_and_prompt(values)
+  write_trace(out, record_trace(engine, tokens, chunk=values.chunk))

@@ -1,0 +1,65 @@
+"""Digests that say whether a stored state is the one that this process would compute."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+import jaxlib
+import numpy as np
+from tqdm import tqdm
+
+from fnx.ple import Table
+from fnx.weights import Weights
+from fnx.weights.tree import param_tensors
+
+_ROWS_PER_GATHER = 1024
+
+
+def of_weights(weights: Weights) -> str:
+  """Every parameter's bits. The table is too large, so `of_rows` covers the part that matters."""
+  tensors = sorted(param_tensors(weights.params).items())
+  bar = tqdm(tensors, "hashing weights", unit="tensor", delay=5, leave=False)
+  return _digest(np.ascontiguousarray(tensor).view(np.uint8).data for _, tensor in bar)
+
+
+def of_rows(table: Table, tokens: np.ndarray) -> str:
+  """The table rows that `tokens` read."""
+  span = table.config.ngram_size - 1
+  started = np.concatenate([np.full(span, table.config.eos_token_id), tokens])
+  starts = range(0, len(tokens), _ROWS_PER_GATHER)
+  return _digest(table.gather(started[i : i + span + _ROWS_PER_GATHER]).tobytes() for i in starts)
+
+
+def of_numerics(weights: Weights) -> str:
+  """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
+  package = Path(__file__).parents[1]
+  sources = [
+    path for part in ("ops", "model", "speculative") for path in (package / part).glob("*.py")
+  ]
+  instructions = np.show_config("dicts")["SIMD Extensions"]
+  device = jax.devices()[0]
+  platform_ = (
+    platform.machine(),
+    instructions,
+    device.platform,
+    device.device_kind,
+    jax.device_count(),
+  )
+  facts = (
+    weights.config,
+    jax.__version__,
+    jaxlib.__version__,
+    os.environ.get("XLA_FLAGS"),
+    platform_,
+  )
+  return _digest([repr(facts).encode(), *(path.read_bytes() for path in sorted(sources))])
+
+
+def _digest(parts: Iterable[bytes | memoryview]) -> str:
+  digest = hashlib.sha256()
+  for part in parts:
+    digest.update(part)
+  return digest.hexdigest()

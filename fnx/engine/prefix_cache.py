@@ -1,0 +1,79 @@
+"""Prefix checkpoints in memory, and where to take them. Plain bookkeeping."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fnx.errors import check_integer
+
+NO_DRAFTER = "none"
+_MOST_FRONTIERS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefix:
+  tokens: np.ndarray
+  drafter: str  # whose memory is among the arrays
+  arrays: Mapping[str, np.ndarray]  # the context after the tokens, its caches cut to their length
+
+  @property
+  def nbytes(self) -> int:
+    return self.tokens.nbytes + sum(array.nbytes for array in self.arrays.values())
+
+
+class PrefixCache:
+  """Holds up to `budget` bytes, and drops the least recently used. A budget of 0 turns it off."""
+
+  def __init__(self, budget: int, grid: int) -> None:
+    check_integer("prefix_budget", budget, 0)
+    check_integer("prefix_grid", grid, 1)
+    self.budget, self.grid = budget, grid
+    self._entries: collections.OrderedDict[tuple[str, bytes], Prefix] = collections.OrderedDict()
+
+  def __len__(self) -> int:
+    return len(self._entries)
+
+  def __iter__(self) -> Iterator[Prefix]:
+    """The least recently used first."""
+    return iter(list(self._entries.values()))
+
+  @property
+  def nbytes(self) -> int:
+    return sum(entry.nbytes for entry in self)
+
+  def clear(self) -> None:
+    self._entries.clear()
+
+  def frontiers(self, length: int, reused: int = 0) -> list[int]:
+    """Where prefill must stop to save its state, since a recurrent state cannot be cut back."""
+    steps = (length - 1) // self.grid
+    count = min(steps, _MOST_FRONTIERS)
+    planned = (self.grid * (steps * i // count) for i in range(1, count + 1))
+    worthwhile = [
+      at for at in planned if at - reused >= self.grid and length - at > self.grid // 16
+    ]
+    return [*worthwhile, length] if length > reused else []
+
+  def longest(self, tokens: np.ndarray, drafter: str) -> Prefix | None:
+    """The longest entry that `tokens` begin with and that holds this drafter's memory."""
+    text = tokens.tobytes()
+    keys = [
+      key for key in self._entries if drafter in (key[0], NO_DRAFTER) and text.startswith(key[1])
+    ]
+    if not keys:
+      return None
+    key = max(keys, key=lambda key: len(key[1]))
+    self._entries.move_to_end(key)
+    return self._entries[key]
+
+  def add(self, entry: Prefix) -> None:
+    if entry.nbytes > self.budget:
+      return
+    key = entry.drafter, entry.tokens.tobytes()
+    self._entries[key] = entry
+    self._entries.move_to_end(key)
+    excess = self.nbytes - self.budget
+    while excess > 0:
+      excess -= self._entries.popitem(last=False)[1].nbytes

@@ -1,0 +1,105 @@
+"""One request in flight."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+from fnx.engine.generation import Generation
+from fnx.engine.programs import Ran
+from fnx.engine.requests import Request
+from fnx.engine.tokenizer import Tokenizer
+from fnx.errors import FnxError, one_line
+from fnx.ple import Counters
+from fnx.speculative import Emitted
+
+
+def failure(position: int, table_error: Exception | None) -> FnxError:
+  """Why the logits at `position` are not finite."""
+  if not table_error:
+    return FnxError(
+      f"the logits at position {position} are not finite; the weights may hold NaN or infinity"
+    )
+  error = FnxError(f"the n-gram table could not be read: {one_line(table_error)}")
+  error.__cause__ = table_error
+  return error
+
+
+class Job:
+  """The batch's books on a request."""
+
+  def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    self.request, self._tokenizer = request, tokenizer
+    self.tokens: list[int] = []
+    self.finish_reason: str | None = None
+    self.error: Exception | None = None
+    self.cached_tokens = self.prefilled_tokens = self.rounds = self.drafted = 0
+    self.seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
+    self._rows = collections.Counter(dataclasses.asdict(Counters()))
+
+  @property
+  def done(self) -> bool:
+    return bool(self.finish_reason or self.error)
+
+  def charge(self, phase: str, ran: Ran, row: int = 0) -> None:
+    self.seconds[phase] += ran.seconds
+    self._rows.update(dataclasses.asdict(ran.counters.get(row, Counters())))
+
+  def deliver(self, emitted: Emitted, ran: Ran, row: int = 0) -> None:
+    request, new = self.request, emitted.tokens[row, : emitted.count[row]].tolist()
+    self.tokens += new
+    self.drafted += int(emitted.drafted[row])
+    if emitted.failed[row]:
+      self.error = failure(len(request.prompt) + len(self.tokens) - 1, ran.errors.get(row))
+    elif request.stops[new[-1]]:
+      self.finish_reason = "stop"
+    elif len(self.tokens) == request.max_tokens:
+      self.finish_reason = "length"
+    if new and request.on_tokens:
+      try:
+        request.on_tokens(new)
+      except Exception as error:  # one caller's fault must not end the others' requests
+        self.error = error
+
+  def generation(self) -> Generation:
+    assert self.finish_reason
+    return Generation(
+      tokens=list(self.tokens),
+      text=self._tokenizer.decode(self.tokens) if self._tokenizer else None,
+      finish_reason=self.finish_reason,
+      prompt_tokens=len(self.request.prompt),
+      cached_tokens=self.cached_tokens,
+      prefilled_tokens=self.prefilled_tokens,
+      rounds=self.rounds,
+      drafted=self.drafted,
+      accepted=max(len(self.tokens) - 1 - self.rounds, 0),
+      **{**self._rows, **self.seconds},  # type: ignore[arg-type]
+    )
+
+
+class Ticket:
+  """The caller's handle on a request that was submitted to a `Batch`."""
+
+  def __init__(self, job: Job, step: Callable[[], bool]) -> None:
+    self._job, self._step = job, step
+
+  @property
+  def tokens(self) -> list[int]:
+    """Those emitted so far."""
+    return list(self._job.tokens)
+
+  @property
+  def done(self) -> bool:
+    return self._job.done
+
+  def cancel(self) -> None:
+    """The result keeps the tokens so far, with the reason "cancelled"."""
+    if not self.done:
+      self._job.finish_reason = "cancelled"
+
+  def result(self) -> Generation:
+    """Steps the batch until this request is done. Raises the error of one that failed."""
+    while not self.done:
+      self._step()
+    if self._job.error:
+      raise self._job.error
+    return self._job.generation()

@@ -1,0 +1,96 @@
+"""Drafting with the model's own head."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+
+from fnx.errors import FnxError
+from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, initial_draft_state
+from fnx.speculative.checkpoints import checkpoint, rollback
+from fnx.speculative.drafters import DraftRequest, Proposal
+
+_VOCABULARY = "draft_vocabulary"
+
+
+def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
+  """Parameters with which `MtpDrafter` scores only `ids`, and so reads less of `lm_head`."""
+  matrix, ids = (
+    params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"],
+    np.unique(ids),
+  )
+  if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= len(matrix):
+    raise FnxError(f"the draft vocabulary must hold token ids from 0 to {len(matrix) - 1}")
+  return {**params, _VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": matrix[ids]}}
+
+
+class MtpMemory(struct.PyTreeNode):
+  """After F tokens the head holds its rows below F - 1: row F - 1 needs token F."""
+
+  head: State
+  streams: jax.Array  # [B, 1, S, D], the trunk's at F - 1
+  started: jax.Array  # [B], whether F > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class MtpDrafter:
+  model: FlashNext
+
+  def start(self, batch: int, capacity: int) -> MtpMemory:
+    config = self.model.config
+    streams = jnp.zeros((batch, 1, config.hc_count, config.hidden_size), jnp.float32)
+    head = initial_draft_state(self.model, batch, capacity)
+    return MtpMemory(head, streams, jnp.zeros(batch, bool))
+
+  def observe(
+    self, params: Params, memory: MtpMemory, tokens: jax.Array, trail: Trail, kept: jax.Array
+  ) -> MtpMemory:
+    """Writes the head's rows from the trunk's streams. XLA drops all but the cache writes."""
+    streams = jnp.concatenate([memory.streams, trail.streams[-1]], axis=1)
+    skipped = jnp.where(memory.started, 0, 1)  # no streams precede a sequence's first token
+    slots = jnp.arange(tokens.shape[1]) + skipped[:, None]
+    _, head_trail = forward_draft(
+      self.model, params, memory.head, _pick(streams, slots), _pick(tokens, slots)
+    )
+    head = commit(memory.head, head_trail, jnp.maximum(kept - skipped, 0))
+    return MtpMemory(head, _pick(streams, kept[:, None]), memory.started | (kept > 0))
+
+  def propose(
+    self, params: Params, memory: MtpMemory, request: DraftRequest
+  ) -> tuple[Proposal, MtpMemory]:
+    def wanted(carry: tuple[Any, ...]) -> jax.Array:
+      i, *_, proposal = carry
+      return ((request.usable(proposal.confidence) == i) & (i < request.limit)).any()
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+      i, head, streams, token, proposal = carry
+      logits, trail = self._predict(params, head, streams, token[:, None])
+      token, chance = request.draw(logits[:, 0], proposal.tokens, i)
+      proposal = Proposal(
+        proposal.tokens.at[:, i].set(token), proposal.confidence.at[:, i].set(chance)
+      )
+      return i + 1, commit(head, trail, 1), trail.streams[-1], token, proposal
+
+    saved, blank = checkpoint(memory.head), jnp.zeros((len(request.token), request.depth))
+    start = 0, memory.head, memory.streams, request.token, Proposal(blank.astype(jnp.int32), blank)
+    _, head, _, _, proposal = lax.while_loop(wanted, step, start)
+    # Rows made from the head's own streams are dropped even if their tokens are accepted.
+    return proposal, memory.replace(head=rollback(head, saved))
+
+  def _predict(
+    self, params: Params, head: State, streams: jax.Array, tokens: jax.Array
+  ) -> tuple[jax.Array, Trail]:
+    if _VOCABULARY not in params:
+      return forward_draft(self.model, params, head, streams, tokens)
+    ids, matrix = params[_VOCABULARY]["ids"], params[_VOCABULARY]["weight"]
+    some, trail = forward_draft(self.model, params, head, streams, tokens, lm_head=matrix)
+    logits = jnp.full((*tokens.shape, self.model.config.vocab_size), -jnp.inf)
+    return logits.at[..., ids].set(some, unique_indices=True), trail
+
+
+def _pick(rows: jax.Array, slots: jax.Array) -> jax.Array:
+  return jax.vmap(lambda row, slots: row.at[slots].get(mode="clip"))(rows, slots)

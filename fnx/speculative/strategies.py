@@ -1,0 +1,119 @@
+"""Three ways to undo rejected drafts. They give the same bits, at different costs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnx import ops
+from fnx.errors import check_integer
+from fnx.model import State, Trail, commit
+from fnx.model.state import DeltaState, DeltaTrail, LayerState, LayerTrail
+from fnx.speculative.checkpoints import checkpoint, rollback
+
+
+@dataclasses.dataclass(frozen=True)
+class Verified:
+  """A window of tokens that the trunk has just run."""
+
+  before: State
+  trail: Trail
+  counts: jax.Array  # [B], the window's real tokens
+  # replay(state, kept) decodes each row's first kept [B] tokens of the window again.
+  replay: Callable[[State, jax.Array], Trail]
+
+
+class Strategy(Protocol):
+  def __call__(self, verified: Verified, kept: jax.Array) -> State:
+    """The state after each row's first kept [B] tokens of the window."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrailCommit:
+  """Applies the kept part of the trail. It reads no weight and saves no state."""
+
+  def __call__(self, verified: Verified, kept: jax.Array) -> State:
+    return commit(verified.before, verified.trail, kept)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+  """Advances over the whole window; on a rejection, restores and decodes the kept tokens again.
+
+  The replay's logits are not computed. Judging kept tokens twice is what can livelock an engine.
+  """
+
+  def __call__(self, verified: Verified, kept: jax.Array) -> State:
+    saved = checkpoint(verified.before)
+
+    def restore_and_replay(advanced: State) -> State:
+      restored = rollback(advanced, saved)
+      return commit(restored, verified.replay(restored, kept), kept)
+
+    advanced = commit(verified.before, verified.trail, verified.counts)
+    return _when((kept < verified.counts).any(), restore_and_replay, advanced)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentSlots:
+  """Saves the recurrent state at each of the window's last positions, and picks one.
+
+  It can undo up to `slots` tokens. If any row needs more, the batch uses `fallback`.
+  """
+
+  slots: int = 3
+  fallback: Strategy = Replay()
+
+  def __post_init__(self) -> None:
+    check_integer("slots", self.slots, 0)
+
+  def __call__(self, verified: Verified, kept: jax.Array) -> State:
+    before, trail = verified.before, verified.trail
+    slots = min(self.slots, trail.streams[0].shape[1])
+    first = jnp.maximum(verified.counts - slots, 0)
+
+    def pick(old: LayerState, new: LayerTrail, layer: LayerState) -> LayerState:
+      if not (isinstance(old.mixer, DeltaState) and isinstance(new.mixer, DeltaTrail)):
+        return layer
+      saved = _memories(old.mixer.memory, new.mixer, first, slots)
+      memory = saved[jnp.maximum(kept - first, 0), jnp.arange(len(kept))]
+      return layer.replace(mixer=layer.mixer.replace(memory=memory))
+
+    # Only its windows and lengths are used, so XLA drops the commit's own recurrence.
+    state = commit(before, trail, kept)
+    state = state.replace(layers=tuple(map(pick, before.layers, trail.layers, state.layers)))
+
+    def fall_back(state: State) -> State:
+      # The caches are taken from `state`, so that they stay one buffer, updated in place.
+      cached = rollback(state, checkpoint(before))
+      layers = tuple(map(_with_caches, trail.layers, cached.layers))
+      shared = dataclasses.replace(verified, before=cached, trail=trail.replace(layers=layers))
+      return self.fallback(shared, kept)
+
+    return _when((kept < first).any(), fall_back, state)
+
+
+def _memories(memory: jax.Array, trail: DeltaTrail, first: jax.Array, slots: int) -> jax.Array:
+  """The memory [slots + 1, B, ...] after first [B], first + 1, ... tokens."""
+
+  def advance(memory: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
+    stop = jnp.minimum(first + slot, trail.keys.shape[1])
+    start = jnp.where(slot > 0, first + slot - 1, 0)
+    memory = ops.advance_memory(memory, trail.keys, trail.deltas, trail.log_decays, stop, start)
+    return memory, memory
+
+  return lax.scan(advance, memory, jnp.arange(slots + 1))[1]
+
+
+def _with_caches(trail: LayerTrail, layer: LayerState) -> LayerTrail:
+  if isinstance(layer.mixer, DeltaState):
+    return trail
+  return trail.replace(mixer=layer.mixer.replace(window=trail.mixer.window))
+
+
+def _when(condition: jax.Array, change: Callable[[State], State], state: State) -> State:
+  """A loop of zero or one pass. A `cond` would copy the caches."""
+  return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, state: change(state), state)

@@ -1,0 +1,149 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import fnx
+from fnx.engine import PrefixCache, fingerprints, prefix_store
+from fnx.engine.prefix_cache import Prefix
+from fnx.ple import Table
+from fnx.weights import read
+from tests.support import FIXTURES, TINY, assert_same_bits, some_tokens, tiny_engine, tiny_weights
+
+PROMPT = some_tokens(50)
+HOT = {"max_tokens": 25, "temperature": 3.0, "chunk": 16, "stop_tokens": []}
+
+
+@pytest.fixture
+def engine(monkeypatch):
+  monkeypatch.setattr(tiny_engine(), "prefixes", PrefixCache(budget=2**30, grid=10))
+  return tiny_engine()
+
+
+def run(engine, prompt, **changes):
+  """The result, and the logits that the reply ended on."""
+  result = engine.generate(prompt, **{**HOT, **changes})
+  return result, list(engine.prefixes)[-1].arrays["logits"]
+
+
+def assert_resumes(engine, prompt, cached, **changes):
+  warm, warm_logits = run(engine, prompt, **changes)
+  engine.prefixes.clear()
+  cold, cold_logits = run(engine, prompt, **changes)
+  assert (warm.prompt_tokens, warm.cached_tokens) == (len(prompt), cached)
+  assert (warm.prefilled_tokens, cold.cached_tokens) == (len(prompt) - cached, 0)
+  assert (warm.tokens, warm.drafted, warm.accepted) == (cold.tokens, cold.drafted, cold.accepted)
+  assert warm.ngram_rows == cold.ngram_rows - cached * TINY.ngram_heads
+  assert_same_bits(warm_logits, cold_logits)
+
+
+@pytest.mark.parametrize(
+  ("length", "reused", "expected"),
+  [
+    (2048, 0, [2048]),
+    (2176, 0, [2176]),
+    (2177, 0, [2048, 2177]),
+    (9000, 0, [2048, 4096, 6144, 8192, 9000]),
+    (9000, 2049, [6144, 8192, 9000]),
+    (21000, 0, [4096, 10240, 14336, 20480, 21000]),
+    (9000, 9000, []),
+  ],
+)
+def test_the_default_plan_of_frontiers(length, reused, expected):
+  assert PrefixCache(1, 2048).frontiers(length, reused) == expected
+
+
+def test_state_is_saved_at_the_frontiers_the_prompt_and_the_end_of_the_reply(engine):
+  run(engine, PROMPT)
+  assert [len(entry.tokens) for entry in engine.prefixes] == [10, 20, 30, 40, 50, 74]
+
+
+@pytest.mark.parametrize(("shared", "cached"), [(9, 0), (10, 10), (37, 30), (50, 50)])
+def test_a_request_that_shares_a_prefix_equals_a_cold_run(engine, shared, cached):
+  run(engine, PROMPT)
+  assert_resumes(engine, np.concatenate([PROMPT[:shared], some_tokens(7, seed=9)]), cached)
+
+
+def test_a_repeated_prompt_needs_no_prefill_whatever_its_settings(engine):
+  run(engine, PROMPT)
+  assert_resumes(engine, PROMPT, 50, seed=5, presence_penalty=1.0)
+
+
+def test_a_second_turn_after_a_stop_inside_accepted_drafts_equals_a_cold_run(engine):
+  steps = []
+  reply = engine.generate(PROMPT, **HOT, presence_penalty=100, on_tokens=steps.append).tokens
+  stop = next(step[0] for step in steps if len(step) > 2)
+  engine.prefixes.clear()
+  first, _ = run(engine, PROMPT, presence_penalty=100, stop_tokens=[stop])
+  turn = np.concatenate([PROMPT, reply[: reply.index(stop) + 3]])
+  assert_resumes(engine, turn, 50 + len(first.tokens) - 1)
+
+
+def test_serial_decoding_can_use_a_drafted_prefix_but_not_the_other_way_round(engine):
+  run(engine, PROMPT)
+  assert_resumes(engine, PROMPT, 50, depth=0)
+  assert_resumes(engine, PROMPT, 0)
+
+
+def test_the_budget_drops_the_least_recently_used():
+  cache = PrefixCache(budget=250, grid=8)
+  entries = [Prefix(np.int32([i]), "mtp", {"x": np.zeros(96, np.uint8)}) for i in range(3)]
+  cache.add(entries[0])
+  cache.add(entries[1])
+  assert cache.longest(np.int32([0, 7]), "mtp") is entries[0]
+  cache.add(entries[2])
+  cache.add(Prefix(np.int32([9]), "mtp", {"x": np.zeros(999, np.uint8)}))
+  assert (list(cache), cache.nbytes) == ([entries[0], entries[2]], 200)
+
+
+def test_a_reopened_cache_resumes_without_computing_anything(engine, tmp_path, monkeypatch):
+  run(engine, PROMPT)
+  engine.save_prefixes(tmp_path)
+  engine.prefixes.clear()
+  with monkeypatch.context() as patch:
+    patch.setattr(engine, "generate", None)
+    engine.load_prefixes(tmp_path)
+  assert_resumes(engine, PROMPT[:45], 40)
+
+
+def test_entries_of_other_numerics_are_rebuilt_from_their_tokens(engine, tmp_path, monkeypatch):
+  run(engine, PROMPT)
+  for entry in engine.prefixes:
+    entry.arrays["state-layers-0-mixer-memory"][:] = 7
+  with monkeypatch.context() as patch:
+    patch.setenv("XLA_FLAGS", "--another_compiler")
+    engine.save_prefixes(tmp_path)
+  engine.prefixes.clear()
+  engine.load_prefixes(tmp_path)
+  assert_resumes(engine, PROMPT[:45], 40)
+
+
+@pytest.mark.parametrize("changed", ["a weight", "the table", "the dtype"])
+def test_a_cache_from_other_weights_is_refused(engine, changed, tmp_path):
+  run(engine, PROMPT[:12], max_tokens=1)
+  engine.save_prefixes(tmp_path)
+  weights = tiny_weights()
+  head = {"weight": weights.params["lm_head"]["weight"].at[3, 3].add(1e-3)}
+  others = {
+    "a weight": dataclasses.replace(weights, params={**weights.params, "lm_head": head}),
+    "the table": dataclasses.replace(weights, table=Table(TINY, [[-weights.table.shards[0][0]]])),
+    "the dtype": tiny_weights("bfloat16"),
+  }
+  with pytest.raises(fnx.FnxError, match="other weights"):
+    fnx.Engine(others[changed], prefix_budget=2**20).load_prefixes(tmp_path)
+
+
+def test_the_first_stored_format_still_opens(tmp_path, monkeypatch):
+  weights = read(FIXTURES / "transformers")
+  stored = json.loads((FIXTURES / "prefixes_v1/prefixes.json").read_text())
+  monkeypatch.setattr(fingerprints, "of_numerics", lambda _: stored["entries"][0]["numerics"])
+  ((prefix, is_current),) = prefix_store.read(FIXTURES / "prefixes_v1", weights)
+  assert is_current and prefix.tokens.tolist() == [3, 1, 4, 1, 5]
+  assert prefix.arrays["state-history"].tolist() == [[4, 1, 5]]
+
+  later = shutil.copytree(FIXTURES / "prefixes_v1", tmp_path / "later")
+  (later / "prefixes.json").write_text(json.dumps({**stored, "version": 2}))
+  with pytest.raises(fnx.FnxError, match="format version 2"):
+    prefix_store.read(later, weights)

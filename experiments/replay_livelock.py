@@ -4,11 +4,11 @@ After a rejected draft, such an engine restores its checkpoint and decodes the k
 in a narrower batch. If logits depend on the batch's shape, a near-tie can flip there. The replay
 is then rejected, the same checkpoint is restored, the same drafts are made, and so on.
 
-No noise is added here: any flip comes from the back end's own dependence on shape.
+No noise is added: any flip comes from the back end's own dependence on shape. Flips are rare, so
+the prompts are the held-out ones that end at the closest ties.
 """
 
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -18,40 +18,34 @@ from tqdm import tqdm
 import fnx
 from experiments import report
 from experiments.prompts import held_out_prompts
-from fnx.model import FlashNext, Params, State, commit, forward, initial_state
+from fnx.model import Params, State, commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.speculative import checkpoint, rollback
 
-_DEPTH = 2
-_PROMPT_TOKENS = 16
+_DEPTH, _SPAN, _NEW_TOKENS, _CAPACITY = 3, 64, 12, 96
 _STALL_RESTORES = 50  # of one checkpoint with no output, after which a request counts as stuck
+
+_save, _restore = jax.jit(checkpoint), jax.jit(rollback)
 
 
 class Target:
   """Greedy decoding with a program for each batch width, as in an engine that does not pad."""
 
   def __init__(self, engine: fnx.Engine, exact: bool) -> None:
-    self.model, self._params = engine.model.clone(exact=exact), engine.weights.params
-    gather = HostGather(engine.weights.table)
+    model, gather = engine.model.clone(exact=exact), HostGather(engine.weights.table)
 
-    def step(params: Params, state: State, tokens: jax.Array) -> tuple[State, jax.Array]:
-      logits, trail = forward(self.model, params, state, tokens, gather)
-      return commit(state, trail, tokens.shape[1]), logits[0].argmax(-1)
+    def step(params: Params, state: State, tokens: jax.Array, kept: jax.Array) -> Any:
+      logits, trail = forward(model, params, state, tokens[None], gather)
+      return commit(state, trail, kept), logits[0]
 
-    self._step = jax.jit(step)
+    self.blank = initial_state(model, 1, _CAPACITY)
+    self._params, self._step = engine.weights.params, jax.jit(step)
 
-  def feed(self, state: State, tokens: list[int]) -> tuple[State, list[int]]:
-    """Commits all the tokens. Returns the best token after each."""
-    state, best = self._step(self._params, state, np.array([tokens], np.int32))
-    return state, best.tolist()
-
-  def prefill(self, prompt: list[int], capacity: int) -> State:
-    """All of the prompt but its last token."""
-    model: FlashNext = self.model
-    state = initial_state(model, 1, capacity)
-    for token in prompt[:-1]:
-      state, _ = self.feed(state, [token])
-    return state
+  def feed(self, state: State, tokens: Any, kept: int | None = None) -> tuple[State, np.ndarray]:
+    """Commits all the tokens, or the first `kept`. Returns the logits after each."""
+    count = len(tokens) if kept is None else kept
+    state, logits = self._step(self._params, state, np.array(tokens, np.int32), count)
+    return state, np.asarray(logits)
 
 
 @dataclasses.dataclass
@@ -59,14 +53,23 @@ class Run:
   tokens: list[int] = dataclasses.field(default_factory=list)
   restores: int = 0
   stalled: bool = False
-  emitted_after_each_pass: list[int] = dataclasses.field(default_factory=list)
+  emitted_by_pass: list[int] = dataclasses.field(default_factory=lambda: [0])
 
 
-def serial(target: Target, state: State, token: int, count: int) -> list[int]:
+def closest_ties(target: Target, spans: list[np.ndarray], count: int) -> list[tuple[int, int]]:
+  """The (span, position) pairs whose two best next tokens lie closest."""
+  gaps = [
+    np.diff(np.sort(target.feed(target.blank, span)[1])[:, -2:])[:, 0]
+    for span in tqdm(spans, "finding ties", leave=False)
+  ]
+  return [divmod(int(index), _SPAN) for index in np.argsort(gaps, axis=None)[:count]]
+
+
+def serial(target: Target, state: State, token: int) -> list[int]:
   tokens = [token]
-  for _ in range(count):
-    state, best = target.feed(state, tokens[-1:])
-    tokens += best
+  for _ in range(_NEW_TOKENS):
+    state, logits = target.feed(state, tokens[-1:])
+    tokens.append(int(logits.argmax()))
   return tokens[1:]
 
 
@@ -76,47 +79,35 @@ def lookup(text: list[int]) -> list[int]:
   return (text[earlier[-1] + 1 if earlier else -1 :] * _DEPTH)[:_DEPTH]
 
 
-_save, _restore = jax.jit(checkpoint), jax.jit(rollback)
-
-
-def speculate(target: Target, state: State, prompt: list[int], count: int, reverify: bool) -> Run:
+def speculate(target: Target, state: State, prompt: list[int], reverify: bool) -> Run:
   run, futile = Run(), 0
-  while len(run.tokens) < count and not run.stalled:
-    text = prompt + run.tokens
+  while len(run.tokens) < _NEW_TOKENS and not run.stalled:
+    text, restores_before = prompt + run.tokens, run.restores
     window, saved = [text[-1], *lookup(text)], _save(state)
-    state, best = target.feed(state, window)
-    accepted = next((i for i in range(_DEPTH) if window[i + 1] != best[i]), _DEPTH)
-    new = best[: accepted + 1]
-    if accepted < _DEPTH:
-      # The replay feeds the corrected token as well, and samples only what follows it.
+    state, logits = target.feed(state, window)
+    best = logits.argmax(-1).tolist()
+    kept = next((i + 1 for i in range(_DEPTH) if window[i + 1] != best[i]), _DEPTH + 1)
+    new = best[:kept]
+    if kept <= _DEPTH:
       run.restores += 1
-      state, again = target.feed(_restore(state, saved), [text[-1], *new])
-      if reverify and again[:-1] != new:
+      state, logits = target.feed(_restore(state, saved), window[:kept])
+      if reverify and logits.argmax(-1).tolist() != new:
         run.restores += 1
         state, new = _restore(state, saved), []
-      else:
-        new = [*new, again[-1]]
-    run.tokens += new
-    futile = 0 if new else futile + 2
+    run.tokens = (run.tokens + new)[:_NEW_TOKENS]
+    futile = 0 if new else futile + run.restores - restores_before
     run.stalled = futile >= _STALL_RESTORES
-    run.emitted_after_each_pass.append(len(run.tokens))
+    run.emitted_by_pass.append(len(run.tokens))
   return run
 
 
-def summarise(
-  exact: bool, reverify: bool, runs: list[Run], truths: list[list[int]]
-) -> dict[str, Any]:
-  partings = [
-    f"request {request}, token {i}"
-    for request, (run, truth) in enumerate(zip(runs, truths, strict=True))
-    for i in itertools.islice(
-      (i for i, (a, b) in enumerate(zip(run.tokens, truth, strict=False)) if a != b), 1
-    )
-  ]
+def summarise(runs: list[Run], truths: list[list[int]]) -> dict[str, Any]:
+  partings = []
+  for request, (run, truth) in enumerate(zip(runs, truths, strict=True)):
+    if differing := [i for i, token in enumerate(run.tokens) if token != truth[i]]:
+      partings.append(f"request {request}, token {differing[0]}")
   return {
-    "exact": exact,
-    "reverify": reverify,
-    "tokens": sum(min(len(run.tokens), len(truths[0])) for run in runs),
+    "tokens": sum(len(run.tokens) for run in runs),
     "restores": sum(run.restores for run in runs),
     "stalls": sum(run.stalled for run in runs),
     "differing_requests": len(partings),
@@ -126,35 +117,34 @@ def summarise(
 
 def main() -> None:
   engine = fnx.load(dtype="bfloat16")
-  requests, count = (4, 64) if report.QUICK.value else (80, 64)
-  prompts = [prompt.tolist() for prompt in held_out_prompts(engine, requests, _PROMPT_TOKENS)]
-  runs: dict[tuple[bool, bool], list[Run]] = {}
-  rows = []
-  for exact in (False, True):
-    target, truths = Target(engine, exact), []
-    for prompt in tqdm(prompts, f"exact={exact}", leave=False):
-      state = target.prefill(prompt, capacity=128)
-      truths.append(serial(target, state, prompt[-1], count))
+  searched, requests = (200, 12) if report.QUICK.value else (1600, 120)
+  spans = held_out_prompts(engine, searched, _SPAN)
+  targets = {exact: Target(engine, exact) for exact in (False, True)}
+  ties = closest_ties(targets[False], spans, requests)
+  runs: dict[tuple[bool, bool], list[Run]] = {(e, r): [] for e in targets for r in (True, False)}
+  truths: dict[bool, list[list[int]]] = {exact: [] for exact in targets}
+  for span, position in tqdm(ties, "decoding", leave=False):
+    prompt = spans[span][: position + 1].tolist()
+    for exact, target in targets.items():
+      state, _ = target.feed(target.blank, spans[span], kept=position)
+      truths[exact].append(serial(target, state, prompt[-1]))
       for reverify in (True, False):
-        runs.setdefault((exact, reverify), []).append(
-          speculate(target, state, prompt, count, reverify)
-        )
-    rows += [
-      summarise(exact, reverify, runs[exact, reverify], truths) for reverify in (True, False)
-    ]
-  report.publish(
-    {"arms": rows}, requests=requests, new_tokens=count, depth=_DEPTH, added_noise=False
-  )
+        runs[exact, reverify].append(speculate(target, state, prompt, reverify))
 
+  rows = [
+    {"exact": exact, "reverify": reverify, **summarise(own, truths[exact])}
+    for (exact, reverify), own in runs.items()
+  ]
+  report.publish({"arms": rows}, requests=requests, positions_searched=searched * _SPAN)
   shown = next((i for i, run in enumerate(runs[False, True]) if run.stalled), 0)
   with report.plot("replay_livelock") as (axes,):
     for ((exact, reverify), own), style in zip(
       runs.items(), ("r-", "C0--", "k-.", "g:"), strict=True
     ):
       label = (
-        f"{'exact' if exact else 'inexact'}, {'re-verified' if reverify else 'accepted'} replay"
+        f"{'exact' if exact else 'inexact'}, replay {'re-verified' if reverify else 'accepted'}"
       )
-      axes.plot(own[shown].emitted_after_each_pass, style, label=label)
+      axes.plot(own[shown].emitted_by_pass, style, label=label)
     axes.set(xlabel="verification passes", ylabel="tokens emitted", title=f"Request {shown}")
     axes.legend(frameon=False)
 

@@ -40,7 +40,9 @@ def run(values: flags.FlagValues) -> None:
     expected.append(reference_draw(logits, noise, temperature=_TEMPERATURE))
     logits = reference.step(expected[-1])
   tie = reference.first_near_tie()
-  excuse = f", with a near-tie at position {tie}" if expected != drafted.tokens and tie else ""
+  excuse = (
+    f", with a near-tie at position {tie}" if expected != drafted.tokens and tie is not None else ""
+  )
   print(f"reference decoder: {_verdict(drafted.tokens, expected)}{excuse}")
   if serial.tokens != drafted.tokens or (expected != drafted.tokens and not excuse):
     raise FnxError("the tokens differ, so the exactness contract does not hold on this machine")

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnx.errors import FnxError
 from fnx.speculative import Context, Decoder
 
 Named = Mapping[str, np.ndarray]
@@ -35,6 +36,8 @@ def fit(decoder: Decoder, arrays: Named, capacity: int) -> Context:
   def fit_leaf(path: Any, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
     fitted = np.zeros(wanted.shape, wanted.dtype)
     if fitted.size:
+      if _name(path) not in arrays:
+        raise FnxError(f"a saved prefix lacks {_name(path)}; has its drafter changed?")
       source = arrays[_name(path)]
       corner = tuple(slice(size) for size in map(min, source.shape, wanted.shape))
       fitted[corner] = source[corner]

@@ -23,13 +23,11 @@ def define_flags(values: flags.FlagValues) -> None:
   inputs.define_flags(values)
   flags.DEFINE_integer("max_tokens", 64, "Most tokens to generate.", 1, flag_values=values)
   flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, 15, values)
-  flags.DEFINE_enum("drafter", "mtp", DRAFTERS, f"One of {', '.join(DRAFTERS)}.", values)
-  flags.DEFINE_enum("rollback", "trail", STRATEGIES, f"One of {', '.join(STRATEGIES)}.", values)
+  flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)
+  flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
   flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
   flags.DEFINE_integer("draft_vocab", None, "The head drafts only ids below this.", 1, None, values)
-  flags.DEFINE_enum(
-    "mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm: joint or stream.", values
-  )
+  flags.DEFINE_enum("mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm.", values)
   flags.DEFINE_float("temperature", None, "0 is greedy.", flag_values=values)
   flags.DEFINE_integer("top_k", None, "Keep the k best tokens; 0 is off.", flag_values=values)
   flags.DEFINE_float("top_p", None, "Keep this much probability; 1 is off.", flag_values=values)

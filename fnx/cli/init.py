@@ -9,7 +9,7 @@ from fnx.weights import PRESETS, random_weights, save
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_enum("preset", "tiny", PRESETS, "tiny, or slice: the published widths.", values)
+  flags.DEFINE_enum("preset", "tiny", PRESETS, "slice has the published widths.", values)
   flags.DEFINE_string("out", None, "A new or empty folder.", values)
   flags.DEFINE_integer("seed", 0, "Of the weights.", 0, None, values)
 

@@ -14,7 +14,7 @@ from fnx.errors import FnxError, one_line
 def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("model", None, "A folder or a Hugging Face id; else the bundled one.", values)
   dtypes = ["float32", "bfloat16"]
-  flags.DEFINE_enum("dtype", None, dtypes, "float32 or bfloat16; else the checkpoint's.", values)
+  flags.DEFINE_enum("dtype", None, dtypes, "Of weights and caches; else the checkpoint's.", values)
 
 
 def define_flags(values: flags.FlagValues) -> None:

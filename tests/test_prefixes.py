@@ -81,6 +81,24 @@ def test_a_second_turn_after_a_stop_inside_accepted_drafts_equals_a_cold_run(eng
   assert_resumes(engine, turn, 50 + len(first.tokens) - 1)
 
 
+def test_a_reply_whose_drafts_cross_the_grid_leaves_no_rejected_draft_in_the_cache(engine):
+  first, _ = run(engine, PROMPT[:18])
+  assert first.accepted < first.drafted
+  assert_resumes(engine, np.concatenate([PROMPT[:18], first.tokens[:15]]), 18)
+
+
+def test_forks_of_one_prefix_into_used_seats_equal_their_fresh_runs(engine):
+  settings = {name: value for name, value in HOT.items() if name != "chunk"}
+  prompts = [PROMPT[::-1], PROMPT[:1], PROMPT[:33], PROMPT[:33], PROMPT[:41]]
+  batch = engine.batch(2, chunk=16)
+  tickets = [batch.submit(prompt, seed=i, **settings) for i, prompt in enumerate(prompts)]
+  assert [ticket.result().cached_tokens for ticket in tickets] == [0, 0, 1, 33, 33]
+  for seed, (prompt, ticket) in enumerate(zip(prompts, tickets, strict=True)):
+    engine.prefixes.clear()
+    fresh, forked = run(engine, prompt, seed=seed)[0], ticket.result()
+    assert (forked.tokens, forked.accepted) == (fresh.tokens, fresh.accepted)
+
+
 def test_serial_decoding_can_use_a_drafted_prefix_but_not_the_other_way_round(engine):
   run(engine, PROMPT)
   assert_resumes(engine, PROMPT, 50, depth=0)

@@ -30,7 +30,8 @@ def run(values: flags.FlagValues) -> None:
   drafted = print_generation(engine, prompt, lead=text, depth=3, **settings)
   print(f"\n{describe_rounds(drafted)}\n{describe_rows(drafted)}", flush=True)
 
-  serial = engine.generate(prompt, depth=0, **settings)
+  # A batch keeps its drafter at depth 0, which spares compiling a second prefill.
+  serial = engine.batch(1).submit(prompt, depth=0, **settings).result()
   print(f"serial decoding:   {_verdict(drafted.tokens, serial.tokens)}", flush=True)
 
   reference = ReferenceDecoder(engine.config, engine.weights.tensors())

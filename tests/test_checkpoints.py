@@ -103,6 +103,12 @@ def test_a_text_only_fine_tune_with_a_tensor_per_expert_and_one_table(tmp_path):
     read(write(tmp_path, tensors))
 
 
+def test_shards_may_be_cut_anywhere(tmp_path):
+  shards = np.split(tiny_weights("bfloat16").table.shards[0][0], [1, 100])
+  tensors = stored() | {f"{TABLE}ngram_embedding.shard_{i}.weight": s for i, s in enumerate(shards)}
+  assert_holds(read(write(tmp_path, tensors)), tensors)
+
+
 def test_the_tensors_decide_whether_there_is_a_draft_head(tmp_path):
   trunk = {name: tensor for name, tensor in stored().items() if not name.startswith("mtp.")}
   weights = read(write(tmp_path, trunk))

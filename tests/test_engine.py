@@ -84,7 +84,7 @@ def test_compilations_grow_with_the_logarithm_of_the_context():
 
 
 def test_defaults_come_from_the_generation_config_and_arguments_win(monkeypatch):
-  stored = {"do_sample": True, "top_k": 20, "top_p": 0.95, "eos_token_id": [9, 5]}
+  stored = {"do_sample": True, "top_k": 20, "top_p": 0.95, "eos_token_id": [9, 5, 248_044]}
   engine = tiny_engine()
   sampled = engine.generate(PROMPT, temperature=1.0, top_k=20, top_p=0.95, stop_tokens=[9, 5])
   greedy = engine.generate(PROMPT, stop_tokens=[9, 5])

@@ -27,7 +27,9 @@ def default_stop_tokens(weights: Weights) -> list[int]:
   if stops is None:
     published = _json(weights, "config.json") or weights.config.to_dict()
     stops = published.get("text_config", published).get("eos_token_id")
-  return [] if stops is None else stops if isinstance(stops, list) else [stops]
+  listed = [] if stops is None else stops if isinstance(stops, list) else [stops]
+  # A cut-down model keeps its parent's file, whose ids it can never emit.
+  return [id_ for id_ in listed if not (isinstance(id_, int) and id_ >= weights.config.vocab_size)]
 
 
 def _json(weights: Weights, name: str) -> dict[str, Any]:

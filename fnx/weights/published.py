@@ -1,6 +1,7 @@
 """The published BF16 layout, and the ways in which fine-tunes depart from it."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping
 
@@ -99,8 +100,13 @@ def _take_table(tensors: Tensors, prefix: str, hash_: NgramHash) -> list[np.ndar
   if f"{prefix}ngram_embedding.weight" in tensors:
     return [_take(tensors, f"{prefix}ngram_embedding.weight", (rows, width))]
 
-  step = -(-rows // hash_.config.split_ngram_parts)
-  return [
-    _take(tensors, f"{prefix}ngram_embedding.shard_{i}.weight", (min(step, rows - start), width))
-    for i, start in enumerate(range(0, rows, step))
-  ]
+  def shard_name(i: int) -> str:
+    return f"{prefix}ngram_embedding.shard_{i}.weight"
+
+  # Shards may be cut anywhere. If they do not add up, the published cuts say which one is at fault.
+  names = itertools.takewhile(tensors.__contains__, map(shard_name, itertools.count()))
+  sizes = [tensors[name].size // width for name in names]
+  if sum(sizes) != rows:
+    step = -(-rows // hash_.config.split_ngram_parts)
+    sizes = [min(step, rows - start) for start in range(0, rows, step)]
+  return [_take(tensors, shard_name(i), (size, width)) for i, size in enumerate(sizes)]

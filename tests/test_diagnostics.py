@@ -77,6 +77,8 @@ def test_a_near_tie_is_told_from_a_fault(choices, scores, gap, near_tie):
   b["lm_head"][20:] += 1
   first = compare_traces(a, b).first
   assert (first.name, first.position, first.near_tie) == (choices, 20, near_tie)
+  first = compare_traces(a, {"tokens": TOKENS, "lm_head": b["lm_head"]}).first
+  assert (first.name, first.position, first.near_tie) == ("lm_head", 20, near_tie)
 
 
 def test_another_engine_may_write_fewer_names_other_axes_and_unsorted_choices():

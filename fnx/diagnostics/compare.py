@@ -1,6 +1,7 @@
 """Finding where two traces part, and whether that is anyone's fault."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -59,6 +60,8 @@ def compare_traces(a: Trace, b: Trace, *, tolerance: float = 1e-4) -> Comparison
     # The head's row i depends on the trunk at i only, and its names come last.
     if differs.any() and (first is None or differs.argmax() < first.position):
       first = _explain(a, b, name, int(differs.argmax()), tolerance)
+  if first and not first.name.endswith((*_CHOICES, ".row_ids")):
+    first = _unrecorded_tie(a, b, names, first, tolerance) or first
   return Comparison(first, by_layer, names, sorted({*a, *b} - {*names, "tokens"}))
 
 
@@ -106,3 +109,24 @@ def _explain(a: Trace, b: Trace, name: str, position: int, tolerance: float) -> 
   return Divergence(
     name, position, bool(gap <= 2 * tolerance), f"{detail}, {gap:.1e} apart in score"
   )
+
+
+def _unrecorded_tie(
+  a: Trace, b: Trace, compared: list[str], found: Divergence, tolerance: float
+) -> Divergence | None:
+  """A near-tie, known to one trace only, between the last name that agreed and `found`."""
+  index = compared.index(found.name)
+  after, before = place(compared[index - 1]) if index else (), place(found.name)
+  for trace, suffix in itertools.product((a, b), _CHOICES):
+    for name in trace:
+      scores_name = name.removesuffix(suffix) + _CHOICES[suffix]
+      between = (after or ()) < (place(name) or ()) < (before or ())
+      if not (name.endswith(suffix) and between and scores_name in trace):
+        continue
+      scores, chosen = (_rows(trace, key)[found.position] for key in (scores_name, name))
+      won = np.isin(np.arange(len(scores)), chosen)
+      gap = scores[won].min(initial=np.inf) - scores[~won].max(initial=-np.inf)
+      if gap <= 2 * tolerance * max(np.abs(scores).max(), 1):
+        detail = f"{found.detail}, after {name} was decided by {gap:.1e}"
+        return dataclasses.replace(found, near_tie=True, detail=detail)
+  return None

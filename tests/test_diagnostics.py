@@ -70,10 +70,12 @@ def test_a_wrong_tap_is_found_at_its_module_and_at_the_first_position_that_it_to
 @pytest.mark.parametrize(("gap", "near_tie"), [(1e-6, True), (0.1, False)])
 def test_a_near_tie_is_told_from_a_fault(choices, scores, gap, near_tie):
   a, b = copy(), copy()
-  chosen = a[choices][20, 0]
-  other = next(i for i in range(5) if i not in a[choices][20])
-  a[scores][20, other] = b[scores][20, other] = a[scores][20, chosen] - gap
-  b[choices][20, 0] = other
+  stronger, weaker = a[choices][20]
+  other = next(i for i in range(5) if i not in (stronger, weaker))
+  for trace in (a, b):
+    trace[scores][20, :5] = 0
+    trace[scores][20, [stronger, weaker, other]] = 1, 0.5, 0.5 - gap
+  b[choices][20, 1] = other
   b["lm_head"][20:] += 1
   first = compare_traces(a, b).first
   assert (first.name, first.position, first.near_tie) == (choices, 20, near_tie)

@@ -126,7 +126,7 @@ def _unrecorded_tie(
       scores, chosen = (_rows(trace, key)[found.position] for key in (scores_name, name))
       won = np.isin(np.arange(len(scores)), chosen)
       gap = scores[won].min(initial=np.inf) - scores[~won].max(initial=-np.inf)
-      if gap <= 2 * tolerance * max(np.abs(scores).max(), 1):
+      if abs(gap) <= 2 * tolerance * max(np.abs(scores).max(), 1):
         detail = f"{found.detail}, after {name} was decided by {gap:.1e}"
         return dataclasses.replace(found, near_tie=True, detail=detail)
   return None

@@ -36,7 +36,7 @@ class Learner:
     )
     self._losses = functools.partial(losses, self._model)
     # Placed like a restored checkpoint, so that both meet the same compiled step.
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    here = jax.device_put(0, jax.devices()[0]).sharding
     self._compiled_start = jax.jit(self._start, out_shardings=here)
     self._compiled_losses = jax.jit(self._losses)
     self._compiled_steps = jax.jit(self._steps, donate_argnums=0)

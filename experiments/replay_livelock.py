@@ -4,8 +4,8 @@ After a rejected draft, such an engine restores its checkpoint and decodes the k
 in a narrower batch. If logits depend on the batch's shape, a near-tie can flip there. The replay
 is then rejected, the same checkpoint is restored, the same drafts are made, and so on.
 
-No noise is added: any flip comes from the back end's own dependence on shape. Flips are rare, so
-the prompts are the held-out ones that end at the closest ties.
+Unless --noise is given, any flip comes from the back end's own dependence on shape. Flips are rare,
+so the prompts are the held-out ones that end at the closest ties.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import flags
 from tqdm import tqdm
 
 import fnx
@@ -22,6 +23,7 @@ from fnx.model import Params, State, commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.speculative import checkpoint, rollback
 
+_NOISE = flags.DEFINE_float("noise", 0, "Simulated shape dependence, for the inexact arms.", 0)
 _DEPTH, _SPAN, _NEW_TOKENS, _CAPACITY = 3, 64, 12, 96
 _STALL_RESTORES = 50  # of one checkpoint with no output, after which a request counts as stuck
 
@@ -38,6 +40,7 @@ class Target:
       logits, trail = forward(model, params, state, tokens[None], gather)
       return commit(state, trail, kept), logits[0]
 
+    self.noise = 0.0 if exact else _NOISE.value
     self.blank = initial_state(model, 1, _CAPACITY)
     self._params, self._step = engine.weights.params, jax.jit(step)
 
@@ -45,6 +48,8 @@ class Target:
     """Commits all the tokens, or the first `kept`. Returns the logits after each."""
     count = len(tokens) if kept is None else kept
     state, logits = self._step(self._params, state, np.array(tokens, np.int32), count)
+    if self.noise and len(tokens) <= _DEPTH + 1:  # the same at each width, as a kernel's error is
+      logits += np.random.default_rng(len(tokens)).normal(0, self.noise, logits.shape[1])
     return state, np.asarray(logits)
 
 
@@ -132,10 +137,17 @@ def main() -> None:
         runs[exact, reverify].append(speculate(target, state, prompt, reverify))
 
   rows = [
-    {"exact": exact, "reverify": reverify, **summarise(own, truths[exact])}
+    {
+      "exact": exact,
+      "reverify": reverify,
+      "added_noise": f"{targets[exact].noise:g}",
+      **summarise(own, truths[exact]),
+    }
     for (exact, reverify), own in runs.items()
   ]
   report.publish({"arms": rows}, requests=requests, positions_searched=searched * _SPAN)
+  if not rows[0]["stalls"]:
+    print("\nNo near-tie flipped on this back end. --noise=1e-3 simulates one that strays further.")
   shown = next((i for i, run in enumerate(runs[False, True]) if run.stalled), 0)
   with report.plot("replay_livelock") as (axes,):
     for ((exact, reverify), own), style in zip(
@@ -144,6 +156,7 @@ def main() -> None:
       label = (
         f"{'exact' if exact else 'inexact'}, replay {'re-verified' if reverify else 'accepted'}"
       )
+      label += ", noise added" if targets[exact].noise else ""
       axes.plot(own[shown].emitted_by_pass, style, label=label)
     axes.set(xlabel="verification passes", ylabel="tokens emitted", title=f"Request {shown}")
     axes.legend(frameon=False)

@@ -1,13 +1,12 @@
 """Several requests at once. They join and leave between steps, and each equals its solo run."""
 
 import collections
-import weakref
 from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
 
-from fnx.engine.adaptive import Acceptance, DepthChooser
+from fnx.engine.adaptive import DepthChooser
 from fnx.engine.prefill import Prefill, Setup
 from fnx.engine.requests import Intake, Prompt, Request
 from fnx.engine.seats import Seats
@@ -30,7 +29,6 @@ class Batch:
     self._waiting: collections.deque[Job] = collections.deque()
     self._prefill: Prefill | None = None
     self._seats = Seats(setup.decoder)
-    self._acceptance: weakref.WeakKeyDictionary[Job, Acceptance] = weakref.WeakKeyDictionary()
 
   def submit(
     self,
@@ -67,7 +65,6 @@ class Batch:
       on_tokens=on_tokens,
     )
     job = Job(request, intake.tokenizer)
-    self._acceptance[job] = Acceptance()
     self._waiting.append(job)
     return Ticket(job, self.step)
 
@@ -119,7 +116,7 @@ class Batch:
 
   def _round(self) -> None:
     setup, seats = self._setup, self._seats
-    wishes = [(self._acceptance[job], job.request.depth) for job in seats.jobs.values()]
+    wishes = [(job.acceptance, job.request.depth) for job in seats.jobs.values()]
     depth = max(limit for _, limit in wishes)
     if self._chooser:
       depth = self._chooser.choose(seats.width, wishes)
@@ -135,7 +132,7 @@ class Batch:
       job.rounds += 1
       job.charge("decode_s", ran, row)
       job.deliver(emitted, ran, row)
-      self._acceptance[job].record(int(emitted.count[row]) - 1, min(depth, job.request.depth))
+      job.acceptance.record(int(emitted.count[row]) - 1, min(depth, job.request.depth))
       if job.finish_reason and not job.error:
         setup.remember(np.concatenate([job.request.prompt, job.tokens[:-1]]), seats.context, row)
     seats.release_finished()

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
+from fnx.engine.adaptive import Acceptance
 from fnx.engine.generation import Generation
 from fnx.engine.programs import Ran
 from fnx.engine.requests import Request
@@ -33,6 +34,7 @@ class Job:
     self.finish_reason: str | None = None
     self.error: Exception | None = None
     self.cached_tokens = self.prefilled_tokens = self.rounds = self.drafted = 0
+    self.acceptance = Acceptance()
     self.seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
     self._rows = collections.Counter(dataclasses.asdict(Counters()))
 

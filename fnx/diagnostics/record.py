@@ -13,10 +13,12 @@ from tqdm import tqdm
 from fnx import ops
 from fnx.diagnostics.traces import place
 from fnx.engine import Engine
+from fnx.engine.engine import CHUNK
 from fnx.engine.programs import padded, width_for
 from fnx.engine.requests import Prompt
 from fnx.errors import FnxError, check_integer
 from fnx.model import FlashNext, Params, State, commit, initial_draft_state, initial_state
+from fnx.ple.hashing import with_blank_history
 from fnx.weights.tree import TRUNK, published_name, table_prefix
 
 # Block scores grow with the square of the length.
@@ -25,14 +27,14 @@ _LONGEST = 16_384
 Found = dict[str, jax.Array]
 
 
-def record_trace(engine: Engine, prompt: Prompt, *, chunk: int = 64) -> dict[str, np.ndarray]:
+def record_trace(engine: Engine, prompt: Prompt, *, chunk: int = CHUNK) -> dict[str, np.ndarray]:
   """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1."""
   check_integer("chunk", chunk, 1)
   tokens, model, table = engine.encode(prompt), engine.model, engine.weights.table
   if len(tokens) > _LONGEST:
     raise FnxError(f"a trace holds at most {_LONGEST} tokens, not {len(tokens)}")
   config, width = model.config, width_for(len(tokens), chunk)
-  started = np.concatenate([np.full(config.ngram_size - 1, config.eos_token_id), tokens])
+  started = with_blank_history(config, tokens)
   rows = table.gather(started)
   trace = {"tokens": tokens}
   for i, layer_id in enumerate(config.ple_layer_ids):

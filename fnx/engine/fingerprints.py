@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.ple import Table
+from fnx.ple.hashing import with_blank_history
 from fnx.weights import Weights
 from fnx.weights.tree import param_tensors
 
@@ -28,7 +29,7 @@ def of_weights(weights: Weights) -> str:
 def of_rows(table: Table, tokens: np.ndarray) -> str:
   """The table rows that `tokens` read."""
   span = table.config.ngram_size - 1
-  started = np.concatenate([np.full(span, table.config.eos_token_id), tokens])
+  started = with_blank_history(table.config, tokens)
   starts = range(0, len(tokens), _ROWS_PER_GATHER)
   return _digest(table.gather(started[i : i + span + _ROWS_PER_GATHER]).tobytes() for i in starts)
 

@@ -55,6 +55,12 @@ class NgramHash:
     return by_head % self.sizes + self.offsets
 
 
+def with_blank_history(config: Config, tokens: np.ndarray) -> np.ndarray:
+  """Puts the history of a new sequence before tokens [..., T]."""
+  history = np.full((*tokens.shape[:-1], config.ngram_size - 1), config.eos_token_id)
+  return np.concatenate([history, tokens], axis=-1)
+
+
 def ngram_hashes(config: Config) -> tuple[NgramHash, ...]:
   """The hash of each PLE layer, derived from the config alone."""
   primes = _primes_from(config.ngram_vocab_size_base)

@@ -11,6 +11,7 @@ import optax
 
 from fnx.model import FlashNext, initial_params
 from fnx.ple import Table, ngram_hashes
+from fnx.ple.hashing import with_blank_history
 from fnx.train.losses import SHARES, Trainable, losses
 from fnx.train.recipe import Recipe
 from fnx.weights import Weights
@@ -84,10 +85,10 @@ class Learner:
 
   def _row_ids(self, windows: np.ndarray) -> np.ndarray:
     config, tokens = self.config, windows[..., :-1]
-    history = np.full((*tokens.shape[:-1], config.ngram_size - 1), config.eos_token_id)
+    started = with_blank_history(config, tokens)
     ids = np.empty((*tokens.shape, len(self._hashes), config.ngram_heads), np.int32)
     for i, hash_ in enumerate(self._hashes):
-      ids[..., i, :] = hash_.row_ids(np.concatenate([history, tokens], axis=-1))
+      ids[..., i, :] = hash_.row_ids(started)
     return ids
 
 

@@ -1,6 +1,7 @@
 """What do deeper drafts buy on held-out text, and what does each rollback strategy cost?"""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments import harness, report
 from experiments.prompts import held_out_prompts
 from fnx.model import FlashNext
 from fnx.ple import HostGather
@@ -39,16 +40,21 @@ class Arm:
   seconds: float = 0.0
   replies: list[list[int]] = dataclasses.field(default_factory=list)
 
-  def run(self, engine: fnx.Engine, prompt: np.ndarray, seed: int) -> None:
+  def run(self, engine: fnx.Engine, prompts: list[np.ndarray], seed: int) -> dict[str, float]:
     steps: list[list[int]] = []
     result = engine.generate(
-      prompt, _NEW_TOKENS, seed=seed, on_tokens=steps.append, **self.settings
+      prompts[seed], _NEW_TOKENS, seed=seed, on_tokens=steps.append, **self.settings
     )
     self.yields += map(len, steps[1:])  # the first step is the prefill
     self.seconds += result.decode_s
     self.replies.append(result.tokens)
+    return {"seconds": result.decode_s}
 
-  def row(self, serial: "Arm") -> dict[str, Any]:
+  @property
+  def name(self) -> str:
+    return f"{self.label} {self.settings}"
+
+  def row(self, serial: "Arm", trials: dict[str, harness.Trial]) -> dict[str, Any]:
     same = sum(ours == theirs for ours, theirs in zip(self.replies, serial.replies, strict=True))
     drafts = range(1, self.settings["depth"] + 1)
     return {
@@ -58,6 +64,7 @@ class Arm:
       "tokens_per_round": float(np.mean(self.yields)),
       "ms_per_round": 1e3 * self.seconds / len(self.yields),
       "speed_up": serial.seconds / self.seconds,
+      "verdict": trials[self.name].against(trials[serial.name], floor=harness.REQUEST_FLOOR_S),
       "equal_to_serial": f"{same}/{len(self.replies)}",
       "survival": [float(np.mean(np.array(self.yields) > draft)) for draft in drafts],
     }
@@ -115,14 +122,11 @@ def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
 
 def main() -> None:
   engine, arms = fnx.load(), plan(report.QUICK.value)
-  prompts = held_out_prompts(engine, 3 if report.QUICK.value else 32)
-  with tqdm(desc="decoding", total=len(prompts) * len(arms), leave=False) as bar:
-    for seed, prompt in enumerate(prompts):
-      for arm in arms[:: -1 if seed % 2 else 1]:  # A B B A, to cancel drift
-        arm.run(engine, prompt, seed)
-        bar.update()
+  prompts = held_out_prompts(engine, 4 if report.QUICK.value else 32)
+  runs = {arm.name: functools.partial(arm.run, engine, prompts) for arm in arms}
+  trials = harness.alternate(runs, len(prompts) // 2, "decoding")
   serial = {arm.settings["temperature"]: arm for arm in arms if arm.label == "serial"}
-  rows = [arm.row(serial[arm.settings["temperature"]]) for arm in arms]
+  rows = [arm.row(serial[arm.settings["temperature"]], trials) for arm in arms]
 
   at_depth_3 = {row["arm"]: row for row in rows if (row["temperature"], row["depth"]) == (0.7, 3)}
   strategies = [

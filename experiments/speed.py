@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments import harness, report
 from fnx.weights import PRESETS, random_weights, save
 
 # Takes a prompt and a number of decode steps. Returns the seconds of prefill and of decoding.
@@ -60,22 +59,25 @@ def main() -> None:
     else:
       print("transformers is not installed, so fnx is timed alone.", file=sys.stderr)
 
-    seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in timers}
-    for run in tqdm(range(runs + 1), "timing", leave=False):
-      for name in list(timers)[:: 1 if run % 2 else -1]:  # A B B A, to cancel drift
-        seconds[name].append(timers[name](prompt, steps))
+    def arm(timer: Timer) -> harness.Arm:
+      timer(prompt, steps)  # warms it up
+      return lambda _: dict(zip(("prefill", "decode"), timer(prompt, steps), strict=True))
 
-  # The first run of each warms it up.
-  decode = {name: [steps / spent for _, spent in times[1:]] for name, times in seconds.items()}
+    trials = harness.alternate(
+      {name: arm(timer) for name, timer in timers.items()}, runs // 2, "timing"
+    )
+
+  decode = {name: [steps / s for s in trial.values("decode")] for name, trial in trials.items()}
   rows = [
     {
       "engine": name,
-      "prefill_tok_s": statistics.median(length / spent for spent, _ in times[1:]),
-      "decode_tok_s": statistics.median(decode[name]),
-      "fnx_decode_ratio": statistics.median(decode["fnx"]) / statistics.median(decode[name]),
+      "prefill_tok_s": length / trial.median("prefill"),
+      "decode_tok_s": steps / trial.median("decode"),
+      "fnx_decode_ratio": trial.median("decode") / trials["fnx"].median("decode"),
+      "against_fnx": trial.against(trials["fnx"], "decode", harness.REQUEST_FLOOR_S),
       "decode_runs": decode[name],
     }
-    for name, times in seconds.items()
+    for name, trial in trials.items()
   ]
   report.publish({"engines": rows}, shape=shape, prompt_tokens=length, decode_steps=steps)
   with report.plot("speed") as (axes,):

@@ -9,6 +9,7 @@ hypothesis.settings.load_profile("fnx")
 # Files that use the same compiled programs run in the same worker.
 _TOGETHER = {
   "test_batches": "test_engine",
+  "test_table_requests": "test_engine",
   "test_prefixes": "test_engine",
   "test_state_machine": "test_exactness",
 }

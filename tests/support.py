@@ -67,7 +67,9 @@ def some_tokens(count, seed=0):
 
 @functools.cache
 def tiny_weights(dtype="float32"):
-  return random_weights(TINY, dtype=dtype)
+  """With no row cache, so that a request's counters do not depend on the tests before it."""
+  weights = random_weights(TINY, dtype=dtype)
+  return dataclasses.replace(weights, table=weights.table.with_options(cache_bytes=0))
 
 
 @functools.cache

@@ -24,7 +24,7 @@ REQUESTS = [{"stop_tokens": [], **request} for request in REQUESTS]
 
 
 def outcome(result):
-  return dataclasses.replace(result, compile_s=0, prefill_s=0, decode_s=0)
+  return dataclasses.replace(result, compile_s=0, prefill_s=0, decode_s=0, ngram_blocked_s=0)
 
 
 def solo(request):

@@ -10,7 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from fnx import FnxError
-from fnx.weights import random_weights, read, save, tensor_files
+from fnx.storage import tensor_files
+from fnx.weights import random_weights, read, save
 from tests.support import FIXTURES, TINY, tiny_weights
 
 both_layouts = pytest.mark.parametrize("layout", ["safetensors", "orbax"])
@@ -47,7 +48,7 @@ def test_a_saved_checkpoint_reads_back_whole(layout, dtype, tmp_path):
   weights = read(tmp_path / "out")
   assert_holds(weights, tiny_weights(dtype).tensors())
   assert (weights.config, weights.files["tokenizer.json"]) == (TINY, b"{}")
-  assert weights.vision["model.visual.x"].tolist() == [1, 1, 1]
+  assert weights.vision["model.visual.x"][:].tolist() == [1, 1, 1]
 
 
 def test_the_first_orbax_format_still_opens():

@@ -8,9 +8,10 @@ import pytest
 
 import fnx
 from fnx.cli import main
+from fnx.ple import TableOptions
 from fnx.reference import ReferenceDecoder
 from fnx.train.corpus import train_tokenizer
-from fnx.weights import PRESETS, random_weights, read, save
+from fnx.weights import PRESETS, random_weights, read, read_table, save
 from tests.support import some_tokens, tiny
 
 
@@ -29,7 +30,7 @@ def folder(tmp_path_factory, quick_compiles):
   (root / "text.npy").write_text("1 2 3")
   (root / "llama").mkdir()
   (root / "llama/config.json").write_text('{"model_type": "llama"}')
-  shared = fnx.load(root / "model")
+  shared = fnx.load(root / "model", table_options=TableOptions(cache_bytes=0))
 
   def load(path, *, prefix_budget=0, real=fnx.load, **options):
     if path != "model":
@@ -54,12 +55,13 @@ def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
   main(["generate", "--model=model", "--tokens=tokens.npy", "--seed=4", "--json", *flags])
   printed = json.loads(capsys.readouterr().out)
   expected = dataclasses.asdict(engine().generate(some_tokens(12), seed=4, **settings))
-  timings = {name: printed[name] for name in ("compile_s", "prefill_s", "decode_s")}
+  timings = {name: printed[name] for name in printed if name.endswith("_s")}
   assert printed == {**expected, **timings}
   assert list(printed) == [
     *("tokens", "text", "finish_reason", "prompt_tokens", "cached_tokens", "prefilled_tokens"),
     *("rounds", "drafted", "accepted", "ngram_rows"),
-    *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", *timings),
+    *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", "ngram_pages"),
+    *("ngram_prefetch_unused", "ngram_blocked_s", "compile_s", "prefill_s", "decode_s"),
   ]
 
 
@@ -102,6 +104,17 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
     ("score --prompt=a --out=nowhere/out.npy", "folder that exists"),
     ("score --tokens=tokens.npy --out=tokens.npy", "overwrite"),
     ("generate --prompt=a --prefix_cache=model", "not a prefix cache"),
+    ("generate --prompt=a --table=nowhere", "nowhere does not exist"),
+    ("generate --prompt=a --hotness=text.npy", "text.npy cannot be read"),
+    ("generate --prompt=a --prefetch=yes", "--prefetch"),
+    ("table shrink", "unknown command 'table shrink'"),
+    ("table pack", "--out"),
+    ("table pack --out=text.npy", "not a whole packed table"),
+    ("table pack --out=rows --bits=7", "bits must be"),
+    ("table pack --out=rows --bits=4 --group_size=3", "whole groups"),
+    ("table hotness --out=hot.npy", "--data"),
+    ("table hotness --out=hot.npy --tokens=floats.npy", "integer ids"),
+    ("table hotness --out=hot.npy --data=model --model=model", "not UTF-8"),
     ("diff one", "two traces"),
     ("diff text.npy text.npy", "not a readable safetensors"),
     ("init --out=model", "not an empty folder"),
@@ -126,6 +139,17 @@ def test_a_second_run_resumes_from_the_prefix_cache_folder(capsys):
     results.append(json.loads(capsys.readouterr().out))
   assert [result["cached_tokens"] for result in results] == [0, 12]
   assert results[0]["tokens"] == results[1]["tokens"]
+
+
+def test_a_table_is_packed_and_its_hottest_rows_listed(tmp_path):
+  main(["table", "pack", "--model=model", f"--out={tmp_path}/rows", "--pad"])
+  packed, tokens = read_table("model", table_file=tmp_path / "rows"), some_tokens(12)
+  np.testing.assert_array_equal(packed.gather(tokens), read_table("model").gather(tokens))
+  (tmp_path / "text.txt").write_text("aaaaaa<|endoftext|>", encoding="utf-8-sig")
+  main(["table", "hotness", "--model=model", f"--data={tmp_path}/text.txt", "--out=hot.npy"])
+  (a,), listed = engine().encode("a"), np.load("hot.npy")
+  assert set(listed[:3]) == set(packed.hashes[0].row_ids([a, a, a])[0, :3])
+  assert (listed.dtype, len(listed)) == (np.int64, len(set(listed)))
 
 
 def test_init_writes_a_checkpoint_with_no_weight_at_zero():

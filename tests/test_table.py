@@ -1,5 +1,3 @@
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -8,7 +6,6 @@ from hypothesis import strategies as st
 
 from fnx import FnxError
 from fnx.ple import Counters, HostGather, Table, ngram_hashes
-from fnx.weights.tensor_files import map_folder
 from tests.support import TINY, tiny
 
 EOS = TINY.eos_token_id
@@ -66,20 +63,3 @@ def test_padding_reads_no_rows_and_batch_rows_keep_their_own_history():
 def test_shards_that_do_not_make_up_the_table_are_refused():
   with pytest.raises(FnxError, match="must make up"):
     Table(TINY, [numbered_table().shards[0][1:]])
-
-
-def test_rows_past_four_gibibytes_come_from_the_mapped_file(tmp_path):
-  config = tiny(ngram_vocab_size_base=100_000_000)
-  (hash_,) = ngram_hashes(config)
-  (rows, width), tokens = hash_.table_shape, np.array([1, 2, 3])
-  entry = {"dtype": "F32", "shape": [rows, width], "data_offsets": [0, rows * width * 4]}
-  header, ids = json.dumps({"table": entry}).encode(), hash_.row_ids(tokens)[0]
-  with (tmp_path / "sparse.safetensors").open("wb") as file:
-    start = file.write(len(header).to_bytes(8, "little") + header)
-    file.truncate(start + rows * width * 4)
-    for head, row in enumerate(ids):
-      file.seek(start + row * width * 4)
-      file.write(np.full(width, head + 1, np.float32).tobytes())
-  assert ids[-1] * width * 4 > 2**32
-  gathered = Table(config, [[map_folder(tmp_path)["table"]]]).gather(tokens)
-  assert gathered.ravel().tolist() == np.repeat(range(1, 7), width).tolist()

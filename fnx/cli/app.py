@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from fnx.cli import check, demo, diff, generate, init, score, trace, train
+from fnx.cli import check, demo, diff, generate, hotness, init, pack, score, trace, train
 from fnx.errors import FnxError
 
 _COMMANDS = {
@@ -19,7 +19,10 @@ _COMMANDS = {
   "trace": trace,
   "diff": diff,
   "init": init,
+  "table pack": pack,
+  "table hotness": hotness,
 }
+_HELP = ("help", "--help", "-h")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,13 +43,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(argv: list[str]) -> None:
-  if not argv or argv[0] in ("help", "--help", "-h"):
+  if " ".join(argv[:2]) in _COMMANDS:
+    argv = [" ".join(argv[:2]), *argv[2:]]
+  if set(argv) <= {"table", *_HELP} or argv[0] in _HELP:
     print("usage: fnx COMMAND [--help] [flags]\n")
     for name, module in _COMMANDS.items():
-      print(f"  {name:10}{module.__doc__}")
+      print(f"  {name:15}{module.__doc__}")
     return
   if argv[0] not in _COMMANDS:
-    raise FnxError(f"unknown command {argv[0]!r}; choose from {', '.join(_COMMANDS)}")
+    name = " ".join(argv[:2]) if argv[0] == "table" else argv[0]
+    raise FnxError(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}")
 
   # A registry of its own, so that fnx's flags never collide with a researcher's.
   command, values = _COMMANDS[argv[0]], flags.FlagValues()

@@ -8,11 +8,12 @@ from pathlib import Path
 from absl import flags
 
 from fnx.cli import inputs
-from fnx.cli.streaming import describe_rounds, describe_rows, print_generation
+from fnx.cli.streaming import describe_rounds, print_generation
 from fnx.engine.engine import PREFIX_GRID
 from fnx.engine.prefix_store import holds_prefixes
 from fnx.engine.speculation import DRAFTERS, STRATEGIES
 from fnx.errors import FnxError
+from fnx.ple import Counters
 from fnx.speculative import Sampling
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed")
@@ -66,16 +67,18 @@ def run(values: flags.FlagValues) -> None:
   if resumes:
     engine.load_prefixes(cache)
   if values.json:
-    print(json.dumps(dataclasses.asdict(engine.generate(prompt, **settings))), flush=True)
+    result = engine.generate(prompt, **settings)
+    print(json.dumps(dataclasses.asdict(result)), flush=True)
   else:
     result = print_generation(engine, prompt, **settings)
-    print(
-      f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
-      f" {len(result.tokens)} new ({result.finish_reason})\n"
-      f"{describe_rounds(result)}\n{describe_rows(result)}\n"
-      f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
-      f" decode {result.decode_s:.2f} s",
-      file=sys.stderr,
-    )
+  rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
+  print(
+    f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
+    f" {len(result.tokens)} new ({result.finish_reason})\n"
+    f"{describe_rounds(result)}\n{rows}\n"
+    f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
+    f" decode {result.decode_s:.2f} s",
+    file=sys.stderr,
+  )
   if cache:
     engine.save_prefixes(cache)

@@ -10,7 +10,7 @@ import fnx
 from fnx.cli import inputs
 from fnx.errors import FnxError
 from fnx.reference import ReferenceDecoder
-from fnx.weights.staging import replacing_file
+from fnx.storage.staging import replacing_file
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -19,7 +19,7 @@ from fnx.engine.requests import Prompt
 from fnx.errors import FnxError, check_integer
 from fnx.model import FlashNext, Params, State, commit, initial_draft_state, initial_state
 from fnx.ple.hashing import with_blank_history
-from fnx.weights.tree import TRUNK, published_name, table_prefix
+from fnx.weights.tree import TRUNK, published_name, table_prefixes
 
 # Block scores grow with the square of the length.
 _LONGEST = 16_384
@@ -37,9 +37,9 @@ def record_trace(engine: Engine, prompt: Prompt, *, chunk: int = CHUNK) -> dict[
   started = with_blank_history(config, tokens)
   rows = table.gather(started)
   trace = {"tokens": tokens}
-  for i, layer_id in enumerate(config.ple_layer_ids):
-    trace[table_prefix(layer_id) + "row_ids"] = table.hashes[i].row_ids(started)
-    trace[table_prefix(layer_id).rstrip(".")] = rows[:, i]
+  for i, prefix in enumerate(table_prefixes(config)):
+    trace[prefix + "row_ids"] = table.hashes[i].row_ids(started)
+    trace[prefix.rstrip(".")] = rows[:, i]
 
   step = jax.jit(functools.partial(_step, model), donate_argnums=1)
   states = initial_state(model, 1, len(tokens)), initial_draft_state(model, 1, len(tokens))

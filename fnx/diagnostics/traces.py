@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from fnx.errors import FnxError, check_version, one_line
-from fnx.weights.staging import replacing_file
+from fnx.storage.staging import replacing_file
 
 _VERSION = "1"
 

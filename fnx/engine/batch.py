@@ -1,6 +1,7 @@
 """Several requests at once. They join and leave between steps, and each equals its solo run."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable
 
 import jax
@@ -20,7 +21,7 @@ _MIN_CONFIDENCE = 0.1
 
 
 class Batch:
-  """Made by `Engine.batch`. Nothing runs until you call `step`, `run` or a ticket's `result`."""
+  """Made by `Engine.batch`. The model runs only in `step`, `run` or a ticket's `result`."""
 
   def __init__(
     self, intake: Intake, setup: Setup, width: int, chooser: DepthChooser | None
@@ -64,24 +65,30 @@ class Batch:
       stops=intake.stops(stop_tokens),
       on_tokens=on_tokens,
     )
-    job = Job(request, intake.tokenizer)
-    self._waiting.append(job)
-    return Ticket(job, self.step)
+    programs = self._setup.programs
+    job = Job(request, intake.tokenizer, programs.gather.table)
+    with programs.turn:
+      self._waiting.append(job)
+      self._announce()
+    return Ticket(job, self.step, programs.turn)
 
   def step(self) -> bool:
     """Feeds one piece of one prompt, and runs one round for all. Returns whether work remains."""
     programs = self._setup.programs
     with programs.turn:
       compiled_before = programs.compile_s
+      before = self._present()
       self._seats.release_finished()
       self._admit()
-      present = [*self._seats.jobs.values(), *([self._prefill.job] if self._prefill else [])]
+      present = self._present()
       self._advance_prompt()
       self._seats.release_finished()  # a callback may have cancelled a request
       if self._seats.jobs:
         self._round()
       for job in present:
         job.seconds["compile_s"] += programs.compile_s - compiled_before
+      for job in (*before, *present):
+        job.settle()
       return bool(self._waiting or self._prefill or self._seats.jobs)
 
   def run(self) -> None:
@@ -89,12 +96,24 @@ class Batch:
     while self.step():
       pass
 
+  def _present(self) -> list[Job]:
+    return [*self._seats.jobs.values(), *([self._prefill.job] if self._prefill else [])]
+
+  def _announce(self) -> None:
+    """Only those next in line, so that a long queue does not fill the memory with rows."""
+    for job in itertools.islice(self._waiting, self._width):
+      if not job.done:
+        self._setup.announce(job)
+
   def _admit(self) -> None:
     if self._prefill and self._prefill.job.done:
       self._prefill = None
     while self._waiting and not self._prefill and len(self._seats.jobs) < self._width:
-      if not (job := self._waiting.popleft()).done:
+      if (job := self._waiting.popleft()).done:
+        job.settle()
+      else:
         self._prefill = Prefill(self._setup, job)
+      self._announce()
 
   def _advance_prompt(self) -> None:
     if not (prefill := self._prefill):
@@ -109,7 +128,7 @@ class Batch:
       )
       ran = self._setup.programs.begin(prefill.context, cursor)
       cursor, emitted = ran.outputs
-      job.charge("prefill_s", ran)
+      job.seconds["prefill_s"] += ran.seconds
       job.deliver(jax.device_get(emitted), ran)
       if not job.done:
         self._seats.join(job, prefill.context, cursor)
@@ -120,7 +139,10 @@ class Batch:
     depth = max(limit for _, limit in wishes)
     if self._chooser:
       depth = self._chooser.choose(seats.width, wishes)
-    ran = setup.programs.round(setup.decoder, setup.params, seats.context, seats.cursor, depth)
+    sources = {row: job.rows for row, job in seats.jobs.items()}
+    ran = setup.programs.round(
+      setup.decoder, setup.params, seats.context, seats.cursor, depth, sources
+    )
     seats.context, seats.cursor, emitted = ran.outputs
     emitted = jax.device_get(emitted)
     if self._chooser:
@@ -130,7 +152,7 @@ class Batch:
       if job.done:  # cancelled since the round began
         continue
       job.rounds += 1
-      job.charge("decode_s", ran, row)
+      job.seconds["decode_s"] += ran.seconds
       job.deliver(emitted, ran, row)
       job.acceptance.record(int(emitted.count[row]) - 1, min(depth, job.request.depth))
       if job.finish_reason and not job.error:

@@ -1,5 +1,6 @@
 """The engine: one model, its compiled programs, and its prefix checkpoints."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +13,18 @@ from fnx.engine import prefix_store, speculation
 from fnx.engine.adaptive import DepthChooser
 from fnx.engine.batch import Batch
 from fnx.engine.generation import Generation
+from fnx.engine.pieces import Pieces
 from fnx.engine.prefill import Setup
 from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
-from fnx.engine.programs import Programs, capacity_for, padded, width_for
+from fnx.engine.programs import Programs, capacity_for, width_for
 from fnx.engine.progress import token_bar
 from fnx.engine.requests import Intake, Prompt
 from fnx.engine.ticket import failure
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
 from fnx.model import FlashNext
+from fnx.ple import Prefetcher, Table, TableOptions
+from fnx.ple.hashing import HASH_SETTINGS
 from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
 from fnx.weights import Weights, read, save
 
@@ -37,9 +41,17 @@ def load(
   mtp_hidden_norm: str | None = None,
   prefix_budget: int = 0,
   prefix_grid: int = PREFIX_GRID,
+  table_file: Folder | None = None,
+  table_options: TableOptions | None = None,
 ) -> "Engine":
   """Opens a checkpoint folder, a Hugging Face id, or with no argument the bundled model."""
-  weights = read(path_or_hub_id, dtype=dtype, mtp_hidden_norm=mtp_hidden_norm)
+  weights = read(
+    path_or_hub_id,
+    dtype=dtype,
+    mtp_hidden_norm=mtp_hidden_norm,
+    table_file=table_file,
+    table_options=table_options,
+  )
   return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid)
 
 
@@ -60,6 +72,16 @@ class Engine:
   @property
   def tokenizer(self) -> Tokenizer | None:
     return self._intake.tokenizer
+
+  def use_table(self, table: Table) -> None:
+    """Later requests read `table`. Nothing is compiled again, and saved prefixes are dropped."""
+    if not all(getattr(table.config, name) == getattr(self.config, name) for name in HASH_SETTINGS):
+      raise FnxError("this table belongs to a model with another hash or row width")
+    with self._programs.turn:
+      self.weights = dataclasses.replace(self.weights, table=table)
+      self._programs.gather.table = table
+      self._intake.weights = self.weights
+      self.prefixes.clear()
 
   def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
     """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
@@ -150,17 +172,18 @@ class Engine:
       np.empty((len(ids), self.config.vocab_size), np.float32),
       width_for(len(ids), chunk),
     )
+    pieces = Pieces(ids, Prefetcher(self.weights.table), width, [len(ids)])
     state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
 
     def score_piece(start: int) -> int:
       nonlocal state
-      piece = ids[start : start + width]
-      ran = self._programs.score(self.weights.params, state, *padded(piece, width))
+      stop, piece = pieces.take(start)
+      ran = self._programs.score(self.weights.params, state, *piece, rows=pieces.rows)
       state, logits = ran.outputs
-      out[start : start + width] = real = np.asarray(logits)[0, : len(piece)]
+      out[start:stop] = real = np.asarray(logits)[0, : stop - start]
       if not (finite := np.isfinite(real).all(-1)).all():
         raise failure(start + int(np.argmin(finite)), ran.errors.get(0))
-      return len(piece)
+      return stop - start
 
     done = score_piece(0)  # it compiles, which the bar should not count as a wait
     with token_bar("scoring", len(ids) - done) as bar:

@@ -20,6 +20,9 @@ class Generation:
   ngram_dedup_rows: int
   ngram_cache_hits: int
   ngram_disk_reads: int
+  ngram_pages: int = 0
+  ngram_prefetch_unused: int = 0
+  ngram_blocked_s: float = 0.0  # a part of prefill_s and decode_s
   compile_s: float
   prefill_s: float  # this and the next exclude compilation
   decode_s: float

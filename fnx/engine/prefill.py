@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from fnx.engine import rows
+from fnx.engine.pieces import Pieces
 from fnx.engine.prefix_cache import Prefix, PrefixCache
-from fnx.engine.programs import Programs, padded, width_for
+from fnx.engine.programs import Programs, width_for
 from fnx.engine.progress import token_bar
 from fnx.engine.seats import capacity_of
 from fnx.engine.ticket import Job, failure
@@ -31,6 +32,20 @@ class Setup:
       cut = rows.fit(self.decoder, rows.named(rows.take(context, row)), len(tokens))
       self.prefixes.add(Prefix(tokens.astype(np.int32), self.drafter_name, rows.named(cut)))
 
+  def frontiers(self, length: int, cached: int) -> list[int]:
+    planned = self.prefixes.frontiers(length, cached)
+    return planned if self.prefixes.budget else planned[-1:]
+
+  def announce(self, job: Job) -> None:
+    """Starts the gather for a waiting request's first piece."""
+    if not job.announced:
+      job.announced, prompt = True, job.request.prompt
+      saved = self.prefixes.longest(prompt, self.drafter_name)
+      start = len(saved.tokens) if saved else 0
+      if frontiers := self.frontiers(len(prompt), start):
+        pieces = Pieces(prompt, job.rows, width_for(len(prompt), self.chunk), frontiers)
+        pieces.hint(start, pieces.stop(start))
+
 
 class Prefill:
   def __init__(self, setup: Setup, job: Job) -> None:
@@ -41,30 +56,28 @@ class Prefill:
       self.context = jax.device_put(rows.fit(setup.decoder, saved.arrays, capacity_of(job)))
     else:
       self.context = setup.programs.start(setup.decoder, capacity_of(job))
-    planned = setup.prefixes.frontiers(len(prompt), job.cached_tokens)
-    self._frontiers = planned if setup.prefixes.budget else planned[-1:]
-    self._width = width_for(len(prompt), setup.chunk)
+    frontiers = setup.frontiers(len(prompt), job.cached_tokens)
+    self._pieces = Pieces(prompt, job.rows, width_for(len(prompt), setup.chunk), frontiers)
 
   @property
   def finished(self) -> bool:
-    return not self._frontiers
+    return self.job.cached_tokens + self.job.prefilled_tokens == len(self.job.request.prompt)
 
   def step(self) -> None:
-    """Feeds one piece, which ends no later than the next frontier."""
+    """Feeds one piece."""
     setup, job, prompt = self._setup, self.job, self.job.request.prompt
     start = job.cached_tokens + job.prefilled_tokens
-    stop = min(start + self._width, self._frontiers[0])
-    piece = padded(prompt[start:stop], self._width)
-    ran = setup.programs.prefill(setup.decoder, setup.params, self.context, *piece)
+    stop, piece = self._pieces.take(start)
+    ran = setup.programs.prefill(setup.decoder, setup.params, self.context, *piece, rows=job.rows)
     if not job.prefilled_tokens:  # only now, so that compiling does not count as a wait
       self._bar = token_bar("prefill", len(prompt) - start)
     self.context = ran.outputs
-    job.charge("prefill_s", ran)
+    job.seconds["prefill_s"] += ran.seconds
     job.prefilled_tokens += stop - start
     self._bar.update(stop - start)
     if not np.isfinite(self.context.logits).all():
       job.error = failure(stop - 1, ran.errors.get(0))
-    elif stop == self._frontiers[0]:
-      setup.remember(prompt[: self._frontiers.pop(0)], self.context)
+    elif stop in self._pieces.frontiers:
+      setup.remember(prompt[:stop], self.context)
     if job.done or self.finished:
       self._bar.close()

@@ -7,7 +7,8 @@ from pathlib import Path
 from fnx.engine import fingerprints
 from fnx.engine.prefix_cache import Prefix
 from fnx.errors import FnxError, check_version, parse_json_object
-from fnx.weights import Weights, staging
+from fnx.storage import staging
+from fnx.weights import Weights
 from fnx.weights.orbax_tree import read_tree, write_tree
 
 _INDEX, _ARRAYS, _VERSION = "prefixes.json", "entries", 1

@@ -12,11 +12,13 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.model import FlashNext, Params, State, commit, forward
-from fnx.ple import Counters, HostGather, Table
+from fnx.ple import HostGather, Prefetcher, Table
 from fnx.speculative import Context, Cursor, Decoder
 
 _SMALLEST_CAPACITY = 1024
 _SMALLEST_WIDTH = 16
+
+RowSources = dict[int, Prefetcher]  # by batch row
 
 
 def power_of_two(at_least: int) -> int:
@@ -42,8 +44,7 @@ def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
 class Ran:
   outputs: Any
   seconds: float
-  counters: dict[int, Counters]  # this and the next are keyed by batch row
-  errors: dict[int, Exception]
+  errors: dict[int, Exception]  # of the table, by batch row
 
 
 class Programs:
@@ -59,22 +60,31 @@ class Programs:
     start = functools.partial(decoder.start, 1, capacity)
     return self._run(("start", _identity(decoder.drafter), capacity), start, donate=()).outputs
 
-  def prefill(self, decoder: Decoder, params: Params, context: Context, *piece: np.ndarray) -> Ran:
+  def prefill(
+    self, decoder: Decoder, params: Params, context: Context, *piece: np.ndarray, rows: Prefetcher
+  ) -> Ran:
     name = "prefill", _identity(decoder.drafter)
-    return self._run(name, decoder.prefill, params, context, *piece)
+    return self._run(name, decoder.prefill, params, context, *piece, rows={0: rows})
 
   def begin(self, context: Context, cursor: Cursor) -> Ran:
     arguments = context.logits, context.state.length, cursor
     return self._run(("sampling",), Decoder.begin, *arguments, donate=())
 
   def round(
-    self, decoder: Decoder, params: Params, context: Context, cursor: Cursor, depth: int
+    self,
+    decoder: Decoder,
+    params: Params,
+    context: Context,
+    cursor: Cursor,
+    depth: int,
+    rows: RowSources,
   ) -> Ran:
     name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
-    return self._run(name, functools.partial(decoder.round, depth=depth), params, context, cursor)
+    one_round = functools.partial(decoder.round, depth=depth)
+    return self._run(name, one_round, params, context, cursor, rows=rows)
 
-  def score(self, params: Params, state: State, *piece: np.ndarray) -> Ran:
-    return self._run(("score",), self._score, params, state, *piece)
+  def score(self, params: Params, state: State, *piece: np.ndarray, rows: Prefetcher) -> Ran:
+    return self._run(("score",), self._score, params, state, *piece, rows={0: rows})
 
   def _score(
     self, params: Params, state: State, tokens: jax.Array, counts: jax.Array
@@ -83,7 +93,12 @@ class Programs:
     return commit(state, trail, counts), logits
 
   def _run(
-    self, name: tuple[Any, ...], fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (1,)
+    self,
+    name: tuple[Any, ...],
+    fn: Callable[..., Any],
+    *args: Any,
+    donate: tuple[int, ...] = (1,),
+    rows: RowSources | None = None,
   ) -> Ran:
     key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args))
     with self.turn:
@@ -93,12 +108,13 @@ class Programs:
           # `fn` is kept because it holds the objects whose ids may be in the key.
           self._compiled[key] = jax.jit(fn, donate_argnums=donate).lower(*args).compile(), fn
         self.compile_s += time.perf_counter() - began
-      self.gather.counters.clear()
+      self.gather.prefetchers = rows or {}
       self.gather.errors.clear()
       began = time.perf_counter()
       outputs = jax.block_until_ready(self._compiled[key][0](*args))
       seconds = time.perf_counter() - began
-      return Ran(outputs, seconds, dict(self.gather.counters), dict(self.gather.errors))
+      self.gather.prefetchers = {}
+      return Ran(outputs, seconds, dict(self.gather.errors))
 
 
 def _identity(part: object) -> Hashable:

@@ -1,8 +1,9 @@
 """One request in flight."""
 
-import collections
 import dataclasses
+import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from fnx.engine.adaptive import Acceptance
 from fnx.engine.generation import Generation
@@ -10,7 +11,7 @@ from fnx.engine.programs import Ran
 from fnx.engine.requests import Request
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, one_line
-from fnx.ple import Counters
+from fnx.ple import Counters, Prefetcher, Table
 from fnx.speculative import Emitted
 
 
@@ -28,7 +29,7 @@ def failure(position: int, table_error: Exception | None) -> FnxError:
 class Job:
   """The batch's books on a request."""
 
-  def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+  def __init__(self, request: Request, tokenizer: Tokenizer | None, table: Table) -> None:
     self.request, self._tokenizer = request, tokenizer
     self.tokens: list[int] = []
     self.finish_reason: str | None = None
@@ -36,15 +37,23 @@ class Job:
     self.cached_tokens = self.prefilled_tokens = self.rounds = self.drafted = 0
     self.acceptance = Acceptance()
     self.seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
-    self._rows = collections.Counter(dataclasses.asdict(Counters()))
+    self.rows = Prefetcher(table)
+    self.announced = self._settled = False
 
   @property
   def done(self) -> bool:
     return bool(self.finish_reason or self.error)
 
-  def charge(self, phase: str, ran: Ran, row: int = 0) -> None:
-    self.seconds[phase] += ran.seconds
-    self._rows.update(dataclasses.asdict(ran.counters.get(row, Counters())))
+  def settle(self) -> None:
+    """Closes the books of a request that is done, and logs them."""
+    if self.done and not self._settled:
+      self._settled = True
+      self.rows.close()
+      ending = f"error: {one_line(self.error)}" if self.error else self.finish_reason
+      logging.getLogger("fnx").info(
+        "request done (%s): prompt_tokens=%d new_tokens=%d %s",
+        *(ending, len(self.request.prompt), len(self.tokens), self.rows.counters),
+      )
 
   def deliver(self, emitted: Emitted, ran: Ran, row: int = 0) -> None:
     request, new = self.request, emitted.tokens[row, : emitted.count[row]].tolist()
@@ -74,15 +83,15 @@ class Job:
       rounds=self.rounds,
       drafted=self.drafted,
       accepted=max(len(self.tokens) - 1 - self.rounds, 0),
-      **{**self._rows, **self.seconds},  # type: ignore[arg-type]
+      **{**vars(self.rows.counters), **self.seconds},
     )
 
 
 class Ticket:
   """The caller's handle on a request that was submitted to a `Batch`."""
 
-  def __init__(self, job: Job, step: Callable[[], bool]) -> None:
-    self._job, self._step = job, step
+  def __init__(self, job: Job, step: Callable[[], bool], turn: AbstractContextManager) -> None:
+    self._job, self._step, self._turn = job, step, turn
 
   @property
   def tokens(self) -> list[int]:
@@ -93,6 +102,11 @@ class Ticket:
   def done(self) -> bool:
     return self._job.done
 
+  @property
+  def counters(self) -> Counters:
+    """The request's table rows so far. A prefetch shows once it is claimed or dropped."""
+    return dataclasses.replace(self._job.rows.counters)
+
   def cancel(self) -> None:
     """The result keeps the tokens so far, with the reason "cancelled"."""
     if not self.done:
@@ -102,6 +116,8 @@ class Ticket:
     """Steps the batch until this request is done. Raises the error of one that failed."""
     while not self.done:
       self._step()
+    with self._turn:
+      self._job.settle()
     if self._job.error:
       raise self._job.error
     return self._job.generation()

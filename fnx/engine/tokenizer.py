@@ -22,6 +22,10 @@ class Tokenizer:
     """A plain prompt is the model's whole input, so it may spell out special tokens."""
     return _encode(self._backend, text)
 
+  def encode_literal(self, text: str) -> list[int]:
+    """For a corpus: a special token that is spelt out stays text."""
+    return _encode(self._literal, text)
+
   def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
     """Applies the chat template, passing it `options` such as `enable_thinking`.
 

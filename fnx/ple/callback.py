@@ -1,12 +1,15 @@
 """The bridge from a compiled program to the table on the host."""
 
 import collections
+import time
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from fnx.ple.table import Counters, Table
+from fnx.ple.counters import Counters
+from fnx.ple.prefetch import Prefetcher
+from fnx.ple.table import Table
 
 
 class HostGather:
@@ -14,12 +17,14 @@ class HostGather:
 
   The callback never raises, since that would destroy the whole batch's donated state. A batch row
   that fails is reported in the returned status. `counters` and `errors` are keyed by batch row.
+  A row with an entry in `prefetchers` reads through that, and is counted there.
   """
 
   def __init__(self, table: Table) -> None:
     self.table = table
     self.counters: dict[int, Counters] = collections.defaultdict(Counters)
     self.errors: dict[int, Exception] = {}
+    self.prefetchers: dict[int, Prefetcher] = {}
 
   def __call__(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
     results = (
@@ -38,8 +43,15 @@ class HostGather:
     succeeded = np.ones(len(rows), bool)
     span = self.table.config.ngram_size - 1
     for i, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
+      if not count:
+        continue
+      prefetcher, real, began = self.prefetchers.get(i), window[: span + count], time.perf_counter()
+      counters = prefetcher.counters if prefetcher else self.counters[i]
       try:
-        rows[i, :count] = self.table.gather(window[: span + count], self.counters[i])
+        rows[i, :count] = (
+          prefetcher.gather(real) if prefetcher else self.table.gather(real, counters)
+        )
       except Exception as error:
         succeeded[i], self.errors[i] = False, error
+      counters.ngram_blocked_s += time.perf_counter() - began
     return rows, succeeded

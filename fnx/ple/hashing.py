@@ -13,6 +13,11 @@ from fnx.errors import FnxError
 _WORD = 2**64
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _LAYER_STRIDE = 10007
+# The config's fields that decide which rows a token reads, and their shape.
+HASH_SETTINGS = (
+  *("vocab_size", "eos_token_id", "seed", "ngram_size", "heads_per_ngram"),
+  *("ngram_vocab_size_base", "ple_layer_ids", "ple_embed_dim"),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,22 +16,28 @@ END_OF_TEXT = "<|endoftext|>"
 _HELD_OUT_SHARE = 0.03
 
 
-def read_documents(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[str]:
-  """UTF-8 files, shuffled by a hash of their paths. Hidden names and `skip` are left out."""
+def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[Path]:
+  """Shuffled by a hash of their paths. Hidden names and `skip` are left out."""
   if not folder.is_dir():
     raise FnxError(f"{folder} is not a folder")
 
   def shuffled(path: Path) -> bytes:
     return hashlib.sha256(os.fsencode(path.relative_to(folder).as_posix())).digest()
 
-  documents = []
-  for path in sorted(_walk(folder, recipe, skip and skip.resolve()), key=shuffled):
-    try:
-      documents.append(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-      raise FnxError(
-        f"{path} is not UTF-8 text (byte {error.start}); convert it, or name it in --exclude"
-      ) from error
+  return sorted(_walk(folder, recipe, skip and skip.resolve()), key=shuffled)
+
+
+def read_document(path: Path) -> str:
+  try:
+    return path.read_text(encoding="utf-8-sig")
+  except UnicodeDecodeError as error:
+    raise FnxError(
+      f"{path} is not UTF-8 text (byte {error.start}); convert it, or name it in --exclude"
+    ) from error
+
+
+def read_documents(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[str]:
+  documents = list(map(read_document, list_files(folder, recipe, skip)))
   if not any(documents):
     raise FnxError(f"{folder} holds no text in files that match {', '.join(recipe.include)}")
   return [document for document in documents if document]

@@ -12,7 +12,8 @@ from flax import traverse_util
 
 from fnx.config import Config
 from fnx.model import FlashNext, Params, initial_params
-from fnx.ple import NgramHash, Table
+from fnx.ple import Table, layouts
+from fnx.storage.lazy import Tensor
 
 TRUNK = "model.language_model."
 
@@ -26,8 +27,8 @@ class Weights:
   table: Table
   # The small files beside the tensors: tokenizer, chat template, generation settings.
   files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
-  # Mapped but never read, except by a save, which must not lose them.
-  vision: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+  # Never read, except by a save, which must not lose them.
+  vision: Mapping[str, Tensor] = dataclasses.field(default_factory=dict, repr=False)
 
   @property
   def dtype(self) -> np.dtype:
@@ -35,7 +36,7 @@ class Weights:
 
   def tensors(self) -> dict[str, np.ndarray]:
     """Every text tensor under its published name, as the reference decoder takes them."""
-    return {**param_tensors(self.params), **table_tensors(self.table)}
+    return {**param_tensors(self.params), **_table_values(self.table)}
 
 
 @functools.cache
@@ -50,22 +51,8 @@ def published_name(path: TreePath) -> str:
   return name if path[0] in ("lm_head", "mtp") else TRUNK + name
 
 
-def table_prefix(layer_id: int) -> str:
-  return f"{TRUNK}layers.{layer_id - 1}.ple.ple_embedding."
-
-
-def hash_buffers(hash_: NgramHash) -> dict[str, np.ndarray]:
-  return {
-    "layer_multipliers": hash_.multipliers,
-    "ngram_heads_vocab_sizes": hash_.sizes,
-    "ngram_heads_offsets": hash_.offsets,
-  }
-
-
-def split_rows(config: Config, rows: np.ndarray) -> list[np.ndarray]:
-  """Cuts a table into views, where transformers would cut it."""
-  step = -(-len(rows) // config.split_ngram_parts)
-  return [rows[start : start + step] for start in range(0, len(rows), step)]
+def table_prefixes(config: Config) -> list[str]:
+  return [f"{TRUNK}layers.{layer - 1}.ple.ple_embedding." for layer in config.ple_layer_ids]
 
 
 def param_tensors(params: Params) -> dict[str, np.ndarray]:
@@ -73,14 +60,19 @@ def param_tensors(params: Params) -> dict[str, np.ndarray]:
   return {published_name(path): np.asarray(leaf) for path, leaf in flat.items()}
 
 
-def table_tensors(table: Table) -> dict[str, np.ndarray]:
-  tensors = {}
-  for layer_id, hash_, shards in zip(
-    table.config.ple_layer_ids, table.hashes, table.shards, strict=True
+def table_tensors(table: Table) -> dict[str, Tensor]:
+  """As stored: a quantised table stays quantised."""
+  layers = zip(table.stored, table.hashes, table_prefixes(table.config), strict=True)
+  return {name: tensor for layer in layers for name, tensor in layouts.as_tensors(*layer).items()}
+
+
+def _table_values(table: Table) -> dict[str, Any]:
+  tensors: dict[str, Any] = {}
+  for prefix, hash_, shards in zip(
+    table_prefixes(table.config), table.hashes, table.shards, strict=True
   ):
-    prefix = table_prefix(layer_id)
-    tensors.update({prefix + name: buffer for name, buffer in hash_buffers(hash_).items()})
-    parts = split_rows(table.config, shards[0]) if len(shards) == 1 else shards
-    for i, shard in enumerate(parts):
-      tensors[f"{prefix}ngram_embedding.shard_{i}.weight"] = shard
+    tensors.update({prefix + name: buffer for name, buffer in layouts.hash_buffers(hash_).items()})
+    if len(shards) == 1 and isinstance(shards[0], np.ndarray):
+      shards = tuple(np.split(shards[0], np.cumsum(layouts.published_sizes(hash_))[:-1]))
+    tensors.update({f"{prefix}ngram_embedding.shard_{i}.weight": s for i, s in enumerate(shards)})
   return tensors

@@ -1,12 +1,12 @@
-"""A folder of safetensors files, as arrays that map them.
+"""Safetensors files, as tensors that are read on demand.
 
 The `safetensors` library writes the files. Its reader copies whole tensors and keeps their
 offsets to itself, so the headers are read here.
 """
 
+import dataclasses
 import json
 import math
-import mmap
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,9 +18,11 @@ import safetensors.numpy
 from tqdm import tqdm
 
 from fnx.errors import FnxError, parse_json_object
+from fnx.storage.files import OpenFile
+from fnx.storage.lazy import FileTensor, Tensor
 
 INDEX = "model.safetensors.index.json"
-_FILE_BYTES = 4 * 2**30
+_FILE_BYTES = 2**30
 _HEADER_LIMIT = 100_000_000  # the format's own
 _DTYPES: dict[str, Any] = {
   "BF16": ml_dtypes.bfloat16,
@@ -34,8 +36,15 @@ _DTYPES: dict[str, Any] = {
 }
 
 
-def map_folder(folder: Path) -> dict[str, np.ndarray]:
-  """Maps the files that the index lists, or all of them where there is no index."""
+@dataclasses.dataclass(frozen=True)
+class TensorFile:
+  file: OpenFile
+  metadata: dict[str, Any]
+  tensors: dict[str, FileTensor]
+
+
+def open_folder(folder: Path, sidecars: tuple[str, ...] = ()) -> list[TensorFile]:
+  """Opens the files that the index lists and any `sidecars`, or all where there is no index."""
   if (folder / INDEX).exists():
     listed = parse_json_object((folder / INDEX).read_bytes(), INDEX).get("weight_map")
     if not isinstance(listed, dict):
@@ -43,34 +52,38 @@ def map_folder(folder: Path) -> dict[str, np.ndarray]:
     for name, file in listed.items():
       if not (folder / str(file)).is_file():
         raise FnxError(f"{folder / str(file)} is missing; it should hold {name}")
-    paths = sorted({folder / file for file in listed.values()})
+    present = (name for name in sidecars if (folder / name).exists())
+    paths = sorted({folder / file for file in (*listed.values(), *present)})
   else:
     paths = sorted(folder.glob("[!.]*.safetensors"))
+  return list(map(open_file, paths))
 
-  tensors: dict[str, np.ndarray] = {}
-  for path in paths:
-    mapped = _map_file(path)
-    if repeated := mapped.keys() & tensors.keys():
+
+def merged(files: list[TensorFile]) -> dict[str, Tensor]:
+  tensors: dict[str, Tensor] = {}
+  for opened in files:
+    if repeated := opened.tensors.keys() & tensors.keys():
+      path = opened.file.path
       raise FnxError(f"tensor {min(repeated)} is stored twice, the second time in {path}")
-    tensors.update(mapped)
+    tensors.update(opened.tensors)
   return tensors
 
 
-def _map_file(path: Path) -> dict[str, np.ndarray]:
-  size = path.stat().st_size
-  with path.open("rb") as file:
-    header_size = int.from_bytes(file.read(8), "little")
-    if header_size > _HEADER_LIMIT:
-      raise FnxError(f"{path} is not a safetensors file (is it a Git LFS pointer?)")
-    if size < 8 + header_size:
-      raise FnxError(f"{path} is cut off inside its header")
-    header = parse_json_object(file.read(header_size), f"the header of {path}")
-    data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-  header.pop("__metadata__", None)
-  return {name: _view(path, name, entry, data[8 + header_size :]) for name, entry in header.items()}
+def open_file(path: Path) -> TensorFile:
+  file = OpenFile(path)
+  header_size = int.from_bytes(file.read(0, min(8, file.size)), "little")
+  if header_size > _HEADER_LIMIT:
+    raise FnxError(f"{path} is not a safetensors file (is it a Git LFS pointer?)")
+  if file.size < 8 + header_size:
+    raise FnxError(f"{path} is cut off inside its header")
+  header = parse_json_object(file.read(8, header_size), f"the header of {path}")
+  metadata = header.pop("__metadata__", None)
+  tensors = {name: _tensor(file, name, entry, 8 + header_size) for name, entry in header.items()}
+  return TensorFile(file, metadata if isinstance(metadata, dict) else {}, tensors)
 
 
-def _view(path: Path, name: str, entry: Any, data: np.ndarray) -> np.ndarray:
+def _tensor(file: OpenFile, name: str, entry: Any, data_start: int) -> FileTensor:
+  path, room = file.path, file.size - data_start
   try:
     kind, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
     start, stop = map(int, entry["data_offsets"])
@@ -78,17 +91,17 @@ def _view(path: Path, name: str, entry: Any, data: np.ndarray) -> np.ndarray:
     raise FnxError(f"the header of {path} is damaged at tensor {name}") from error
   if kind not in _DTYPES:
     raise FnxError(f"tensor {name} in {path} has dtype {kind}, which fnx cannot read")
-  if stop > len(data):
-    raise FnxError(f"{path} is cut off: tensor {name} ends {stop - len(data)} bytes past its end")
+  if stop > room:
+    raise FnxError(f"{path} is cut off: tensor {name} ends {stop - room} bytes past its end")
   needed = math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize
   if min(start, *shape, 0) < 0 or stop - start != needed:
     raise FnxError(f"tensor {name} in {path} has {stop - start} bytes for {kind} {list(shape)}")
-  return data[start:stop].view(_DTYPES[kind]).reshape(shape)
+  return FileTensor(file, data_start + start, shape, _DTYPES[kind])
 
 
-def write_folder(folder: Path, tensors: Mapping[str, np.ndarray]) -> None:
-  """Writes numbered files and their index. Mapped tensors go from file to file."""
-  groups: list[dict[str, np.ndarray]] = []
+def write_folder(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+  """Writes numbered files and their index. One file's tensors are in memory at a time."""
+  groups: list[dict[str, Tensor]] = []
   room = 0
   for name, tensor in tensors.items():
     if not groups or tensor.nbytes > room:
@@ -102,6 +115,7 @@ def write_folder(folder: Path, tensors: Mapping[str, np.ndarray]) -> None:
     file = f"model-{number:05}-of-{len(groups):05}.safetensors"
     packed = {name: np.require(tensor, requirements="C") for name, tensor in group.items()}
     safetensors.numpy.save_file(packed, folder / file, metadata={"format": "pt"})
+    del packed
     listed.update(dict.fromkeys(group, file))
   total = sum(tensor.nbytes for tensor in tensors.values())
   index = {"metadata": {"total_size": total}, "weight_map": listed}

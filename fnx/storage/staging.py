@@ -46,14 +46,28 @@ def replacing(folder: Path, is_superseded: Callable[[str], bool]) -> Iterator[Pa
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[BinaryIO]:
-  """The same for one file."""
-  partial = _sibling(path.resolve(), str(os.getpid()))
+  """The same for one file. On Linux it has no name until it is whole, so a kill leaves nothing."""
+  path = path.resolve()
+  partial = _sibling(path, f"{os.getpid()}.partial")
+  nameless = _nameless_file(path.parent)
   try:
-    with partial.open("wb") as file:
+    with open(partial if nameless is None else nameless, "w+b") as file:
       yield file
-    partial.replace(path.resolve())
+      file.flush()
+      os.fsync(file.fileno())
+      if nameless is not None:
+        # The unused `src_dir_fd` makes Python call linkat, which can follow the link in /proc.
+        os.link(f"/proc/self/fd/{nameless}", partial, src_dir_fd=nameless, follow_symlinks=True)
+    partial.replace(path)
   finally:
     partial.unlink(missing_ok=True)
+
+
+def _nameless_file(folder: Path) -> int | None:
+  if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+    with contextlib.suppress(OSError):  # not every file system has them
+      return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+  return None
 
 
 def _sibling(folder: Path, purpose: str) -> Path:

@@ -1,0 +1,112 @@
+"""How large should the row cache be, does seeding help, and can a round be guessed ahead?"""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import flags
+from tqdm import tqdm
+
+import fnx
+from experiments import disk, report
+from experiments.prompts import held_out_prompts
+from fnx.ple import Counters, HostGather, Table, TableOptions, rank_rows
+from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+from fnx.train import standard_library
+from fnx.weights import read_table
+
+_TEXT = flags.DEFINE_string("text", None, "A UTF-8 file; else Python's standard library.")
+_DEPTH, _PROMPT = 3, 64
+
+
+def hit_rates(engine: fnx.Engine, folder: Path) -> list[dict[str, Any]]:
+  """The end of the text is read a round at a time, and the rest of it makes the hotness file."""
+  quick = report.QUICK.value
+  paths = [Path(_TEXT.value)] if _TEXT.value else sorted(standard_library()[0].glob("*.py"))
+  try:
+    text = "".join(path.read_text("utf-8-sig") for path in paths[:: 20 if quick else 1])
+  except UnicodeDecodeError as error:
+    raise fnx.FnxError(f"--text is not UTF-8: {error}") from error
+  assert engine.tokenizer
+  tokens = np.array(engine.tokenizer.encode(text))
+  if (count := min(len(tokens) // 2, 2000 if quick else 32_000)) < 16:
+    raise fnx.FnxError("--text must hold at least 32 tokens")
+  corpus, read = tokens[:-count], tokens[-count:]
+
+  # The published table's size and row width, so that collisions and bytes are the real ones.
+  config = dataclasses.replace(engine.config, ple_embed_dim=2560, ngram_vocab_size_base=20_000_000)
+  disk.write_regions(folder, config, sparse=True)
+  np.save(folder / "seed.npy", rank_rows(config, [corpus]))
+  results = []
+  for mib in tqdm((1, 4) if quick else (1, 4, 16, 64, 256), "cache sizes", leave=False):
+    row: dict[str, Any] = {"cache_mib": mib}
+    for name, hotness in (("empty", False), ("seeded", folder / "seed.npy")):
+      options, counters = TableOptions(cache_bytes=mib * 2**20, hotness=hotness), Counters()
+      with read_table(folder, table_options=options) as table:
+        for ids in np.array_split(table.hashes[0].row_ids(read), len(read) // (_DEPTH + 1)):
+          table.records(ids.ravel(), counters)
+      asked = counters.ngram_cache_hits + counters.ngram_disk_reads
+      row[f"{name}_hit_percent"] = 100 * counters.ngram_cache_hits / asked
+    results.append({**row, "corpus_tokens": len(corpus), "tokens_read": len(read)})
+  return results
+
+
+class Recorder(Table):
+  latest: np.ndarray
+
+  def gather(self, tokens: np.ndarray, counters: Counters | None = None) -> np.ndarray:
+    self.latest = np.array(tokens)
+    return super().gather(tokens, counters)
+
+
+def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
+  """While a round is verified, the head drafts on as if all of it will be accepted."""
+  table, params = Recorder(engine.config, engine.weights.table.stored), engine.weights.params
+  decoder = Decoder(engine.model, HostGather(table), MtpDrafter(engine.model))
+  one_round, prefill = jax.jit(decoder.round, static_argnums=3), jax.jit(decoder.prefill)
+  deep, stops = 2 * _DEPTH + 1, np.zeros(engine.config.vocab_size, bool)
+
+  def rows_of(outputs: Any, skip: int = 0) -> set[int]:
+    jax.block_until_ready(outputs)
+    return set(table.hashes[0].row_ids(table.latest[skip:]).ravel().tolist())
+
+  needed = hits = new = new_hits = 0
+  prompts = held_out_prompts(engine, 2 if report.QUICK.value else 24, _PROMPT)
+  for seed, prompt in enumerate(tqdm(prompts, "guessing", leave=False)):
+    context = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
+    seen, guess = rows_of(context), None
+    cursor = Cursor.of(Sampling.of(temperature=0.7, seed=seed), stops, 400, _DEPTH)
+    cursor, _ = decoder.begin(context.logits, context.state.length, cursor)
+    for _ in range(40):
+      ahead = one_round(params, context, cursor.replace(depth=np.array([deep], np.int32)), deep)
+      next_guess = rows_of(ahead, skip=_DEPTH + 1)
+      context, cursor, _ = one_round(params, context, cursor, deep)
+      rows = rows_of(context)
+      if guess is not None:
+        needed, hits = needed + len(rows), hits + len(rows & guess)
+        new, new_hits = new + len(rows - seen), new_hits + len(rows & guess - seen)
+      seen, guess = seen | rows, next_guess
+  return [
+    {"next_round": "all rows", "guessed_percent": 100 * hits / needed},
+    {"next_round": "rows not read before", "guessed_percent": 100 * new_hits / new},
+  ]
+
+
+def main() -> None:
+  engine = fnx.load()
+  with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
+    rates = hit_rates(engine, Path(folder))
+  report.publish({"hit_rates": rates, "guessing": guessing(engine)})
+  with report.plot("ple_cache") as (axes,):
+    for name in ("empty", "seeded"):
+      percents = [row[f"{name}_hit_percent"] for row in rates]
+      axes.semilogx([row["cache_mib"] for row in rates], percents, "o-", base=2, label=name)
+    axes.set(xlabel="cache size, MiB", title="Hits, in % of distinct rows", ylim=(0, 100))
+    axes.legend(frameon=False, title="the cache starts")
+
+
+if __name__ == "__main__":
+  report.run(main)

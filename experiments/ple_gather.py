@@ -1,0 +1,158 @@
+"""How fast is a gather of undecoded rows, cold and warm, by the way its reads are made?"""
+
+import itertools
+import mmap
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from experiments import disk, harness, report
+from fnx.ple import Counters, Table
+
+_SIZES = (16, 64, 4096, 8192)
+_ROWS_PER_TURN = 8192
+_SEEDS = itertools.count()
+
+Gather = Callable[[np.ndarray], Any]
+
+
+def fresh_threads(rows: np.ndarray) -> Gather:
+  """TensorFold's first design: new threads for each call, each copying its share."""
+
+  def gather(ids: np.ndarray) -> np.ndarray:
+    out, count = np.empty((len(ids), rows.shape[1]), np.uint8), min(128, len(ids) // 4)
+    step = len(ids) // count
+    shares = [
+      (ids[at : at + step], 0, out[at : at + step], "clip") for at in range(0, len(ids), step)
+    ]
+    threads = [threading.Thread(target=rows.take, args=share) for share in shares]
+    for thread in threads:
+      thread.start()
+    for thread in threads:
+      thread.join()
+    return out
+
+  return gather
+
+
+def counted(table: Table) -> Gather:
+  counters = Counters()
+  return lambda ids: table.records(ids, counters)
+
+
+def arm(gather: Gather, size: int, rows: int, prepare: Callable[[np.ndarray], Any]) -> harness.Arm:
+  """Times random rows. Arms share none, or one would warm the CPU's cache for another."""
+  generator = np.random.default_rng(next(_SEEDS))
+
+  def run(_: int) -> dict[str, float]:
+    calls = generator.integers(rows, size=(min(_ROWS_PER_TURN // size, 48), size))
+    prepare(calls)
+    seconds, before = [], disk.page_ins()
+    for ids in calls:
+      began = time.perf_counter()
+      gather(ids)
+      seconds.append(time.perf_counter() - began)
+    pages = (disk.page_ins() - before) / calls.size
+    return {"seconds": statistics.median(seconds), "page_ins_per_row": pages}
+
+  return run
+
+
+def compare(state: str, size: int, arms: dict[str, harness.Arm]) -> list[dict[str, Any]]:
+  """Against the first arm."""
+  trials = harness.alternate(arms, 1 if report.QUICK.value else 4, f"{size} rows, {state}")
+  base = next(iter(trials.values()))
+  return [
+    {
+      "pages": state,
+      "rows": size,
+      "arm": name,
+      "us": 1e6 * trial.median("seconds"),
+      "speed_up": base.median("seconds") / trial.median("seconds"),
+      "verdict": trial.against(base),
+      "page_ins_per_row": trial.median("page_ins_per_row"),
+    }
+    for name, trial in trials.items()
+  ]
+
+
+def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
+  mapping, rows = disk.mapped_records(files)
+
+  def evict(_: np.ndarray) -> None:
+    mapping.madvise(mmap.MADV_DONTNEED)
+    files.evict("records")
+
+  with (
+    files.path("records").open("rb") as file,
+    files.table("records", read_ahead=False) as parked,
+    files.table("records") as queued,
+  ):
+    start, width = len(mapping) - rows.nbytes, rows.shape[1]
+
+    def one_by_one(ids: np.ndarray) -> list[bytes]:
+      return [os.pread(file.fileno(), width, start + i * width) for i in ids.tolist()]
+
+    def bare_calls(ids: np.ndarray) -> list[bytes]:
+      """Queued reads with no bookkeeping: about the most that this disk allows."""
+      for i in np.sort(ids).tolist():
+        os.posix_fadvise(file.fileno(), start + i * width, width, os.POSIX_FADV_WILLNEED)
+      return one_by_one(ids)
+
+    gathers: dict[str, Gather] = {
+      "one by one": one_by_one,
+      "fresh threads": fresh_threads(rows),
+      "parked workers": counted(parked),
+      "queued reads": counted(queued),
+    }
+    if hasattr(os, "posix_fadvise"):
+      gathers["bare system calls"] = bare_calls
+    arms = {name: arm(gather, size, len(rows), evict) for name, gather in gathers.items()}
+    return compare("cold", size, arms)
+
+
+def warm(files: disk.Disk) -> list[dict[str, Any]]:
+  prewarmed, (_, rows) = files.table("records", prewarm=True), disk.mapped_records(files)
+  rows.ravel()[:: mmap.PAGESIZE].max()  # the baseline's mapping is populated too
+  cached, results = files.table("records", cache_bytes=2**28), []
+  missing = files.table("records", cache_bytes=2**28, prewarm=True)
+  for table in (cached, missing):  # as in a long run, the caches' own memory is in use already
+    table.records(np.arange(0, len(rows), 311))
+  with files.table("records", read_ahead=False) as parked, files.table("records") as queued:
+    gathers = {
+      "fresh threads": fresh_threads(rows),
+      "parked workers": counted(parked),
+      "queued reads": counted(queued),
+      "prewarmed": counted(prewarmed),
+    }
+    for size in _SIZES:
+      arms = {name: arm(gather, size, len(rows), len) for name, gather in gathers.items()}
+      arms["cache hits"] = arm(
+        counted(cached), size, len(rows), lambda ids: cached.records(ids.ravel())
+      )
+      arms["prewarmed, cache misses"] = arm(counted(missing), size, len(rows), len)
+      results += compare("warm", size, arms)
+  return results
+
+
+def main() -> None:
+  with disk.tables() as files:
+    results = [row for size in _SIZES for row in cold(files, size)] + warm(files)
+    report.publish({"gathers": results}, **files.facts())
+  with report.plot("ple_gather", 2) as panels:
+    colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(row["arm"] for row in results))}
+    for axes, state in zip(panels, ("cold", "warm"), strict=True):
+      for name, colour in colours.items():
+        if own := [row["us"] for row in results if (row["pages"], row["arm"]) == (state, name)]:
+          axes.loglog(_SIZES, own, "o-", color=colour, label=name)
+      axes.set(xlabel="rows", title=f"Microseconds per gather, {state}")
+      axes.legend(frameon=False, fontsize=8)
+
+
+if __name__ == "__main__":
+  report.run(main)

@@ -1,0 +1,178 @@
+"""What does the table's layout cost on a cold disk: per round, in decoding, and in memory?"""
+
+import concurrent.futures
+import dataclasses
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fnx
+from experiments import disk, harness, report
+from fnx.ple import Counters, Table, TableOptions, rank_rows
+from fnx.weights import PRESETS, read_table
+
+_LAYOUTS = ("regions", "records", "padded")
+_ROUND_ROWS = 64  # a token and three drafts
+
+
+def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
+  def arm(layout: str) -> harness.Arm:
+    def run(number: int) -> dict[str, float]:
+      with files.table(layout) as table:
+        rounds = np.random.default_rng(number).integers(
+          len(table.stored[0]), size=(50, _ROUND_ROWS)
+        )
+        files.evict(layout)
+        counters, seconds, before = Counters(), [], disk.page_ins()
+        for ids in rounds:
+          began = time.perf_counter()
+          table.records(ids, counters)
+          seconds.append(time.perf_counter() - began)
+      return {
+        "seconds": statistics.median(seconds),
+        "page_ins": (disk.page_ins() - before) / len(rounds),
+        "pages": counters.ngram_pages / counters.ngram_disk_reads,
+      }
+
+    return run
+
+  trials = harness.alternate({layout: arm(layout) for layout in _LAYOUTS}, 4, "cold rounds")
+  return [
+    {
+      "layout": layout,
+      "page_ins_per_round": trial.median("page_ins"),
+      "pages_per_missed_row": trial.median("pages"),
+      "us_per_round": 1e6 * trial.median("seconds"),
+      "against_regions": trial.against(trials["regions"]),
+    }
+    for layout, trial in trials.items()
+  ]
+
+
+def decoding(files: disk.Disk, preset: str, tokens: int, repeats: int) -> list[dict[str, Any]]:
+  """Serial decoding, so that the rows of one token are all that a step can queue."""
+  engine, warm = files.engine(preset), files.table("padded", preset, prewarm=True)
+  prompt, hotness = np.arange(8), files.folder / "hotness.npy"
+  replies: dict[int, list[int]] = {}
+
+  def generate(table: Table, seed: int) -> fnx.Generation:
+    engine.use_table(table)
+    result = engine.generate(prompt, tokens, 0, 1.0, seed, stop_tokens=[])
+    if replies.setdefault(seed, result.tokens) != result.tokens:
+      sys.exit("two layouts gave different tokens")
+    return result
+
+  def arm(layout: str | None, opened: Callable[[int], Table]) -> harness.Arm:
+    def run(seed: int) -> dict[str, float]:
+      engine.use_table(warm)  # lets go of the last arm's mapping
+      with opened(seed) as table:
+        if layout:
+          files.evict(layout)
+        result = generate(table, seed)
+      return {"seconds": result.decode_s, "blocked": result.ngram_blocked_s / tokens}
+
+    return run
+
+  def seeded(seed: int) -> Table:
+    """With the reply's own rows, which is the best case. `ple_cache` has real hit rates."""
+    reply = replies.get(seed) or generate(warm, seed).tokens
+    np.save(hotness, rank_rows(engine.config, [np.array([*prompt, *reply])]))
+    return files.table("records", preset, cache_bytes=2**24, hotness=hotness)
+
+  def plain(read_around: bool) -> Table:
+    table = disk.PlainMappedTable(engine.config, warm.stored)
+    table.rows = disk.mapped_records(files, read_around=read_around)[1]
+    return table
+
+  default = TableOptions().cache_bytes
+  arms = {
+    "prewarmed": arm(None, lambda _: warm),
+    "cold records": arm("records", lambda _: files.table("records", preset)),
+  }
+  if preset == "tiny":
+    arms |= {
+      "cold, row cache on": arm("records", lambda _: files.table("records", cache_bytes=default)),
+      "cold regions": arm("regions", lambda _: files.table("regions")),
+      "seeded": arm("records", seeded),
+      "plain mapping": arm("records", lambda _: plain(read_around=True)),
+      "plain, MADV_RANDOM": arm("records", lambda _: plain(read_around=False)),
+    }
+  generate(warm, 0)  # compiles
+  trials = harness.alternate(arms, repeats, f"decoding on {preset}")
+  base = trials["prewarmed"]
+  return [
+    {
+      "model": preset,
+      "arm": name,
+      "tokens_per_s": (tokens - 1) / trial.median("seconds"),
+      "against_prewarmed": trial.against(base, floor=harness.REQUEST_FLOOR_S),
+      "blocked_us": 1e6 * trial.median("blocked"),
+      "penalty_us": 1e6 * (penalty := trial.median("blocked") - base.median("blocked")),
+      "penalty_percent": 100 * penalty * (tokens - 1) / base.median("seconds"),
+    }
+    for name, trial in trials.items()
+  ]
+
+
+def published_size(folder: Path, tokens: int) -> dict[str, Any]:
+  """Gathers from a sparse file with marked rows. It runs alone, to own its peak memory."""
+  config = dataclasses.replace(PRESETS["slice"], ngram_vocab_size_base=20_000_000)
+  path = disk.write_regions(folder, config, sparse=True)
+  text = np.random.default_rng(0).integers(config.vocab_size, size=tokens + 2)
+  marked = np.unique(read_table(folder).hashes[0].row_ids(text[:66]))
+  with path.open("r+b") as file:
+    start = 8 + int.from_bytes(file.read(8), "little")
+    for row in marked.tolist():
+      file.seek(start + 80 * row)
+      file.write(row.to_bytes(8, "little"))
+
+  unit = 1 if sys.platform == "darwin" else 1024
+  before, right = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, True
+  with read_table(folder) as table:
+    for at in range(0, tokens, 512):
+      table.gather(text[at : at + 514])
+      if at in (0, tokens - 512):
+        right &= np.array_equal(table.records(marked)[:, :8].view(np.int64)[:, 0], marked)
+  growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit
+  return {
+    "sparse_file_gb": path.stat().st_size / 1e9,
+    "rows_gathered": tokens * config.ngram_heads,
+    "marked_rows_right": bool(right),
+    "cache_budget_mb": table.options.cache_bytes / 1e6,
+    "peak_growth_mb": growth / 1e6,
+  }
+
+
+def main() -> None:
+  quick = report.QUICK.value
+  with (
+    tempfile.TemporaryDirectory(dir=report.OUT.value) as folder,
+    concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+  ):
+    memory = pool.submit(published_size, Path(folder), 1024 if quick else 65_536).result()
+  with disk.tables() as files:
+    rounds = cold_rounds(files)
+    decoded = decoding(files, "tiny", *((32, 1) if quick else (200, 4)))
+    on_slice = [] if quick else decoding(files, "slice", 24, 4)
+    tables = {"rounds": rounds, "decoding": decoded + on_slice, "published_size": [memory]}
+    report.publish(tables, **files.facts())
+  with report.plot("ple_layout", 3) as (pages, times, blocked):
+    pages.bar(_LAYOUTS, [row["page_ins_per_round"] for row in rounds])
+    pages.set_title(f"Page-ins for {_ROUND_ROWS} cold rows")
+    times.bar(_LAYOUTS, [row["us_per_round"] for row in rounds])
+    times.set_title("Microseconds for them")
+    blocked.barh([row["arm"] for row in decoded], [row["blocked_us"] for row in decoded])
+    blocked.set(xlabel="microseconds per token", title="Blocked in decoding")
+    blocked.invert_yaxis()
+
+
+if __name__ == "__main__":
+  report.run(main)

@@ -1,0 +1,73 @@
+"""How long does a cold prefill wait for rows, and does it matter where the hints stop?"""
+
+from typing import Any
+
+import numpy as np
+
+import fnx
+from experiments import disk, harness, report
+
+_MODES = ("off", "to_frontier", "across")
+
+
+def arm(
+  engine: fnx.Engine, files: disk.Disk, mode: str, length: int, cached: int, chunk: int
+) -> harness.Arm:
+  def run(number: int) -> dict[str, float]:
+    prompt = np.random.default_rng(number).integers(engine.config.vocab_size - 1, size=length)
+    with files.table("records", prefetch=mode) as table:
+      engine.use_table(table)
+      if cached:
+        engine.generate(prompt[:cached], 1, 0, chunk=chunk)
+      files.evict("records")
+      batch = engine.batch(1, drafter=None, chunk=chunk)
+      ticket = batch.submit(prompt, 1)
+      batch.step()
+      first = ticket.counters.ngram_blocked_s
+      result = ticket.result()
+    assert result.cached_tokens == cached
+    return {"seconds": result.prefill_s, "first": first, "later": result.ngram_blocked_s - first}
+
+  return run
+
+
+def main() -> None:
+  quick = report.QUICK.value
+  chunk, lengths = (64, (256, 512)) if quick else (256, (512, 2048, 8192, 32_768))
+  results: list[dict[str, Any]] = []
+  with disk.tables() as files:
+    # A frontier at every chunk's end, as far as the plan of checkpoints allows.
+    engine = files.engine(prefix_budget=2**30, prefix_grid=chunk)
+    for length in lengths:
+      for cached in (0, length // 2):
+        arms = {mode: arm(engine, files, mode, length, cached, chunk) for mode in _MODES}
+        trials = harness.alternate(
+          arms, 3 if length <= 2048 and not quick else 1, f"{length} tokens"
+        )
+        results += [
+          {
+            "tokens": length,
+            "cached": cached,
+            "prefetch": mode,
+            "prefill_s": trial.median("seconds"),
+            "against_off": trial.against(trials["off"], floor=harness.REQUEST_FLOOR_S),
+            "first_chunk_blocked_ms": 1e3 * trial.median("first"),
+            "later_blocked_percent": 100 * trial.median("later") / trial.median("seconds"),
+          }
+          for mode, trial in trials.items()
+        ]
+    report.publish({"prefills": results}, chunk=chunk, **files.facts())
+  with report.plot("ple_prefetch", 2) as panels:
+    for axes, on_prefix in zip(panels, (False, True), strict=True):
+      for mode in _MODES:
+        own = [r for r in results if (r["prefetch"], bool(r["cached"])) == (mode, on_prefix)]
+        axes.plot(lengths, [row["later_blocked_percent"] for row in own], "o-", label=mode)
+      axes.set_xscale("log", base=2)
+      axes.set(xlabel="prompt tokens", title="Half of it cached" if on_prefix else "A new prompt")
+      axes.set_ylim(bottom=0)
+    panels[0].set_ylabel("% of prefill blocked, after the first chunk")
+    panels[0].legend(frameon=False)
+
+
+if __name__ == "__main__":
+  report.run(main)

@@ -1,0 +1,139 @@
+"""A table among a checkpoint's tensors: sharded floats, FP8 or affine, or MTPLX's sidecar."""
+
+import itertools
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from fnx.config import Config
+from fnx.errors import FnxError
+from fnx.ple.codecs import Affine, Codec, Floats
+from fnx.ple.hashing import NgramHash, ngram_hashes
+from fnx.ple.stored import StoredRows, Strip
+from fnx.storage.lazy import Lazy, Tensor
+
+SIDECAR = "ngram-table.safetensors"
+_FLOATS = ("bfloat16", "float16", "float32")
+# fnx's own marker, so that a saved MTPLX table still decodes to the same bits.
+_ROUNDED = "rounds_to_bfloat16"
+
+Tensors = dict[str, Tensor]
+
+
+def take_tables(config: Config, tensors: Tensors, prefixes: list[str]) -> list[StoredRows]:
+  """Removes each PLE layer's tensors, whose names begin with its prefix, from `tensors`."""
+  layers = []
+  for prefix, hash_ in zip(prefixes, ngram_hashes(config), strict=True):
+    for name, derived in hash_buffers(hash_).items():
+      if not np.array_equal(tensors.pop(prefix + name, derived), derived):
+        raise FnxError(
+          f"tensor {prefix}{name} differs from the hash that config.json implies;"
+          " check seed, vocab_size and ngram_vocab_size_base"
+        )
+    module = "ngram" if "ngram.weight" in tensors else f"{prefix}ngram_embedding"
+    layers.append(_take_table(tensors, module, hash_))
+  return layers
+
+
+def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str) -> Tensors:
+  """The inverse, without loss. Shards are cut where transformers would cut them."""
+  codec, module = stored.codec, f"{prefix}ngram_embedding"
+  tensors: Tensors = {prefix + name: buffer for name, buffer in hash_buffers(hash_).items()}
+  if isinstance(codec, Floats) and codec.dtype == "float8_e4m3fn":
+    scale = np.array([codec.scale], np.float32)
+    short = scale.astype(ml_dtypes.bfloat16)
+    tensors[f"{module}.weight_scale"] = short if short == scale else scale
+  if isinstance(codec, Affine) and codec.rounded:
+    tensors[f"{module}.{_ROUNDED}"] = np.ones(1, np.uint8)
+
+  def part(name: str, start: int, size: int) -> Lazy:
+    def rows(first: int, stop: int) -> np.ndarray:
+      return codec.split(stored.records(start + first, start + stop))[name]
+
+    return Lazy((size, codec.parts[name][1]), codec.parts[name][0], rows)
+
+  sizes = published_sizes(hash_)
+  for i, (start, size) in enumerate(zip(itertools.accumulate([0, *sizes]), sizes, strict=False)):
+    tensors.update({f"{module}.shard_{i}.{name}": part(name, start, size) for name in codec.parts})
+  return tensors
+
+
+def hash_buffers(hash_: NgramHash) -> dict[str, np.ndarray]:
+  return {
+    "layer_multipliers": hash_.multipliers,
+    "ngram_heads_vocab_sizes": hash_.sizes,
+    "ngram_heads_offsets": hash_.offsets,
+  }
+
+
+def published_sizes(hash_: NgramHash) -> list[int]:
+  rows = hash_.table_shape[0]
+  step = -(-rows // hash_.config.split_ngram_parts)
+  return [min(step, rows - start) for start in range(0, rows, step)]
+
+
+def _take_table(tensors: Tensors, module: str, hash_: NgramHash) -> StoredRows:
+  rows, width = hash_.table_shape
+  shards = {module: rows} if f"{module}.weight" in tensors else _find_shards(tensors, module, hash_)
+  codec = _take_codec(tensors, module, next(iter(shards)), width)
+
+  def strip(name: str, dtype: np.dtype, shape: tuple[int, int]) -> Strip:
+    tensor = _get(tensors, name)
+    if tensor.shape != shape:
+      raise FnxError(
+        f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+      )
+    if tensor.dtype != dtype:
+      raise FnxError(f"tensor {name} is {tensor.dtype.name}, but the table's first is {dtype.name}")
+    return Strip.of(tensors.pop(name))
+
+  strips = [
+    [strip(f"{shard}.{part}", dtype, (size, count)) for part, (dtype, count) in codec.parts.items()]
+    for shard, size in shards.items()
+  ]
+  return StoredRows(codec, strips)
+
+
+def _find_shards(tensors: Tensors, module: str, hash_: NgramHash) -> dict[str, int]:
+  """Each shard's module name and its number of rows, in the order of their numbers."""
+  stems = (f"{module}.shard_", f"{module}.shards.", f"{module}.")
+  stem = next((stem for stem in stems if f"{stem}0.weight" in tensors), stems[0])
+  names = itertools.takewhile(
+    tensors.__contains__, (f"{stem}{i}.weight" for i in itertools.count())
+  )
+  # Shards may be cut anywhere. If they do not add up, the published cuts say which one is at fault.
+  sizes = [(tensors[name].shape or (0,))[0] for name in names]
+  if sum(sizes) != hash_.table_shape[0]:
+    sizes = published_sizes(hash_)
+  return {f"{stem}{i}": size for i, size in enumerate(sizes)}
+
+
+def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
+  """From dtypes and shapes, which packs get right more often than their configs."""
+  weight = _get(tensors, f"{shard}.weight")
+  if weight.dtype.name in _FLOATS:
+    return Floats(width, weight.dtype.name)
+  if weight.dtype == ml_dtypes.float8_e4m3fn:
+    scale = _get(tensors, f"{module}.weight_scale")
+    if scale.size != 1:
+      raise FnxError(f"tensor {module}.weight_scale must hold one value, not {scale.size}")
+    value = np.asarray(tensors.pop(f"{module}.weight_scale"), np.float32).item()
+    return Floats(width, weight.dtype.name, value)
+  if weight.dtype == np.uint32 and weight.ndim == 2:
+    scales = _get(tensors, f"{shard}.scales")
+    if scales.dtype.name not in _FLOATS or not scales.size or scales.ndim != 2:
+      raise FnxError(f"tensor {shard}.scales must be a matrix of floats")
+    rounded = module == "ngram" or tensors.pop(f"{module}.{_ROUNDED}", None) is not None
+    bits, group = weight.shape[1] * 32 // width, width // scales.shape[1]
+    try:
+      return Affine(width, bits, group, scales.dtype.name, rounded)
+    except FnxError as error:
+      raise FnxError(f"tensor {shard}.weight does not fit config.json: {error}") from error
+  raise FnxError(f"tensor {shard}.weight is {weight.dtype.name}, which no known table layout has")
+
+
+def _get(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+  if name not in tensors:
+    raise FnxError(f"tensor {name} is missing from the checkpoint")
+  return tensors[name]

@@ -1,0 +1,27 @@
+"""The table's switches."""
+
+import dataclasses
+import os
+
+from fnx.errors import check_choice, check_integer
+
+PREFETCH_MODES = ("across", "to_frontier", "off")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableOptions:
+  """Each changes the speed and the counters, and never a bit of a row."""
+
+  cache_bytes: int = 256 * 2**20  # of the row cache, its index included; 0 is off
+  hotness: str | os.PathLike[str] | bool = True  # seeds the cache; True is the checkpoint's own
+  prewarm: bool = False  # page the table in at load, and read it through its mapping
+  workers: int = 8  # threads that help with a slow read; 0 is off
+  read_ahead: bool = True  # queue a gather's reads before waiting for one, where the OS can
+  prefetch: str = "across"  # whether prefill's hints look past a checkpoint frontier
+
+  def __post_init__(self) -> None:
+    check_integer("cache_bytes", self.cache_bytes, 0)
+    check_integer("workers", self.workers, 0, 256)
+    check_choice("prewarm", self.prewarm, (True, False))
+    check_choice("read_ahead", self.read_ahead, (True, False))
+    check_choice("prefetch", self.prefetch, PREFETCH_MODES)

@@ -1,0 +1,117 @@
+"""Where one PLE layer's rows lie. Every layout is a list of shards, each made of strips."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from fnx.ple.codecs import Codec, Floats
+from fnx.storage.files import OpenFile
+from fnx.storage.lazy import FileTensor, Lazy, Tensor
+
+PAGE = 4096  # of padded files. Larger pages are multiples of it, so the padding serves them too.
+_PIECE_BYTES = 2**24
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Strip:
+  """The same `size` bytes of consecutive rows: whole records, or one of their parts."""
+
+  home: OpenFile | np.ndarray  # an array holds flat bytes
+  start: int
+  rows: int
+  size: int
+  padded: bool = False  # each page then holds whole rows only
+
+  @classmethod
+  def of(cls, tensor: Tensor) -> Self:
+    size = int(np.prod(tensor.shape[1:])) * tensor.dtype.itemsize
+    if isinstance(tensor, FileTensor):
+      return cls(tensor.file, tensor.start, len(tensor), size)
+    return cls(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8), 0, len(tensor), size)
+
+  @property
+  def mapped(self) -> np.ndarray:
+    return self.home.mapped if isinstance(self.home, OpenFile) else self.home
+
+  @functools.cached_property
+  def view(self) -> np.ndarray:
+    """Mapped bytes [rows, size], or if padded [pages, rows per page, size]."""
+    data = self.mapped[self.start :]
+    if not self.padded:
+      return data[: self.rows * self.size].reshape(self.rows, self.size)
+    per_page = PAGE // self.size
+    pages = data[: -(-self.rows // per_page) * PAGE].reshape(-1, PAGE)
+    return pages[:, : per_page * self.size].reshape(-1, per_page, self.size)
+
+  def take(self, rows: np.ndarray) -> np.ndarray:
+    return self.view[divmod(rows, PAGE // self.size)] if self.padded else self.view.take(rows, 0)
+
+  def offsets(self, rows: Any) -> Any:
+    """Of one row or an array of them, from `start`."""
+    if not self.padded:
+      return rows * self.size
+    per_page = PAGE // self.size
+    return rows * self.size + rows // per_page * (PAGE - per_page * self.size)
+
+  def read(self, first: int, stop: int) -> np.ndarray:
+    """Bytes [stop - first, size]."""
+    per_block, block = (PAGE // self.size, PAGE) if self.padded else (1, self.size)
+    begin, end = (self.start + at * block for at in (first // per_block, -(-stop // per_block)))
+    home = self.home
+    data = home.read_array(begin, end - begin) if isinstance(home, OpenFile) else home[begin:end]
+    rows = data.reshape(-1, block)[:, : per_block * self.size].reshape(-1, self.size)
+    return rows[first % per_block :][: stop - first]
+
+
+class StoredRows:
+  """A shard's strips, side by side, make up its records."""
+
+  def __init__(self, codec: Codec, shards: Sequence[Sequence[Strip]]) -> None:
+    self.codec, self.shards = codec, [tuple(shard) for shard in shards if shard[0].rows]
+    self.starts = np.cumsum([0, *(shard[0].rows for shard in self.shards)])
+    homes = (strip.home for shard in self.shards for strip in shard)
+    self.files = list(dict.fromkeys(home for home in homes if isinstance(home, OpenFile)))
+
+  @classmethod
+  def of_floats(cls, shards: Sequence[Tensor], scale: float = 1.0) -> Self:
+    dtype = shards[0].dtype
+    if any(shard.dtype != dtype for shard in shards):
+      dtype, shards = np.dtype(np.float32), [np.asarray(shard, np.float32) for shard in shards]
+    return cls(Floats(shards[0].shape[1], dtype.name, scale), [[Strip.of(s)] for s in shards])
+
+  def __len__(self) -> int:
+    return int(self.starts[-1])
+
+  def records(self, first: int, stop: int) -> np.ndarray:
+    """Consecutive records [stop - first, record_bytes], past the row cache."""
+    out = np.empty((stop - first, self.codec.record_bytes), np.uint8)
+    for start, shard in zip(self.starts.tolist(), self.shards, strict=False):
+      low, high, column = max(first, start), min(stop, start + shard[0].rows), 0
+      for strip in shard if low < high else ():
+        piece = strip.read(low - start, high - start)
+        out[low - first : high - first, column : column + strip.size] = piece
+        column += strip.size
+    return out
+
+  def pieces(self, multiple: int = 1) -> Iterator[tuple[int, np.ndarray]]:
+    """All records, some megabytes at a time, each piece with the id of its first row."""
+    step = max(1, _PIECE_BYTES // (self.codec.width * 4 * multiple)) * multiple
+    for first in range(0, len(self), step):
+      yield first, self.records(first, min(first + step, len(self)))
+
+  def values(self) -> tuple[Tensor, ...]:
+    """Each shard's values: a view where they are stored plainly, and else decoded on demand."""
+    codec, strips = self.codec, [shard[0] for shard in self.shards]
+    if isinstance(codec, Floats) and codec.scale == 1 and not strips[0].padded:
+      return tuple(strip.view.view(codec.dtype) for strip in strips)
+
+    def decoded(start: int, strip: Strip) -> Lazy:
+      def rows(first: int, stop: int) -> np.ndarray:
+        return codec.decode(self.records(start + first, start + stop))
+
+      return Lazy((strip.rows, codec.width), np.float32, rows)
+
+    return tuple(map(decoded, self.starts.tolist(), strips))

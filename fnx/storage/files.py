@@ -1,0 +1,64 @@
+"""A file that stays open for reads at any offset, from any thread."""
+
+import functools
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from fnx.errors import FnxError
+
+CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS cannot
+
+
+class OpenFile:
+  """It keeps its contents if the path is replaced. A change in place is an error."""
+
+  def __init__(self, path: Path, descriptor: int | None = None) -> None:
+    self.path = path
+    self.descriptor = os.open(path, os.O_RDONLY) if descriptor is None else os.dup(descriptor)
+    weakref.finalize(self, os.close, self.descriptor)
+    self.status = os.fstat(self.descriptor)
+    self.size = self.status.st_size
+
+  def read(self, start: int, size: int) -> bytes:
+    """For a few rows. `read_array` takes any size."""
+    try:
+      data = os.pread(self.descriptor, size, start)
+    except OSError as error:
+      raise self._unreadable(start, error) from error
+    if len(data) < size:
+      raise self._cut_off(start + size)
+    return data
+
+  def read_array(self, start: int, size: int) -> np.ndarray:
+    out, done = np.empty(size, np.uint8), 0
+    while done < size:  # one call moves at most 2 GiB
+      try:
+        moved = os.preadv(self.descriptor, [out[done : done + 2**30].data], start + done)
+      except OSError as error:
+        raise self._unreadable(start + done, error) from error
+      if not moved:
+        raise self._cut_off(start + size)
+      done += moved
+    return out
+
+  @functools.cached_property
+  def mapped(self) -> np.ndarray:
+    self.check_unchanged()
+    return np.frombuffer(mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ), np.uint8)
+
+  def check_unchanged(self) -> None:
+    now = os.fstat(self.descriptor)
+    if now.st_size < self.size:
+      raise FnxError(f"{self.path} was cut from {self.size} to {now.st_size} bytes while open")
+    if now.st_mtime_ns != self.status.st_mtime_ns:
+      raise FnxError(f"{self.path} was changed while open; load it again")
+
+  def _unreadable(self, start: int, error: OSError) -> FnxError:
+    return FnxError(f"{self.path} cannot be read at byte {start}: {error.strerror or error}")
+
+  def _cut_off(self, end: int) -> FnxError:
+    return FnxError(f"{self.path} is cut off: it ends before byte {end}")

@@ -1,0 +1,51 @@
+"""Arrays that are too large to hold, and so are read or computed a few rows at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fnx.storage.files import OpenFile
+
+
+class Lazy:
+  """`rows(start, stop)` gives a range of the first axis. `np.asarray` gives them all."""
+
+  def __init__(
+    self, shape: tuple[int, ...], dtype: Any, rows: Callable[[int, int], np.ndarray]
+  ) -> None:
+    self.shape, self.dtype, self._rows = shape, np.dtype(dtype), rows
+    self.ndim, self.size = len(shape), math.prod(shape)
+    self.nbytes = self.size * self.dtype.itemsize
+
+  def __len__(self) -> int:
+    return self.shape[0]
+
+  def __getitem__(self, index: int | slice) -> np.ndarray:
+    chosen = range(len(self))[index]
+    if isinstance(chosen, int):
+      return self._rows(chosen, chosen + 1)[0]
+    if chosen.step != 1:
+      raise IndexError("a lazy array takes only consecutive rows")
+    return self._rows(chosen.start, chosen.start + len(chosen))
+
+  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.asarray(self._rows(0, len(self) if self.shape else 1).reshape(self.shape), dtype)
+
+
+class FileTensor(Lazy):
+  """It is read, not mapped, so its pages never count as this process's memory."""
+
+  def __init__(self, file: OpenFile, start: int, shape: tuple[int, ...], dtype: Any) -> None:
+    row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+
+    def rows(first: int, stop: int) -> np.ndarray:
+      data = file.read_array(start + first * row_bytes, (stop - first) * row_bytes)
+      return data.view(dtype).reshape(stop - first, *shape[1:])
+
+    super().__init__(shape, dtype, rows)
+    self.file, self.start = file, start
+
+
+Tensor = np.ndarray | Lazy

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from experiments import harness, ple_structure
+
+
+def test_arms_alternate_and_share_the_number_of_each_pass():
+  calls = []
+  arms = {name: lambda number, name=name: calls.append(f"{name}{number}") or {} for name in "AB"}
+  harness.alternate(arms, 2, "")
+  assert calls == ["A0", "B0", "B1", "A1", "A2", "B2", "B3", "A3"]
+
+
+@pytest.mark.parametrize(
+  ("seconds", "floor", "verdict"),
+  [
+    ((0.9, 0.94), 0, "faster"),
+    ((1.06, 2), 0, "slower"),
+    ((0.5, 0.96), 0, "same"),
+    ((0.5, 2), 0, "same"),
+    ((0.9, 0.9), 0.2, "same"),
+  ],
+)
+def test_a_difference_counts_only_if_both_pairs_show_it(seconds, floor, verdict):
+  trial, base = (harness.Trial([{"seconds": s} for s in pair]) for pair in (seconds, (1, 1)))
+  assert trial.against(base, floor=floor) == verdict
+
+
+def test_the_structure_probe_finds_what_was_planted_and_nothing_in_noise():
+  tables = ple_structure.planted(2048, 32), np.random.default_rng(0).normal(size=(2048, 32))
+  planted, noise = (ple_structure.probe(*ple_structure.quantised(table)) for table in tables)
+  assert (planted["svd_rank"], planted["dct_terms"], noise["duplicates"]) == (2, 3, 0)
+  assert min(noise["svd_rank"], noise["dct_terms"]) > 23 and 3.7 < noise["code_bits"] < 4
+  assert planted["duplicates"] >= 0.25 and planted["neighbour_cos"] > 0.9
+  assert abs(noise["neighbour_cos"]) < 0.02 and planted["pq_loss"] < noise["pq_loss"] / 4
+  assert min(planted["zstd"], planted["xz"]) > 2 > 1.2 > max(noise["zstd"], noise["xz"])

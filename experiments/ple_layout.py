@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
@@ -134,14 +133,13 @@ def published_size(folder: Path, tokens: int) -> dict[str, Any]:
       file.seek(start + 80 * row)
       file.write(row.to_bytes(8, "little"))
 
-  unit = 1 if sys.platform == "darwin" else 1024
-  before, right = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, True
+  before, right = report.peak_memory(), True
   with read_table(folder) as table:
     for at in range(0, tokens, 512):
       table.gather(text[at : at + 514])
       if at in (0, tokens - 512):
         right &= np.array_equal(table.records(marked)[:, :8].view(np.int64)[:, 0], marked)
-  growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit
+  growth = report.peak_memory() - before
   return {
     "sparse_file_gb": path.stat().st_size / 1e9,
     "rows_gathered": tokens * config.ngram_heads,

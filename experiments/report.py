@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import platform
+import resource
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 import fnx
@@ -29,6 +30,7 @@ def run(experiment: Callable[[], None]) -> None:
     except (fnx.FnxError, OSError) as error:
       sys.exit(str(error))
 
+  flags.FLAGS.set_default("verbosity", logging.WARNING)  # each request logs a line at INFO
   app.run(main)
 
 
@@ -61,9 +63,19 @@ def plot(name: str, panels: int = 1) -> Iterator[Any]:
   figure.savefig(_folder() / f"{name}.png")
 
 
+def peak_memory() -> int:
+  """This process's largest resident size so far, in bytes."""
+  status = Path("/proc/self/status")
+  if status.exists():  # on Linux, ru_maxrss starts at the parent's size
+    return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def _folder() -> Path:
   return Path(str(OUT.value))
 
 
 def _show(value: Any) -> str:
+  if value is None:
+    return "-"
   return f"{value:.2f}" if isinstance(value, float) else str(value)

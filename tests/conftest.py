@@ -10,6 +10,7 @@ hypothesis.settings.load_profile("fnx")
 _TOGETHER = {
   "test_batches": "test_engine",
   "test_table_requests": "test_engine",
+  "test_growth": "test_engine",
   "test_prefixes": "test_engine",
   "test_state_machine": "test_exactness",
 }

@@ -7,7 +7,6 @@ import pytest
 
 import fnx
 from fnx.engine.defaults import default_stop_tokens, sampling_defaults
-from fnx.engine.programs import capacity_for, width_for
 from fnx.ple import Table
 from fnx.weights import random_weights
 from tests.support import (
@@ -76,11 +75,6 @@ def test_new_settings_compile_nothing_and_leave_no_trace():
   other = tiny_engine().generate(PROMPT[:1], 30, temperature=0.5, top_k=3, seed=2, stop_tokens=[4])
   assert other.compile_s == 0
   assert tiny_engine().generate(PROMPT, 20, temperature=1.0, seed=1).tokens == first.tokens
-
-
-def test_compilations_grow_with_the_logarithm_of_the_context():
-  assert len({capacity_for(n) for n in range(1, 2**18, 97)}) == 9
-  assert {width_for(n, 64) for n in range(1, 999)} == {16, 32, 64}
 
 
 def test_defaults_come_from_the_generation_config_and_arguments_win(monkeypatch):

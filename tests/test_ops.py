@@ -95,8 +95,39 @@ def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capaci
     return np.asarray(ops.sparse_attention(queries, *caches, blocks, np.array([[801]]), block=4))
 
   assert_same_bits(attend(802), attend(900))
+  plain = ops.sparse_attention(
+    queries, keys, values, blocks, np.array([[801]]), block=4, exact=False
+  )
+  np.testing.assert_allclose(plain, attend(900), atol=1e-5)
   for head, output in enumerate(attend(900)[0, 0]):
     weights = np.exp(keys[0, visible, head // 2] @ queries[0, 0, head] / np.sqrt(6))
     np.testing.assert_allclose(
       output, weights @ values[0, visible, head // 2] / weights.sum(), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("budget", [3, 300])
+def test_a_scan_in_several_merges_finds_the_best_blocks_and_the_earliest_of_ties(budget):
+  generator = np.random.default_rng(0)
+  pooled = generator.integers(-40, 40, (2, 20_000, 1)).astype(np.float32)
+  positions = np.array([[3, 4 * budget + 3, 32_766, 32_771, 79_999], [79_990] * 5])
+  chosen = ops.select_blocks(np.ones((2, 5, 1, 1), "f4"), pooled, positions, block=4, budget=budget)
+  for (row, token), position in np.ndenumerate(positions):
+    scores = np.maximum(pooled[row, : (position + 1) // 4, 0], 0)
+    best = np.sort(np.argsort(-scores, kind="stable")[:budget])
+    assert np.asarray(chosen)[row, token, : len(best)].tolist() == best.tolist()
+
+
+@both_forms
+def test_nothing_allocates_queries_by_context(exact):
+  def attend(queries, cache, pooled, positions):
+    blocks = ops.select_blocks(queries, pooled, positions, block=4, budget=16, exact=exact)
+    return ops.sparse_attention(queries, cache, cache, blocks, positions, block=4, exact=exact)
+
+  def scratch(capacity):
+    shapes = [(1, 256, 4, 8), (1, capacity, 2, 8), (1, capacity // 4, 8)]
+    arrays = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    program = jax.jit(attend).lower(*arrays, np.zeros((1, 256), np.int32)).compile()
+    return program.memory_analysis().temp_size_in_bytes
+
+  assert scratch(2**20) == scratch(2**16)

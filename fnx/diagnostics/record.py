@@ -14,9 +14,10 @@ from fnx import ops
 from fnx.diagnostics.traces import place
 from fnx.engine import Engine
 from fnx.engine.engine import CHUNK
-from fnx.engine.programs import padded, width_for
+from fnx.engine.programs import padded
 from fnx.engine.requests import Prompt
 from fnx.errors import FnxError, check_integer
+from fnx.memory.size_classes import width_for
 from fnx.model import FlashNext, Params, State, commit, initial_draft_state, initial_state
 from fnx.ple.hashing import with_blank_history
 from fnx.weights.tree import TRUNK, published_name, table_prefixes

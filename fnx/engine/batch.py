@@ -29,7 +29,7 @@ class Batch:
     self._intake, self._setup, self._width, self._chooser = intake, setup, width, chooser
     self._waiting: collections.deque[Job] = collections.deque()
     self._prefill: Prefill | None = None
-    self._seats = Seats(setup.decoder)
+    self._seats = Seats(setup.programs, setup.decoder)
 
   def submit(
     self,
@@ -131,7 +131,7 @@ class Batch:
       job.seconds["prefill_s"] += ran.seconds
       job.deliver(jax.device_get(emitted), ran)
       if not job.done:
-        self._seats.join(job, prefill.context, cursor)
+        self._seats.join(job, prefill.context, cursor, prefill.capacity)
 
   def _round(self) -> None:
     setup, seats = self._setup, self._seats
@@ -139,6 +139,7 @@ class Batch:
     depth = max(limit for _, limit in wishes)
     if self._chooser:
       depth = self._chooser.choose(seats.width, wishes)
+    seats.make_room(depth)
     sources = {row: job.rows for row, job in seats.jobs.items()}
     ran = setup.programs.round(
       setup.decoder, setup.params, seats.context, seats.cursor, depth, sources

@@ -1,8 +1,9 @@
 """The engine: one model, its compiled programs, and its prefix checkpoints."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ from fnx.engine.generation import Generation
 from fnx.engine.pieces import Pieces
 from fnx.engine.prefill import Setup
 from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
-from fnx.engine.programs import Programs, capacity_for, width_for
+from fnx.engine.programs import Programs
 from fnx.engine.progress import token_bar
+from fnx.engine.recorder import Recorder
 from fnx.engine.requests import Intake, Prompt
 from fnx.engine.ticket import failure
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
+from fnx.memory import Trace
+from fnx.memory.size_classes import capacity_for, width_for
 from fnx.model import FlashNext
 from fnx.ple import Prefetcher, Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
@@ -72,6 +76,21 @@ class Engine:
   @property
   def tokenizer(self) -> Tokenizer | None:
     return self._intake.tokenizer
+
+  @property
+  def compilations(self) -> int:
+    """The number of programs compiled so far."""
+    return len(self._programs)
+
+  @contextlib.contextmanager
+  def record_memory(self) -> Iterator[Trace]:
+    """A trace of the device buffers that the calls inside the `with` allocate and release."""
+    self._programs.recorder = recorder = Recorder()
+    try:
+      yield recorder.trace
+      recorder.before()
+    finally:
+      self._programs.recorder = None
 
   def use_table(self, table: Table) -> None:
     """Later requests read `table`. Nothing is compiled again, and saved prefixes are dropped."""

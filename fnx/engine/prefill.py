@@ -8,10 +8,11 @@ import numpy as np
 from fnx.engine import rows
 from fnx.engine.pieces import Pieces
 from fnx.engine.prefix_cache import Prefix, PrefixCache
-from fnx.engine.programs import Programs, width_for
+from fnx.engine.programs import Programs
 from fnx.engine.progress import token_bar
 from fnx.engine.seats import capacity_of
 from fnx.engine.ticket import Job, failure
+from fnx.memory.size_classes import width_for
 from fnx.model import Params
 from fnx.speculative import Context, Decoder
 
@@ -50,12 +51,12 @@ class Setup:
 class Prefill:
   def __init__(self, setup: Setup, job: Job) -> None:
     self._setup, self.job = setup, job
-    prompt = job.request.prompt
+    prompt, self.capacity = job.request.prompt, capacity_of(job)
     if saved := setup.prefixes.longest(prompt, setup.drafter_name):
       job.cached_tokens = len(saved.tokens)
-      self.context = jax.device_put(rows.fit(setup.decoder, saved.arrays, capacity_of(job)))
+      self.context = jax.device_put(rows.fit(setup.decoder, saved.arrays, self.capacity))
     else:
-      self.context = setup.programs.start(setup.decoder, capacity_of(job))
+      self.context = setup.programs.start(setup.decoder, self.capacity)
     frontiers = setup.frontiers(len(prompt), job.cached_tokens)
     self._pieces = Pieces(prompt, job.rows, width_for(len(prompt), setup.chunk), frontiers)
 

@@ -8,31 +8,16 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from fnx.engine.recorder import Recorder
 from fnx.model import FlashNext, Params, State, commit, forward
 from fnx.ple import HostGather, Prefetcher, Table
 from fnx.speculative import Context, Cursor, Decoder
 
-_SMALLEST_CAPACITY = 1024
-_SMALLEST_WIDTH = 16
-
 RowSources = dict[int, Prefetcher]  # by batch row
-
-
-def power_of_two(at_least: int) -> int:
-  return 1 << (int(at_least) - 1).bit_length()
-
-
-def capacity_for(tokens: int) -> int:
-  """Powers of two, so the number of compilations is logarithmic in the context."""
-  return max(_SMALLEST_CAPACITY, power_of_two(tokens))
-
-
-def width_for(tokens: int, chunk: int) -> int:
-  """One width serves a whole prompt; a shorter piece is padded."""
-  return min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))
 
 
 def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -53,12 +38,27 @@ class Programs:
   def __init__(self, model: FlashNext, table: Table) -> None:
     self.model, self.gather = model, HostGather(table)
     self.compile_s = 0.0
+    self.recorder: Recorder | None = None
     self.turn = threading.RLock()  # threads take turns, because they share the gather's books
-    self._compiled: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+    self._compiled: dict[Hashable, tuple[Any, Callable[..., Any]]] = {}
+
+  def __len__(self) -> int:
+    return len(self._compiled)
 
   def start(self, decoder: Decoder, capacity: int) -> Context:
     start = functools.partial(decoder.start, 1, capacity)
     return self._run(("start", _identity(decoder.drafter), capacity), start, donate=()).outputs
+
+  def grow(self, decoder: Decoder, context: Context, capacity: int) -> Context:
+    """Pads the caches with zeros, on the device."""
+
+    def grown(context: Context) -> Context:
+      shapes = jax.eval_shape(functools.partial(decoder.start, len(context.logits), capacity))
+      return jax.tree.map(_padded_to, context, shapes)
+
+    return self._run(
+      ("growth", _identity(decoder.drafter), capacity), grown, context, donate=()
+    ).outputs
 
   def prefill(
     self, decoder: Decoder, params: Params, context: Context, *piece: np.ndarray, rows: Prefetcher
@@ -110,11 +110,25 @@ class Programs:
         self.compile_s += time.perf_counter() - began
       self.gather.prefetchers = rows or {}
       self.gather.errors.clear()
-      began = time.perf_counter()
-      outputs = jax.block_until_ready(self._compiled[key][0](*args))
+      if self.recorder:
+        self.recorder.before()
+      program, began = self._compiled[key][0], time.perf_counter()
+      outputs = jax.block_until_ready(program(*args))
       seconds = time.perf_counter() - began
       self.gather.prefetchers = {}
+      if self.recorder:
+        self.recorder.after(program.memory_analysis().temp_size_in_bytes, _length(outputs))
       return Ran(outputs, seconds, dict(self.gather.errors))
+
+
+def _padded_to(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+  return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, wanted.shape, strict=True)])
+
+
+def _length(outputs: Any) -> int:
+  """Of the longest sequence among a step's outputs."""
+  parts = jax.tree.leaves(outputs, is_leaf=lambda part: isinstance(part, State))
+  return max((int(np.max(np.asarray(p.length))) for p in parts if isinstance(p, State)), default=0)
 
 
 def _identity(part: object) -> Hashable:

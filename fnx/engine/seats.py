@@ -5,30 +5,43 @@ from typing import Any
 import numpy as np
 
 from fnx.engine import rows
-from fnx.engine.programs import capacity_for, power_of_two
+from fnx.engine.programs import Programs
 from fnx.engine.ticket import Job
+from fnx.memory.size_classes import capacity_for, power_of_two
 from fnx.speculative import Context, Cursor, Decoder
 
+# A request starts with room for this much of its reply, so that most never need to grow.
+_HEADROOM = 256
 
-def capacity_of(job: Job) -> int:
-  return capacity_for(len(job.request.prompt) + job.request.max_tokens)
+
+def capacity_of(job: Job, ahead: int = _HEADROOM) -> int:
+  """For the job's tokens and `ahead` more. The last of a reply is never fed."""
+  request = job.request
+  return capacity_for(len(request.prompt) + min(len(job.tokens) + ahead, request.max_tokens - 1))
 
 
 class Seats:
   """The width is a power of two, which bounds the number of programs. Spare rows emit nothing."""
 
-  def __init__(self, decoder: Decoder) -> None:
-    self._decoder = decoder
+  def __init__(self, programs: Programs, decoder: Decoder) -> None:
+    self._programs, self._decoder = programs, decoder
     self.jobs: dict[int, Job] = {}  # by row
-    self.width = 0
+    self.width = self.capacity = 0
     self.context: Any = None
     self.cursor: Any = None
 
-  def join(self, job: Job, context: Context, cursor: Cursor) -> None:
+  def join(self, job: Job, context: Context, cursor: Cursor, capacity: int) -> None:
     if self.jobs:
       self._reseat([*self._seated(), (job, context, cursor)])
     else:
       self.jobs, self.width, self.context, self.cursor = {0: job}, 1, context, cursor
+      self.capacity = capacity
+
+  def make_room(self, depth: int) -> None:
+    """Moves up to the next size class if a round of this depth could need it."""
+    needed = max(capacity_of(job, ahead=depth) for job in self.jobs.values())
+    if needed > self.capacity:
+      self.context, self.capacity = self._programs.grow(self._decoder, self.context, needed), needed
 
   def release_finished(self) -> None:
     if not any(job.done for job in self.jobs.values()):
@@ -46,9 +59,9 @@ class Seats:
     return [(job, rows.take(context, i), rows.take(cursor, i)) for i, job in self.jobs.items()]
 
   def _reseat(self, members: list[tuple[Job, Context, Cursor]]) -> None:
-    capacity = max(capacity_of(job) for job, _, _ in members)
+    self.capacity = max(capacity_of(job) for job, _, _ in members)
     fitted = [
-      (rows.fit(self._decoder, rows.named(context), capacity), cursor)
+      (rows.fit(self._decoder, rows.named(context), self.capacity), cursor)
       for _, context, cursor in members
     ]
     self.jobs = {row: job for row, (job, _, _) in enumerate(members)}

@@ -4,10 +4,11 @@ Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K exp
 """
 
 # ruff: noqa: F401 (the other ops are for the model, and may change with the kernels)
-from fnx.ops.attention import block_scores, select_blocks, sparse_attention
+from fnx.ops.attention import sparse_attention
 from fnx.ops.cache import cache_dtype, read_cache, write_cache
 from fnx.ops.delta import advance_memory, delta_rule
 from fnx.ops.loops import tokenwise
 from fnx.ops.matmul import expert_matmul, matmul
+from fnx.ops.selection import block_scores, select_blocks
 
 __all__ = ["matmul", "tokenwise"]

@@ -1,64 +1,23 @@
-"""Block selection, and attention over the selected keys.
+"""Attention over the selected keys.
 
-The exact forms read the cache in pages of a fixed size. How many pages a token reads depends on
+The exact form reads the cache in pages of a fixed size. How many pages a token reads depends on
 its position alone, so neither the capacity nor what lies past the token can change a bit.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fnx.ops.cache import read_cache
-from fnx.ops.loops import put_row, sealed_loop, tokenwise
+from fnx.ops.loops import sealed_loop, tokenwise
 
 _PAGE = 128
+_MASKED_CAPACITY = 512
+_GATHERED_TOKENS = 8
 _einsum = functools.partial(jnp.einsum, precision="highest")
-
-
-def block_scores(queries: jax.Array, pooled: jax.Array) -> jax.Array:
-  """Scores pooled keys [..., N, D] for index queries [..., T, H, D], giving [..., T, N]."""
-  matches = jax.nn.relu(_einsum("...THD,...ND->...THN", queries, pooled))
-  return matches.sum(-2) * queries.shape[-1] ** -0.5
-
-
-@functools.partial(jax.jit, static_argnames=("block", "budget", "exact"))
-def select_blocks(
-  queries: jax.Array,
-  pooled: jax.Array,
-  positions: jax.Array,
-  *,
-  block: int,
-  budget: int,
-  exact: bool = True,
-) -> jax.Array:
-  """Each token's `budget` best finished blocks [B, T, budget], in position order.
-
-  Ties go to the earlier block. A token that sees only n < budget blocks gets 0, 1, 2, ...,
-  of which the first n count.
-  """
-  finished = jnp.minimum((positions + 1) // block, pooled.shape[1])
-  pages = -(-pooled.shape[1] // _PAGE)
-
-  def best(scores: jax.Array, finished: jax.Array) -> jax.Array:
-    scores = jnp.pad(scores, (0, max(0, budget - len(scores))))
-    scores = jnp.where(scores > 0, scores, 0)  # top_k would rank -0.0 below 0.0
-    scores = jnp.where(jnp.arange(len(scores)) < finished, scores, -1)
-    return jnp.sort(lax.top_k(scores, budget)[1])
-
-  if not exact:
-    return tokenwise(best, block_scores(queries, read_cache(pooled)), finished, exact=False)
-
-  def select(query: jax.Array, batch_row: jax.Array, finished: jax.Array) -> jax.Array:
-    def score_page(page: jax.Array, scores: jax.Array) -> jax.Array:
-      keys = _take(pooled, batch_row, page * _PAGE + jnp.arange(_PAGE))
-      return put_row(scores, page, block_scores(query[None], keys)[0])
-
-    blank = jnp.zeros((pages + 1, _PAGE), jnp.float32)
-    return best(sealed_loop(0, -(-finished // _PAGE), score_page, blank).ravel(), finished)
-
-  return tokenwise(select, queries, _batch_rows(positions), finished)
 
 
 @functools.partial(jax.jit, static_argnames=("block", "exact"))
@@ -80,8 +39,14 @@ def sparse_attention(
   if exact:
     attend = functools.partial(_attend_by_pages, keys, values, block)
     outputs = tokenwise(attend, grouped, blocks, _batch_rows(positions), positions)
-  else:
+  elif keys.shape[1] <= _MASKED_CAPACITY:
     outputs = _attend_through_mask(keys, values, block, grouped, blocks, positions)
+  else:
+    flat = tuple(
+      x.reshape(-1, *x.shape[2:]) for x in (grouped, blocks, _batch_rows(positions), positions)
+    )
+    attend = functools.partial(_attend_at_once, keys, values, block)
+    outputs = lax.map(lambda token: attend(*token), flat, batch_size=_GATHERED_TOKENS)
   return outputs.reshape(queries.shape)
 
 
@@ -91,6 +56,38 @@ def _batch_rows(positions: jax.Array) -> jax.Array:
 
 def _take(cache: jax.Array, batch_row: jax.Array, slots: jax.Array) -> jax.Array:
   return read_cache(cache.at[batch_row, slots].get(mode="clip"))
+
+
+def _visible(
+  block: int, blocks: jax.Array, position: jax.Array
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+  """How many keys a token sees, and a function from their ordinals to their slots."""
+  open_start = (position + 1) // block * block
+  in_blocks = jnp.minimum(open_start, len(blocks) * block)
+
+  def slots(n: jax.Array) -> jax.Array:
+    at = jnp.where(
+      n < in_blocks, blocks[n // block] * block + n % block, open_start + n - in_blocks
+    )
+    return jnp.minimum(at, position)  # a stale NaN would survive a weight of zero
+
+  return in_blocks + position + 1 - open_start, slots
+
+
+def _attend_at_once(
+  keys: jax.Array,
+  values: jax.Array,
+  block: int,
+  query: jax.Array,
+  *place: jax.Array,
+) -> jax.Array:
+  blocks, batch_row, position = place
+  (count, slots), n = _visible(block, blocks, position), jnp.arange((len(blocks) + 1) * block - 1)
+  scores = _einsum(
+    "GHD,NGD->GHN", query * query.shape[-1] ** -0.5, _take(keys, batch_row, slots(n))
+  )
+  weights = jax.nn.softmax(jnp.where(n < count, scores, -jnp.inf))
+  return _einsum("GHN,NGD->GHD", weights, _take(values, batch_row, slots(n)))
 
 
 def _attend_by_pages(
@@ -103,18 +100,13 @@ def _attend_by_pages(
   position: jax.Array,
 ) -> jax.Array:
   """One token's softmax, accumulated over its selected keys in position order."""
-  open_start = (position + 1) // block * block
-  in_blocks = jnp.minimum(open_start, len(blocks) * block)
-  count = in_blocks + position + 1 - open_start
+  count, slots_of = _visible(block, blocks, position)
   page_size = min(_PAGE, (len(blocks) + 1) * block)
 
   def attend_page(page: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     peak, mass, total = carry
     n = page * page_size + jnp.arange(page_size)
-    slots = jnp.where(
-      n < in_blocks, blocks[n // block] * block + n % block, open_start + n - in_blocks
-    )
-    slots = jnp.minimum(slots, position)  # a stale NaN would survive a weight of zero
+    slots = slots_of(n)
     scores = _einsum("GHD,NGD->GHN", query, _take(keys, batch_row, slots))
     scores = jnp.where(n < count, scores * query.shape[-1] ** -0.5, -jnp.inf)
     new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))

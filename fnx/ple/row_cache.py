@@ -17,10 +17,12 @@ class RowCache:
     """It takes at most `budget` bytes, and no more than holds all of the table's `rows`."""
     self._sets = min(budget // (_WAYS * (record_bytes + _INDEX_BYTES)), -(-rows // _WAYS))
     self.capacity = self._sets * _WAYS
-    # Zero means empty, so the OS backs these with memory only as they fill.
-    self._tags = np.zeros((self._sets, _WAYS), np.int64)  # row id + 1
-    self._last_use = np.zeros((self._sets, _WAYS), np.int64)
+    self._tags = np.full((self._sets, _WAYS), -1, np.int64)  # row ids
+    self._last_use = np.full((self._sets, _WAYS), 0, np.int64)
+    # All sets' first slots lie together, so the OS backs this with memory only as it fills. Those
+    # are touched now, or the first gathers would each wait for a huge page to be cleared.
     self._records = np.zeros((self.capacity, record_bytes), np.uint8)
+    self._records[: self._sets] = 0
     self._record = np.dtype((np.void, record_bytes))
     self._clock = 0
     self._lock = threading.Lock()
@@ -33,11 +35,11 @@ class RowCache:
     """The places in `ids` of the rows that it holds, and their records."""
     sets = ids % self._sets
     with self._lock:
-      found, ways = (self._tags.take(sets, 0) == (ids + 1)[:, None]).nonzero()
-      slots = sets[found] * _WAYS + ways
+      found, ways = (self._tags.take(sets, 0) == ids[:, None]).nonzero()
+      sets = sets[found]
       self._clock += 1
-      self._last_use.put(slots, self._clock)
-      return found, self._records.take(slots, 0)
+      self._last_use.put(sets * _WAYS + ways, self._clock)
+      return found, self._records.take(ways * self._sets + sets, 0)
 
   def add(self, ids: np.ndarray, records: np.ndarray) -> None:
     """Takes distinct ids. Where too many share a set, the later ones stay."""
@@ -48,16 +50,17 @@ class RowCache:
         ordered = sets[order]
         deferred = order[1:][ordered[1:] == ordered[:-1]]
         if not len(deferred):
-          return self._place(sets, ids + 1, records)
+          return self._place(sets, ids, records)
         now = np.delete(np.arange(len(ids)), deferred)
-        self._place(sets[now], ids[now] + 1, records.take(now, 0))
+        self._place(sets[now], ids[now], records.take(now, 0))
         sets, ids, records = sets[deferred], ids[deferred], records.take(deferred, 0)
 
   def _place(self, sets: np.ndarray, tags: np.ndarray, records: np.ndarray) -> None:
     present = self._tags.take(sets, 0) == tags[:, None]  # another thread may have added it
-    slots = sets * _WAYS + np.where(present, -1, self._last_use.take(sets, 0)).argmin(1)
+    ways = np.where(present, -1, self._last_use.take(sets, 0)).argmin(1)
+    slots = sets * _WAYS + ways
     self._clock += 1
-    self._tags.put(slots, 0)  # so that an interrupt cannot leave a tag on another row's record
-    self._records.view(self._record).put(slots, records.view(self._record))
+    self._tags.put(slots, -1)  # so that an interrupt cannot leave a tag on another row's record
+    self._records.view(self._record).put(ways * self._sets + sets, records.view(self._record))
     self._tags.put(slots, tags)
     self._last_use.put(slots, self._clock)

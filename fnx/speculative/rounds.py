@@ -195,7 +195,7 @@ def _emit(
   finished = failed | ((count > 0) & cursor.stops[rows, token])
   cursor = cursor.replace(
     token=token,
-    seen=cursor.seen.at[rows[:, None], draws].max(emitted),
+    seen=jnp.asarray(cursor.seen).at[rows[:, None], draws].max(emitted),
     remaining=jnp.where(finished, 0, cursor.remaining - count),
   )
   return cursor, Emitted(draws, count, drafted, failed)

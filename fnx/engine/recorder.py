@@ -1,0 +1,42 @@
+"""The device buffers of a real run, as a trace to replay on a simulated pool."""
+
+import jax
+
+from fnx.memory import Trace
+
+Buffer = tuple[int, int]  # address and size
+
+
+class Recorder:
+  """It looks at JAX's live arrays around each program. Those alive at its start are left out."""
+
+  def __init__(self) -> None:
+    self.trace = Trace()
+    self._ignored = set(_live_buffers())
+    self._numbers: dict[Buffer, int] = {}
+
+  def before(self) -> None:
+    self._account(scratch=0)
+
+  def after(self, scratch: int, tokens: int) -> None:
+    """`scratch` is the temporary memory that XLA planned for the program that has just run."""
+    self._account(scratch)
+    self.trace.step(tokens)
+
+  def _account(self, scratch: int) -> None:
+    live = _live_buffers()
+    self._ignored &= set(live)
+    gone = [self._numbers.pop(buffer) for buffer in list(self._numbers) if buffer not in live]
+    if scratch:
+      gone.append(self.trace.alloc(scratch))
+    for buffer in live:
+      if buffer not in self._numbers and buffer not in self._ignored:
+        self._numbers[buffer] = self.trace.alloc(buffer[1])
+    for number in gone:
+      self.trace.release(number)
+
+
+def _live_buffers() -> dict[Buffer, None]:
+  """A donated buffer keeps its address, so it counts as one allocation however often it is used."""
+  pieces = (array.addressable_data(0) for array in jax.live_arrays() if array.size)
+  return dict.fromkeys((piece.unsafe_buffer_pointer(), piece.nbytes) for piece in pieces)

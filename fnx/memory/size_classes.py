@@ -1,0 +1,30 @@
+"""Sizes that grow by a factor, so that a growing series meets only logarithmically many."""
+
+import math
+
+SMALLEST_CAPACITY = 1024
+_SMALLEST_WIDTH = 16
+
+
+def power_of_two(at_least: int) -> int:
+  return 1 << (int(at_least) - 1).bit_length()
+
+
+def size_class(at_least: int, growth: float) -> int:
+  """The smallest power of `growth`, rounded up to a whole number, that is large enough."""
+  if growth == 2:
+    return power_of_two(at_least)
+  exponent = max(int(math.log(at_least, growth)) - 1, 0)
+  while math.ceil(growth**exponent) < at_least:
+    exponent += 1
+  return math.ceil(growth**exponent)
+
+
+def capacity_for(tokens: int) -> int:
+  """Of the caches. Each capacity is a program to compile."""
+  return max(SMALLEST_CAPACITY, power_of_two(tokens))
+
+
+def width_for(tokens: int, chunk: int) -> int:
+  """Of a prefill step. One width serves a whole prompt; a shorter piece is padded."""
+  return min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))

@@ -1,0 +1,99 @@
+"""Sequences of requests to a pool."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from fnx.config import Config
+from fnx.errors import FnxError, check_integer, check_version, parse_json_object
+from fnx.memory.pool import Pool
+from fnx.storage.staging import replacing_file
+
+_VERSION_KEY, _VERSION = "fnx_memory_trace_version", 1
+
+
+@dataclasses.dataclass
+class Trace:
+  """Events ("alloc", bytes), ("release", n) for the nth alloc from 0, and ("step", tokens)."""
+
+  events: list[tuple[str, int]] = dataclasses.field(default_factory=list, init=False)
+  _count: int = dataclasses.field(default=0, init=False, repr=False)
+  _live: set[int] = dataclasses.field(default_factory=set, init=False, repr=False)
+
+  def alloc(self, nbytes: int) -> int:
+    """Returns the number that `release` takes."""
+    check_integer("nbytes", nbytes, 1)
+    self.events.append(("alloc", int(nbytes)))
+    self._live.add(self._count)
+    self._count += 1
+    return self._count - 1
+
+  def release(self, number: int) -> None:
+    if number not in self._live:
+      raise FnxError(f"allocation {number!r} is not live")
+    self._live.remove(number)
+    self.events.append(("release", int(number)))
+
+  def step(self, tokens: int) -> None:
+    """Marks the end of a step, with the length of the context by then."""
+    check_integer("tokens", tokens, 0)
+    self.events.append(("step", int(tokens)))
+
+  def replay(self, pool: Pool) -> list[tuple[int, int]]:
+    """Returns each step's tokens, and the bytes that the pool had reserved by its end."""
+    blocks, curve = [], []
+    for kind, value in self.events:
+      if kind == "alloc":
+        blocks.append(pool.alloc(value))
+      elif kind == "release":
+        pool.release(blocks[value])
+      else:
+        curve.append((value, pool.reserved))
+    return curve
+
+  def save(self, path: str | os.PathLike[str]) -> None:
+    with replacing_file(Path(path).expanduser()) as file:
+      file.write(json.dumps({_VERSION_KEY: _VERSION, "events": self.events}).encode())
+
+  @classmethod
+  def load(cls, path: str | os.PathLike[str]) -> Self:
+    stored, trace = parse_json_object(Path(path).expanduser().read_bytes(), str(path)), cls()
+    if not isinstance(stored.get("events"), list) or _VERSION_KEY not in stored:
+      raise FnxError(f"{path} is not a memory trace")
+    check_version(path, stored[_VERSION_KEY], _VERSION)
+    actions = {"alloc": trace.alloc, "release": trace.release, "step": trace.step}
+    for index, event in enumerate(stored["events"]):
+      try:
+        kind, value = event
+        actions[kind](value)
+      except (KeyError, TypeError, ValueError) as error:
+        raise FnxError(f"{path} is damaged at event {index}, {event!r}: {error}") from error
+    return trace
+
+
+def prefill_trace(config: Config, turns: int | Sequence[int], micro_batch: int) -> Trace:
+  """What a llama.cpp fork's sparse attention asks for, as turns of these lengths are prefilled."""
+  check_integer("micro_batch", micro_batch, 1)
+  trace, keys = Trace(), 0
+  for turn in turns if isinstance(turns, Sequence) else [turns]:
+    check_integer("the length of a turn", turn, 1)
+    for start in range(0, turn, micro_batch):
+      queries = min(micro_batch, turn - start)
+      keys += queries
+      held = [trace.alloc(nbytes) for nbytes in _buffers(config, keys, queries)]
+      for number in reversed(held):
+        trace.release(number)
+      trace.step(keys)
+  return trace
+
+
+def _buffers(config: Config, keys: int, queries: int) -> tuple[int, ...]:
+  """Every attention layer asks for the same seven, so one layer's stand for all."""
+  selected, groups = config.indexer_budget + config.indexer_compress_ratio - 1, -(-queries // 4)
+  packed = 2 * config.head_dim * config.num_key_value_heads * keys
+  block_ids, masks, counts = 16 * groups * selected, 8 * groups * selected, 4 * groups
+  sorted_rows, flags = 4 * queries * selected, 4 * queries
+  return packed, packed, block_ids, masks, counts, sorted_rows, flags

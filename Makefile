@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint parity speed bundled
+.PHONY: demo test lint parity full-size speed bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 
 parity: $(VENV)/.installed-parity
 	$(BIN)/pytest parity
+
+full-size: $(VENV)/.installed-dev
+	$(BIN)/pytest fullsize --durations=0
 
 speed: $(VENV)/.installed-parity
 	$(BIN)/python -m experiments.speed --out=runs/speed

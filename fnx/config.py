@@ -13,6 +13,16 @@ _SPARSE_ALIASES = ("indexed_attention", "qwen_sparse_attention")
 # Keys that change the maths in ways that fnx lacks, with the one value that each may hold.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
 _MAY_BE_ZERO = ("eos_token_id", "seed", "mtp_num_hidden_layers")
+# Far past any real model. Work on these is done in Python, so an absurd one would hang.
+_MOST_LAYERS = 1024
+_LARGEST = {
+  "ngram_vocab_size_base": 2**34,
+  "heads_per_ngram": 256,
+  "ngram_size": 32,
+  "num_experts": 2**16,
+  "seed": 2**64,
+  "make_ngram_vocab_size_divisible_by": 2**40,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,10 +103,15 @@ class Config:
     for field in dataclasses.fields(self):
       value = getattr(self, field.name)
       if field.type is int:
-        check_integer(field.name, value, 0 if field.name in _MAY_BE_ZERO else 1)
+        check_integer(
+          field.name,
+          value,
+          0 if field.name in _MAY_BE_ZERO else 1,
+          _LARGEST.get(field.name, 2**31 - 1),
+        )
       elif field.type is bool:
         check_choice(field.name, value, (True, False))
-    check_integer("the number of layers", len(self.layer_types), 1)
+    check_integer("the number of layers", len(self.layer_types), 1, _MOST_LAYERS)
     for kind in self.layer_types:
       check_choice("a layer type", kind, (LINEAR, SPARSE))
     for layer in self.ple_layer_ids:
@@ -194,7 +209,7 @@ def _read_fields(published: Mapping[str, Any]) -> dict[str, Any]:
 def _read_layer_types(text: Mapping[str, Any]) -> tuple[str, ...]:
   count, interval = text.get("num_hidden_layers"), text.get("full_attention_interval", 4)
   if "layer_types" not in text:
-    check_integer("num_hidden_layers", count, 1)
+    check_integer("num_hidden_layers", count, 1, _MOST_LAYERS)
     check_integer("full_attention_interval", interval, 1)
     return tuple(LINEAR if (i + 1) % interval else SPARSE for i in range(text["num_hidden_layers"]))
   kinds = tuple(SPARSE if kind in _SPARSE_ALIASES else kind for kind in text["layer_types"])

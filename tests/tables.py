@@ -45,7 +45,7 @@ def write_table(folder, layout, seed=0):
     values = (scale * codes + bias).astype(np.float32)
   if layout == "regions":
     save_file({f"ngram.{name}": x for name, x in parts.items()}, folder / "ngram-table.safetensors")
-    return values.astype(BF16).astype(np.float32)
+    return ((scale * codes).astype(BF16).astype(float) + bias).astype(BF16).astype(np.float32)
   for i, rows in enumerate(np.array_split(np.arange(ROWS), 3)):
     shard = {f"{MODULE}.shard_{i}.{name}": part[rows] for name, part in parts.items()}
     save_file(shard | (extra if i == 2 else {}), folder / f"part{i}.safetensors")

@@ -11,7 +11,7 @@ from fnx.cli import main
 from fnx.ple import TableOptions
 from fnx.reference import ReferenceDecoder
 from fnx.train.corpus import train_tokenizer
-from fnx.weights import PRESETS, random_weights, read, read_table, save
+from fnx.weights import PRESETS, Checkpoint, random_weights, read, read_table, save
 from tests.support import some_tokens, tiny
 
 
@@ -33,7 +33,7 @@ def folder(tmp_path_factory, quick_compiles):
   shared = fnx.load(root / "model", table_options=TableOptions(cache_bytes=0))
 
   def load(path, *, prefix_budget=0, real=fnx.load, **options):
-    if path != "model":
+    if (path.found.path.name if isinstance(path, Checkpoint) else path) != "model":
       return real(path, **options)
     shared.prefixes.clear()
     shared.prefixes.budget = prefix_budget

@@ -122,7 +122,30 @@ def test_the_published_tensors_are_the_parameters_of_the_full_model():
   assert ours == theirs
 
 
-@pytest.mark.parametrize("name", ["mlx4", "mtplx", "gguf"])
-def test_a_layout_that_fnx_cannot_read_is_refused(name):
-  with pytest.raises(fnx.FnxError, match=r"quantised|no config\.json"):
-    fnx.load(SHARED / "packs" / name)
+@pytest.mark.parametrize("name", ["mlx4", "mtplx", "gguf/bf16.gguf", "gguf/q4_0.gguf"])
+def test_other_tools_packs_give_their_logits(name):
+  """Past position 34, the other tools break ties at a score of zero their own way."""
+  weights = read(SHARED / "packs" / name, dtype="float32")
+  expected = np.load(SHARED / "packs" / name.split("/")[0] / "expected.npz")
+  reference, logits, streams = ReferenceDecoder(weights.config, weights.tensors()), [], []
+  for token in expected["tokens"]:
+    logits.append(reference.step(token))
+    streams.append(reference.streams[-1])
+  if "q4_0" in name:  # llama.cpp also rounds activations
+    assert np.median(np.abs(np.array(logits) - expected["logits_q4_0"])) < 0.02
+    return
+  is_close = np.abs(np.array(logits) - expected["logits"]).max(1) < 1e-4
+  assert is_close[:35].all() and (~is_close).sum() <= 4
+  assert weights.config.mtp_num_hidden_layers == ("gguf" not in name)
+  if name == "mtplx":
+    drafts = [reference.draft_step(streams[i], expected["tokens"][i + 1])[0] for i in range(35)]
+    assert_close(drafts, expected["draft1_joint"][:35])
+    assert_close(
+      fnx.Engine(weights).score(expected["tokens"])[is_close], expected["logits"][is_close]
+    )
+
+
+def test_the_head_beside_the_mlx_pack_is_the_published_one_quantised():
+  ours, source = read(SHARED / "packs/mlx4", dtype="float32").tensors(), pack()[0].tensors()
+  for name in (name for name in source if name.startswith("mtp.")):
+    assert np.abs(np.asarray(ours[name]) - source[name]).max() <= np.ptp(source[name]) / 14, name

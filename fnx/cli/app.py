@@ -7,7 +7,21 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from fnx.cli import check, demo, diff, generate, hotness, init, pack, score, trace, train
+from fnx.cli import (
+  check,
+  convert,
+  demo,
+  diff,
+  generate,
+  hotness,
+  init,
+  inspect,
+  pack,
+  plan,
+  score,
+  trace,
+  train,
+)
 from fnx.errors import FnxError
 
 _COMMANDS = {
@@ -19,6 +33,9 @@ _COMMANDS = {
   "trace": trace,
   "diff": diff,
   "init": init,
+  "inspect": inspect,
+  "convert": convert,
+  "plan": plan,
   "table pack": pack,
   "table hotness": hotness,
 }

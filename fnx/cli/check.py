@@ -11,16 +11,19 @@ from fnx.weights import read
 
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_model_flags(values)
+  flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
   flags.DEFINE_bool("reference", True, "Check rule 3 too, which loads float32 weights.", values)
 
 
 def run(values: flags.FlagValues) -> None:
-  weights = read(values.model, dtype=values.dtype)
+  options = inputs.checkpoint_options(values)
+  weights = read(values.model, mesh=values.mesh, **options)
   print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}\n")
   passed = [_show(outcome) for outcome in check_contract(weights)]
   del weights  # two copies may not fit
   if values.reference:
-    passed.append(_show(check_reference(read(values.model, dtype="float32"))))
+    options["dtype"] = "float32"
+    passed.append(_show(check_reference(read(values.model, mesh=values.mesh, **options))))
   if not all(passed):
     raise FnxError(f"{passed.count(False)} of {len(passed)} checks failed")
 

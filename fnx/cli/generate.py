@@ -60,7 +60,6 @@ def run(values: flags.FlagValues) -> None:
 
   engine, prompt = inputs.open_model_and_prompt(
     values,
-    mtp_hidden_norm=values.mtp_hidden_norm,
     prefix_budget=values.prefix_budget_mib * 2**20 if cache else 0,
     prefix_grid=values.prefix_grid,
   )

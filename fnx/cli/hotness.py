@@ -14,7 +14,7 @@ from fnx.errors import FnxError
 from fnx.ple import hotness
 from fnx.storage.staging import replacing_file
 from fnx.train import Recipe, corpus
-from fnx.weights.store import read_small_files
+from fnx.weights import sources
 
 # Tokenizing takes many times a text's size in memory. A cut changes only the n-grams across it.
 _CHARACTERS_AT_ONCE = 2**20
@@ -38,7 +38,8 @@ def run(values: flags.FlagValues) -> None:
   out = inputs.output_file(values, hotness.FILE)
   if out.suffix != ".npy":
     raise FnxError(f"--out must name a .npy file, not {values.out}")
-  _, config, files = read_small_files(values.model)
+  found = sources.find(values.model)
+  config, files = found.config, found.files
   if not config.ple_layer_ids:
     raise FnxError("this model has no n-gram table")
   documents = _token_rows(values.tokens) if values.tokens else _texts(values, files, out)

@@ -1,10 +1,8 @@
 """Write a random checkpoint in the published layout."""
 
-from pathlib import Path
-
 from absl import flags
 
-from fnx.errors import FnxError
+from fnx.cli import inputs
 from fnx.weights import PRESETS, random_weights, save
 
 
@@ -15,10 +13,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  if not values.out:
-    raise FnxError("give --out=FOLDER")
-  out = Path(values.out).expanduser()
   # `save` would replace a checkpoint, and random weights should never replace trained ones.
-  if out.exists() and (out.is_file() or any(out.iterdir())):
-    raise FnxError(f"{values.out} exists and is not an empty folder")
+  out = inputs.output_folder(values)
   save(random_weights(PRESETS[values.preset], seed=values.seed), out)

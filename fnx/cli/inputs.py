@@ -3,27 +3,52 @@
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from absl import flags
 
 import fnx
+from fnx.engine import plan
 from fnx.engine.engine import CHUNK
-from fnx.errors import FnxError, one_line
+from fnx.engine.requests import Intake
+from fnx.errors import FnxError, check_integer, one_line
 from fnx.ple.options import PREFETCH_MODES, TableOptions
+from fnx.weights import Checkpoint
+from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
 
 def define_source_flag(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("model", None, "A folder or a Hugging Face id; else the bundled one.", values)
+  flags.DEFINE_string(
+    "model", None, "A folder, .gguf file or Hub id; else the bundled one.", values
+  )
 
 
 def define_model_flags(values: flags.FlagValues) -> None:
   define_source_flag(values)
   dtypes = ["float32", "bfloat16"]
   flags.DEFINE_enum("dtype", None, dtypes, "Of weights and caches; else the checkpoint's.", values)
+  flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
+  flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
+  flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
+
+
+def define_device_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
+  flags.DEFINE_float(
+    "device_gib", None, "Each device's memory; else as found.", 0.001, 2**20, values
+  )
+
+
+def _define_process_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for a mesh of several.", values)
+  flags.DEFINE_integer("processes", None, "How many there are.", 1, None, values)
+  flags.DEFINE_integer("process_id", None, "This one's number, from 0.", 0, None, values)
 
 
 def define_flags(values: flags.FlagValues) -> None:
   define_model_flags(values)
+  define_device_flags(values)
+  _define_process_flags(values)
   flags.DEFINE_string("prompt", None, "The text.", values)
   flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --prompt.", values)
   flags.DEFINE_bool("chat", False, "Wrap --prompt in the checkpoint's chat template.", values)
@@ -66,22 +91,63 @@ def output_file(values: flags.FlagValues, example: str) -> Path:
   return out
 
 
+def output_folder(values: flags.FlagValues) -> Path:
+  if not values.out:
+    raise FnxError("give --out=FOLDER")
+  out = Path(values.out).expanduser()
+  if out.exists() and (out.is_file() or any(out.iterdir())):
+    raise FnxError(f"{values.out} exists and is not an empty folder")
+  return out
+
+
+def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
+  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm")
+  options = {name: values[name].value for name in names if name in values}
+  return options | ({"table_file": values.table} if "table" in values else {})
+
+
+def open_checkpoint(values: flags.FlagValues) -> Checkpoint:
+  return Checkpoint(values.model, **checkpoint_options(values))
+
+
+def device_bytes(values: flags.FlagValues) -> int | None:
+  return values.device_gib and int(values.device_gib * 2**30)
+
+
 def open_model_and_prompt(
   values: flags.FlagValues, **options: Any
 ) -> tuple[fnx.Engine, np.ndarray]:
+  """A bad prompt, or a run that cannot fit, is refused before the weights are loaded."""
   if (values.prompt is None) == (values.tokens is None):
     raise FnxError("give either --prompt=TEXT or --tokens=IN.npy")
   if values.prompt == "":
     raise FnxError("the prompt is empty")
   prompt = values.prompt or read_tokens(values.tokens)
-  engine = fnx.load(
-    values.model,
-    dtype=values.dtype,
-    table_file=values.table,
-    table_options=_table_options(values),
-    **options,
-  )
-  return engine, engine.encode(prompt, chat=values.chat)
+  _join_processes(values)
+  checkpoint = open_checkpoint(values)
+  tokens = Intake(checkpoint).encode(prompt, chat=values.chat)
+  mesh = values.mesh or (jax.device_count() if values.coordinator else 1)
+  shared: dict[str, Any] = {
+    "mesh": mesh,
+    "device_bytes": device_bytes(values),
+    "table_options": _table_options(values),
+  }
+  decoding: dict[str, Any] = {
+    name: values[name].value for name in ("depth", "rollback") if name in values
+  }
+  fed = len(tokens) + (values.max_tokens - 1 if decoding else 0)
+  context = min(fed, checkpoint.config.context_limit)
+  plan(checkpoint, context, chunk=values.chunk, **(decoding or {"depth": 0}), **shared).check()
+  return fnx.load(checkpoint, **shared, **options), tokens
+
+
+def _join_processes(values: flags.FlagValues) -> None:
+  given = [values[name].value is not None for name in ("coordinator", "processes", "process_id")]
+  if any(given) and not all(given):
+    raise FnxError("--coordinator, --processes and --process_id go together")
+  if all(given):
+    check_integer("--process_id", values.process_id, 0, values.processes - 1)
+    jax.distributed.initialize(values.coordinator, values.processes, values.process_id)
 
 
 def read_tokens(path: str) -> np.ndarray:

@@ -1,17 +1,25 @@
-"""Train a model and its tokenizer on a folder of text. Run it again to resume."""
+"""Train a model from scratch, or with --only tune a part of one. Run it again to resume."""
 
+import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
+from fnx.cli import inputs
 from fnx.config import Config
 from fnx.errors import FnxError, parse_json_object
-from fnx.train import Recipe, standard_library, train
+from fnx.train import Recipe, standard_library, train, tune
+from fnx.train.tuner import PARTS
+from fnx.train.tuning import TUNING
 
 
 def define_flags(values: flags.FlagValues) -> None:
   default = Recipe()
+  inputs.define_model_flags(values)
+  flags.DEFINE_enum("only", None, PARTS, "Tune --model's draft head, or its PLE and table.", values)
+  flags.DEFINE_string("tokens", None, "With --only, a .npy file of ids in place of text.", values)
   flags.DEFINE_string("data", None, "A folder of UTF-8 text files.", values)
   flags.DEFINE_bool("stdlib", False, "Read this Python's standard library instead.", values)
   flags.DEFINE_string("out", None, "The run's folder. The model is written to OUT/model.", values)
@@ -20,27 +28,49 @@ def define_flags(values: flags.FlagValues) -> None:
   )
   flags.DEFINE_list("include", None, "Globs for the file names to read; else all.", values)
   flags.DEFINE_list("exclude", None, "Globs for file and folder names to skip.", values)
-  flags.DEFINE_integer("steps", default.steps, "Optimiser steps.", flag_values=values)
+  flags.DEFINE_integer(
+    "steps", None, f"{default.steps}, or {TUNING.steps} with --only.", flag_values=values
+  )
   flags.DEFINE_integer("batch", default.batch, "Windows per step.", flag_values=values)
   flags.DEFINE_integer("window", default.window, "Tokens per window.", flag_values=values)
-  flags.DEFINE_float("learning_rate", default.learning_rate, "Its peak.", flag_values=values)
+  flags.DEFINE_float(
+    "learning_rate",
+    None,
+    f"Its peak: {default.learning_rate}, or {TUNING.learning_rate} with --only.",
+    flag_values=values,
+  )
   flags.DEFINE_integer("seed", default.seed, "For weights and data order.", flag_values=values)
   flags.DEFINE_integer("save_every", 200, "Steps between checkpoints.", flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
-  if not values.out or bool(values.data) == values.stdlib:
-    raise FnxError("train needs --out=FOLDER, and either --data=FOLDER or --stdlib")
-  data, base = standard_library() if values.stdlib else (values.data, Recipe())
-  config = base.config
+  if not values.out or sum(map(bool, (values.data, values.stdlib, values.tokens))) != 1:
+    raise FnxError("train needs --out=FOLDER, and one of --data=FOLDER, --stdlib and --tokens")
+  options = inputs.checkpoint_options(values)
+  if not values.only and (values.model or values.tokens or any(options.values())):
+    raise FnxError("flags that name a model or tokens need --only=mtp or --only=ple")
+  if values.only and values.config:
+    raise FnxError("--config is for a new model, and --only for an existing one")
+  data, globs = standard_library() if values.stdlib else (values.data, Recipe())
+  names = ("steps", "batch", "window", "learning_rate", "seed")
+  changes: dict[str, Any] = {
+    name: values[name].value for name in names if values[name].value is not None
+  }
   if values.config is not None:
-    config = Config.from_dict(parse_json_object(Path(values.config).read_bytes(), values.config))
-  recipe = Recipe(
-    config=config,
-    include=tuple(values.include or base.include),
-    exclude=(*base.exclude, *(values.exclude or ())),
-    **{
-      name: getattr(values, name) for name in ("steps", "batch", "window", "learning_rate", "seed")
-    },
+    changes["config"] = Config.from_dict(
+      parse_json_object(Path(values.config).read_bytes(), values.config)
+    )
+  recipe = dataclasses.replace(
+    TUNING if values.only else Recipe(),
+    include=tuple(values.include or globs.include),
+    exclude=(*globs.exclude, *(values.exclude or ())),
+    **changes,
   )
-  print(json.dumps(train(data, values.out, recipe, save_every=values.save_every), indent=2))
+  if values.only:
+    text = inputs.read_tokens(values.tokens) if values.tokens else data
+    report = tune(
+      values.model, values.only, text, values.out, recipe, save_every=values.save_every, **options
+    )
+  else:
+    report = train(data, values.out, recipe, save_every=values.save_every)
+  print(json.dumps(report, indent=2))

@@ -3,8 +3,19 @@
 from fnx.engine.batch import Batch
 from fnx.engine.engine import Engine, load
 from fnx.engine.generation import Generation
+from fnx.engine.planning import Plan, plan
 from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.ticket import Ticket
 from fnx.engine.tokenizer import Tokenizer
 
-__all__ = ["Batch", "Engine", "Generation", "PrefixCache", "Ticket", "Tokenizer", "load"]
+__all__ = [
+  "Batch",
+  "Engine",
+  "Generation",
+  "Plan",
+  "PrefixCache",
+  "Ticket",
+  "Tokenizer",
+  "load",
+  "plan",
+]

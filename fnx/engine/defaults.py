@@ -3,12 +3,12 @@
 from typing import Any
 
 from fnx.errors import parse_json_object
-from fnx.weights import Weights
+from fnx.weights import Checkpoint, Weights
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty")
 
 
-def sampling_defaults(weights: Weights) -> dict[str, Any]:
+def sampling_defaults(weights: Weights | Checkpoint) -> dict[str, Any]:
   """From `generation_config.json`. Without one, or with `do_sample` false, decoding is greedy."""
   stored = _json(weights, "generation_config.json")
   defaults = {name: stored[name] for name in _SETTINGS if stored.get(name) is not None}
@@ -21,7 +21,7 @@ def sampling_defaults(weights: Weights) -> dict[str, Any]:
   return defaults
 
 
-def default_stop_tokens(weights: Weights) -> list[int]:
+def default_stop_tokens(weights: Weights | Checkpoint) -> list[int]:
   """From `generation_config.json`, or else from the config."""
   stops = _json(weights, "generation_config.json").get("eos_token_id")
   if stops is None:
@@ -32,5 +32,5 @@ def default_stop_tokens(weights: Weights) -> list[int]:
   return [id_ for id_ in listed if not (isinstance(id_, int) and id_ >= weights.config.vocab_size)]
 
 
-def _json(weights: Weights, name: str) -> dict[str, Any]:
+def _json(weights: Weights | Checkpoint, name: str) -> dict[str, Any]:
   return parse_json_object(weights.files.get(name, b"{}"), name)

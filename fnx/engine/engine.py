@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from fnx.engine import prefix_store, speculation
@@ -15,6 +17,7 @@ from fnx.engine.adaptive import DepthChooser
 from fnx.engine.batch import Batch
 from fnx.engine.generation import Generation
 from fnx.engine.pieces import Pieces
+from fnx.engine.planning import plan
 from fnx.engine.prefill import Setup
 from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
 from fnx.engine.programs import Programs
@@ -30,7 +33,8 @@ from fnx.model import FlashNext
 from fnx.ple import Prefetcher, Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
 from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
-from fnx.weights import Weights, read, save
+from fnx.weights import Checkpoint, Weights, save
+from fnx.weights.sharding import make_mesh
 
 CHUNK, PREFIX_GRID = 64, 2048
 
@@ -39,23 +43,34 @@ DraftVocab = int | Sequence[int] | np.ndarray | None
 
 
 def load(
-  path_or_hub_id: Folder | None = None,
+  path_or_hub_id: Folder | Checkpoint | None = None,
   *,
-  dtype: str | None = None,
-  mtp_hidden_norm: str | None = None,
   prefix_budget: int = 0,
   prefix_grid: int = PREFIX_GRID,
-  table_file: Folder | None = None,
   table_options: TableOptions | None = None,
+  mesh: int | Mesh | None = None,
+  context: int = 1,
+  device_bytes: int | None = None,
+  **options: Any,
 ) -> "Engine":
-  """Opens a checkpoint folder, a Hugging Face id, or with no argument the bundled model."""
-  weights = read(
-    path_or_hub_id,
-    dtype=dtype,
-    mtp_hidden_norm=mtp_hidden_norm,
-    table_file=table_file,
+  """Opens a folder, a GGUF file, a Hugging Face id, or with no argument the bundled model.
+
+  `fnx.weights.Checkpoint` explains the `options`, such as `dtype`. A model that cannot fit with
+  `context` tokens is refused before it is loaded; `device_bytes` overrides the device's size.
+  """
+  given = path_or_hub_id
+  if isinstance(given, Checkpoint) and options:
+    raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
+  checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
+  devices = make_mesh(mesh)
+  plan(
+    checkpoint,
+    context,
+    mesh=devices.size if devices else 1,
+    device_bytes=device_bytes,
     table_options=table_options,
-  )
+  ).check()
+  weights = checkpoint.load(mesh=devices, table_options=table_options)
   return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid)
 
 
@@ -69,7 +84,7 @@ class Engine:
     self.model = FlashNext(weights.config, weights.dtype)
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
     self._intake = Intake(weights)
-    self._programs = Programs(self.model, weights.table)
+    self._programs = Programs(self.model, weights.table, weights.mesh)
     self._choosers: dict[tuple[str, str, int], DepthChooser] = {}
     self._warned_of_missing_head = False
 
@@ -165,6 +180,8 @@ class Engine:
     """
     check_integer("width", width, 1)
     check_integer("chunk", chunk, 1)
+    if adaptive and self.weights.mesh and jax.process_count() > 1:
+      raise FnxError("adaptive depth follows timings, on which several processes would disagree")
     name, chosen = speculation.choose_drafter(self.model, drafter)
     strategy, params = speculation.choose_strategy(rollback), self.weights.params
     if isinstance(draft_vocab, int | np.integer):

@@ -23,7 +23,8 @@ def of_weights(weights: Weights) -> str:
   """Every parameter's bits. The table is too large, so `of_rows` covers the part that matters."""
   tensors = sorted(param_tensors(weights.params).items())
   bar = tqdm(tensors, "hashing weights", unit="tensor", delay=5, leave=False)
-  return _digest(np.ascontiguousarray(tensor).view(np.uint8).data for _, tensor in bar)
+  leaves = (leaf for _, tensor in bar for leaf in jax.tree.leaves(tensor))
+  return _digest(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in leaves)
 
 
 def of_rows(table: Table, tokens: np.ndarray) -> str:
@@ -48,6 +49,7 @@ def of_numerics(weights: Weights) -> str:
     device.platform,
     device.device_kind,
     jax.device_count(),
+    weights.mesh and weights.mesh.size,
   )
   facts = (
     weights.config,

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from fnx.engine.recorder import Recorder
@@ -35,8 +36,9 @@ class Ran:
 class Programs:
   """Runs the model's steps. The context or state that a step is given is consumed."""
 
-  def __init__(self, model: FlashNext, table: Table) -> None:
-    self.model, self.gather = model, HostGather(table)
+  def __init__(self, model: FlashNext, table: Table, mesh: Mesh | None) -> None:
+    self.model, self.gather = model, HostGather(table, mesh)
+    self._everywhere: Any = mesh and NamedSharding(mesh, PartitionSpec())
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
     self.turn = threading.RLock()  # threads take turns, because they share the gather's books
@@ -92,6 +94,12 @@ class Programs:
     logits, trail = forward(self.model, params, state, tokens, self.gather, counts=counts)
     return commit(state, trail, counts), logits
 
+  def _on_every_device(self, leaf: Any) -> jax.Array:
+    """All but the weights is replicated. Every process holds the same value already."""
+    if isinstance(getattr(leaf, "sharding", None), NamedSharding):
+      return leaf
+    return jax.make_array_from_callback(leaf.shape, self._everywhere, lambda _: np.array(leaf))
+
   def _run(
     self,
     name: tuple[Any, ...],
@@ -100,13 +108,16 @@ class Programs:
     donate: tuple[int, ...] = (1,),
     rows: RowSources | None = None,
   ) -> Ran:
+    if self._everywhere:
+      args = jax.tree.map(self._on_every_device, args)
     key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args))
     with self.turn:
       if key not in self._compiled:
         began = time.perf_counter()
         with tqdm(desc=f"compiling {name[0]}", bar_format="{desc}...", leave=False, disable=None):
+          jitted = jax.jit(fn, donate_argnums=donate, out_shardings=self._everywhere)
           # `fn` is kept because it holds the objects whose ids may be in the key.
-          self._compiled[key] = jax.jit(fn, donate_argnums=donate).lower(*args).compile(), fn
+          self._compiled[key] = jitted.lower(*args).compile(), fn
         self.compile_s += time.perf_counter() - began
       self.gather.prefetchers = rows or {}
       self.gather.errors.clear()

@@ -10,7 +10,7 @@ from fnx.engine.defaults import default_stop_tokens, sampling_defaults
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
 from fnx.speculative import Sampling
-from fnx.weights import Weights
+from fnx.weights import Checkpoint, Weights
 
 Prompt = str | Sequence[int] | np.ndarray
 
@@ -26,7 +26,7 @@ class Request:
 
 
 class Intake:
-  def __init__(self, weights: Weights) -> None:
+  def __init__(self, weights: Weights | Checkpoint) -> None:
     self.weights, self.config = weights, weights.config
 
   @functools.cached_property

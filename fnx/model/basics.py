@@ -27,9 +27,12 @@ class Part(nn.Module):
     return kind(self.config, self.dtype, self.exact, name=name, **fields)
 
   @nn.nowrap
-  def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> jax.Array:
+  def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> Any:
+    """A matrix may come quantised or spread over devices, which only `fnx.ops` looks into."""
+    stored: Any = self.get_variable("params", name)
+    value = stored if ops.is_encoded(stored) else self.param(name, init, shape)
     # Under a jit that closes over the parameters, XLA would fold them with other arithmetic.
-    return lax.optimization_barrier(self.param(name, init, shape).astype(self.dtype))
+    return lax.optimization_barrier(value.astype(self.dtype))
 
   @nn.nowrap
   def tokenwise(self, fn: Callable[..., Any], *args: Any) -> Any:

@@ -30,8 +30,7 @@ class Vocabulary(Part):
     )
 
   def embed(self, tokens: jax.Array) -> jax.Array:
-    rows = self.matrix.at[tokens].get(mode="fill", wrap_negative_indices=False)
-    return rows.astype(jnp.float32)
+    return ops.embed(self.matrix, tokens)
 
   def score(self, x: jax.Array) -> jax.Array:
     return ops.matmul(x, self.matrix, exact=self.exact)

@@ -1,17 +1,21 @@
 """Dense and routed products. Inputs are rounded to the weights' dtype; sums are float32."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fnx.ops.loops import map_rows, pad_rows, row, sealed_loop
+from fnx.ops.weights import Split, Weight, dense
+from fnx.storage.quantised import Quantised
 
 # Rows per exact product. XLA's one-row bfloat16 product is ten times slower than this, a wider
 # tile makes decoding compute-bound, and four rows hold a verify window at the default depth.
 _TILE = 4
 _PLAIN_TILE = 128
+_DECODED_OUTPUTS = 256  # rows of a quantised matrix that exist as floats at a time
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -22,22 +26,56 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="exact")
-def matmul(x: jax.Array, weight: jax.Array, *, exact: bool = True) -> jax.Array:
+def matmul(x: jax.Array, weight: Weight, *, exact: bool = True) -> jax.Array:
   """Maps x [..., in] through weight [out, in]."""
+  if isinstance(weight, Split):
+
+    def own_outputs(share: Any, _: jax.Array, axes: Any, x: jax.Array) -> jax.Array:
+      return lax.all_gather(matmul(x, share, exact=exact), axes, axis=x.ndim - 1, tiled=True)
+
+    return weight.on_each_device(own_outputs, x)
   rows = x.reshape(-1, x.shape[-1])
-  if exact:
-    tiles = pad_rows(rows, -len(rows) % _TILE).reshape(-1, _TILE, x.shape[-1])
-    out = map_rows(lambda tile: _dot(tile, weight), tiles).reshape(-1, len(weight))[: len(rows)]
+  if not exact:
+    out = _dot(rows, dense(weight))
+  elif isinstance(weight, Quantised):
+    out = _a_block_at_a_time(rows, weight)
   else:
-    out = _dot(rows, weight)
+    out = _tile_by_tile(rows, weight)
   return out.reshape(*x.shape[:-1], len(weight))
+
+
+def _tile_by_tile(rows: jax.Array, weight: jax.Array) -> jax.Array:
+  tiles = pad_rows(rows, -len(rows) % _TILE).reshape(-1, _TILE, rows.shape[1])
+  return map_rows(lambda tile: _dot(tile, weight), tiles).reshape(-1, len(weight))[: len(rows)]
+
+
+def _a_block_at_a_time(rows: jax.Array, weight: Quantised) -> jax.Array:
+  """The last block overlaps the one before it, if the outputs do not divide."""
+  size = min(_DECODED_OUTPUTS, len(weight))
+
+  def run_block(i: jax.Array, out: jax.Array) -> jax.Array:
+    tied, first = lax.optimization_barrier((weight, i * size))
+    block = dense(tied.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, size)))
+    return lax.dynamic_update_slice_in_dim(out, _tile_by_tile(rows, block), first, 1)
+
+  blank = jnp.zeros((len(rows), len(weight)), jnp.float32)
+  return sealed_loop(0, -(-len(weight) // size), run_block, blank)
 
 
 @functools.partial(jax.jit, static_argnames="exact")
 def expert_matmul(
-  x: jax.Array, experts: jax.Array, stack: jax.Array, *, exact: bool = True
+  x: jax.Array, experts: jax.Array, stack: Weight, *, exact: bool = True
 ) -> jax.Array:
   """Maps each x [..., in] through the matrix of stack [E, out, in] that experts [...] names."""
+  if isinstance(stack, Split):
+
+    def own_experts(share: Any, first: jax.Array, axes: Any, x: jax.Array, ids: jax.Array) -> Any:
+      is_own = (ids >= first) & (ids < first + len(share))
+      out = expert_matmul(x, jnp.where(is_own, ids - first, len(share)), share, exact=exact)
+      return lax.psum(jnp.where(is_own[..., None], out, 0), axes)
+
+    return stack.on_each_device(own_experts, x, experts)
+  # An id past the stack is another device's: it sorts last, and nothing is computed for it.
   rows, ids = x.reshape(-1, x.shape[-1]), experts.reshape(-1)
   order = jnp.argsort(ids, stable=True)
   rank = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
@@ -51,7 +89,7 @@ def expert_matmul(
 
 
 def _loop_over_experts(
-  rows: jax.Array, starts: jax.Array, sizes: jax.Array, stack: jax.Array
+  rows: jax.Array, starts: jax.Array, sizes: jax.Array, stack: Any
 ) -> jax.Array:
   """Rows are sorted by expert. A tile that overruns its expert is overwritten by the next."""
   used = jnp.nonzero(sizes, size=len(stack))[0]
@@ -60,7 +98,7 @@ def _loop_over_experts(
   def run_expert(i: jax.Array, out: jax.Array) -> jax.Array:
     # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.
     tied, expert = lax.optimization_barrier((stack, used[i]))
-    weight = row(tied, expert)
+    weight = dense(row(tied, expert))
 
     def run_tile(j: jax.Array, out: jax.Array) -> jax.Array:
       first = starts[expert] + j * _TILE
@@ -74,15 +112,16 @@ def _loop_over_experts(
 
 
 def _batch_of_tiles(
-  rows: jax.Array, ids: jax.Array, place: jax.Array, sizes: jax.Array, stack: jax.Array
+  rows: jax.Array, ids: jax.Array, place: jax.Array, sizes: jax.Array, stack: Any
 ) -> jax.Array:
   """Pads each expert's rows to whole tiles. `place` is a row's index among its expert's."""
   width = min(_PLAIN_TILE, -(-len(rows) // len(stack)))
   count = min(len(rows), len(rows) // width + len(stack))
   tiles_each = -(-sizes // width)
   slots = (jnp.cumsum(tiles_each) - tiles_each)[ids] * width + place
+  slots = jnp.where(ids < len(stack), slots, count * width + jnp.arange(len(ids)))
   owners = jnp.repeat(jnp.arange(len(stack)), tiles_each, total_repeat_length=count)
   tiles = jnp.zeros((count * width, rows.shape[1]), rows.dtype)
   tiles = tiles.at[slots].set(rows, unique_indices=True).reshape(count, width, -1)
-  out = jax.vmap(_dot)(tiles, stack[owners]).reshape(count * width, -1)
+  out = jax.vmap(_dot)(tiles, dense(stack[owners])).reshape(count * width, -1)
   return out.at[slots].get(unique_indices=True)

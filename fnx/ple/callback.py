@@ -4,8 +4,11 @@ import collections
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import io_callback
+from jax.sharding import Mesh, PartitionSpec
 
 from fnx.ple.counters import Counters
 from fnx.ple.prefetch import Prefetcher
@@ -18,15 +21,40 @@ class HostGather:
   The callback never raises, since that would destroy the whole batch's donated state. A batch row
   that fails is reported in the returned status. `counters` and `errors` are keyed by batch row.
   A row with an entry in `prefetchers` reads through that, and is counted there.
+  On a `mesh`, one device of each process calls back, and shares the rows with the others.
   """
 
-  def __init__(self, table: Table) -> None:
-    self.table = table
+  def __init__(self, table: Table, mesh: Mesh | None = None) -> None:
+    self.table, self._mesh = table, mesh
     self.counters: dict[int, Counters] = collections.defaultdict(Counters)
     self.errors: dict[int, Exception] = {}
     self.prefetchers: dict[int, Prefetcher] = {}
 
   def __call__(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if self._mesh is None:
+      return self._call_back(tokens, counts)
+    axes, hosts = (
+      self._mesh.axis_names,
+      [device.process_index for device in self._mesh.devices.flat],
+    )
+    callers = np.array([hosts.index(host) for host in hosts])
+
+    def idle(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+      return jnp.zeros(self._rows_shape(tokens.shape), np.float32), jnp.ones(counts.shape, bool)
+
+    def on_each_device(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+      own = lax.axis_index(axes)
+      caller = jnp.asarray(callers)[own]
+      rows, succeeded = lax.cond(own == caller, self._call_back, idle, tokens, counts)
+      # A failure on any host must reach them all, or they would go different ways.
+      return lax.all_gather(rows, axes)[caller], lax.psum(1 - succeeded.astype(np.int32), axes) == 0
+
+    whole = PartitionSpec()
+    return jax.shard_map(
+      on_each_device, mesh=self._mesh, in_specs=whole, out_specs=whole, check_vma=False
+    )(tokens, counts)
+
+  def _call_back(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
     results = (
       jax.ShapeDtypeStruct(self._rows_shape(tokens.shape), np.float32),
       jax.ShapeDtypeStruct(counts.shape, bool),

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from fnx.errors import FnxError, check_choice
-from fnx.storage import affine
+from fnx.storage import affine, gguf_blocks
+from fnx.storage.quantised import Format, Quantised
 
 Parts = dict[str, tuple[np.dtype, int]]  # each part's dtype, and its elements per row
 
@@ -22,6 +23,9 @@ class Codec:
 
   def decode(self, records: np.ndarray) -> np.ndarray:
     """Maps records [N, record_bytes] to float32 [N, width]."""
+    raise NotImplementedError
+
+  def encode(self, values: np.ndarray) -> np.ndarray:
     raise NotImplementedError
 
   @property
@@ -50,13 +54,16 @@ class Floats(Codec):
     values = records.view(self.dtype).astype(np.float32)
     return values if self.scale == 1 else values * np.float32(self.scale)
 
+  def encode(self, values: np.ndarray) -> np.ndarray:
+    return (values / np.float32(self.scale)).astype(self.dtype).view(np.uint8)
+
 
 @dataclasses.dataclass(frozen=True)
 class Affine(Codec):
   bits: int
   group: int
   dtype: str = "bfloat16"  # of scales and biases
-  rounded: bool = False  # MTPLX rounds decoded rows to bfloat16
+  rounded: bool = False  # MTPLX decodes in bfloat16, which rounds the product and the sum
 
   def __post_init__(self) -> None:
     check_choice("bits", self.bits, affine.WIDTHS)
@@ -78,8 +85,13 @@ class Affine(Codec):
     return affine.unpack(words.view(np.uint8), self.bits), scales, biases
 
   def decode(self, records: np.ndarray) -> np.ndarray:
-    values = affine.dequantise(*self.fields(records))
-    return values.astype(ml_dtypes.bfloat16).astype(np.float32) if self.rounded else values
+    words, scales, biases = self.split(records).values()
+    rows = Quantised(words.view(np.uint8), scales, biases, None, Format(self.bits, self.group))
+    if not self.rounded:
+      return np.asarray(rows)
+    products = np.asarray(dataclasses.replace(rows, biases=None), ml_dtypes.bfloat16)
+    sums = products.astype(np.float32) + biases.astype(np.float32).repeat(self.group, 1)
+    return sums.astype(ml_dtypes.bfloat16).astype(np.float32)
 
   def encode(self, values: np.ndarray) -> np.ndarray:
     codes, scales, biases = affine.quantise(values, self.bits, self.group)
@@ -87,8 +99,41 @@ class Affine(Codec):
     return np.concatenate(parts, axis=1)
 
 
+@dataclasses.dataclass(frozen=True)
+class Nvfp4(Codec):
+  scale: float
+
+  @property
+  def parts(self) -> Parts:
+    scales = np.dtype(ml_dtypes.float8_e4m3fn), self.width // 16
+    return {"weight": (np.dtype(np.uint8), self.width // 2), "weight_scale": scales}
+
+  def decode(self, records: np.ndarray) -> np.ndarray:
+    codes, scales = self.split(records).values()
+    overall = np.full((len(records), 1), self.scale, np.float32)
+    return np.asarray(Quantised(codes, scales, None, overall, Format(4, 16, "fp4")))
+
+
+@dataclasses.dataclass(frozen=True)
+class GgufBlocks(Codec):
+  blocks: str  # GGUF's name for them
+
+  @property
+  def parts(self) -> Parts:
+    values, size = gguf_blocks.block_size(self.blocks)
+    return {"weight": (np.dtype(np.uint8), self.width // values * size)}
+
+  def decode(self, records: np.ndarray) -> np.ndarray:
+    return gguf_blocks.decode(self.blocks, records)
+
+
 # These names, and the fields of each class, are stored in packed tables.
-_KINDS: dict[str, type[Codec]] = {"floats": Floats, "affine": Affine}
+_KINDS: dict[str, type[Codec]] = {
+  "floats": Floats,
+  "affine": Affine,
+  "nvfp4": Nvfp4,
+  "gguf": GgufBlocks,
+}
 
 
 def to_json(codec: Codec) -> dict[str, Any]:

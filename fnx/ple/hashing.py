@@ -38,6 +38,11 @@ class NgramHash:
     step = self.config.make_ngram_vocab_size_divisible_by
     return -(-int(self.sizes.sum()) // step) * step, self.config.ple_embed_dim // len(self.sizes)
 
+  @property
+  def row_counts(self) -> tuple[int, int]:
+    """A stored table may leave out the padding, which no token reads."""
+    return self.table_shape[0], int(self.sizes.sum())
+
   def row_ids(self, tokens: np.ndarray) -> np.ndarray:
     """Maps tokens [..., ngram_size - 1 + T], history first, to row ids [..., T, heads].
 

@@ -1,55 +1,97 @@
-"""A table among a checkpoint's tensors: sharded floats, FP8 or affine, or MTPLX's sidecar."""
+"""A table among a checkpoint's tensors: shards of floats or of codes, or MTPLX's sidecar."""
 
+import functools
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.ple.codecs import Affine, Codec, Floats
+from fnx.ple.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4
 from fnx.ple.hashing import NgramHash, ngram_hashes
-from fnx.ple.stored import StoredRows, Strip
+from fnx.ple.stored import Patch, StoredRows, Strip
 from fnx.storage.lazy import Lazy, Tensor
 
 SIDECAR = "ngram-table.safetensors"
 _FLOATS = ("bfloat16", "float16", "float32")
-# fnx's own marker, so that a saved MTPLX table still decodes to the same bits.
-_ROUNDED = "rounds_to_bfloat16"
+# fnx's own tensors, so that a saved table decodes to the bits that it had.
+_ROUNDED, _GGUF = "rounds_to_bfloat16", "gguf_blocks"
+_TUNED = ("ngram_embedding.tuned_ids", "ngram_embedding.tuned_rows")
+_ENCODED_ROWS = 2**15
 
 Tensors = dict[str, Tensor]
+
+
+def take_hash_buffers(config: Config, tensors: Tensors, prefixes: list[str]) -> Tensors:
+  layers = zip(prefixes, ngram_hashes(config), strict=True)
+  names = [prefix + name for prefix, hash_ in layers for name in hash_buffers(hash_)]
+  return {name: tensors.pop(name) for name in names if name in tensors}
+
+
+def check_hash_buffers(config: Config, stored: Mapping[str, Tensor], prefixes: list[str]) -> None:
+  for prefix, hash_ in zip(prefixes, ngram_hashes(config), strict=True):
+    for name, derived in hash_buffers(hash_).items():
+      buffer = stored.get(prefix + name, derived)
+      if buffer.shape != derived.shape or not np.array_equal(buffer, derived):
+        raise FnxError(
+          f"tensor {prefix}{name} differs from the hash that config.json implies;"
+          " check seed, vocab_size and ngram_vocab_size_base"
+        )
 
 
 def take_tables(config: Config, tensors: Tensors, prefixes: list[str]) -> list[StoredRows]:
   """Removes each PLE layer's tensors, whose names begin with its prefix, from `tensors`."""
   layers = []
   for prefix, hash_ in zip(prefixes, ngram_hashes(config), strict=True):
-    for name, derived in hash_buffers(hash_).items():
-      if not np.array_equal(tensors.pop(prefix + name, derived), derived):
-        raise FnxError(
-          f"tensor {prefix}{name} differs from the hash that config.json implies;"
-          " check seed, vocab_size and ngram_vocab_size_base"
-        )
     module = "ngram" if "ngram.weight" in tensors else f"{prefix}ngram_embedding"
-    layers.append(_take_table(tensors, module, hash_))
+    layers.append(take_patch(tensors, prefix, _take_table(tensors, module, hash_)))
   return layers
 
 
-def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str) -> Tensors:
-  """The inverse, without loss. Shards are cut where transformers would cut them."""
-  codec, module = stored.codec, f"{prefix}ngram_embedding"
+def take_patch(tensors: Tensors, prefix: str, stored: StoredRows) -> StoredRows:
+  if prefix + _TUNED[0] not in tensors:
+    return stored
+  ids, values = (np.asarray(_get(tensors, prefix + name)) for name in _TUNED)
+  if values.shape != (*ids.shape, stored.codec.width) or (np.diff(ids) <= 0).any():
+    raise FnxError(f"tensor {prefix}{_TUNED[0]} must list, in order, the ids of {_TUNED[1]}")
+  for name in _TUNED:
+    del tensors[prefix + name]
+  return stored.patched(Patch(ids, values.astype(np.float32)))
+
+
+def patch_tensors(patch: Patch | None, prefix: str) -> dict[str, Any]:
+  return {prefix + _TUNED[0]: patch.ids, prefix + _TUNED[1]: patch.values} if patch else {}
+
+
+def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str, target: Codec | None) -> Tensors:
+  """The inverse: without loss, or encoded by `target`. Shards are cut as transformers cuts them."""
+  codec, module = target or stored.codec, f"{prefix}ngram_embedding"
   tensors: Tensors = {prefix + name: buffer for name, buffer in hash_buffers(hash_).items()}
+  tensors |= {} if target else patch_tensors(stored.patch, prefix)
   if isinstance(codec, Floats) and codec.dtype == "float8_e4m3fn":
     scale = np.array([codec.scale], np.float32)
     short = scale.astype(ml_dtypes.bfloat16)
     tensors[f"{module}.weight_scale"] = short if short == scale else scale
-  if isinstance(codec, Affine) and codec.rounded:
+  elif isinstance(codec, Nvfp4):
+    tensors[f"{module}.weight_scale_2"] = np.array([codec.scale], np.float32)
+  elif isinstance(codec, GgufBlocks):
+    tensors[f"{module}.{_GGUF}"] = np.frombuffer(codec.blocks.encode(), np.uint8)
+  elif isinstance(codec, Affine) and codec.rounded:
     tensors[f"{module}.{_ROUNDED}"] = np.ones(1, np.uint8)
+
+  @functools.lru_cache(maxsize=1)  # a shard's parts are asked for one after another
+  def records(first: int, stop: int) -> np.ndarray:
+    if not target:
+      return stored.records(first, stop)
+    spans = ((at, min(at + _ENCODED_ROWS, stop)) for at in range(first, stop, _ENCODED_ROWS))
+    return np.concatenate([target.encode(stored.decoded(*span)) for span in spans])
 
   def part(name: str, start: int, size: int) -> Lazy:
     def rows(first: int, stop: int) -> np.ndarray:
-      return codec.split(stored.records(start + first, start + stop))[name]
+      return codec.split(records(start + first, start + stop))[name]
 
     return Lazy((size, codec.parts[name][1]), codec.parts[name][0], rows)
 
@@ -104,7 +146,7 @@ def _find_shards(tensors: Tensors, module: str, hash_: NgramHash) -> dict[str, i
   )
   # Shards may be cut anywhere. If they do not add up, the published cuts say which one is at fault.
   sizes = [(tensors[name].shape or (0,))[0] for name in names]
-  if sum(sizes) != hash_.table_shape[0]:
+  if sum(sizes) not in hash_.row_counts:
     sizes = published_sizes(hash_)
   return {f"{stem}{i}": size for i, size in enumerate(sizes)}
 
@@ -115,11 +157,11 @@ def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
   if weight.dtype.name in _FLOATS:
     return Floats(width, weight.dtype.name)
   if weight.dtype == ml_dtypes.float8_e4m3fn:
-    scale = _get(tensors, f"{module}.weight_scale")
-    if scale.size != 1:
-      raise FnxError(f"tensor {module}.weight_scale must hold one value, not {scale.size}")
-    value = np.asarray(tensors.pop(f"{module}.weight_scale"), np.float32).item()
-    return Floats(width, weight.dtype.name, value)
+    return Floats(width, weight.dtype.name, _take_scalar(tensors, f"{module}.weight_scale"))
+  if weight.dtype == np.uint8 and f"{module}.{_GGUF}" in tensors:
+    return GgufBlocks(width, np.asarray(tensors.pop(f"{module}.{_GGUF}")).tobytes().decode())
+  if weight.dtype == np.uint8 and not width % 16:
+    return Nvfp4(width, _take_scalar(tensors, f"{module}.weight_scale_2"))
   if weight.dtype == np.uint32 and weight.ndim == 2:
     scales = _get(tensors, f"{shard}.scales")
     if scales.dtype.name not in _FLOATS or not scales.size or scales.ndim != 2:
@@ -131,6 +173,12 @@ def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
     except FnxError as error:
       raise FnxError(f"tensor {shard}.weight does not fit config.json: {error}") from error
   raise FnxError(f"tensor {shard}.weight is {weight.dtype.name}, which no known table layout has")
+
+
+def _take_scalar(tensors: Tensors, name: str) -> float:
+  if (size := _get(tensors, name).size) != 1:
+    raise FnxError(f"tensor {name} must hold one value, not {size}")
+  return np.asarray(tensors.pop(name), np.float32).item()
 
 
 def _get(tensors: Mapping[str, Tensor], name: str) -> Tensor:

@@ -56,7 +56,7 @@ def pack(
         packed, start = row_files.stored_in(tensor, len(layer), codec, pad), start + tensor.nbytes
         for first, records in layer.pieces(PAGE // codec.record_bytes if pad else 1):
           digest.update(records.data)
-          if bits is not None and isinstance(codec, Affine):
+          if bits is not None:
             records = codec.encode(layer.codec.decode(records))
           _write_to_disk(file, _paged(records) if pad else records)
           if not np.array_equal(packed.records(first, first + len(records)), records):

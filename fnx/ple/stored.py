@@ -1,5 +1,6 @@
 """Where one PLE layer's rows lie. Every layout is a list of shards, each made of strips."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -66,12 +67,21 @@ class Strip:
     return rows[first % per_block :][: stop - first]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch:
+  """Fine-tuned rows, which stand in for stored ones."""
+
+  ids: np.ndarray  # sorted
+  values: np.ndarray  # float32 [N, width]
+
+
 class StoredRows:
   """A shard's strips, side by side, make up its records."""
 
   def __init__(self, codec: Codec, shards: Sequence[Sequence[Strip]]) -> None:
     self.codec, self.shards = codec, [tuple(shard) for shard in shards if shard[0].rows]
     self.starts = np.cumsum([0, *(shard[0].rows for shard in self.shards)])
+    self.patch: Patch | None = None
     homes = (strip.home for shard in self.shards for strip in shard)
     self.files = list(dict.fromkeys(home for home in homes if isinstance(home, OpenFile)))
 
@@ -85,9 +95,30 @@ class StoredRows:
   def __len__(self) -> int:
     return int(self.starts[-1])
 
+  def patched(self, patch: Patch | None) -> Self:
+    """A copy with these rows laid over any that were there before."""
+    layer = copy.copy(self)
+    if patch and self.patch:
+      ids, first = np.unique(np.concatenate([patch.ids, self.patch.ids]), return_index=True)
+      patch = Patch(ids, np.concatenate([patch.values, self.patch.values])[first])
+    layer.patch = patch or self.patch
+    return layer
+
+  def decode(self, ids: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """The float32 values of the rows `ids`, given their records."""
+    values = self.codec.decode(records)
+    if self.patch and len(self.patch.ids):
+      places = self.patch.ids.searchsorted(ids).clip(max=len(self.patch.ids) - 1)
+      is_tuned = self.patch.ids[places] == ids
+      values = np.where(is_tuned[:, None], self.patch.values[places], values)
+    return values
+
+  def decoded(self, first: int, stop: int) -> np.ndarray:
+    return self.decode(np.arange(first, stop), self.records(first, stop))
+
   def records(self, first: int, stop: int) -> np.ndarray:
-    """Consecutive records [stop - first, record_bytes], past the row cache."""
-    out = np.empty((stop - first, self.codec.record_bytes), np.uint8)
+    """Consecutive records [stop - first, record_bytes], past the row cache. Absent ones are 0."""
+    out = np.zeros((stop - first, self.codec.record_bytes), np.uint8)
     for start, shard in zip(self.starts.tolist(), self.shards, strict=False):
       low, high, column = max(first, start), min(stop, start + shard[0].rows), 0
       for strip in shard if low < high else ():
@@ -105,12 +136,12 @@ class StoredRows:
   def values(self) -> tuple[Tensor, ...]:
     """Each shard's values: a view where they are stored plainly, and else decoded on demand."""
     codec, strips = self.codec, [shard[0] for shard in self.shards]
-    if isinstance(codec, Floats) and codec.scale == 1 and not strips[0].padded:
+    if isinstance(codec, Floats) and codec.scale == 1 and not (strips[0].padded or self.patch):
       return tuple(strip.view.view(codec.dtype) for strip in strips)
 
     def decoded(start: int, strip: Strip) -> Lazy:
       def rows(first: int, stop: int) -> np.ndarray:
-        return codec.decode(self.records(start + first, start + stop))
+        return self.decoded(start + first, start + stop)
 
       return Lazy((strip.rows, codec.width), np.float32, rows)
 

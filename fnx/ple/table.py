@@ -11,7 +11,7 @@ from tqdm import tqdm
 from fnx.config import Config
 from fnx.errors import FnxError, check_integer
 from fnx.ple.counters import Counters
-from fnx.ple.hashing import ngram_hashes
+from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.ple.hotness import read_hotness
 from fnx.ple.options import TableOptions
 from fnx.ple.reader import Reader
@@ -38,8 +38,7 @@ class Table:
     self.options = options = options or TableOptions()
     if len(shards) != len(self.hashes):
       raise FnxError(f"{len(shards)} tables were given for {len(self.hashes)} PLE layers")
-    shapes = [hash_.table_shape for hash_ in self.hashes]
-    self.stored = tuple(map(_checked, shards, shapes))
+    self.stored = tuple(map(_checked, shards, self.hashes))
 
     self._workers, self._background = Workers(options.workers, "fnx-read"), Workers(1, "fnx-hint")
     self._readers = [Reader(layer, self._workers, options.read_ahead) for layer in self.stored]
@@ -66,9 +65,15 @@ class Table:
     count = len(tokens) - (self.config.ngram_size - 1)
     out = np.empty((count, len(self.hashes), self.config.ple_embed_dim), np.float32)
     for layer, hash_ in enumerate(self.hashes):
-      records = self.records(hash_.row_ids(tokens).ravel(), counters, layer=layer)
-      out[:, layer] = self.stored[layer].codec.decode(records).reshape(out[:, layer].shape)
+      values = self.values(hash_.row_ids(tokens).ravel(), counters, layer=layer)
+      out[:, layer] = values.reshape(out[:, layer].shape)
     return out
+
+  def values(
+    self, ids: np.ndarray, counters: Counters | None = None, *, layer: int = 0
+  ) -> np.ndarray:
+    """The float32 rows ids [N]."""
+    return self.stored[layer].decode(np.asarray(ids), self.records(ids, counters, layer=layer))
 
   def records(
     self, ids: np.ndarray, counters: Counters | None = None, *, layer: int = 0
@@ -143,13 +148,14 @@ class Table:
     return records, len(found), pages
 
 
-def _checked(layer: Sequence[np.ndarray] | StoredRows, shape: tuple[int, int]) -> StoredRows:
+def _checked(layer: Sequence[np.ndarray] | StoredRows, hash_: NgramHash) -> StoredRows:
+  shape = hash_.table_shape
   misshapen = FnxError(f"the shards of a table must make up {shape[0]} rows of {shape[1]} values")
   if not isinstance(layer, StoredRows):
     if not len(layer) or any(shard.shape[1:] != shape[1:] for shard in layer):
       raise misshapen
     layer = StoredRows.of_floats(layer)
-  if (len(layer), layer.codec.width) != shape:
+  if len(layer) not in hash_.row_counts or layer.codec.width != shape[1]:
     raise misshapen
   return layer
 

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from fnx import ops
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, initial_draft_state
 from fnx.speculative.checkpoints import checkpoint, rollback
@@ -23,9 +24,10 @@ def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
     params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"],
     np.unique(ids),
   )
-  if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= len(matrix):
-    raise FnxError(f"the draft vocabulary must hold token ids from 0 to {len(matrix) - 1}")
-  return {**params, _VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": matrix[ids]}}
+  if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
+    raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
+  rows = jax.jit(ops.embed)(matrix, ids).astype(matrix.dtype)
+  return {**params, _VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
 
 
 class MtpMemory(struct.PyTreeNode):

@@ -34,17 +34,11 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
   return used.reshape(*codes.shape[:-1], codes.shape[-1] * bits // 8)
 
 
-def dequantise(codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> np.ndarray:
-  """Float32 values [..., N], from a scale and a bias for each of the groups [..., G]."""
-  values = codes.reshape(*scales.shape, codes.shape[-1] // scales.shape[-1]).astype(np.float32)
-  values *= scales.astype(np.float32)[..., None]
-  values += biases.astype(np.float32)[..., None]
-  return values.reshape(codes.shape)
-
-
 def quantise(values: np.ndarray, bits: int, group: int) -> tuple[np.ndarray, ...]:
   """Codes, and bfloat16 scales and biases that span each group's range."""
-  groups = np.asarray(values, np.float32).reshape(*values.shape[:-1], -1, group)
+  groups = np.asarray(values, np.float32).reshape(
+    *values.shape[:-1], values.shape[-1] // group, group
+  )
   low, high, top = groups.min(-1), groups.max(-1), 2**bits - 1
   if not (np.isfinite(low).all() and np.isfinite(high).all()):
     raise FnxError("a value is NaN or infinite, so it cannot be quantised")

@@ -13,6 +13,10 @@ from fnx.errors import FnxError
 CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS cannot
 
 
+def unfinished(fault: str) -> FnxError:
+  return FnxError(f"{fault}; is its download finished?")
+
+
 class OpenFile:
   """It keeps its contents if the path is replaced. A change in place is an error."""
 
@@ -49,6 +53,10 @@ class OpenFile:
   def mapped(self) -> np.ndarray:
     self.check_unchanged()
     return np.frombuffer(mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ), np.uint8)
+
+  def refuse_lfs_pointer(self) -> None:
+    if self.read(0, min(self.size, 64)).startswith(b"version https://git-lfs"):
+      raise FnxError(f"{self.path} is a Git LFS pointer, not the file; run `git lfs pull`")
 
   def check_unchanged(self) -> None:
     now = os.fstat(self.descriptor)

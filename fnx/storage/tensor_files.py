@@ -7,6 +7,7 @@ offsets to itself, so the headers are read here.
 import dataclasses
 import json
 import math
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ import safetensors.numpy
 from tqdm import tqdm
 
 from fnx.errors import FnxError, parse_json_object
-from fnx.storage.files import OpenFile
+from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.lazy import FileTensor, Tensor
 
 INDEX = "model.safetensors.index.json"
@@ -29,6 +30,8 @@ _DTYPES: dict[str, Any] = {
   "F16": np.float16,
   "F32": np.float32,
   "F8_E4M3": ml_dtypes.float8_e4m3fn,
+  "F8_E5M2": ml_dtypes.float8_e5m2,
+  "I8": np.int8,
   "I32": np.int32,
   "I64": np.int64,
   "U8": np.uint8,
@@ -49,14 +52,23 @@ def open_folder(folder: Path, sidecars: tuple[str, ...] = ()) -> list[TensorFile
     listed = parse_json_object((folder / INDEX).read_bytes(), INDEX).get("weight_map")
     if not isinstance(listed, dict):
       raise FnxError(f"{folder / INDEX} has no weight_map")
-    for name, file in listed.items():
-      if not (folder / str(file)).is_file():
-        raise FnxError(f"{folder / str(file)} is missing; it should hold {name}")
+    for file, name in {str(file): name for name, file in reversed(listed.items())}.items():
+      if not (folder / file).is_file():
+        raise unfinished(f"{folder / file} is missing; it should hold {name}")
     present = (name for name in sidecars if (folder / name).exists())
-    paths = sorted({folder / file for file in (*listed.values(), *present)})
+    paths = sorted(folder / str(file) for file in {*map(str, listed.values()), *present})
   else:
     paths = sorted(folder.glob("[!.]*.safetensors"))
+    _check_numbered_files(paths)
   return list(map(open_file, paths))
+
+
+def _check_numbered_files(paths: list[Path]) -> None:
+  matches = (re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name) for path in paths)
+  for stem, ending, count in {(m[1], m[3], int(m[4])) for m in matches if m and int(m[2])}:
+    for number in range(1, count + 1 - (paths[0].with_name(f"{stem}00000{ending}") in paths)):
+      if not (path := paths[0].with_name(f"{stem}{number:05}{ending}")).is_file():
+        raise unfinished(f"{path} is missing")
 
 
 def merged(files: list[TensorFile]) -> dict[str, Tensor]:
@@ -71,11 +83,12 @@ def merged(files: list[TensorFile]) -> dict[str, Tensor]:
 
 def open_file(path: Path) -> TensorFile:
   file = OpenFile(path)
+  file.refuse_lfs_pointer()
   header_size = int.from_bytes(file.read(0, min(8, file.size)), "little")
   if header_size > _HEADER_LIMIT:
-    raise FnxError(f"{path} is not a safetensors file (is it a Git LFS pointer?)")
+    raise FnxError(f"{path} is not a safetensors file: it claims a header of {header_size} bytes")
   if file.size < 8 + header_size:
-    raise FnxError(f"{path} is cut off inside its header")
+    raise unfinished(f"{path} is cut off inside its header")
   header = parse_json_object(file.read(8, header_size), f"the header of {path}")
   metadata = header.pop("__metadata__", None)
   tensors = {name: _tensor(file, name, entry, 8 + header_size) for name, entry in header.items()}
@@ -87,12 +100,12 @@ def _tensor(file: OpenFile, name: str, entry: Any, data_start: int) -> FileTenso
   try:
     kind, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
     start, stop = map(int, entry["data_offsets"])
-  except (KeyError, TypeError, ValueError) as error:
+  except (KeyError, TypeError, ValueError, OverflowError) as error:
     raise FnxError(f"the header of {path} is damaged at tensor {name}") from error
   if kind not in _DTYPES:
     raise FnxError(f"tensor {name} in {path} has dtype {kind}, which fnx cannot read")
   if stop > room:
-    raise FnxError(f"{path} is cut off: tensor {name} ends {stop - room} bytes past its end")
+    raise unfinished(f"{path} is cut off: tensor {name} ends {stop - room} bytes past its end")
   needed = math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize
   if min(start, *shape, 0) < 0 or stop - start != needed:
     raise FnxError(f"tensor {name} in {path} has {stop - start} bytes for {kind} {list(shape)}")

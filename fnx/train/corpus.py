@@ -3,17 +3,18 @@
 import fnmatch
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tqdm import tqdm
 
 from fnx.errors import FnxError
 from fnx.train.recipe import Recipe
 
 END_OF_TEXT = "<|endoftext|>"
-_HELD_OUT_SHARE = 0.03
+HELD_OUT_SHARE = 0.03
 
 
 def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[Path]:
@@ -59,7 +60,7 @@ def _walk(folder: Path, recipe: Recipe, skip: Path | None) -> Iterator[Path]:
 def hold_out(documents: Sequence[str]) -> tuple[list[str], list[str]]:
   """Splits off the last few percent of the text. At most one document is cut in two."""
   ends = np.cumsum([len(document) for document in documents])
-  border = int(ends[-1] * (1 - _HELD_OUT_SHARE))
+  border = int(ends[-1] * (1 - HELD_OUT_SHARE))
   index = int(np.searchsorted(ends, border, side="right"))
   cut = len(documents[index]) - int(ends[index] - border)
   training = [*documents[:index], documents[index][:cut]]
@@ -86,11 +87,21 @@ def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
   return tokenizer
 
 
-def encode(tokenizer: Tokenizer, documents: Sequence[str]) -> np.ndarray:
+def encode(tokenizer: Tokenizer, documents: Sequence[str], end: int | None = None) -> np.ndarray:
   tokenizer.encode_special_tokens = True  # a document that spells the token out does not end there
-  end = tokenizer.token_to_id(END_OF_TEXT)
-  encoded = tokenizer.encode_batch_fast(list(documents))
+  end = tokenizer.token_to_id(END_OF_TEXT) if end is None else end
+  tokenizer.no_truncation()
+  tokenizer.no_padding()
+  encoded = tokenizer.encode_batch_fast(list(documents), add_special_tokens=False)
   return np.concatenate([np.array([*document.ids, end], np.int32) for document in encoded])
+
+
+def check_enough(training: np.ndarray, held_out: np.ndarray, recipe: Recipe, name: str) -> None:
+  if len(training) <= recipe.window or len(held_out) <= recipe.shortest_window:
+    raise FnxError(
+      f"{name} holds too little text: {len(training)} tokens to train on and {len(held_out)} to"
+      f" hold out, for a window of {recipe.window}"
+    )
 
 
 def training_batch(tokens: np.ndarray, recipe: Recipe, step: int) -> np.ndarray:
@@ -111,3 +122,15 @@ def held_out_windows(tokens: np.ndarray, window: int) -> np.ndarray:
   """All whole windows [N, window + 1], or a single shorter one if the text fills none."""
   window = min(window, len(tokens) - 1)
   return np.lib.stride_tricks.sliding_window_view(tokens, window + 1)[::window]
+
+
+def mean_terms(
+  evaluate: Callable[[np.ndarray], dict[str, float]], tokens: np.ndarray, window: int, most: int
+) -> dict[str, float]:
+  """Each loss term's mean over at most `most` windows, spread evenly through the tokens."""
+  windows = held_out_windows(tokens, window)
+  windows = tqdm(
+    windows[:: -(-len(windows) // most)], "evaluating", unit="window", delay=2, leave=False
+  )
+  results = [evaluate(one[None]) for one in windows]
+  return {name: float(np.mean([result[name] for result in results])) for name in results[0]}

@@ -9,10 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 from flax import traverse_util
+from jax.sharding import Mesh
 
 from fnx.config import Config
+from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, initial_params
+from fnx.ops import Split
 from fnx.ple import Table, layouts
+from fnx.ple.codecs import Codec
 from fnx.storage.lazy import Tensor
 
 TRUNK = "model.language_model."
@@ -34,16 +38,38 @@ class Weights:
   def dtype(self) -> np.dtype:
     return self.params["embed_tokens"]["weight"].dtype
 
-  def tensors(self) -> dict[str, np.ndarray]:
-    """Every text tensor under its published name, as the reference decoder takes them."""
+  @property
+  def mesh(self) -> Mesh | None:
+    experts = self.params["layers_0"]["mlp"]["experts"]["down_proj"]
+    sharding = getattr(jax.tree.leaves(experts)[0], "sharding", None)
+    return experts.mesh if isinstance(experts, Split) else getattr(sharding, "mesh", None)
+
+  def tensors(self) -> dict[str, Any]:
+    """Every text tensor under its published name, as the reference decoder takes them.
+
+    Quantised ones can be indexed by row, and `np.asarray` gives their values.
+    """
     return {**param_tensors(self.params), **_table_values(self.table)}
 
 
 @functools.cache
 def param_shapes(config: Config) -> dict[TreePath, tuple[int, ...]]:
-  """The model itself says which tensors a config needs."""
-  tree = jax.eval_shape(functools.partial(initial_params, FlashNext(config)), jax.random.key(0))
+  """The model itself says which tensors a config needs. One layer of each kind is traced."""
+  kinds = [(kind, i + 1 in config.ple_layer_ids) for i, kind in enumerate(config.layer_types)]
+  distinct = list(dict.fromkeys(kinds))
+  short = dataclasses.replace(
+    config,
+    layer_types=tuple(kind for kind, _ in distinct),
+    ple_layer_ids=tuple(i + 1 for i, (_, has_ple) in enumerate(distinct) if has_ple),
+  )
+  tree = jax.eval_shape(functools.partial(initial_params, FlashNext(short)), jax.random.key(0))
+  tree |= {f"layers_{i}": tree[f"layers_{distinct.index(kind)}"] for i, kind in enumerate(kinds)}
   return {path: leaf.shape for path, leaf in traverse_util.flatten_dict(tree).items()}
+
+
+def is_matrix(path: TreePath, shape: tuple[int, ...]) -> bool:
+  """Whether only matmuls and row lookups use it, so that it may be quantised."""
+  return len(shape) > 1 and "conv1d" not in path
 
 
 def published_name(path: TreePath) -> str:
@@ -55,15 +81,22 @@ def table_prefixes(config: Config) -> list[str]:
   return [f"{TRUNK}layers.{layer - 1}.ple.ple_embedding." for layer in config.ple_layer_ids]
 
 
-def param_tensors(params: Params) -> dict[str, np.ndarray]:
+def on_host(parameter: Any) -> Any:
+  """As NumPy arrays. A quantised parameter stays quantised."""
+  if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(parameter)):
+    raise FnxError("these weights are spread over several processes, so no one of them has all")
+  return jax.tree.map(np.asarray, parameter.whole if isinstance(parameter, Split) else parameter)
+
+
+def param_tensors(params: Params) -> dict[str, Any]:
   flat: dict[TreePath, Any] = traverse_util.flatten_dict(params)
-  return {published_name(path): np.asarray(leaf) for path, leaf in flat.items()}
+  return {published_name(path): on_host(leaf) for path, leaf in flat.items()}
 
 
-def table_tensors(table: Table) -> dict[str, Tensor]:
-  """As stored: a quantised table stays quantised."""
+def table_tensors(table: Table, codec: Codec | None = None) -> dict[str, Tensor]:
+  """As stored, or with its values encoded anew by `codec`."""
   layers = zip(table.stored, table.hashes, table_prefixes(table.config), strict=True)
-  return {name: tensor for layer in layers for name, tensor in layouts.as_tensors(*layer).items()}
+  return {name: x for layer in layers for name, x in layouts.as_tensors(*layer, codec).items()}
 
 
 def _table_values(table: Table) -> dict[str, Any]:

@@ -1,0 +1,21 @@
+"""Write a checkpoint of any layout in the published one or in Orbax, quantised if you like."""
+
+from absl import flags
+
+from fnx.cli import inputs
+from fnx.weights import convert
+from fnx.weights.store import LAYOUTS
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_model_flags(values)
+  flags.DEFINE_string("out", None, "A new or empty folder.", values)
+  flags.DEFINE_enum("layout", "safetensors", LAYOUTS, "Only orbax keeps quantised weights.", values)
+  flags.DEFINE_integer("bits", None, "Quantise to 4 or 8.", flag_values=values)
+  flags.DEFINE_integer("group_size", 64, "Inputs per scale, with --bits.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+  out = inputs.output_folder(values)
+  checkpoint = inputs.open_checkpoint(values)
+  convert(checkpoint, out, layout=values.layout, bits=values.bits, group_size=values.group_size)

@@ -1,0 +1,76 @@
+"""Say what a checkpoint is, from its headers and its norms."""
+
+import collections
+import json
+import math
+from typing import Any
+
+from absl import flags
+from flax import traverse_util
+
+from fnx.cli import inputs
+from fnx.config import LINEAR
+from fnx.errors import FnxError
+from fnx.ops import Quantised
+from fnx.ple import codecs
+from fnx.weights import Checkpoint
+from fnx.weights.checkpoint import nbytes
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_model_flags(values)
+  flags.DEFINE_bool("json", False, "Print one JSON object.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+  facts = _describe(inputs.open_checkpoint(values))
+  if values.json:
+    print(json.dumps(facts))
+    return
+  for name, value in facts.items():
+    for i, line in enumerate(value if isinstance(value, list) else [value]):
+      print(f"{'' if i else name:18}{_show(line)}")
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+  config, found = checkpoint.config, checkpoint.found
+  by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+  for leaf in traverse_util.flatten_dict(checkpoint.shapes()).values():
+    name = leaf.dtype.name
+    if isinstance(leaf, Quantised):
+      name = f"{leaf.format.bits}-bit {leaf.format.levels}, groups of {leaf.format.group}"
+    by_format[name].update(tensors=1, weights=math.prod(leaf.shape), bytes=nbytes(leaf))
+  try:
+    trunk, draft = checkpoint.norms
+    norms = {"trunk": trunk} | ({"draft_head": draft} if config.mtp_num_hidden_layers else {})
+  except FnxError as error:
+    norms = {"undecided": str(error)}
+  return {
+    "path": str(found.path),
+    "layout": checkpoint.layout,
+    "layers": len(config.layer_types),
+    "deltanet_layers": config.layer_types.count(LINEAR),
+    "hidden_size": config.hidden_size,
+    "experts": config.num_experts,
+    "vocabulary": config.vocab_size,
+    "context_limit": config.context_limit,
+    "draft_head": bool(config.mtp_num_hidden_layers),
+    "norms": norms,
+    "in_memory": [{"format": name, **counts} for name, counts in sorted(by_format.items())],
+    "memory_bytes": nbytes(checkpoint.shapes()),
+    "table_on_disk": [
+      {"rows": len(layer), "bytes": len(layer) * layer.codec.record_bytes}
+      | codecs.to_json(layer.codec)
+      for layer in found.rows
+    ],
+    "vision_tensors": len(found.vision),
+    "tokenizer": "tokenizer.json" in checkpoint.files,
+  }
+
+
+def _show(value: Any) -> str:
+  if isinstance(value, dict):
+    return "; ".join(f"{name} {_show(part)}" for name, part in value.items())
+  if isinstance(value, bool):
+    return "yes" if value else "no"
+  return f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,75 @@
+"""Say how much memory a run needs, and whether it fits. Nothing is loaded."""
+
+import json
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from fnx.cli import inputs
+from fnx.config import Config
+from fnx.engine import plan
+from fnx.engine.engine import CHUNK
+from fnx.engine.speculation import STRATEGIES
+from fnx.errors import FnxError, parse_json_object
+from fnx.weights import PRESETS, Checkpoint, hub, sources
+
+_DOES_NOT_FIT = 2  # an exit status; 1 is bad input
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  inputs.define_model_flags(values)
+  inputs.define_device_flags(values)
+  flags.DEFINE_string("config", None, "A config.json, in place of --model.", values)
+  flags.DEFINE_enum("preset", None, PRESETS, "A shape, in place of --model.", values)
+  flags.DEFINE_integer("context", 4096, "Tokens in each sequence.", 1, None, values)
+  flags.DEFINE_integer("batch", 1, "Sequences at once.", 1, None, values)
+  flags.DEFINE_integer("depth", 3, "Drafts per round.", 0, None, values)
+  flags.DEFINE_integer("chunk", CHUNK, "Most tokens per prefill step.", 1, None, values)
+  flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
+  flags.DEFINE_bool("json", False, "Print one JSON object of bytes.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+  model = _model(values)
+  planned = plan(
+    model,
+    values.context,
+    values.batch,
+    mesh=values.mesh or 1,
+    dtype=values.dtype or "bfloat16",
+    device_bytes=inputs.device_bytes(values),
+    **{name: getattr(values, name) for name in ("depth", "chunk", "rollback")},
+  )
+  sizes = {**planned.parts, "total": planned.total, "device": planned.device}
+  if values.json:
+    print(json.dumps({**sizes, "fits": planned.fits}))
+  else:
+    for name, size in sizes.items():
+      print(f"{name:10}{size:20,} bytes{size / 2**30:10.2f} GiB")
+    each = f" on each of {values.mesh} devices" if (values.mesh or 1) > 1 else ""
+    print(f"\nIt {'fits' if planned.fits else 'does not fit'}{each}.")
+    if isinstance(model, Config):
+      print("This is from the config alone, so the weights count as unquantised.")
+  if not planned.fits:
+    sys.exit(_DOES_NOT_FIT)
+
+
+def _model(values: flags.FlagValues) -> Checkpoint | Config:
+  if sum(given is not None for given in (values.model, values.config, values.preset)) > 1:
+    raise FnxError("give only one of --model, --config and --preset")
+  if values.preset:
+    return PRESETS[values.preset]
+  if sources.is_hub_id(values.model):  # a plan is not worth a download of the weights
+    return hub.fetch_config(values.model)
+  path = Path(values.config or values.model or "").expanduser()
+  if (
+    values.model
+    and path.is_dir()
+    and not any(path.rglob("*.safetensors"))
+    and not any(path.glob("*.gguf"))
+  ):
+    path /= "config.json"
+  if values.config or path.suffix == ".json":
+    return Config.from_dict(parse_json_object(path.read_bytes(), str(path)))
+  return inputs.open_checkpoint(values)

@@ -1,0 +1,159 @@
+"""The memory that a run will need on each device, from shapes alone."""
+
+import dataclasses
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from fnx.config import LINEAR, Config
+from fnx.engine.speculation import STRATEGIES
+from fnx.errors import FnxError, check_choice, check_integer
+from fnx.memory.size_classes import capacity_for, power_of_two, width_for
+from fnx.model import FlashNext
+from fnx.ple import TableOptions, ngram_hashes
+from fnx.speculative import Decoder, MtpDrafter
+from fnx.weights import Checkpoint, sharding
+from fnx.weights.checkpoint import nbytes
+from fnx.weights.tree import param_shapes
+
+# Python, JAX and what compiling leaves behind, as measured on the CPU with 4 layers.
+_RUNTIME_BYTES = 800 * 2**20
+_FLOAT = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+  """Bytes on each device. On a GPU the last two lie in the host's memory, and serve as a margin."""
+
+  weights: int
+  state: int
+  rollback: int
+  scratch: int
+  row_cache: int
+  runtime: int
+  device: int
+
+  @property
+  def parts(self) -> dict[str, int]:
+    return {name: size for name, size in vars(self).items() if name != "device"}
+
+  @property
+  def total(self) -> int:
+    return sum(self.parts.values())
+
+  @property
+  def fits(self) -> bool:
+    return self.total <= self.device
+
+  def check(self) -> None:
+    if not self.fits:
+      parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items())
+      raise FnxError(
+        f"this run needs {self.total / 2**30:.2f} GiB ({parts}), but the device has"
+        f" {self.device / 2**30:.2f} GiB; --device_gib overrides that size"
+      )
+
+
+def plan(
+  model: Checkpoint | Config,
+  context: int,
+  batch: int = 1,
+  *,
+  depth: int = 3,
+  chunk: int = 64,
+  rollback: str = "trail",
+  mesh: int = 1,
+  dtype: str = "bfloat16",
+  device_bytes: int | None = None,
+  table_options: TableOptions | None = None,
+) -> Plan:
+  """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`."""
+  config = model if isinstance(model, Config) else model.config
+  check_integer("context", context, 1, config.context_limit)
+  for name, value, low in (
+    ("batch", batch, 1),
+    ("depth", depth, 0),
+    ("chunk", chunk, 1),
+    ("mesh", mesh, 1),
+  ):
+    check_integer(name, value, low)
+  check_choice("rollback", rollback, tuple(STRATEGIES))
+  check_choice("dtype", dtype, ("float32", "bfloat16"))
+  if device_bytes is not None:
+    check_integer("device_bytes", device_bytes, 1)
+
+  shapes = param_shapes(config)
+  if isinstance(model, Config):
+    params = {path: jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for path, shape in shapes.items()}
+    table = sum(2 * math.prod(hash_.table_shape) for hash_ in ngram_hashes(config))
+  else:
+    params, dtype = traverse_util.flatten_dict(model.shapes()), model.dtype.name
+    table = sum(len(layer) * layer.codec.record_bytes for layer in model.found.rows)
+
+  width, network = power_of_two(batch), FlashNext(config, np.dtype(dtype))
+  decoder = Decoder(
+    network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
+  )
+  one_row = nbytes(jax.eval_shape(functools.partial(decoder.start, 1, capacity_for(context))))
+  recurrent, window = _recurrent_bytes(config), width * (depth + 1)
+  copies = (
+    {"trail": 0, "replay": 1, "slots": 5}[rollback] if depth else 0
+  )  # slots falls back on replay
+  tokens = max(width_for(context, chunk), window)
+  return Plan(
+    weights=sum(
+      nbytes(params[p]) // sharding.shares(p, shape, mesh) for p, shape in shapes.items()
+    ),
+    # A request that joins a batch is prefilled beside it, and the batch is then built anew.
+    state=one_row * (1 if batch == 1 else 3 * width),
+    rollback=window * _trail_bytes(config) + copies * width * recurrent,
+    scratch=tokens * (_trail_bytes(config) + _activation_bytes(config))
+    + width * recurrent
+    + 4 * window * config.vocab_size * _FLOAT,
+    row_cache=min((table_options or TableOptions()).cache_bytes, table),
+    runtime=_RUNTIME_BYTES,
+    device=device_bytes or device_size(),
+  )
+
+
+def device_size() -> int:
+  """What JAX may take of a GPU, or else the machine's memory or its container's limit."""
+  stats: Any = jax.local_devices()[0].memory_stats() or {}
+  if "bytes_limit" in stats:
+    return stats["bytes_limit"]
+  size, limit = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    Path("/sys/fs/cgroup/memory.max"),
+  )
+  contained = limit.read_text().strip() if limit.exists() else ""
+  return min(size, int(contained)) if contained.isdigit() else size
+
+
+def _recurrent_bytes(config: Config) -> int:
+  matrix = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+  return _FLOAT * matrix * config.layer_types.count(LINEAR)
+
+
+def _trail_bytes(config: Config) -> int:
+  """Of one token: every DeltaNet layer's convolution input, key, delta and decay."""
+  heads, key, value = (
+    config.linear_num_value_heads,
+    config.linear_key_head_dim,
+    config.linear_value_head_dim,
+  )
+  layer = 2 * config.linear_num_key_heads * key + heads * (2 * value + key + 1)
+  return _FLOAT * (layer * config.layer_types.count(LINEAR) + config.hc_count * config.hidden_size)
+
+
+def _activation_bytes(config: Config) -> int:
+  """Of one token in the widest layer: what the experts read and write, and the streams."""
+  per_expert = 3 * config.hidden_size + 3 * config.moe_intermediate_size
+  return _FLOAT * (
+    config.num_experts_per_tok * per_expert + 6 * config.hc_count * config.hidden_size
+  )

@@ -1,0 +1,106 @@
+"""The forms of a matrix: an array, `Quantised`, or either of them `Split` over devices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+from fnx.ops.loops import map_rows
+from fnx.storage.quantised import INTEGER_LEVELS, LEAVES, Quantised
+
+jax.tree_util.register_dataclass(Quantised, LEAVES, ("format", "dtype"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+  """A matrix whose first axis is spread over all the mesh's devices.
+
+  No sum crosses a device: each computes whole outputs, and the outputs are then shared.
+  """
+
+  whole: Any
+  mesh: Mesh
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.whole.shape
+
+  @property
+  def dtype(self) -> np.dtype:
+    return self.whole.dtype
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, whole=self.whole.astype(dtype))
+
+  def on_each_device(self, fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
+    """Runs fn(share, its first row, axis names, *args), which must give every device the result."""
+    axes = self.mesh.axis_names
+
+    def run(share: Any, *args: jax.Array) -> jax.Array:
+      return fn(share, lax.axis_index(axes) * share.shape[0], axes, *args)
+
+    specs = PartitionSpec(axes), *(PartitionSpec() for _ in args)
+    mapped = jax.shard_map(
+      run, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+    )
+    return mapped(self.whole, *args)
+
+
+jax.tree_util.register_dataclass(Split, ("whole",), ("mesh",))
+
+Weight = jax.Array | Quantised | Split
+
+
+def is_encoded(weight: Any) -> bool:
+  return isinstance(weight, Quantised | Split)
+
+
+def dense(weight: jax.Array | Quantised) -> jax.Array:
+  """Call it on one fixed shape: with float32 scales, a fused multiply-add would change bits."""
+  if not isinstance(weight, Quantised):
+    return weight
+  format_ = weight.format
+  codes = _unpacked(weight.codes, format_.bits).reshape(*weight.scales.shape, format_.group)
+  if format_.levels in INTEGER_LEVELS:
+    values = codes.astype(jnp.float32) + format_.table[0]
+  else:
+    values = jnp.asarray(format_.table).at[codes].get(mode="promise_in_bounds")
+  values *= weight.scales.astype(jnp.float32)[..., None]
+  if weight.row_scales is not None:
+    values *= weight.row_scales[..., None]
+  if weight.biases is not None:
+    values += weight.biases.astype(jnp.float32)[..., None]
+  return values.reshape(weight.shape).astype(weight.dtype)
+
+
+def _unpacked(packed: jax.Array, bits: int) -> jax.Array:
+  """A run of bytes holds a whole number of codes, and a code spans at most two bytes."""
+  run = np.lcm(bits, 8) // 8
+  runs, codes = packed.reshape(*packed.shape[:-1], -1, run).astype(jnp.int32), []
+  for start in range(0, 8 * run, bits):
+    byte, shift = divmod(start, 8)
+    spill = runs[..., byte + 1] << 8 if shift + bits > 8 else 0
+    codes.append((runs[..., byte] | spill) >> shift & 2**bits - 1)
+  return jnp.stack(codes, axis=-1)
+
+
+def embed(weight: Weight, ids: jax.Array) -> jax.Array:
+  """The float32 rows ids [...] of weight [N, D]. An id outside it gives NaN."""
+
+  def own_rows(share: Any, first: jax.Array | int, ids: jax.Array, fill: float) -> jax.Array:
+    rows = jax.tree.map(lambda x: jnp.take(x, ids.ravel() - first, 0, mode="clip"), share)
+    rows = (map_rows(dense, rows) if isinstance(rows, Quantised) else rows).reshape(*ids.shape, -1)
+    is_own = (ids >= first) & (ids < first + share.shape[0])
+    return jnp.where(is_own[..., None], rows.astype(jnp.float32), fill)
+
+  if not isinstance(weight, Split):
+    return own_rows(weight, 0, ids, jnp.nan)
+  rows = weight.on_each_device(
+    lambda share, first, axes, ids: lax.psum(own_rows(share, first, ids, 0), axes), ids
+  )
+  return jnp.where(((ids >= 0) & (ids < weight.shape[0]))[..., None], rows, jnp.nan)

@@ -1,0 +1,120 @@
+"""GGUF's blocks as codes and scales. The `gguf` library gives only their float values."""
+
+import functools
+from collections.abc import Callable
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+from fnx.storage import affine
+from fnx.storage.quantised import Format, Quantised
+
+FLOATS = {"F32": np.dtype("f4"), "F16": np.dtype("f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+
+Fields = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # each block's codes, scales and biases
+
+
+def block_size(kind: str) -> tuple[int, int]:
+  """In values and in bytes."""
+  return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+def decode(kind: str, data: np.ndarray) -> np.ndarray:
+  """Maps rows of blocks [N, bytes] to float32 [N, values]."""
+  values, size = block_size(kind)
+  if not len(data):
+    return np.zeros((0, data.shape[1] // size * values), np.float32)
+  return gguf.dequantize(np.ascontiguousarray(data), gguf.GGMLQuantizationType[kind])
+
+
+def recode(kind: str, data: np.ndarray) -> Quantised:
+  """The same rows in fnx's type. Kinds outside `LOSSLESS` are quantised again, to 8 bits."""
+  (values, size), (rows, row_bytes) = block_size(kind), data.shape
+  if kind not in LOSSLESS:
+    return Quantised.of(decode(kind, data), 8, 32)
+  format_, split = LOSSLESS[kind]
+  codes, scales, biases = split(data.reshape(-1, size))
+  columns = row_bytes // size * values
+  per_group = rows, columns // format_.group
+  return Quantised(
+    codes=affine.pack(codes.reshape(rows, columns), format_.bits),
+    scales=scales.reshape(per_group),
+    biases=None if biases is None else biases.reshape(per_group),
+    row_scales=None,
+    format=format_,
+  )
+
+
+def _half(blocks: np.ndarray, at: int) -> np.ndarray:
+  return blocks[:, at : at + 2].view(np.float16)
+
+
+def _planes(data: np.ndarray, bits: int, run: int) -> np.ndarray:
+  """GGUF spreads codes: of each `run` bytes, the lowest bits come first, then the next lowest."""
+  runs = data.reshape(len(data), data.shape[1] // run, run)
+  planes = np.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], axis=2)
+  return planes.reshape(len(data), data.shape[1] * 8 // bits)
+
+
+def _plain(blocks: np.ndarray, has_bias: bool = False, has_fifth_bit: bool = False) -> Fields:
+  codes = _planes(blocks[:, -16:], 4, 16)
+  if has_fifth_bit:
+    codes |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") << 4
+  return codes, _half(blocks, 0), _half(blocks, 2) if has_bias else None
+
+
+def _q8(blocks: np.ndarray) -> Fields:
+  return blocks[:, 2:] ^ 128, _half(blocks, 0), None
+
+
+def _k_quant(blocks: np.ndarray, has_fifth_bit: bool = False) -> Fields:
+  """Eight groups, whose 6-bit scales and minima are packed into 12 bytes."""
+  first, second, third = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+  scales = np.concatenate([first & 63, third & 15 | first >> 6 << 4], axis=1)
+  minima = np.concatenate([second & 63, third >> 4 | second >> 6 << 4], axis=1)
+  codes = _planes(blocks[:, -128:], 4, 32)
+  if has_fifth_bit:
+    codes |= _planes(blocks[:, 16:48], 1, 32) << 4
+  return codes, _half(blocks, 0).astype("f4") * scales, -_half(blocks, 2).astype("f4") * minima
+
+
+def _q6(blocks: np.ndarray) -> Fields:
+  codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
+  return codes, _half(blocks, 208).astype("f4") * blocks[:, 192:208].view(np.int8), None
+
+
+def _q2(blocks: np.ndarray) -> Fields:
+  both, (scale, minimum) = blocks[:, :16], (_half(blocks, at).astype("f4") for at in (80, 82))
+  return _planes(blocks[:, 16:80], 2, 32), scale * (both & 15), -minimum * (both >> 4)
+
+
+def _q3(blocks: np.ndarray) -> Fields:
+  codes = _planes(blocks[:, 32:96], 2, 32) | _planes(blocks[:, :32], 1, 32) << 2
+  scales = _planes(blocks[:, 96:104], 4, 8) | _planes(blocks[:, 104:108], 2, 4) << 4
+  return codes, _half(blocks, 108).astype("f4") * (scales - np.float32(32)), None
+
+
+def _iq4_xs(blocks: np.ndarray) -> Fields:
+  scales = affine.unpack(blocks[:, 4:8], 4) | affine.unpack(blocks[:, 2:4], 2) << 4
+  return (
+    _planes(blocks[:, 8:], 4, 16),
+    _half(blocks, 0).astype("f4") * (scales - np.float32(32)),
+    None,
+  )
+
+
+LOSSLESS: dict[str, tuple[Format, Callable[[np.ndarray], Fields]]] = {
+  "Q4_0": (Format(4, 32, "centred"), _plain),
+  "Q4_1": (Format(4, 32), functools.partial(_plain, has_bias=True)),
+  "Q5_0": (Format(5, 32, "centred"), functools.partial(_plain, has_fifth_bit=True)),
+  "Q5_1": (Format(5, 32), functools.partial(_plain, has_bias=True, has_fifth_bit=True)),
+  "Q8_0": (Format(8, 32, "centred"), _q8),
+  "Q2_K": (Format(2, 16), _q2),
+  "Q3_K": (Format(3, 16, "centred"), _q3),
+  "Q4_K": (Format(4, 32), _k_quant),
+  "Q5_K": (Format(5, 32), functools.partial(_k_quant, has_fifth_bit=True)),
+  "Q6_K": (Format(6, 16, "centred"), _q6),
+  "IQ4_NL": (Format(4, 32, "iq4"), _plain),
+  "IQ4_XS": (Format(4, 32, "iq4"), _iq4_xs),
+}

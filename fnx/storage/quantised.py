@@ -1,0 +1,130 @@
+"""The one type that every quantised layout becomes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+
+from fnx.storage import affine
+
+INTEGER_LEVELS = ("unsigned", "centred")
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+LEAVES = ("codes", "scales", "biases", "row_scales")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+  bits: int
+  group: int  # consecutive inputs that share a scale
+  levels: str = "unsigned"  # what a code stands for: also "centred", "fp8", "fp4" or "iq4"
+
+  @functools.cached_property
+  def table(self) -> np.ndarray:
+    codes = np.arange(2**self.bits).astype(np.uint8)
+    by_name: dict[str, Any] = {
+      "unsigned": codes,
+      "centred": codes - np.float32(2 ** (self.bits - 1)),
+      "fp8": codes.view(ml_dtypes.float8_e4m3fn),
+      "fp4": codes.view(ml_dtypes.float4_e2m1fn),
+      "iq4": np.array(_IQ4_LEVELS),
+    }
+    return by_name[self.levels].astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantised:
+  """A matrix [..., out, in] whose values are level(code) * scale * row scale + bias.
+
+  `np.asarray` gives them in float32. Indexing takes rows, and keeps them quantised.
+  """
+
+  codes: Any  # uint8 [..., out, in * bits / 8], lowest bits first
+  scales: Any  # [..., out, in / group]
+  biases: Any  # the same, or None
+  row_scales: Any  # float32 [..., out, 1], or None
+  format: Format
+  dtype: Any = np.dtype(np.float32)  # noqa: RUF009 (immutable); what a matmul rounds to
+
+  @classmethod
+  def of(cls, values: np.ndarray, bits: int, group: int) -> Self:
+    """Affine codes with bfloat16 scales and biases. This loses precision."""
+    codes, scales, biases = affine.quantise(values, bits, group)
+    return cls(affine.pack(codes, bits), scales, biases, None, Format(bits, group))
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return *self.scales.shape[:-1], self.scales.shape[-1] * self.format.group
+
+  @property
+  def leaves(self) -> dict[str, Any]:
+    return {name: leaf for name in LEAVES if (leaf := getattr(self, name)) is not None}
+
+  @property
+  def kind(self) -> tuple[Any, ...]:
+    """Matrices of one kind can be stacked as they are."""
+    return self.format, *((name, leaf.dtype) for name, leaf in self.leaves.items())
+
+  def map(self, change: Callable[[Any], Any]) -> Self:
+    return dataclasses.replace(self, **{name: change(leaf) for name, leaf in self.leaves.items()})
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, dtype=np.dtype(dtype))
+
+  def __len__(self) -> int:
+    return self.shape[0]
+
+  def __getitem__(self, index: Any) -> Self:
+    return self.map(lambda leaf: leaf[index])
+
+  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    host, format_ = self.map(np.asarray), self.format
+    codes = affine.unpack(host.codes, format_.bits).reshape(*host.scales.shape, format_.group)
+    values = codes.astype(np.float32) if format_.levels == "unsigned" else format_.table[codes]
+    values *= host.scales.astype(np.float32)[..., None]
+    if host.row_scales is not None:
+      values *= host.row_scales[..., None]
+    if host.biases is not None:
+      values += host.biases.astype(np.float32)[..., None]
+    return np.asarray(values.reshape(self.shape), dtype)
+
+
+Values = np.ndarray | Quantised
+
+
+def unifier(samples: Sequence[Values]) -> Callable[[Values], Values]:
+  """A function that brings matrices like these to one kind, without loss."""
+  kinds = {sample.kind if isinstance(sample, Quantised) else sample.dtype for sample in samples}
+  if len(kinds) == 1:
+    return lambda values: values
+  coded = [s for s in samples if isinstance(s, Quantised) and s.format.levels in INTEGER_LEVELS]
+  if len(coded) < len(samples):
+    return lambda values: np.asarray(values, np.float32)
+  format_ = Format(max(s.format.bits for s in coded), math.gcd(*(s.format.group for s in coded)))
+  dtypes = {sample.scales.dtype for sample in coded}
+  return functools.partial(_widened, format_, dtypes.pop() if len(dtypes) == 1 else np.float32)
+
+
+def _widened(format_: Format, dtype: Any, values: Any) -> Quantised:
+  own, scales = values.format, values.scales.astype(np.float32)
+  biases = scales * own.table[0] if values.biases is None else values.biases
+  codes = affine.pack(affine.unpack(values.codes, own.bits), format_.bits)
+  scales, biases = (
+    x.astype(dtype).repeat(own.group // format_.group, -1) for x in (scales, biases)
+  )
+  return Quantised(codes, scales, biases, None, format_)
+
+
+def joined(parts: Sequence[Any], axis: int = 0) -> Values:
+  """Concatenates matrices of one kind."""
+  if len(parts) == 1:
+    return parts[0]
+  if not isinstance(parts[0], Quantised):
+    return np.concatenate(parts, axis)
+  leaves: dict[str, Any] = {
+    name: np.concatenate([p.leaves[name] for p in parts], axis) for name in parts[0].leaves
+  }
+  return dataclasses.replace(parts[0], **leaves)

@@ -1,0 +1,84 @@
+"""From tensors under published names to the parameters that a config needs. Nothing is read."""
+
+import numpy as np
+
+from fnx.config import Config
+from fnx.errors import FnxError
+from fnx.weights import fp8, mlx, nvfp4
+from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, stacked, take
+from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name
+
+_QUANTISED = {
+  "uint32": mlx.take_module,
+  "float8_e4m3fn": fp8.take_module,
+  "uint8": nvfp4.take_module,
+}
+
+Shape = tuple[int, ...]
+
+
+def assemble(config: Config, stored: Tensors) -> dict[TreePath, Matrix]:
+  """Every name and shape is checked, and a tensor that is left over is an error."""
+  tensors, matrices = dict(stored), {}
+  _split_appended_injects(config, tensors)
+  for path, shape in param_shapes(config).items():
+    name = published_name(path)
+    matrix = (_take_experts if path[-2] == "experts" else _take)(tensors, name, shape)
+    matrices[path] = matrix if is_matrix(path, shape) else matrix.map(np.asarray)
+  if config.tie_word_embeddings:
+    tensors = {name: x for name, x in tensors.items() if not name.startswith("lm_head.")}
+  if tensors:
+    raise FnxError(f"tensor {min(tensors)} has no place in the model that its config describes")
+  return matrices
+
+
+def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
+  """The tensor's own dtype says which layout it has."""
+  module = name.removesuffix(".weight")
+  if name not in tensors and f"{module}.qweight" in tensors:
+    raise FnxError(f"tensor {module}.qweight is in a GPTQ layout, which fnx cannot read")
+  tensor, (rows, columns) = peek(tensors, name), flat_shape(shape)
+  if isinstance(tensor, Matrix):
+    if (tensor.rows, tensor.columns) != (rows, columns):
+      raise FnxError(
+        f"tensor {name} has {tensor.rows} rows of {tensor.columns}, but its config implies"
+        f" {rows} of {columns}"
+      )
+    return tensors.pop(name)
+  if tensor.dtype.name in _QUANTISED and len(shape) > 1:
+    return _QUANTISED[tensor.dtype.name](tensors, module, shape)
+  if "conv1d" in name and tensor.shape == (rows, columns, 1):  # MLX's order; the same bytes
+    shape = tensor.shape
+  return Matrix(rows, columns, reader(take(tensors, name, shape), columns))
+
+
+def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
+  """Fused, fused and transposed, a stack for each projection, or a tensor for each expert."""
+  (module, _, leaf), (count, rows, columns) = name.rpartition("."), shape
+  parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+  each, switch = rows // len(parts), module.removesuffix("experts") + "switch_mlp"
+  if f"{name}.weight" in tensors:  # fused and quantised
+    return _take(tensors, f"{name}.weight", shape)
+  if name in tensors:
+    if rows != columns and getattr(tensors[name], "shape", None) == (count, columns, rows):
+      turned = reader(take(tensors, name, (count, columns, rows)), columns, transposed=True)
+      return Matrix(count * rows, columns, turned)
+    return _take(tensors, name, shape)
+  if f"{switch}.{parts[0]}.weight" in tensors:
+    stacks = [_take(tensors, f"{switch}.{part}.weight", (count, each, columns)) for part in parts]
+    pieces = [stack.cut(expert * each, each) for expert in range(count) for stack in stacks]
+    return stacked(pieces) if len(stacks) > 1 else stacks[0]
+  if not any(f"{module}.0.{parts[0]}.{kind}" in tensors for kind in ("weight", "qweight")):
+    peek(tensors, name)
+  names = (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in parts)
+  return stacked([_take(tensors, name, (each, columns)) for name in names])
+
+
+def _split_appended_injects(config: Config, tensors: Tensors) -> None:
+  """mlx-lm's layout keeps the inject rows under those of the mixer's first matrix."""
+  low, count, suffix = config.hc_lowrank, config.hc_count, "input_mix_weight_down.weight"
+  for name in [name for name in tensors if name.endswith(suffix)]:
+    if getattr(tensors[name], "shape", ())[:1] == (low + count,):
+      both = _take(tensors, name, (low + count, count * config.hidden_size))
+      inject = name.removesuffix(suffix) + "block_inject_weight.weight"
+      tensors[name], tensors[inject] = both.cut(0, low), both.cut(low, count)

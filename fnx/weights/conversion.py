@@ -1,0 +1,112 @@
+"""From any layout to the published one or to Orbax, a piece at a time."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import traverse_util
+from tqdm import tqdm
+
+from fnx.errors import FnxError, check_choice, check_integer
+from fnx.ple import Table, TableOptions
+from fnx.ple.codecs import Affine, Codec, Floats
+from fnx.storage.lazy import Lazy, Tensor
+from fnx.storage.quantised import Quantised
+from fnx.weights import sharding, store
+from fnx.weights.checkpoint import Checkpoint
+from fnx.weights.matrices import Matrix
+from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name, table_tensors
+
+# They decide which experts and blocks run, and they are small.
+_UNQUANTISED = ("gate", "shared_expert_gate", "index_qk_proj", "block_inject_weight")
+_SMALLEST_GROUP = 16
+
+
+def convert(
+  checkpoint: Checkpoint,
+  out: str | os.PathLike[str],
+  *,
+  layout: str = "safetensors",
+  bits: int | None = None,
+  group_size: int = 64,
+) -> None:
+  """Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
+
+  With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
+  """
+  check_choice("layout", layout, store.LAYOUTS)
+  check_choice("bits", bits, (None, 4, 8))
+  check_integer("group_size", group_size, _SMALLEST_GROUP)
+  if Path(out).expanduser().resolve() == checkpoint.found.path:
+    raise FnxError(f"{out} is the source; converting would replace it")
+  matrices, shapes, dtype = checkpoint.matrices(), param_shapes(checkpoint.config), checkpoint.dtype
+  for path, matrix in matrices.items():
+    group = math.gcd(matrix.columns, group_size)
+    is_suited = (
+      is_matrix(path, shapes[path]) and path[-2] not in _UNQUANTISED and not group % _SMALLEST_GROUP
+    )
+    if bits and is_suited:
+      matrices[path] = matrix.floats().map(functools.partial(Quantised.of, bits=bits, group=group))
+    elif layout == "safetensors":
+      matrices[path] = matrix.floats()
+
+  table = checkpoint.table(TableOptions(cache_bytes=0, hotness=False))
+  keeps_table = layout == "orbax" and not bits
+  tensors = table_tensors(table, None if keeps_table else _table_codec(table, bits, dtype))
+
+  def read_params() -> Any:
+    flat = {
+      path: sharding.read_share(
+        matrices[path], sharding.described(matrices[path], shape, dtype), 0, 1
+      )
+      for path, shape in tqdm(shapes.items(), "reading", unit="tensor", delay=2, leave=False)
+    }
+    return traverse_util.unflatten_dict(flat)
+
+  if layout == "safetensors":
+    for path, shape in shapes.items():
+      tensors.update(_as_tensors(path, matrices[path], shape, dtype))
+  tensors.update(checkpoint.found.vision)
+  params = read_params if layout == "orbax" else None
+  store.write(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
+
+
+def _table_codec(table: Table, bits: int | None, dtype: np.dtype) -> Codec | None:
+  if not table.stored:
+    return None
+  width = table.stored[0].codec.width
+  if bits and not width % 8:
+    return Affine(width, bits, math.gcd(width, 32))
+  return Floats(width, dtype.name)
+
+
+def _as_tensors(
+  path: TreePath, matrix: Matrix, shape: tuple[int, ...], dtype: np.dtype
+) -> dict[str, Tensor]:
+  """Tensors that are computed as their file is written. The parts of one share a single pass."""
+  name, whole = published_name(path), sharding.described(matrix, shape, dtype)
+  if not isinstance(whole, Quantised):
+    return {name: Lazy(shape, dtype, lambda a, b: sharding.read_share(matrix, whole, 0, 1)[a:b])}
+  held: dict[str, np.ndarray] = {}
+
+  def part(leaf: str, as_dtype: Any) -> Callable[[int, int], np.ndarray]:
+    def rows(first: int, stop: int) -> np.ndarray:
+      if leaf not in held:
+        held.update(sharding.read_share(matrix, whole, 0, 1).leaves)
+      return held.pop(leaf)[first:stop].view(as_dtype)
+
+    return rows
+
+  module, words = name.removesuffix(".weight"), (*shape[:-1], whole.codes.shape[-1] // 4)
+  tensors: dict[str, Tensor] = {
+    f"{module}.weight": Lazy(words, np.uint32, part("codes", np.uint32))
+  }
+  for leaf in ("scales", "biases"):
+    tensors[f"{module}.{leaf}"] = Lazy(
+      whole.scales.shape, whole.scales.dtype, part(leaf, whole.scales.dtype)
+    )
+  return tensors

@@ -1,0 +1,106 @@
+"""A parameter that is still on disk, as a matrix whose rows can be read in any range."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnx.errors import FnxError
+from fnx.storage.lazy import Tensor
+from fnx.storage.quantised import Values, joined, unifier
+
+FLOATS = ("bfloat16", "float16", "float32")
+_PIECE_VALUES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+  """All axes but the last are flattened into rows."""
+
+  rows: int
+  columns: int
+  read: Callable[[int, int], Values]
+
+  @functools.cached_property
+  def empty(self) -> Values:
+    """No rows, which shows the format and reads nothing."""
+    return self.read(0, 0)
+
+  def cut(self, start: int, rows: int) -> "Matrix":
+    return Matrix(rows, self.columns, lambda first, stop: self.read(start + first, start + stop))
+
+  def map(self, change: Callable[[Any], Values], columns: int | None = None) -> "Matrix":
+    """`change` must treat each row on its own."""
+    return Matrix(self.rows, columns or self.columns, lambda *span: change(self.read(*span)))
+
+  def floats(self) -> "Matrix":
+    return self.map(lambda values: np.asarray(values, np.float32))
+
+  def pieces(self, start: int, stop: int) -> Iterator[tuple[slice, Values]]:
+    """Some megabytes at a time, each with its place counted from `start`."""
+    step = max(1, _PIECE_VALUES // self.columns)
+    for first in range(start, stop, step):
+      end = min(first + step, stop)
+      yield slice(first - start, end - start), self.read(first, end)
+
+
+Tensors = dict[str, Any]  # by published name: a `Tensor`, or a `Matrix` that a layout has made
+
+
+def flat_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+  return math.prod(shape[:-1]), shape[-1]
+
+
+def reader(tensor: Tensor, columns: int, transposed: bool = False) -> Callable[[int, int], Any]:
+  """Reads `tensor` as rows of `columns`, or with `transposed` each of its matrices turned."""
+  whole_rows, remainder = divmod(math.prod(tensor.shape[1:]), columns)
+
+  def read(first: int, stop: int) -> np.ndarray:
+    if first == stop:
+      return np.zeros((0, columns), tensor.dtype)
+    if remainder or not tensor.shape:
+      return np.asarray(tensor).reshape(-1, columns)[first:stop]
+    block = tensor[first // whole_rows : -(-stop // whole_rows)]
+    block = block.swapaxes(1, 2) if transposed else block
+    return block.reshape(-1, columns)[first % whole_rows :][: stop - first]
+
+  return read
+
+
+def stacked(parts: Sequence[Matrix]) -> Matrix:
+  unify = unifier([part.empty for part in parts])
+  starts = [0, *itertools.accumulate(part.rows for part in parts)]
+
+  def read(first: int, stop: int) -> Values:
+    touched = range(bisect.bisect_right(starts, first) - 1, bisect.bisect_left(starts, stop))
+    pieces = [
+      parts[i].read(max(first - starts[i], 0), min(stop - starts[i], parts[i].rows))
+      for i in touched
+    ]
+    return joined([unify(piece) for piece in pieces or [parts[0].empty]])
+
+  return Matrix(starts[-1], parts[0].columns, read)
+
+
+def peek(tensors: Tensors, name: str) -> Any:
+  if name not in tensors:
+    raise FnxError(f"tensor {name} is missing from the checkpoint")
+  return tensors[name]
+
+
+def take(
+  tensors: Tensors, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS
+) -> Tensor:
+  tensor = peek(tensors, name)
+  if tensor.shape != shape:
+    raise FnxError(
+      f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+    )
+  if tensor.dtype.name not in dtypes:
+    raise FnxError(f"tensor {name} is {tensor.dtype.name}, not {' or '.join(dtypes)}")
+  return tensors.pop(name)

@@ -1,0 +1,84 @@
+"""A fine-tuned model: a folder with what changed, and the name of the checkpoint it changes."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fnx.errors import FnxError, check_version, parse_json_object
+from fnx.ple import layouts, provenance
+from fnx.ple.stored import Patch
+from fnx.storage import staging, tensor_files
+from fnx.weights.found import Found
+from fnx.weights.matrices import Matrix
+from fnx.weights.tree import TRUNK, table_prefixes
+
+MARKER, _VERSION = "fnx_tuned.json", 1
+
+
+def write(
+  folder: Path,
+  base: Found,
+  source: str | None,
+  options: Mapping[str, str],
+  params: Mapping[str, np.ndarray],
+  patches: Sequence[Patch],
+) -> None:
+  """`source` names the base as `load` takes it, and `options` are those that it was opened with."""
+  tensors = dict(params)
+  for prefix, patch in zip(table_prefixes(base.config), patches, strict=False):
+    tensors.update(layouts.patch_tensors(patch, prefix))
+  is_path = source is not None and Path(source).expanduser().exists()
+  marker = {
+    "version": _VERSION,
+    # Relative too, so that the two folders can move together.
+    "base": [os.path.relpath(base.path, folder.resolve()), str(base.path)] if is_path else [source],
+    "base_digest": digest(base),
+    "options": dict(options),
+  }
+  with staging.replacing(folder, lambda name: name.startswith(("model", MARKER))) as staged:
+    tensor_files.write_folder(staged, tensors)
+    (staged / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
+
+
+def find(folder: Path, find_base: Callable[..., Found]) -> Found:
+  marker = parse_json_object((folder / MARKER).read_bytes(), str(folder / MARKER))
+  check_version(folder, marker.get("version"), _VERSION)
+  try:
+    names, expected, options = marker["base"], marker["base_digest"], dict(marker["options"])
+    paths = [folder / name for name in names if len(names) > 1 and (folder / name).exists()]
+    source = paths[0] if paths else names[-1]
+  except (KeyError, TypeError, IndexError, ValueError) as error:
+    raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
+  if len(names) > 1 and (not paths or paths[0].samefile(folder)):
+    raise FnxError(f"{folder} was tuned from {source}, which is gone; correct base in {MARKER}")
+  base = find_base(source, options.pop("draft_head", None))
+  if digest(base) != expected:
+    raise FnxError(f"{folder} was tuned from another checkpoint than {base.path} now holds")
+  tensors = tensor_files.merged(tensor_files.open_folder(folder))
+  rows = [
+    layouts.take_patch(tensors, prefix, layer)
+    for prefix, layer in zip(table_prefixes(base.config), base.rows, strict=True)
+  ]
+  return dataclasses.replace(
+    base,
+    path=folder,
+    layout=f"{base.layout}, fine-tuned",
+    rows=rows,
+    tuned=base.tuned | tensors,
+    norms=options.get("norms", base.norms),
+    draft_norms=options.get("draft_norms", base.draft_norms),
+  )
+
+
+def digest(base: Found) -> str:
+  """Of samples of the table and of the embedding, which tell checkpoints apart at once."""
+  embedding = base.tensors[f"{TRUNK}embed_tokens.weight"]
+  rows = embedding.read(0, 16) if isinstance(embedding, Matrix) else embedding[:16]
+  return hashlib.sha256(
+    np.asarray(rows).tobytes() + provenance.sample_digest(base.rows).encode()
+  ).hexdigest()

@@ -63,7 +63,10 @@ class Checkpoint:
     return folding.decide(self._stored, *self._given_norms, self.found.has_published_names)
 
   def matrices(self) -> dict[TreePath, Matrix]:
-    return folding.unfolded(self._stored, *self.norms) | self._tuned
+    matrices = folding.unfolded(self._stored, *self.norms)
+    if self.layout.startswith("MTPLX") and self.norms[1] == "mixed":
+      matrices = folding.rounded_as_by_mtplx(matrices)
+    return matrices | self._tuned
 
   def shapes(self) -> Params:
     """The parameter tree that `load` gives, with shapes and dtypes in place of arrays."""

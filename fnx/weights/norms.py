@@ -2,6 +2,7 @@
 
 import statistics
 
+import ml_dtypes
 import numpy as np
 
 from fnx.errors import FnxError
@@ -35,6 +36,15 @@ def unfolded(matrices: Matrices, trunk: str, draft: str) -> Matrices:
   folded = {"trunk": trunk == "folded", "draft": draft != "raw", "pre_fc": draft == "folded"}
   paths = (path for group, paths in _groups(matrices).items() if folded[group] for path in paths)
   return matrices | {path: matrices[path].floats().map(lambda x: x - 1) for path in paths}
+
+
+def rounded_as_by_mtplx(matrices: Matrices) -> Matrices:
+  """MTPLX adds the 1 to its raw `pre_fc_norm`s in bfloat16 as it loads them."""
+
+  def rounded(offsets: np.ndarray) -> np.ndarray:
+    return (offsets + 1).astype(ml_dtypes.bfloat16).astype(np.float32) - 1
+
+  return matrices | {p: matrices[p].floats().map(rounded) for p in _groups(matrices)["pre_fc"]}
 
 
 def _groups(matrices: Matrices) -> dict[str, list[TreePath]]:

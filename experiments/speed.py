@@ -1,90 +1,242 @@
-"""Is fnx's bfloat16 decode as fast as transformers'? Both run one checkpoint, in turns."""
+"""How fast is fnx beside transformers and llama.cpp, on the same weights and threads?"""
 
+import concurrent.futures
+import contextlib
+import functools
 import importlib.util
+import math
+import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
+from absl import flags
+from flax import traverse_util
+from tqdm import tqdm
 
 import fnx
-from experiments import harness, report
-from fnx.weights import PRESETS, random_weights, save
+from experiments import harness, profiling, report, runners
+from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
 
-# Takes a prompt and a number of decode steps. Returns the seconds of prefill and of decoding.
-Timer = Callable[[np.ndarray, int], tuple[float, float]]
+_ENGINES = flags.DEFINE_list("engines", None, "Those to time; else all that are installed.")
+_THREADS = flags.DEFINE_integer("threads", os.cpu_count() or 1, "For each engine on the CPU.", 1)
+_REPEATS = flags.DEFINE_integer("repeats", 3, "Each is two passes over the engines.", 1)
+_MODELS = flags.DEFINE_string("models", None, "A folder in which to keep the 11 GB of models.")
+_PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part instead.")
+
+_PEERS = {
+  "transformers": ("torch", "transformers"),
+  "llama-bf16": ("llama_cpp",),
+  "llama-q4_0": ("llama_cpp",),
+}
+_ON_REQUEST = ("fnx-xla", "fnx-q4_0")
+_runner: list[runners.Runner] = []  # in each engine's process
 
 
-def fnx_timer(folder: str) -> Timer:
-  engine = fnx.load(folder, dtype="bfloat16")
+def model_file(folder: Path, name: str, preset: str) -> Path:
+  """Writes one form of the model, unless it is there already."""
+  if (path := folder / name).exists():
+    return path
+  print(f"Writing {name}.", file=sys.stderr)
+  if name == "bf16":
+    save(random_weights(PRESETS[preset]), path)
+  elif name == "4bit":
+    convert(Checkpoint(model_file(folder, "bf16", preset)), path, bits=4)
+  else:
+    (partial := folder / "partial").unlink(missing_ok=True)
+    if name == "bf16.gguf":
+      write_gguf(Checkpoint(model_file(folder, "bf16", preset)).load(), partial)
+    else:
+      runners.quantise_with_llama_cpp(model_file(folder, "bf16.gguf", preset), partial)
+    partial.rename(path)
+  return path
 
-  def timed(prompt: np.ndarray, steps: int) -> tuple[float, float]:
-    result = engine.generate(prompt, max_tokens=steps + 1, depth=0, stop_tokens=[])
-    return result.prefill_s, result.decode_s
 
-  return timed
+def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runner]]]:
+  """By name: the form of the model, and what runs it."""
+  llama = functools.partial(runners.LlamaCpp, threads=threads)
+  return {
+    "fnx-bf16": ("bf16", runners.Fnx),
+    "llama-bf16": ("bf16.gguf", llama),
+    "transformers": ("bf16", functools.partial(runners.Transformers, threads=threads)),
+    "fnx-inexact": ("bf16", functools.partial(runners.Steps, exact=False)),
+    "fnx-xla": ("bf16", functools.partial(runners.Fnx, backend="xla")),
+    "fnx-4bit": ("4bit", runners.Fnx),
+    "fnx-q4_0": ("q4_0.gguf", runners.Fnx),
+    "llama-q4_0": ("q4_0.gguf", llama),
+  }
 
 
-def transformers_timer(folder: str) -> Timer:
-  import torch
-  from transformers import Qwen4ExpForConditionalGeneration
+def start(make: Callable[[Path], runners.Runner], path: Path, prompt: np.ndarray) -> None:
+  _runner.append(make(path))
+  _runner[0].measure(prompt, 2)  # compiles, and pages the weights in
 
-  model = Qwen4ExpForConditionalGeneration.from_pretrained(folder, dtype=torch.bfloat16).eval()
 
-  def timed(prompt: np.ndarray, steps: int) -> tuple[float, float]:
-    with torch.inference_mode():
-      began = time.perf_counter()
-      out = model(torch.tensor(prompt)[None], use_cache=True, logits_to_keep=1)
-      prefilled = time.perf_counter()
-      for _ in range(steps):
-        out = model(out.logits.argmax(-1), cache=out.cache, use_cache=True)
-      return prefilled - began, time.perf_counter() - prefilled
+def measure(prompt: np.ndarray, steps: int) -> dict[str, float]:
+  seconds = _runner[0].measure(prompt, steps)
+  return seconds | {"compile_s": _runner[0].compile_s, "peak": report.peak_memory()}
 
-  return timed
+
+def bandwidth(threads: int) -> float:
+  """Bytes a second that a plain reduction reads from the device's memory."""
+  if jax.default_backend() != "cpu":
+    array, total = jax.numpy.ones(2**28), jax.jit(jax.numpy.sum)
+    return array.nbytes / min(
+      runners.timed(lambda: total(array).block_until_ready()) for _ in range(9)
+    )
+  parts = [np.ones(2**30 // threads, np.uint8) for _ in range(threads)]
+  with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+    return 2**30 / min(runners.timed(lambda: list(pool.map(np.max, parts))) for _ in range(5))
+
+
+def bytes_per_token(path: Path) -> float:
+  """Of the weights that one token reads, as fnx would hold them."""
+  checkpoint = Checkpoint(path)
+  config, total = checkpoint.config, 0.0
+  for keys, leaf in traverse_util.flatten_dict(checkpoint.shapes()).items():
+    share = config.num_experts_per_tok / config.num_experts if "experts" in keys else 1
+    if keys[0] not in ("mtp", "embed_tokens"):
+      total += share * sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(leaf))
+  return total
+
+
+def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> dict[str, Any]:
+  def scaled(key: str, scale: Callable[[float], float]) -> float | None:
+    return scale(trial.median(key)) if key in trial.passes[0] else None
+
+  return {
+    "engine": name,
+    "prefill_tok_s": length / trial.median("prefill"),
+    "decode_tok_s": 1 / trial.median("decode"),
+    "verify_over_step": scaled("verify", lambda seconds: seconds / trial.median("step")),
+    "round_ms": scaled("round", lambda seconds: 1e3 * seconds),
+    "batch8_tok_s": scaled("batch", lambda seconds: runners.BATCH / seconds),
+    "compile_s": trial.median("compile_s") or None,
+    "peak_gib": max(trial.values("peak")) / 2**30,
+    "bandwidth_share": stream_s / trial.median("decode"),
+    "passes": trial.passes,
+  }
+
+
+def ratios(trials: dict[str, harness.Trial]) -> list[dict[str, Any]]:
+  """Each is the median over passes, within which the engines ran one after another."""
+  pairs = [
+    ("fnx-bf16", other) for other in ("llama-bf16", "transformers", "fnx-inexact", "fnx-xla")
+  ]
+  pairs += [(ours, "llama-q4_0") for ours in ("fnx-4bit", "fnx-q4_0")]
+  rows = []
+  for ours, theirs in (pair for pair in pairs if set(pair) <= trials.keys()):
+    row: dict[str, Any] = {"fnx": ours, "against": theirs}
+    for key in ("prefill", "decode"):
+      times = zip(trials[theirs].values(key), trials[ours].values(key), strict=True)
+      row[f"{key}_speed"] = statistics.median(a / b for a, b in times)
+      row[f"{key}_verdict"] = trials[ours].against(trials[theirs], key)
+    rows.append(row | {"peak_memory": trials[ours].median("peak") / trials[theirs].median("peak")})
+  return rows
+
+
+def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
+  threads, context = _THREADS.value, multiprocessing.get_context("spawn")
+  with contextlib.ExitStack() as stack:
+
+    def arm(name: str) -> harness.Arm:
+      pool = stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, context))
+      pool.submit(start, engines(threads)[name][1], paths[name], prompts[-1]).result()
+      count = 2 if name == "fnx-inexact" else steps
+      return lambda number: pool.submit(measure, prompts[number], count).result()
+
+    arms = {name: arm(name) for name in tqdm(paths, "starting", leave=False)}
+    arms["memory"] = lambda _: {"bytes_s": bandwidth(threads)}
+    trials = harness.alternate(arms, len(prompts) // 2, "timing")
+  rate, length = trials.pop("memory").median("bytes_s"), prompts.shape[1]
+  rows = [
+    summary(name, trial, length, bytes_per_token(paths[name]) / rate)
+    for name, trial in trials.items()
+  ]
+  tables = {"engines": rows, "ratios": ratios(trials), "memory": [{"read_gb_s": rate / 1e9}]}
+  report.publish(
+    {name: table for name, table in tables.items() if table}, prompt_tokens=length, threads=threads
+  )
+  with report.plot("speed", 3) as panels:
+    for axes, key, count in zip(
+      panels, ("prefill", "decode", "batch"), (length, 1, runners.BATCH), strict=True
+    ):
+      for name, trial in trials.items():
+        speeds = (
+          [count / seconds for seconds in trial.values(key)] if key in trial.passes[0] else []
+        )
+        axes.barh(
+          name, statistics.median(speeds or [0]), color="C0" if "fnx" in name else "C7", alpha=0.7
+        )
+        axes.plot(speeds, [name] * len(speeds), "k.")
+      axes.set(
+        xlabel="tokens per second (median, each pass)", title=key.replace("batch", "batch of 8")
+      )
+      axes.invert_yaxis()
+
+
+def profile(paths: dict[str, Path], prompt: np.ndarray) -> None:
+  rows: list[dict[str, Any]] = []
+  for name, path in paths.items():
+    steps = runners.Steps(path, name != "fnx-inexact", "xla" if name == "fnx-xla" else "auto")
+    for count, repeats in ((1, 20), (runners.WINDOW, 10), (len(prompt), 1)):
+      rows += [{"engine": name} | row for row in profiling.by_part(steps, prompt[:count], repeats)]
+  report.publish({"profile": rows})
+  shown = [row for row in rows if row["engine"] == rows[0]["engine"] and row["xla_ms"] is not None]
+  with report.plot("profile", 3) as panels:
+    for axes, count in zip(panels, dict.fromkeys(row["tokens"] for row in shown), strict=False):
+      parts, kernels, xla = zip(
+        *((r["part"], r["kernels_ms"], r["xla_ms"]) for r in shown if r["tokens"] == count),
+        strict=True,
+      )
+      axes.barh(parts, kernels, label="kernels")
+      axes.barh(parts, xla, left=kernels, label="XLA")
+      axes.set(xlabel="ms", title=f"{rows[0]['engine']}, {count} tokens")
+      axes.invert_yaxis()
+    panels[0].legend(frameon=False)
+
+
+def chosen_engines() -> list[str]:
+  known = engines(1)
+  lacking = {
+    name for name, needs in _PEERS.items() if not all(map(importlib.util.find_spec, needs))
+  }
+  if _ENGINES.value:
+    if bad := set(_ENGINES.value) - (known.keys() - lacking):
+      raise fnx.FnxError(f"{min(bad)} is unknown or not installed; choose from {', '.join(known)}")
+    return _ENGINES.value
+  if _PROFILE.value:
+    return ["fnx-bf16", "fnx-4bit"]
+  if lacking:
+    print(f"Not installed, so left out: {', '.join(sorted(lacking))}.", file=sys.stderr)
+  return [name for name in known if name not in (*lacking, *_ON_REQUEST)]
 
 
 def main() -> None:
-  quick = report.QUICK.value
-  shape, length, steps, runs = ("tiny", 16, 4, 2) if quick else ("slice", 128, 24, 6)
-  config = PRESETS[shape]
-  prompt = np.random.default_rng(0).integers(config.vocab_size - 1, size=length)
-  with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
-    print("Writing a random checkpoint.", file=sys.stderr)
-    save(random_weights(config), folder)
-    timers = {"fnx": fnx_timer(folder)}
-    if importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"):
-      timers["transformers"] = transformers_timer(folder)
-    else:
-      print("transformers is not installed, so fnx is timed alone.", file=sys.stderr)
-
-    def arm(timer: Timer) -> harness.Arm:
-      timer(prompt, steps)  # warms it up
-      return lambda _: dict(zip(("prefill", "decode"), timer(prompt, steps), strict=True))
-
-    trials = harness.alternate(
-      {name: arm(timer) for name, timer in timers.items()}, runs // 2, "timing"
+  preset, length, steps, repeats = (
+    ("tiny", 32, 4, 1) if report.QUICK.value else ("slice", 512, 16, _REPEATS.value)
+  )
+  # Inherited by the engines' processes, which must share a GPU and must not pre-empt it.
+  os.environ.update(FNX_THREADS=str(_THREADS.value), XLA_PYTHON_CLIENT_PREALLOCATE="false")
+  prompts = np.random.default_rng(0).integers(
+    PRESETS[preset].vocab_size - 1, size=(2 * repeats, length)
+  )
+  names = chosen_engines()
+  with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
+    (folder := Path(_MODELS.value or scratch).expanduser() / preset).mkdir(
+      parents=True, exist_ok=True
     )
-
-  decode = {name: [steps / s for s in trial.values("decode")] for name, trial in trials.items()}
-  rows = [
-    {
-      "engine": name,
-      "prefill_tok_s": length / trial.median("prefill"),
-      "decode_tok_s": steps / trial.median("decode"),
-      "fnx_decode_ratio": trial.median("decode") / trials["fnx"].median("decode"),
-      "against_fnx": trial.against(trials["fnx"], "decode", harness.REQUEST_FLOOR_S),
-      "decode_runs": decode[name],
-    }
-    for name, trial in trials.items()
-  ]
-  report.publish({"engines": rows}, shape=shape, prompt_tokens=length, decode_steps=steps)
-  with report.plot("speed") as (axes,):
-    for name, speeds in decode.items():
-      axes.barh(name, statistics.median(speeds), alpha=0.6)
-      axes.plot(speeds, [name] * runs, "k.")
-    axes.set(xlabel="tokens per second (median, and each run)", title=f"bfloat16 decode, {shape}")
+    paths = {name: model_file(folder, engines(1)[name][0], preset) for name in names}
+    if _PROFILE.value:
+      profile({name: path for name, path in paths.items() if name not in _PEERS}, prompts[0])
+    else:
+      compare(paths, prompts, steps)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 
 from fnx import Config
 from fnx.ple import ngram_hashes
-from fnx.weights.gguf_metadata import _KEYS
+from fnx.weights.gguf_metadata import KEYS
 from tests.support import SHARED
 
 FOLDER = SHARED / "flash-next"
@@ -65,7 +65,7 @@ def _write_gguf(tensors, folder):
   writer = gguf.GGUFWriter(
     folder / "m.gguf", "qwen4exp", split_max_tensors=408, small_first_shard=True
   )
-  metadata = {theirs: getattr(config, ours, 1e7) for ours, theirs in _KEYS.items()} | {
+  metadata = {theirs: getattr(config, ours, 1e7) for ours, theirs in KEYS.items()} | {
     "block_count": 48,
     "attention.layer_norm_rms_epsilon": 1e-6,
     "attention.compress_ratios": [0, 0, 0, 4] * 12,

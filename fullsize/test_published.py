@@ -30,7 +30,11 @@ def test_every_text_tensor_has_its_place_in_the_tree(name, tmp_path):
   manifests.write(name, tmp_path)
   checkpoint, config = Checkpoint(tmp_path), manifests.published_config()
   has_head = any(tensor.startswith("mtp.") for tensor, *_ in manifests.tensors_of(name))
-  assert checkpoint.config == dataclasses.replace(config, mtp_num_hidden_layers=int(has_head))
+  base = 20_000_003 if "gguf" in name else 20_000_000  # GGUF holds the first prime above it
+  expected = dataclasses.replace(
+    config, mtp_num_hidden_layers=int(has_head), ngram_vocab_size_base=base
+  )
+  assert checkpoint.config == expected
   shapes = {path: x.shape for path, x in traverse_util.flatten_dict(checkpoint.shapes()).items()}
   assert shapes == {p: x for p, x in shapes_of_all_48_layers().items() if has_head or p[0] != "mtp"}
   (table,) = checkpoint.found.rows
@@ -42,7 +46,7 @@ def test_the_programs_lower_for_cuda(program, tmp_path):
   manifests.write("mtplx_optimized_speed", tmp_path)
   checkpoint = Checkpoint(tmp_path)
   config, width = checkpoint.config, {"prefill": 512, "decode": 1, "verify": 4}[program]
-  model = FlashNext(config, checkpoint.dtype)
+  model = FlashNext(config, checkpoint.dtype, backend="xla")
 
   def step(params, context, cursor, rows):
     """A host callback cannot be lowered without a GPU, so the table's rows are passed in."""

@@ -19,6 +19,24 @@ from fnx.weights import random_weights
 FIXTURES = Path(__file__).parent / "fixtures"
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference packs")
+
+
+def _runs_here(backend):
+  try:
+    return bool(ops.resolve_backend(backend))
+  except fnx.FnxError:
+    return False
+
+
+BACKENDS_HERE = [name for name in ops.BACKENDS if name not in ("auto", "cpu") and _runs_here(name)]
+KERNELS_HERE = BACKENDS_HERE[1:]
+every_backend = pytest.mark.parametrize("backend", BACKENDS_HERE)
+# The inexact forms, and the exact ones of each back end.
+every_form = pytest.mark.parametrize(
+  "form",
+  [{"exact": False}, *({"backend": name} for name in BACKENDS_HERE)],
+  ids=lambda form: form.get("backend", "inexact"),
+)
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 # Blocks of 4 keys and a budget of 2 blocks, so selection starts at the twelfth token.

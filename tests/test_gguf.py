@@ -7,9 +7,9 @@ import pytest
 from fnx import FnxError
 from fnx.engine import Tokenizer
 from fnx.storage import gguf_blocks
-from fnx.weights import Checkpoint, gguf_metadata, read, save
+from fnx.weights import Checkpoint, gguf_metadata, random_weights, read, save, write_gguf
 from fnx.weights.gguf_layout import _open_parts
-from tests.support import SHARED, TINY, needs_shared
+from tests.support import SHARED, TINY, needs_shared, tiny
 
 PACK = SHARED / "packs/gguf"
 
@@ -114,6 +114,29 @@ def test_a_folder_of_several_models_and_an_unused_tensor_are_refused(tmp_path):
   write(tmp_path / "m.gguf", metadata, tensors | {"blk.0.extra.weight": tensors["blk.0.ssm_a"]})
   with pytest.raises(FnxError, match=r"blk\.0\.extra\.weight has no place"):
     Checkpoint(tmp_path)
+
+
+def test_written_weights_read_back(tmp_path):
+  source = random_weights(tiny(mtp_num_hidden_layers=0, split_ngram_parts=128), dtype="float32")
+  write_gguf(source, tmp_path / "m.gguf")
+  weights = read(tmp_path, dtype="float32")
+  assert weights.config.layer_types == TINY.layer_types
+  np.testing.assert_array_equal(
+    weights.table.gather(np.arange(9)), source.table.gather(np.arange(9))
+  )
+  for name, expected in values(source).items():
+    np.testing.assert_allclose(values(weights)[name], expected, rtol=0, atol=2e-7, err_msg=name)
+
+
+@needs_shared
+def test_written_tensors_are_those_of_llama_cpps_converter(tmp_path):
+  write_gguf(read(PACK / "bf16.gguf", dtype="float32"), tmp_path / "m.gguf")
+  (_, ours), (_, theirs) = parts_of(tmp_path / "m.gguf"), parts_of(PACK / "bf16.gguf")
+  assert ours.keys() == theirs.keys()
+  for name in ours:
+    np.testing.assert_allclose(
+      *(gguf_blocks.decode(*x[name]) for x in (ours, theirs)), rtol=1e-6, err_msg=name
+    )
 
 
 def number(value, size=8):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fnx import ops
-from tests.support import assert_same_bits, both_dtypes
+from tests.support import assert_same_bits, both_dtypes, every_backend, every_form
 
 both_forms = pytest.mark.parametrize("exact", [True, False])
 
@@ -15,33 +15,36 @@ def normal(*shape, seed=0, dtype="float32"):
   return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(jnp.dtype(dtype))
 
 
+@every_backend
 @both_dtypes
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 77), (3, 1), (37, 129), (515, 1031)])
-def test_a_row_of_a_matmul_has_the_same_bits_wherever_it_sits(dtype, outputs, inputs):
-  x, weight = normal(70, inputs), normal(outputs, inputs, seed=1, dtype=dtype)
-  whole = np.asarray(ops.matmul(x, weight))
-  rounded = x.astype(weight.dtype).astype(np.float64)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 77), (3, 1), (37, 1152), (515, 1031)])
+def test_a_row_of_a_matmul_has_the_same_bits_wherever_it_sits(backend, dtype, outputs, inputs):
+  x, weight = normal(199, inputs), normal(outputs, inputs, seed=1, dtype=dtype)
+  matmul = functools.partial(ops.matmul, weight=weight, backend=backend)
+  whole, rounded = np.asarray(matmul(x)), x.astype(weight.dtype).astype(np.float64)
   np.testing.assert_allclose(whole, rounded @ weight.astype(np.float64).T, atol=1e-3)
   for rows in (1, 7):
     for start in range(5):
-      assert_same_bits(ops.matmul(x[start : start + rows], weight), whole[start : start + rows])
+      assert_same_bits(matmul(x[start : start + rows]), whole[start : start + rows])
 
 
+@every_backend
 @both_dtypes
-def test_a_routed_row_has_the_same_bits_whatever_shares_its_expert(dtype):
-  x, stack = normal(41, 53), normal(6, 19, 53, dtype=dtype)
-  experts = np.random.default_rng(0).integers(6, size=41)
-  whole = np.asarray(ops.expert_matmul(x, experts, stack))
-  for i in range(41):
-    assert_same_bits(ops.expert_matmul(x[i : i + 1], experts[i : i + 1], stack), whole[i : i + 1])
+def test_a_routed_row_has_the_same_bits_whatever_shares_its_expert(backend, dtype):
+  x, stack = normal(61, 48), normal(6, 19, 48, dtype=dtype)
+  experts = np.random.default_rng(0).integers(6, size=61)
+  routed = functools.partial(ops.expert_matmul, stack=stack, backend=backend)
+  whole = np.asarray(routed(x, experts))
+  for i in range(61):
+    assert_same_bits(routed(x[i : i + 1], experts[i : i + 1]), whole[i : i + 1])
 
 
-@both_forms
-def test_only_routed_experts_are_computed(exact):
+@every_form
+def test_only_routed_experts_are_computed(form):
   x, stack, experts = normal(23, 9), normal(5, 7, 9), np.array([0, 3, 3] * 8)[:23]
   stack[[1, 2, 4]] = np.nan
   expected = np.einsum("NI,NOI->NO", x, stack[experts])
-  np.testing.assert_allclose(ops.expert_matmul(x, experts, stack, exact=exact), expected, atol=1e-5)
+  np.testing.assert_allclose(ops.expert_matmul(x, experts, stack, **form), expected, atol=1e-5)
 
 
 def test_tokenwise_gives_the_same_bits_at_any_batch_and_length():
@@ -50,13 +53,15 @@ def test_tokenwise_gives_the_same_bits_at_any_batch_and_length():
   assert_same_bits(mapped(x[2:, 17:18]), np.asarray(mapped(x))[2:, 17:18])
 
 
-@both_forms
-def test_the_delta_rule_follows_its_recurrence(exact):
-  memory, values = normal(1, 2, 5, 3), normal(1, 41, 2, 3)
+@every_form
+def test_the_delta_rule_follows_its_recurrence(form):
+  memory, values = normal(1, 2, 5, 70), normal(1, 41, 2, 70)
   queries, keys = normal(2, 1, 41, 2, 5) / 3
   log_decays, betas = -np.abs(normal(1, 41, 2)), 1 / (1 + np.exp(normal(1, 41, 2, seed=1)))
-  outputs, deltas = ops.delta_rule(memory, queries, keys, values, log_decays, betas, exact=exact)
-  advanced = ops.advance_memory(memory, keys, deltas, log_decays, np.array([41]))
+  outputs, deltas = ops.delta_rule(memory, queries, keys, values, log_decays, betas, **form)
+  advanced = ops.advance_memory(
+    memory, keys, deltas, log_decays, np.array([41]), backend=form.get("backend", "xla")
+  )
   for head, matrix in enumerate(memory[0].astype(np.float64)):
     for t in range(41):
       at = (0, t, head)
@@ -64,6 +69,21 @@ def test_the_delta_rule_follows_its_recurrence(exact):
       matrix += np.outer(keys[at], betas[at] * (values[at] - keys[at] @ matrix))
       np.testing.assert_allclose(np.asarray(outputs)[at], queries[at] @ matrix, atol=1e-5)
     np.testing.assert_allclose(advanced[0, head], matrix, atol=1e-5)
+
+
+@every_backend
+def test_the_delta_rule_has_the_same_bits_however_its_tokens_are_cut(backend):
+  memory, values = normal(2, 3, 9, 40), normal(2, 6, 3, 40)
+  queries, keys = normal(2, 2, 6, 3, 9) / 3
+  tokens = queries, keys, values, -np.abs(normal(2, 6, 3)), np.abs(normal(2, 6, 3, seed=1))
+  outputs, deltas = ops.delta_rule(memory, *tokens, backend=backend)
+  whole = ops.advance_memory(memory, keys, deltas, tokens[3], np.array([6, 6]), backend=backend)
+  for t in range(6):
+    one = [x[:, t : t + 1] for x in tokens]
+    output, delta = ops.delta_rule(memory, *one, backend=backend)
+    memory = ops.advance_memory(memory, one[1], delta, one[3], np.array([1, 1]), backend=backend)
+    assert_same_bits(output, np.asarray(outputs)[:, t : t + 1])
+  assert_same_bits(memory, whole)
 
 
 @both_forms
@@ -83,8 +103,9 @@ def test_tied_blocks_go_to_the_earlier_and_unfinished_ones_are_never_chosen(exac
   assert chosen.tolist() == [[[0, 1, 4], [0, 4, 5]]]
 
 
-def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capacity():
-  queries, (keys, values) = normal(1, 1, 4, 6), normal(2, 1, 900, 2, 6)
+@every_form
+def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capacity(form):
+  queries, (keys, values) = normal(1, 1, 14, 6), normal(2, 1, 900, 2, 6)
   blocks = np.arange(1, 200, 2)[None, None]
   visible = [*(4 * blocks.reshape(-1, 1) + np.arange(4)).ravel(), 800, 801]
   hidden = np.setdiff1d(np.arange(900), visible)
@@ -92,17 +113,16 @@ def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capaci
 
   def attend(capacity):
     caches = keys[:, :capacity], values[:, :capacity]
-    return np.asarray(ops.sparse_attention(queries, *caches, blocks, np.array([[801]]), block=4))
+    return np.asarray(
+      ops.sparse_attention(queries, *caches, blocks, np.array([[801]]), block=4, **form)
+    )
 
-  assert_same_bits(attend(802), attend(900))
-  plain = ops.sparse_attention(
-    queries, keys, values, blocks, np.array([[801]]), block=4, exact=False
-  )
-  np.testing.assert_allclose(plain, attend(900), atol=1e-5)
+  if "backend" in form:
+    assert_same_bits(attend(802), attend(900))
   for head, output in enumerate(attend(900)[0, 0]):
-    weights = np.exp(keys[0, visible, head // 2] @ queries[0, 0, head] / np.sqrt(6))
+    weights = np.exp(keys[0, visible, head // 7] @ queries[0, 0, head] / np.sqrt(6))
     np.testing.assert_allclose(
-      output, weights @ values[0, visible, head // 2] / weights.sum(), atol=1e-5
+      output, weights @ values[0, visible, head // 7] / weights.sum(), atol=1e-5
     )
 
 

@@ -26,7 +26,7 @@ def test_a_plan_allocates_nothing_and_follows_its_settings():
     < plan(config, 9, rollback="replay").rollback
     < plan(config, 9, rollback="slots").rollback
   )
-  assert one.scratch == plan(config, 64).scratch < plan(config, 2**18, chunk=512).scratch
+  assert one.scratch == plan(config, 512).scratch < plan(config, 2**18, chunk=999).scratch
   assert nbytes(jax.live_arrays()) < before + 2**16
   with pytest.raises(fnx.FnxError, match="64 experts cannot be spread evenly over 3"):
     plan(config, 9, mesh=3)

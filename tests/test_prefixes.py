@@ -156,12 +156,12 @@ def test_a_cache_from_other_weights_is_refused(engine, changed, tmp_path):
 def test_the_first_stored_format_still_opens(tmp_path, monkeypatch):
   weights = read(FIXTURES / "transformers")
   stored = json.loads((FIXTURES / "prefixes_v1/prefixes.json").read_text())
-  monkeypatch.setattr(fingerprints, "of_numerics", lambda _: stored["entries"][0]["numerics"])
-  ((prefix, is_current),) = prefix_store.read(FIXTURES / "prefixes_v1", weights)
+  monkeypatch.setattr(fingerprints, "of_numerics", lambda *_: stored["entries"][0]["numerics"])
+  ((prefix, is_current),) = prefix_store.read(FIXTURES / "prefixes_v1", weights, "xla")
   assert is_current and prefix.tokens.tolist() == [3, 1, 4, 1, 5]
   assert prefix.arrays["state-history"].tolist() == [[4, 1, 5]]
 
   later = shutil.copytree(FIXTURES / "prefixes_v1", tmp_path / "later")
   (later / "prefixes.json").write_text(json.dumps({**stored, "version": 2}))
   with pytest.raises(fnx.FnxError, match="format version 2"):
-    prefix_store.read(later, weights)
+    prefix_store.read(later, weights, "xla")

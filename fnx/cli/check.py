@@ -6,24 +6,29 @@ from absl import flags
 from fnx.cli import inputs
 from fnx.diagnostics import Outcome, check_contract, check_reference
 from fnx.errors import FnxError
+from fnx.ops import resolve_backend
 from fnx.weights import read
 
 
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_model_flags(values)
   flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
+  inputs.define_backend_flag(values)
   flags.DEFINE_bool("reference", True, "Check rule 3 too, which loads float32 weights.", values)
 
 
 def run(values: flags.FlagValues) -> None:
+  backend = resolve_backend(values.backend)
   options = inputs.checkpoint_options(values)
   weights = read(values.model, mesh=values.mesh, **options)
-  print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}\n")
-  passed = [_show(outcome) for outcome in check_contract(weights)]
+  print(
+    f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}, {backend}\n"
+  )
+  passed = [_show(outcome) for outcome in check_contract(weights, backend)]
   del weights  # two copies may not fit
   if values.reference:
     options["dtype"] = "float32"
-    passed.append(_show(check_reference(read(values.model, mesh=values.mesh, **options))))
+    passed.append(_show(check_reference(read(values.model, mesh=values.mesh, **options), backend)))
   if not all(passed):
     raise FnxError(f"{passed.count(False)} of {len(passed)} checks failed")
 

@@ -9,7 +9,7 @@ from absl import flags
 
 from fnx.cli import inputs
 from fnx.cli.streaming import describe_rounds, print_generation
-from fnx.engine.engine import PREFIX_GRID
+from fnx.engine.engine import CHUNK, PREFIX_GRID
 from fnx.engine.prefix_store import holds_prefixes
 from fnx.engine.speculation import DRAFTERS, STRATEGIES
 from fnx.errors import FnxError
@@ -21,7 +21,7 @@ _DECODING = ("max_tokens", "depth", "drafter", "rollback", "adaptive", "draft_vo
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  inputs.define_flags(values)
+  inputs.define_flags(values, CHUNK)
   flags.DEFINE_integer("max_tokens", 64, "Most tokens to generate.", 1, flag_values=values)
   flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, 15, values)
   flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)

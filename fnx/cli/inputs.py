@@ -9,9 +9,10 @@ from absl import flags
 
 import fnx
 from fnx.engine import plan
-from fnx.engine.engine import CHUNK
+from fnx.engine.engine import SCORE_CHUNK
 from fnx.engine.requests import Intake
 from fnx.errors import FnxError, check_integer, one_line
+from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.weights import Checkpoint
 from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
@@ -39,20 +40,25 @@ def define_device_flags(values: flags.FlagValues) -> None:
   )
 
 
+def define_backend_flag(values: flags.FlagValues) -> None:
+  flags.DEFINE_enum("backend", "auto", BACKENDS, "The code that runs the exact ops.", values)
+
+
 def _define_process_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for a mesh of several.", values)
   flags.DEFINE_integer("processes", None, "How many there are.", 1, None, values)
   flags.DEFINE_integer("process_id", None, "This one's number, from 0.", 0, None, values)
 
 
-def define_flags(values: flags.FlagValues) -> None:
+def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
   define_model_flags(values)
   define_device_flags(values)
+  define_backend_flag(values)
   _define_process_flags(values)
   flags.DEFINE_string("prompt", None, "The text.", values)
   flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --prompt.", values)
   flags.DEFINE_bool("chat", False, "Wrap --prompt in the checkpoint's chat template.", values)
-  flags.DEFINE_integer("chunk", CHUNK, "Most tokens per prefill step.", 1, flag_values=values)
+  flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
   _define_table_flags(values)
 
 
@@ -138,7 +144,7 @@ def open_model_and_prompt(
   fed = len(tokens) + (values.max_tokens - 1 if decoding else 0)
   context = min(fed, checkpoint.config.context_limit)
   plan(checkpoint, context, chunk=values.chunk, **(decoding or {"depth": 0}), **shared).check()
-  return fnx.load(checkpoint, **shared, **options), tokens
+  return fnx.load(checkpoint, backend=values.backend, **shared, **options), tokens
 
 
 def _join_processes(values: flags.FlagValues) -> None:

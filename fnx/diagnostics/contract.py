@@ -27,10 +27,10 @@ class Outcome:
   detail: str
 
 
-def check_contract(weights: Weights) -> Iterator[Outcome]:
+def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]:
   """Rules 1 and 2, an outcome at a time. A reply is compared by tokens and by final logits."""
   # Each reply leaves a prefix checkpoint, which is where its final logits are read.
-  engine = Engine(weights, prefix_budget=2**62)
+  engine = Engine(weights, prefix_budget=2**62, backend=backend)
   prompt = _prompt(weights.config)
   whole = engine.score(prompt)
   for chunk in (1, 7):
@@ -76,11 +76,11 @@ def check_contract(weights: Weights) -> Iterator[Outcome]:
   yield Outcome(1, "resumed = fresh", same, f"{resumed.cached_tokens} of {len(turn)} tokens cached")
 
 
-def check_reference(weights: Weights) -> Outcome:
+def check_reference(weights: Weights, backend: str = "auto") -> Outcome:
   """Rule 3, for float32 weights."""
   prompt = _prompt(weights.config)
   reference = ReferenceDecoder(weights.config, weights.tensors())
-  errors = np.abs(Engine(weights).score(prompt) - reference.score(prompt)).max(1)
+  errors = np.abs(Engine(weights, backend=backend).score(prompt) - reference.score(prompt)).max(1)
   tie = reference.first_near_tie()
   worst = errors[:tie].max(initial=0)
   detail = f"largest error {worst:.1e}" + ("" if tie is None else f", up to a near-tie at {tie}")

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from fnx import ops
 from fnx.diagnostics.traces import place
 from fnx.engine import Engine
-from fnx.engine.engine import CHUNK
+from fnx.engine.engine import SCORE_CHUNK
 from fnx.engine.programs import padded
 from fnx.engine.requests import Prompt
 from fnx.errors import FnxError, check_integer
@@ -28,7 +28,9 @@ _LONGEST = 16_384
 Found = dict[str, jax.Array]
 
 
-def record_trace(engine: Engine, prompt: Prompt, *, chunk: int = CHUNK) -> dict[str, np.ndarray]:
+def record_trace(
+  engine: Engine, prompt: Prompt, *, chunk: int = SCORE_CHUNK
+) -> dict[str, np.ndarray]:
   """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1."""
   check_integer("chunk", chunk, 1)
   tokens, model, table = engine.encode(prompt), engine.model, engine.weights.table

@@ -30,13 +30,15 @@ from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
 from fnx.memory.size_classes import capacity_for, width_for
 from fnx.model import FlashNext
+from fnx.ops import resolve_backend
 from fnx.ple import Prefetcher, Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
 from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
 from fnx.weights import Checkpoint, Weights, save
 from fnx.weights.sharding import make_mesh
 
-CHUNK, PREFIX_GRID = 64, 2048
+CHUNK, PREFIX_GRID = 512, 2048
+SCORE_CHUNK = 64  # a step's logits are [chunk, V]
 
 Folder = str | os.PathLike[str]
 DraftVocab = int | Sequence[int] | np.ndarray | None
@@ -48,6 +50,7 @@ def load(
   prefix_budget: int = 0,
   prefix_grid: int = PREFIX_GRID,
   table_options: TableOptions | None = None,
+  backend: str = "auto",
   mesh: int | Mesh | None = None,
   context: int = 1,
   device_bytes: int | None = None,
@@ -62,7 +65,7 @@ def load(
   if isinstance(given, Checkpoint) and options:
     raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
   checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
-  devices = make_mesh(mesh)
+  devices, backend = make_mesh(mesh), resolve_backend(backend)
   plan(
     checkpoint,
     context,
@@ -71,17 +74,22 @@ def load(
     table_options=table_options,
   ).check()
   weights = checkpoint.load(mesh=devices, table_options=table_options)
-  return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid)
+  return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend)
 
 
 class Engine:
   """Runs `weights`. With a `prefix_budget`, in bytes, requests resume from saved prefixes."""
 
   def __init__(
-    self, weights: Weights, *, prefix_budget: int = 0, prefix_grid: int = PREFIX_GRID
+    self,
+    weights: Weights,
+    *,
+    prefix_budget: int = 0,
+    prefix_grid: int = PREFIX_GRID,
+    backend: str = "auto",
   ) -> None:
     self.weights, self.config = weights, weights.config
-    self.model = FlashNext(weights.config, weights.dtype)
+    self.model = FlashNext(weights.config, weights.dtype, backend=resolve_backend(backend))
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
     self._intake = Intake(weights)
     self._programs = Programs(self.model, weights.table, weights.mesh)
@@ -200,7 +208,7 @@ class Engine:
     chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
     return Batch(self._intake, setup, width, chooser)
 
-  def score(self, tokens: Prompt, *, chunk: int = CHUNK) -> np.ndarray:
+  def score(self, tokens: Prompt, *, chunk: int = SCORE_CHUNK) -> np.ndarray:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
     ids = self.encode(tokens)
@@ -233,13 +241,13 @@ class Engine:
 
   def save_prefixes(self, folder: Folder) -> None:
     """An interrupted save leaves the folder's previous contents."""
-    prefix_store.write(Path(folder).expanduser(), self.weights, self.prefixes)
+    prefix_store.write(Path(folder).expanduser(), self.weights, self.model.backend, self.prefixes)
 
   def load_prefixes(self, folder: Folder) -> None:
     """Adds saved entries to the cache. One whose numerics differ is rebuilt from its tokens."""
     if not self.prefixes.budget:
       raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
-    entries = prefix_store.read(Path(folder).expanduser(), self.weights)
+    entries = prefix_store.read(Path(folder).expanduser(), self.weights, self.model.backend)
     for prefix, is_current in tqdm(entries, "opening prefixes", delay=5, leave=False):
       if is_current:
         self.prefixes.add(prefix)

@@ -11,6 +11,7 @@ import jaxlib
 import numpy as np
 from tqdm import tqdm
 
+from fnx.ops.cpu.build import library_name
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
 from fnx.weights import Weights
@@ -35,7 +36,7 @@ def of_rows(table: Table, tokens: np.ndarray) -> str:
   return _digest(table.gather(started[i : i + span + _ROWS_PER_GATHER]).tobytes() for i in starts)
 
 
-def of_numerics(weights: Weights) -> str:
+def of_numerics(weights: Weights, backend: str) -> str:
   """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
   package = Path(__file__).parents[1]
   sources = [
@@ -53,6 +54,8 @@ def of_numerics(weights: Weights) -> str:
   )
   facts = (
     weights.config,
+    backend,
+    library_name(),
     jax.__version__,
     jaxlib.__version__,
     os.environ.get("XLA_FLAGS"),

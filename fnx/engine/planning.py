@@ -14,7 +14,7 @@ from flax import traverse_util
 from fnx.config import LINEAR, Config
 from fnx.engine.speculation import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
-from fnx.memory.size_classes import capacity_for, power_of_two, width_for
+from fnx.memory.size_classes import capacity_for, power_of_two
 from fnx.model import FlashNext
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.speculative import Decoder, MtpDrafter
@@ -66,7 +66,7 @@ def plan(
   batch: int = 1,
   *,
   depth: int = 3,
-  chunk: int = 64,
+  chunk: int = 512,
   rollback: str = "trail",
   mesh: int = 1,
   dtype: str = "bfloat16",
@@ -105,7 +105,7 @@ def plan(
   copies = (
     {"trail": 0, "replay": 1, "slots": 5}[rollback] if depth else 0
   )  # slots falls back on replay
-  tokens = max(width_for(context, chunk), window)
+  tokens = max(min(power_of_two(context), chunk), window)
   return Plan(
     weights=sum(
       nbytes(params[p]) // sharding.shares(p, shape, mesh) for p, shape in shapes.items()

@@ -44,7 +44,7 @@ class Setup:
       saved = self.prefixes.longest(prompt, self.drafter_name)
       start = len(saved.tokens) if saved else 0
       if frontiers := self.frontiers(len(prompt), start):
-        pieces = Pieces(prompt, job.rows, width_for(len(prompt), self.chunk), frontiers)
+        pieces = Pieces(prompt, job.rows, width_for(len(prompt) - start, self.chunk), frontiers)
         pieces.hint(start, pieces.stop(start))
 
 
@@ -58,7 +58,9 @@ class Prefill:
     else:
       self.context = setup.programs.start(setup.decoder, self.capacity)
     frontiers = setup.frontiers(len(prompt), job.cached_tokens)
-    self._pieces = Pieces(prompt, job.rows, width_for(len(prompt), setup.chunk), frontiers)
+    self._pieces = Pieces(
+      prompt, job.rows, width_for(len(prompt) - job.cached_tokens, setup.chunk), frontiers
+    )
 
   @property
   def finished(self) -> bool:

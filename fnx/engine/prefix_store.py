@@ -24,9 +24,9 @@ def holds_prefixes(folder: Path) -> bool:
   return False
 
 
-def write(folder: Path, weights: Weights, prefixes: Iterable[Prefix]) -> None:
+def write(folder: Path, weights: Weights, backend: str, prefixes: Iterable[Prefix]) -> None:
   holds_prefixes(folder)
-  numerics, entries, tree = fingerprints.of_numerics(weights), [], {}
+  numerics, entries, tree = fingerprints.of_numerics(weights, backend), [], {}
   for i, prefix in enumerate(prefixes):
     rows = fingerprints.of_rows(weights.table, prefix.tokens)
     entries.append({"drafter": prefix.drafter, "numerics": numerics, "table_rows": rows})
@@ -37,7 +37,7 @@ def write(folder: Path, weights: Weights, prefixes: Iterable[Prefix]) -> None:
     (staged / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def read(folder: Path, weights: Weights) -> list[tuple[Prefix, bool]]:
+def read(folder: Path, weights: Weights, backend: str) -> list[tuple[Prefix, bool]]:
   """Each entry, and whether its arrays have the bits that this process would compute."""
   if not holds_prefixes(folder):
     raise FnxError(f"{folder} holds no prefix cache")
@@ -48,7 +48,7 @@ def read(folder: Path, weights: Weights) -> list[tuple[Prefix, bool]]:
   if index.get("weights") != fingerprints.of_weights(weights):
     raise foreign
 
-  numerics, found = fingerprints.of_numerics(weights), []
+  numerics, found = fingerprints.of_numerics(weights, backend), []
   try:
     tree = read_tree(folder, _ARRAYS, index["sizes"]) if index["entries"] else {}
     for i, entry in enumerate(index["entries"]):

@@ -3,7 +3,7 @@
 import math
 
 SMALLEST_CAPACITY = 1024
-_SMALLEST_WIDTH = 16
+_SMALLEST_WIDTH, _NARROW = 16, 64
 
 
 def power_of_two(at_least: int) -> int:
@@ -26,5 +26,11 @@ def capacity_for(tokens: int) -> int:
 
 
 def width_for(tokens: int, chunk: int) -> int:
-  """Of a prefill step. One width serves a whole prompt; a shorter piece is padded."""
-  return min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))
+  """Of a prefill step. One width serves a whole prompt, so its last piece is padded.
+
+  Wide steps read the experts less often, but may not waste more than an eighth on padding.
+  """
+  width = min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))
+  while width >= 2 * _NARROW and -tokens % width > tokens // 8:
+    width //= 2
+  return width

@@ -43,7 +43,7 @@ class SparseAttention(Part):
     )
     block = config.indexer_compress_ratio
     outputs = ops.sparse_attention(
-      queries, trail.keys, trail.values, blocks, positions, block=block, exact=self.exact
+      queries, trail.keys, trail.values, blocks, positions, block=block, **self.form
     )
     outputs = self.tokenwise(lambda output, gate: output * jax.nn.sigmoid(gate), outputs, gates)
     return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail

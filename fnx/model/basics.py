@@ -21,10 +21,19 @@ class Part(nn.Module):
   config: Config
   dtype: DTypeLike = jnp.float32
   exact: bool = True
+  backend: str = "auto"
+
+  @property
+  def form(self) -> dict[str, Any]:
+    """The keywords that pick an op's code."""
+    return {
+      "exact": self.exact,
+      "backend": ops.resolve_backend(self.backend) if self.exact else "xla",
+    }
 
   @nn.nowrap
   def child(self, kind: type["Part"], name: str | None = None, **fields: Any) -> Any:
-    return kind(self.config, self.dtype, self.exact, name=name, **fields)
+    return kind(self.config, self.dtype, self.exact, self.backend, name=name, **fields)
 
   @nn.nowrap
   def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> Any:
@@ -53,7 +62,7 @@ class Linear(Part):
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     weight = self.weight("weight", small_normal, self.features, x.shape[-1])
-    return ops.matmul(x, weight, exact=self.exact)
+    return ops.matmul(x, weight, **self.form)
 
 
 class RMSNorm(Part):

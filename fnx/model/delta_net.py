@@ -47,11 +47,11 @@ class GatedDeltaNet(Part):
       gates, self.linear("in_proj_a", x, heads), self.linear("in_proj_b", x, heads)
     )
     outputs, deltas = ops.delta_rule(
-      state.memory, queries, keys, split_last(values, heads), log_decays, betas, exact=self.exact
+      state.memory, queries, keys, split_last(values, heads), log_decays, betas, **self.form
     )
     output_gate = split_last(self.linear("in_proj_z", x, value_width), heads)
     outputs = merge_last(self.child(GatedNorm, "norm")(outputs, output_gate))
-    trail = DeltaTrail(window, keys, deltas, log_decays)
+    trail = DeltaTrail(window, keys, deltas, log_decays, self.form["backend"])
     return self.linear("out_proj", outputs, config.hidden_size), trail
 
 

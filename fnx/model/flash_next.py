@@ -33,11 +33,11 @@ class Vocabulary(Part):
     return ops.embed(self.matrix, tokens)
 
   def score(self, x: jax.Array) -> jax.Array:
-    return ops.matmul(x, self.matrix, exact=self.exact)
+    return ops.matmul(x, self.matrix, **self.form)
 
 
 class FlashNext(Part):
-  """`FlashNext(config, dtype, exact)`. Only `exact=False` has reverse-mode gradients."""
+  """`FlashNext(config, dtype, exact, backend)`. Only `exact=False` has reverse-mode gradients."""
 
   def setup(self) -> None:
     self.embed_tokens = self.child(Vocabulary)
@@ -91,5 +91,5 @@ class FlashNext(Part):
     hidden, streams, trail = self.mtp(streams, self.embed_tokens.embed(tokens), state)
     sound = state.has_room(jnp.arange(tokens.shape[1])[None])
     matrix = self.lm_head.matrix if lm_head is None else lm_head
-    logits = jnp.where(sound[..., None], ops.matmul(hidden, matrix, exact=self.exact), jnp.nan)
+    logits = jnp.where(sound[..., None], ops.matmul(hidden, matrix, **self.form), jnp.nan)
     return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))

@@ -40,9 +40,9 @@ class Experts(Part):
     gate_up = self.weight("gate_up_proj", small_normal, count, 2 * inner, width)
     down = self.weight("down_proj", small_normal, count, width, inner)
     copies = jnp.broadcast_to(x[:, :, None], (*experts.shape, width))
-    hidden = ops.expert_matmul(copies, experts, gate_up, exact=self.exact)
+    hidden = ops.expert_matmul(copies, experts, gate_up, **self.form)
     hidden = self.tokenwise(_swiglu, *jnp.split(hidden, 2, axis=-1))
-    return ops.expert_matmul(hidden, experts, down, exact=self.exact)
+    return ops.expert_matmul(hidden, experts, down, **self.form)
 
 
 class SharedExpert(Part):

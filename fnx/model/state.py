@@ -21,6 +21,11 @@ class DeltaTrail(struct.PyTreeNode):
   keys: jax.Array  # [B, T, H, key width]
   deltas: jax.Array  # [B, T, H, value width]
   log_decays: jax.Array  # [B, T, H]
+  backend: str = struct.field(pytree_node=False, default="auto")  # the commit must round alike
+
+  def written(self, memory: jax.Array, stop: jax.Array, start: jax.Array | int = 0) -> jax.Array:
+    writes = self.keys, self.deltas, self.log_decays
+    return ops.advance_memory(memory, *writes, stop, start, backend=self.backend)
 
 
 class AttentionState(struct.PyTreeNode):
@@ -102,8 +107,7 @@ def commit(state: State, trail: Trail, kept: jax.Array | int) -> State:
     mixer: DeltaState | AttentionState
     if isinstance(new.mixer, DeltaTrail):
       assert isinstance(layer.mixer, DeltaState)
-      writes = new.mixer.keys, new.mixer.deltas, new.mixer.log_decays
-      mixer = DeltaState(ops.advance_memory(layer.mixer.memory, *writes, counts), window)
+      mixer = DeltaState(new.mixer.written(layer.mixer.memory, counts), window)
     else:
       mixer = new.mixer.replace(window=window)
     return LayerState(mixer, jax.tree.map(slide, layer.ple_window, new.ple_window))

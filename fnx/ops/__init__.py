@@ -5,7 +5,9 @@ Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K exp
 
 # ruff: noqa: F401 (the other ops are for the model, and may change with the kernels)
 from fnx.ops.attention import sparse_attention
+from fnx.ops.backends import BACKENDS, resolve_backend
 from fnx.ops.cache import cache_dtype, read_cache, write_cache
+from fnx.ops.cpu.library import set_threads
 from fnx.ops.delta import advance_memory, delta_rule
 from fnx.ops.loops import tokenwise
 from fnx.ops.matmul import expert_matmul, matmul
@@ -13,4 +15,12 @@ from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.weights import Split, Weight, embed, is_encoded
 from fnx.storage.quantised import Quantised
 
-__all__ = ["Quantised", "Split", "matmul", "tokenwise"]
+__all__ = [
+  "BACKENDS",
+  "Quantised",
+  "Split",
+  "matmul",
+  "resolve_backend",
+  "set_threads",
+  "tokenwise",
+]

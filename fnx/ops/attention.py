@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.backends import isa_for
 from fnx.ops.cache import read_cache
+from fnx.ops.cpu import calls
 from fnx.ops.loops import sealed_loop, tokenwise
 
 _PAGE = 128
@@ -20,7 +22,7 @@ _GATHERED_TOKENS = 8
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
-@functools.partial(jax.jit, static_argnames=("block", "exact"))
+@functools.partial(jax.jit, static_argnames=("block", "exact", "backend"))
 def sparse_attention(
   queries: jax.Array,
   keys: jax.Array,
@@ -30,11 +32,14 @@ def sparse_attention(
   *,
   block: int,
   exact: bool = True,
+  backend: str = "auto",
 ) -> jax.Array:
   """Attends from queries [B, T, H, D] to their `blocks` and to their own open block.
 
   `keys` and `values` are caches [B, C, key heads, D] that already hold the T tokens.
   """
+  if isa := isa_for(backend, exact):
+    return calls.attention(isa, block, queries, keys, values, blocks, positions)
   grouped = queries.reshape(*positions.shape, keys.shape[2], -1, queries.shape[-1])
   if exact:
     attend = functools.partial(_attend_by_pages, keys, values, block)

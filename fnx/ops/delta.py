@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.backends import isa_for
+from fnx.ops.cpu import calls
 from fnx.ops.loops import pad_rows, put_row, row, sealed_loop, with_spare
 
 _CHUNK = 32
@@ -19,7 +21,7 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 Arrays = tuple[jax.Array, ...]
 
 
-@functools.partial(jax.jit, static_argnames="exact")
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
 def delta_rule(
   memory: jax.Array,
   queries: jax.Array,
@@ -29,15 +31,18 @@ def delta_rule(
   betas: jax.Array,
   *,
   exact: bool = True,
+  backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
   """Returns outputs and deltas, both shaped like values [B, T, H, D]. The memory is only read."""
   arrays = (memory, queries, keys, values, log_decays, betas)
+  if isa := isa_for(backend, exact):
+    return calls.delta_rule(isa, *arrays)
   if exact:
     return lax.map(lambda one_row: _token_by_token(*one_row), arrays)
   return jax.vmap(_chunk_by_chunk)(*arrays)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="backend")
 def advance_memory(
   memory: jax.Array,
   keys: jax.Array,
@@ -45,8 +50,12 @@ def advance_memory(
   log_decays: jax.Array,
   stop: jax.Array,
   start: jax.Array | int = 0,
+  *,
+  backend: str = "auto",
 ) -> jax.Array:
   """Writes each row's tokens from start [B] up to stop [B] into memory [B, H, key, value]."""
+  if isa := isa_for(backend):
+    return calls.advance_memory(isa, memory, keys, deltas, log_decays, start=start, stop=stop)
 
   def advance_row(arrays: Arrays) -> jax.Array:
     memory, *writes, start, stop = arrays

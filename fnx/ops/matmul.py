@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.backends import isa_for
+from fnx.ops.cpu import calls
 from fnx.ops.loops import map_rows, pad_rows, row, sealed_loop
 from fnx.ops.weights import Split, Weight, dense
 from fnx.storage.quantised import Quantised
@@ -25,17 +27,21 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
   )
 
 
-@functools.partial(jax.jit, static_argnames="exact")
-def matmul(x: jax.Array, weight: Weight, *, exact: bool = True) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+def matmul(x: jax.Array, weight: Weight, *, exact: bool = True, backend: str = "auto") -> jax.Array:
   """Maps x [..., in] through weight [out, in]."""
   if isinstance(weight, Split):
 
     def own_outputs(share: Any, _: jax.Array, axes: Any, x: jax.Array) -> jax.Array:
-      return lax.all_gather(matmul(x, share, exact=exact), axes, axis=x.ndim - 1, tiled=True)
+      return lax.all_gather(
+        matmul(x, share, exact=exact, backend=backend), axes, axis=x.ndim - 1, tiled=True
+      )
 
     return weight.on_each_device(own_outputs, x)
   rows = x.reshape(-1, x.shape[-1])
-  if not exact:
+  if (isa := isa_for(backend, exact)) and calls.takes(weight):
+    out = calls.matmul(isa, rows, weight)
+  elif not exact:
     out = _dot(rows, dense(weight))
   elif isinstance(weight, Quantised):
     out = _a_block_at_a_time(rows, weight)
@@ -62,21 +68,25 @@ def _a_block_at_a_time(rows: jax.Array, weight: Quantised) -> jax.Array:
   return sealed_loop(0, -(-len(weight) // size), run_block, blank)
 
 
-@functools.partial(jax.jit, static_argnames="exact")
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
 def expert_matmul(
-  x: jax.Array, experts: jax.Array, stack: Weight, *, exact: bool = True
+  x: jax.Array, experts: jax.Array, stack: Weight, *, exact: bool = True, backend: str = "auto"
 ) -> jax.Array:
   """Maps each x [..., in] through the matrix of stack [E, out, in] that experts [...] names."""
   if isinstance(stack, Split):
 
     def own_experts(share: Any, first: jax.Array, axes: Any, x: jax.Array, ids: jax.Array) -> Any:
       is_own = (ids >= first) & (ids < first + len(share))
-      out = expert_matmul(x, jnp.where(is_own, ids - first, len(share)), share, exact=exact)
+      out = expert_matmul(
+        x, jnp.where(is_own, ids - first, len(share)), share, exact=exact, backend=backend
+      )
       return lax.psum(jnp.where(is_own[..., None], out, 0), axes)
 
     return stack.on_each_device(own_experts, x, experts)
   # An id past the stack is another device's: it sorts last, and nothing is computed for it.
   rows, ids = x.reshape(-1, x.shape[-1]), experts.reshape(-1)
+  if (isa := isa_for(backend, exact)) and calls.takes(stack):
+    return calls.matmul(isa, rows, stack, ids).reshape(*experts.shape, stack.shape[1])
   order = jnp.argsort(ids, stable=True)
   rank = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
   sizes = jnp.bincount(ids, length=len(stack))

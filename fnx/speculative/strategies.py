@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx import ops
 from fnx.errors import check_integer
 from fnx.model import State, Trail, commit
 from fnx.model.state import DeltaState, DeltaTrail, LayerState, LayerTrail
@@ -102,7 +101,7 @@ def _memories(memory: jax.Array, trail: DeltaTrail, first: jax.Array, slots: int
   def advance(memory: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
     stop = jnp.minimum(first + slot, trail.keys.shape[1])
     start = jnp.where(slot > 0, first + slot - 1, 0)
-    memory = ops.advance_memory(memory, trail.keys, trail.deltas, trail.log_decays, stop, start)
+    memory = trail.written(memory, stop, start)
     return memory, memory
 
   return lax.scan(advance, memory, jnp.arange(slots + 1))[1]

@@ -13,6 +13,11 @@ from fnx.errors import FnxError
 CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS cannot
 
 
+def cache_folder() -> Path:
+  """For what fnx can make again: compiled kernels and programs."""
+  return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnx").expanduser()
+
+
 def unfinished(fault: str) -> FnxError:
   return FnxError(f"{fault}; is its download finished?")
 

@@ -2,6 +2,7 @@
 
 from fnx.weights.checkpoint import Checkpoint, read, read_table
 from fnx.weights.conversion import convert
+from fnx.weights.gguf_export import write_gguf
 from fnx.weights.presets import PRESETS
 from fnx.weights.store import save
 from fnx.weights.synthetic import random_weights
@@ -16,4 +17,5 @@ __all__ = [
   "read",
   "read_table",
   "save",
+  "write_gguf",
 ]

@@ -14,8 +14,8 @@ from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
 from fnx.weights.matrices import peek
 
-_ARCHITECTURE = "qwen4exp"
-_KEYS = {
+ARCHITECTURE = "qwen4exp"
+KEYS = {
   "hidden_size": "embedding_length",
   "max_position_embeddings": "context_length",
   "hc_count": "hyper_connection.count",
@@ -36,6 +36,12 @@ _KEYS = {
   "moe_intermediate_size": "expert_feed_forward_length",
   "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
+PLE_KEYS = {
+  "ple_conv_kernel_size": "ple.conv_kernel",
+  "ngram_size": "ple.ngram_size",
+  "heads_per_ngram": "ple.heads_per_ngram",
+  "eos_token_id": "ple.eos_token_id",
+}
 _PUBLISHED_BLOCK, _PUBLISHED_SHARDS, _PUBLISHED_PADDING = 4, 128, 128
 # How the published tokenizer.json cuts text, by the name that GGUF has for it.
 _LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
@@ -48,9 +54,9 @@ Metadata = dict[str, Any]
 
 
 def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
-  if (architecture := metadata.get("general.architecture")) != _ARCHITECTURE:
-    raise FnxError(f"the architecture is {architecture!r}, but fnx runs only {_ARCHITECTURE!r}")
-  own = {key.removeprefix(f"{_ARCHITECTURE}."): value for key, value in metadata.items()}
+  if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
+    raise FnxError(f"the architecture is {architecture!r}, but fnx runs only {ARCHITECTURE!r}")
+  own = {key.removeprefix(f"{ARCHITECTURE}."): value for key, value in metadata.items()}
   try:
     found = Config.from_dict(_fields(own, tensors))
     for hash_ in ngram_hashes(found):
@@ -58,7 +64,7 @@ def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
       if not all(map(np.array_equal, stored, (hash_.multipliers, hash_.sizes, hash_.offsets))):
         raise FnxError("the n-gram hash in the GGUF metadata is not that of the default seed")
   except KeyError as error:
-    raise FnxError(f"the GGUF metadata lacks {_ARCHITECTURE}.{error.args[0]}") from error
+    raise FnxError(f"the GGUF metadata lacks {ARCHITECTURE}.{error.args[0]}") from error
   except (TypeError, IndexError, ZeroDivisionError) as error:
     raise FnxError(f"the GGUF metadata holds a bad value: {error}") from error
   return found
@@ -73,7 +79,7 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
       "This file's compress_ratios are all 0, so llama.cpp runs it with dense attention."
       " fnx selects blocks of 4 keys, as the model was trained to."
     )
-  fields = {ours: own[theirs] for ours, theirs in _KEYS.items()} | {
+  fields = {ours: own[theirs] for ours, theirs in KEYS.items()} | {
     "model_type": "qwen4_exp_text",
     "vocab_size": peek(tensors, "token_embd.weight").shape[0],
     "tie_word_embeddings": "output.weight" not in tensors,
@@ -99,10 +105,7 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
     fields |= {
       "ple_layer_ids": [layer + 1 for layer in own["ple.layers"]],
       "ple_embed_dim": own["embedding_length_per_layer_input"] * len(sizes),
-      "ple_conv_kernel_size": own["ple.conv_kernel"],
-      "ngram_size": own["ple.ngram_size"],
-      "heads_per_ngram": own["ple.heads_per_ngram"],
-      "eos_token_id": own["ple.eos_token_id"],
+      **{ours: own[theirs] for ours, theirs in PLE_KEYS.items()},
       "ngram_vocab_size_base": sizes[0],
       "make_ngram_vocab_size_divisible_by": _PUBLISHED_PADDING if is_usual else rows,
     }

@@ -1,0 +1,171 @@
+"""The engines that `experiments.speed` times. Each lives in a process of its own."""
+
+import functools
+import itertools
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import fnx
+from fnx.model import commit, forward, initial_state
+from fnx.ple import HostGather
+
+WINDOW, BATCH = 4, 8
+
+Seconds = dict[str, float]  # "prefill" is a whole prompt's; the others are one step's
+
+
+def timed(run: Callable[[], Any]) -> float:
+  began = time.perf_counter()
+  run()
+  return time.perf_counter() - began
+
+
+class Runner:
+  """A subclass feeds tokens [B, T] and waits for the logits."""
+
+  compile_s = 0.0
+  measures: tuple[str, ...] = ("prefill", "step", "verify", "batch")
+
+  def reset(self, batch: int) -> None:
+    raise NotImplementedError
+
+  def feed(self, tokens: np.ndarray, last_only: bool) -> None:
+    raise NotImplementedError
+
+  def measure(self, prompt: np.ndarray, steps: int) -> Seconds:
+    generator = np.random.default_rng(prompt)
+
+    def step(batch: int, width: int, count: int) -> float:
+      tokens = generator.choice(prompt, (count, batch, width))
+      return statistics.median(timed(functools.partial(self.feed, one, False)) for one in tokens)
+
+    self.reset(1)
+    seconds = {"prefill": timed(lambda: self.feed(prompt[None], True)), "step": step(1, 1, steps)}
+    if "verify" in self.measures:
+      seconds["verify"] = step(1, WINDOW, steps // 2)
+    if "batch" in self.measures:
+      self.reset(BATCH)
+      seconds["batch"] = step(BATCH, 1, steps // 2)
+    return seconds | {"decode": seconds["step"]}
+
+
+class Steps(Runner):
+  """fnx's `forward` and `commit` under one `jit`, with the state donated."""
+
+  def __init__(self, path: Path, exact: bool = True, backend: str = "auto") -> None:
+    self.engine = fnx.load(path, dtype="bfloat16", backend=backend)
+    self.model = model = self.engine.model.clone(exact=exact)
+    self.measures = Runner.measures if exact else ("prefill", "step")
+    gather = HostGather(self.engine.weights.table)
+
+    @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
+    def step(params: Any, state: Any, tokens: jax.Array, last_only: bool) -> Any:
+      logits, trail = forward(model, params, state, tokens, gather, last_only=last_only)
+      return commit(state, trail, tokens.shape[1]), logits
+
+    self.step = step
+
+  def reset(self, batch: int) -> None:
+    self.state = initial_state(self.model, batch, 1024)
+
+  def feed(self, tokens: np.ndarray, last_only: bool) -> None:
+    outputs = self.step(self.engine.weights.params, self.state, tokens, last_only)
+    self.state, _ = jax.block_until_ready(outputs)
+
+
+class Fnx(Steps):
+  """Prefill and decode are the engine's own, by the clock: sampling and Python are included."""
+
+  def measure(self, prompt: np.ndarray, steps: int) -> Seconds:
+    def generate(tokens: np.ndarray, count: int, depth: int) -> tuple[float, float]:
+      times = [time.perf_counter()]
+
+      def note(_: list[int]) -> None:
+        times.append(time.perf_counter())
+
+      result = self.engine.generate(tokens, count + 1, depth, 1.0, stop_tokens=[], on_tokens=note)
+      self.compile_s += result.compile_s
+      first, *later = (b - a for a, b in itertools.pairwise(times))
+      return first, statistics.median(later)
+
+    seconds = dict(zip(("prefill", "decode"), generate(prompt, steps, 0), strict=True))
+    if self.engine.config.mtp_num_hidden_layers:
+      seconds["round"] = generate(prompt[:16], steps + WINDOW, WINDOW - 1)[1]
+    return super().measure(prompt[:16], steps) | seconds
+
+
+class Transformers(Runner):
+  def __init__(self, path: Path, threads: int) -> None:
+    import torch
+    from transformers import Qwen4ExpForConditionalGeneration
+
+    torch.set_num_threads(threads)
+    self.device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    model = Qwen4ExpForConditionalGeneration.from_pretrained(path, dtype=torch.bfloat16)
+    self.model = model.eval().to(self.device)
+
+  def reset(self, batch: int) -> None:
+    self.cache = None
+
+  def feed(self, tokens: np.ndarray, last_only: bool) -> None:
+    import torch
+
+    with torch.inference_mode():
+      ids = torch.tensor(tokens, device=self.device)
+      out = self.model(ids, cache=self.cache, use_cache=True, logits_to_keep=int(last_only))
+      self.cache, _ = out.cache, out.logits.cpu()
+
+
+class LlamaCpp(Runner):
+  def __init__(self, path: Path, threads: int) -> None:
+    self.api, self.threads, self.context, self.rows = llama_api(), threads, None, 0
+    self.model = self.api.llama_model_load_from_file(
+      bytes(path), self.api.llama_model_default_params()
+    )
+    if not self.model:
+      raise fnx.FnxError(f"this llama.cpp cannot load {path.name}; it must know qwen4exp")
+    self.batch = self.api.llama_batch_init(1024, 0, 1)
+
+  def reset(self, batch: int) -> None:
+    if self.context:
+      self.api.llama_free(self.context)
+    params = self.api.llama_context_default_params()
+    params.n_ctx, params.n_seq_max = 1024 * batch, batch
+    params.n_threads = params.n_threads_batch = self.threads
+    self.context = self.api.llama_init_from_model(self.model, params)
+    self.length = 0
+
+  def feed(self, tokens: np.ndarray, last_only: bool) -> None:
+    batch = self.batch
+    for i, ((row, offset), token) in enumerate(np.ndenumerate(tokens)):
+      batch.token[i], batch.pos[i] = token, self.length + offset
+      batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+      batch.logits[i] = not last_only or i + 1 == tokens.size
+    batch.n_tokens, self.length = tokens.size, self.length + tokens.shape[1]
+    if status := self.api.llama_decode(self.context, batch):
+      raise fnx.FnxError(f"llama_decode failed with status {status}")
+    self.api.llama_synchronize(self.context)
+
+
+@functools.cache
+def llama_api() -> Any:
+  import llama_cpp
+
+  logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
+  llama_cpp.llama_backend_init()
+  return llama_cpp
+
+
+def quantise_with_llama_cpp(source: Path, target: Path) -> None:
+  api = llama_api()
+  params = api.llama_model_quantize_default_params()
+  params.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+  if api.llama_model_quantize(bytes(source), bytes(target), params):
+    raise fnx.FnxError(f"llama.cpp could not quantise {source}")

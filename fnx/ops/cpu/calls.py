@@ -1,0 +1,108 @@
+"""The kernels as JAX functions. C++ trusts these shapes, so they are checked here."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnx.errors import FnxError
+from fnx.storage.quantised import INTEGER_LEVELS, Quantised
+
+_ABSENT = np.zeros(0, np.float32)
+
+
+def _call(name: str, *results: tuple[int, ...], **options: Any) -> Any:
+  shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
+  return jax.ffi.ffi_call(name, shapes, vmap_method="sequential", **options)
+
+
+def _check(op: str, *pairs: tuple[Any, tuple[int, ...]]) -> None:
+  for array, shape in pairs:
+    if array is not None and array.shape != shape:
+      raise FnxError(f"{op} was given shape {list(array.shape)} where it needs {list(shape)}")
+
+
+def takes(weight: Any) -> bool:
+  return weight.dtype in (np.float32, jnp.bfloat16)
+
+
+def matmul(isa: str, x: jax.Array, weight: Any, ids: jax.Array | None = None) -> jax.Array:
+  """Maps x [N, in] through weight [out, in], or through the matrices ids [N] of a stack."""
+  *rows, columns = weight.shape
+  _check("matmul", (x, (len(x), columns)), (ids, (len(x),)))
+  parts: list[Any] = [weight, None, None, None, None]
+  bits, group, has_integer_levels = 0, 1, False
+  if isinstance(weight, Quantised):
+    format_, scales = weight.format, weight.scales
+    bits, group, has_integer_levels = format_.bits, format_.group, format_.levels in INTEGER_LEVELS
+    _check(
+      "matmul",
+      (weight.codes, (*rows, columns * bits // 8)),
+      (weight.biases, scales.shape),
+      (weight.row_scales, (*rows, 1)),
+    )
+    biases = weight.biases
+    if biases is not None and biases.dtype != scales.dtype:
+      scales, biases = scales.astype(np.float32), biases.astype(np.float32)
+    parts = [weight.codes, scales, biases, weight.row_scales, format_.table]
+  arrays = (
+    _ABSENT if part is None else part
+    for part in (ids if ids is None else ids.astype(np.int32), *parts)
+  )
+  return _call("fnx_matmul", (len(x), rows[-1]))(
+    x.astype(np.float32),
+    *arrays,
+    isa=isa,
+    bits=np.int64(bits),
+    group=np.int64(group),
+    has_integer_levels=has_integer_levels,
+    rounds_inputs=bool(weight.dtype != np.float32),
+  )[0]
+
+
+def delta_rule(isa: str, memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+  queries, keys, values, log_decays, betas = tokens
+  _check_delta(memory, keys, values, log_decays)
+  _check("delta_rule", (queries, keys.shape), (betas, log_decays.shape))
+  return tuple(_call("fnx_delta_rule", values.shape, values.shape)(memory, *tokens, isa=isa))
+
+
+def advance_memory(isa: str, memory: jax.Array, *writes: jax.Array, start: Any, stop: Any) -> Any:
+  _check_delta(memory, *writes)
+  bounds = (jnp.broadcast_to(bound, len(memory)).astype(np.int32) for bound in (start, stop))
+  call = _call("fnx_advance_memory", memory.shape, input_output_aliases={0: 0})
+  return call(memory, *writes, *bounds, isa=isa)[0]
+
+
+def _check_delta(
+  memory: jax.Array, keys: jax.Array, values: jax.Array, log_decays: jax.Array
+) -> None:
+  (batch, heads, key_width, value_width), tokens = memory.shape, keys.shape[1]
+  each = batch, tokens, heads
+  _check(
+    "the delta rule", (keys, (*each, key_width)), (values, (*each, value_width)), (log_decays, each)
+  )
+
+
+def attention(
+  isa: str,
+  block: int,
+  queries: jax.Array,
+  keys: jax.Array,
+  values: jax.Array,
+  blocks: jax.Array,
+  positions: jax.Array,
+) -> jax.Array:
+  (batch, tokens, _, width), (_, capacity, key_heads, _) = queries.shape, keys.shape
+  cache = batch, capacity, key_heads, width
+  _check(
+    "attention",
+    (keys, cache),
+    (values, cache),
+    (blocks, (batch, tokens, blocks.shape[-1])),
+    (positions, (batch, tokens)),
+  )
+  call = functools.partial(_call("fnx_attention", queries.shape), isa=isa, block=np.int64(block))
+  return call(queries, keys, values, blocks.astype(np.int32), positions.astype(np.int32))[0]

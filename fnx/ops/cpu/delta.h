@@ -1,0 +1,101 @@
+// The gated delta rule. A memory's columns never meet, so a strip of them stays in the first cache
+// while all the tokens pass.
+
+constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
+
+struct Strip {
+  Vec parts[kStripVectors];
+
+  static Strip of(const float* at, Index count) {
+    if (count == kStrip) return read<Strip>(at);
+    Strip strip = {};
+    std::memcpy(&strip, at, 4 * count);
+    return strip;
+  }
+
+  void write(float* at, Index count) const {
+    if (count == kStrip) return void(std::memcpy(at, this, sizeof *this));
+    std::memcpy(at, this, 4 * count);
+  }
+};
+
+// The forward pass and the commit both write a token with this, so they round alike.
+inline Vec remember(Vec memory, Vec decay, Vec key, Vec delta) {
+  return multiply_add(key, delta, decay * memory);
+}
+
+// Calls run(batch row, index of a token's head, first column, columns, the strip of each row).
+template <class Run>
+void for_each_strip(const Delta& d, const Run& run) {
+  const Index size = d.key_width * d.value_width;
+  parallel(d.batch * d.heads, 4 * d.batch * d.heads * d.tokens * size, [&](Index task) {
+    static thread_local Scratch scratch;
+    Strip* memory = scratch.of<Strip>(d.key_width);
+    const Index row = task / d.heads;
+    const auto at = [&](Index t) { return (row * d.tokens + t) * d.heads + task % d.heads; };
+    for (Index first = 0; first < d.value_width; first += kStrip) {
+      const Index count = std::min<Index>(kStrip, d.value_width - first),
+                  start = task * size + first;
+      for (Index k = 0; k < d.key_width; ++k)
+        memory[k] = Strip::of(d.memory + start + k * d.value_width, count);
+      run(row, at, start, first, count, memory);
+    }
+  });
+}
+
+void delta_rule(const Delta& d, const float* queries, const float* values, const float* betas,
+                float* outputs, float* deltas) {
+  for_each_strip(d, [&](Index, const auto& at, Index, Index first, Index count, Strip* memory) {
+    Strip delta = {};
+    Vec decay = {};
+    for (Index t = 0; t < d.tokens; ++t) {
+      const float *key = d.keys + at(t) * d.key_width, *query = queries + at(t) * d.key_width;
+      const float* last_key = d.keys + at(t ? t - 1 : 0) * d.key_width;
+      Strip by_key = {}, by_query = {};
+      float overlap = 0;
+      // Each token is written just before the next one reads, so the last costs no write.
+      const auto read_memory = [&](auto writes) {
+        for (Index k = 0; k < d.key_width; ++k) {
+          overlap += query[k] * key[k];
+          for (int i = 0; i < kStripVectors; ++i) {
+            Vec part = memory[k].parts[i];
+            if (writes)
+              memory[k].parts[i] = part = remember(part, decay, splat(last_key[k]), delta.parts[i]);
+            by_key.parts[i] = multiply_add(splat(key[k]), part, by_key.parts[i]);
+            by_query.parts[i] = multiply_add(splat(query[k]), part, by_query.parts[i]);
+          }
+        }
+      };
+      t ? read_memory(std::true_type{}) : read_memory(std::false_type{});
+      decay = splat(std::exp(d.log_decays[at(t)]));
+      const Index place = at(t) * d.value_width + first;
+      Strip output = Strip::of(values + place, count);
+      for (int i = 0; i < kStripVectors; ++i) {
+        delta.parts[i] = betas[at(t)] * (output.parts[i] - decay * by_key.parts[i]);
+        output.parts[i] = decay * by_query.parts[i] + overlap * delta.parts[i];
+      }
+      delta.write(deltas + place, count);
+      output.write(outputs + place, count);
+    }
+  });
+}
+
+// `advanced` may be the memory itself.
+void advance_memory(const Delta& d, const float* deltas, const int32_t* starts,
+                    const int32_t* stops, float* advanced) {
+  for_each_strip(d, [&](Index row, const auto& at, Index start, Index first, Index count,
+                        Strip* memory) {
+    for (Index t = std::max(starts[row], 0); t < std::min<Index>(stops[row], d.tokens); ++t) {
+      const Strip delta = Strip::of(deltas + at(t) * d.value_width + first, count);
+      const Vec decay = splat(std::exp(d.log_decays[at(t)]));
+      const float* key = d.keys + at(t) * d.key_width;
+      for (Index k = 0; k < d.key_width; ++k) {
+        for (int i = 0; i < kStripVectors; ++i) {
+          memory[k].parts[i] = remember(memory[k].parts[i], decay, splat(key[k]), delta.parts[i]);
+        }
+      }
+    }
+    for (Index k = 0; k < d.key_width; ++k)
+      memory[k].write(advanced + start + k * d.value_width, count);
+  });
+}

@@ -1,0 +1,27 @@
+// All the kernels, for the instruction set that FNX_ISA names.
+#include "kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace fnx {
+namespace {  // each instruction set has copies of its own
+
+// clang-format off
+#include "vectors.h"
+#include "matmul.h"
+#include "delta.h"
+#include "attention.h"
+// clang-format on
+
+}  // namespace
+
+extern const Kernels FNX_ISA = {matmul, delta_rule, advance_memory, attention};
+
+}  // namespace fnx

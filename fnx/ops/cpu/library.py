@@ -1,0 +1,59 @@
+"""Loading the kernels, and registering them with XLA."""
+
+import ctypes
+import functools
+import logging
+import os
+
+import jax
+
+from fnx.errors import FnxError, check_integer
+from fnx.ops.cpu import build
+from fnx.storage.files import cache_folder
+
+ISAS = ("avx512", "avx2", "portable")  # the best first
+_HANDLERS = ("fnx_matmul", "fnx_delta_rule", "fnx_advance_memory", "fnx_attention")
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+  """The library, or why there is none. Sources that were edited since the install are rebuilt."""
+  paths = [folder / build.library_name() for folder in (build.SOURCES, cache_folder())]
+  try:
+    if not (path := next(filter(os.path.exists, paths), None)):
+      logging.getLogger("fnx").warning("Compiling the CPU kernels, once.")
+      path = build.build(cache_folder())
+    library = ctypes.CDLL(str(path))
+  except (build.BuildError, OSError) as error:
+    return str(error)
+  library.fnx_supports.restype = ctypes.c_bool
+  for name in _HANDLERS:
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+  library.fnx_set_threads(_default_threads())
+  return library
+
+
+def _loaded() -> ctypes.CDLL:
+  if isinstance(library := _load(), str):
+    raise FnxError(f"the CPU kernels are not built: {library}")
+  return library
+
+
+def supported() -> list[str]:
+  """This processor's instruction sets, the best first."""
+  return [isa for isa in ISAS if _loaded().fnx_supports(isa.encode())]
+
+
+def set_threads(count: int) -> None:
+  """Sets the number of threads of the CPU kernels. It changes no bit."""
+  check_integer("the number of threads", count, 1, 1024)
+  _loaded().fnx_set_threads(int(count))
+
+
+def _default_threads() -> int:
+  if given := os.environ.get("FNX_THREADS"):
+    if not given.isdecimal() or not 1 <= int(given) <= 1024:
+      raise FnxError(f"FNX_THREADS must be a number from 1 to 1024, not {given!r}")
+    return int(given)
+  cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+  return min(cores or 1, 32)  # more only wait for memory

@@ -1,0 +1,76 @@
+"""Choosing a back end, and what is particular to the kernels. test_ops runs on all of them."""
+
+import functools
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from fnx import FnxError, ops
+from fnx.ops import backends
+from fnx.ops.cpu import build, library
+from tests.support import KERNELS_HERE, assert_same_bits
+from tests.test_ops import normal
+from tests.test_quantised import BF16, FORMATS, coded
+
+
+def test_the_kernels_are_the_default_wherever_there_is_a_compiler(monkeypatch):
+  monkeypatch.delenv("FNX_BACKEND", raising=False)
+  can_build = shutil.which(os.environ.get("CXX", "c++")) and jax.default_backend() == "cpu"
+  assert ops.resolve_backend().startswith("cpu-") or not can_build
+  monkeypatch.setenv("FNX_BACKEND", "xla")
+  assert ops.resolve_backend() == "xla"
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for the CPU")
+def test_without_a_compiler_it_uses_xla_and_says_so_unless_asked_by_name(
+  monkeypatch, tmp_path, caplog
+):
+  monkeypatch.delenv("FNX_BACKEND", raising=False)
+  monkeypatch.setenv("CXX", "no-such-compiler")
+  monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+  monkeypatch.setattr(build, "library_name", lambda: "absent.so")
+  for module, name in ((library, "_load"), (backends, "_best")):
+    monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+  assert ops.resolve_backend() == "xla" and "no C++ compiler named no-such" in caplog.text
+  with pytest.raises(FnxError, match="kernels are not built"):
+    ops.resolve_backend("cpu")
+  monkeypatch.setattr(library, "supported", lambda: ["portable"])
+  with pytest.raises(FnxError, match="cannot run cpu-avx512"):
+    ops.resolve_backend("cpu-avx512")
+
+
+@pytest.mark.parametrize("backend", KERNELS_HERE)
+def test_the_number_of_threads_changes_no_bit(backend, request):
+  request.addfinalizer(lambda: ops.set_threads(library._default_threads()))
+  x, experts = normal(150, 576), np.random.default_rng(0).integers(3, size=150)
+  x[::2] *= 1e-37  # products that are subnormal, which every thread must treat alike
+  stacks = normal(3, 500, 576, dtype="bfloat16"), coded((3, 500, 576), *FORMATS[1]).astype(BF16)
+  memory, tokens, cache = normal(1, 9, 64, 64), normal(3, 1, 20, 9, 64) / 8, normal(1, 99, 3, 64)
+  gates, blocks = -np.abs(normal(1, 20, 9)), np.tile(np.arange(16), (1, 20, 1))
+
+  def run(threads):
+    ops.set_threads(threads)
+    outputs = [ops.expert_matmul(x, experts, stack, backend=backend) for stack in stacks]
+    outputs += ops.delta_rule(memory, *tokens, gates, -gates / 4, backend=backend)
+    positions = 70 + np.arange(20)[None]
+    outputs.append(
+      ops.sparse_attention(tokens[0], cache, cache, blocks, positions, block=4, backend=backend)
+    )
+    return jax.device_get(outputs)
+
+  alone = run(1)
+  for threads in (2, 5, 3):
+    for actual, expected in zip(run(threads), alone, strict=True):
+      assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("backend", KERNELS_HERE)
+def test_a_kernel_works_under_vmap_and_refuses_shapes_that_do_not_match(backend):
+  x, weight = normal(3, 2, 16), normal(5, 16)
+  matmul = functools.partial(ops.matmul, backend=backend)
+  assert_same_bits(jax.vmap(matmul, (0, None))(x, weight), matmul(x, weight))
+  with pytest.raises(FnxError, match=r"shape \[6, 16\] where it needs \[6, 15\]"):
+    matmul(x, weight[:, 1:])

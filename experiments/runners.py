@@ -31,7 +31,7 @@ class Runner:
   """A subclass feeds tokens [B, T] and waits for the logits."""
 
   compile_s = 0.0
-  measures: tuple[str, ...] = ("prefill", "step", "verify", "batch")
+  generator = np.random.default_rng(0)
 
   def reset(self, batch: int) -> None:
     raise NotImplementedError
@@ -39,30 +39,37 @@ class Runner:
   def feed(self, tokens: np.ndarray, last_only: bool) -> None:
     raise NotImplementedError
 
-  def measure(self, prompt: np.ndarray, steps: int) -> Seconds:
-    generator = np.random.default_rng(prompt)
-
-    def step(batch: int, width: int, count: int) -> float:
-      tokens = generator.choice(prompt, (count, batch, width))
-      return statistics.median(timed(functools.partial(self.feed, one, False)) for one in tokens)
-
+  def basics(self, prompt: np.ndarray, steps: int) -> Seconds:
+    """Prefill and decode, which are all that count towards the peak memory."""
     self.reset(1)
-    seconds = {"prefill": timed(lambda: self.feed(prompt[None], True)), "step": step(1, 1, steps)}
-    if "verify" in self.measures:
-      seconds["verify"] = step(1, WINDOW, steps // 2)
-    if "batch" in self.measures:
-      self.reset(BATCH)
-      seconds["batch"] = step(BATCH, 1, steps // 2)
-    return seconds | {"decode": seconds["step"]}
+    prefill = timed(lambda: self.feed(prompt[None], True))
+    return {"prefill": prefill, "decode": self._step(prompt, 1, 1, steps)}
+
+  def extras(self, prompt: np.ndarray, steps: int) -> Seconds:
+    self.reset(1)
+    pairs = [
+      (self._step(prompt, 1, 1, 2), self._step(prompt, 1, WINDOW, 2)) for _ in range(steps // 2)
+    ]
+    step, verify = map(statistics.median, zip(*pairs, strict=True))
+    self.reset(BATCH)
+    return {"step": step, "verify": verify, "batch": self._step(prompt, BATCH, 1, steps // 2)}
+
+  def _step(self, prompt: np.ndarray, batch: int, width: int, count: int) -> float:
+    tokens = self.generator.choice(prompt, (count, batch, width))
+    return statistics.median(timed(functools.partial(self.feed, one, False)) for one in tokens)
 
 
 class Steps(Runner):
   """fnx's `forward` and `commit` under one `jit`, with the state donated."""
 
-  def __init__(self, path: Path, exact: bool = True, backend: str = "auto") -> None:
-    self.engine = fnx.load(path, dtype="bfloat16", backend=backend)
+  def __init__(
+    self, path: Path, exact: bool = True, backend: str = "auto", drafts: bool = False
+  ) -> None:
+    # The peers load no draft head either.
+    self.engine = fnx.load(
+      path, dtype="bfloat16", backend=backend, draft_head=None if drafts else False
+    )
     self.model = model = self.engine.model.clone(exact=exact)
-    self.measures = Runner.measures if exact else ("prefill", "step")
     gather = HostGather(self.engine.weights.table)
 
     @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
@@ -80,25 +87,48 @@ class Steps(Runner):
     self.state, _ = jax.block_until_ready(outputs)
 
 
+class Inexact(Steps):
+  """Its steps take seconds, so it runs few."""
+
+  def __init__(self, path: Path) -> None:
+    super().__init__(path, exact=False)
+
+  def basics(self, prompt: np.ndarray, steps: int) -> Seconds:
+    return super().basics(prompt, 2)
+
+  def extras(self, prompt: np.ndarray, steps: int) -> Seconds:
+    return {}
+
+
 class Fnx(Steps):
   """Prefill and decode are the engine's own, by the clock: sampling and Python are included."""
 
-  def measure(self, prompt: np.ndarray, steps: int) -> Seconds:
-    def generate(tokens: np.ndarray, count: int, depth: int) -> tuple[float, float]:
-      times = [time.perf_counter()]
+  def basics(self, prompt: np.ndarray, steps: int) -> Seconds:
+    return dict(zip(("prefill", "decode"), self.generate(prompt, steps, 0), strict=True))
 
-      def note(_: list[int]) -> None:
-        times.append(time.perf_counter())
+  def generate(self, tokens: np.ndarray, count: int, depth: int) -> tuple[float, float]:
+    times = [time.perf_counter()]
 
-      result = self.engine.generate(tokens, count + 1, depth, 1.0, stop_tokens=[], on_tokens=note)
-      self.compile_s += result.compile_s
-      first, *later = (b - a for a, b in itertools.pairwise(times))
-      return first, statistics.median(later)
+    def note(_: list[int]) -> None:
+      times.append(time.perf_counter())
 
-    seconds = dict(zip(("prefill", "decode"), generate(prompt, steps, 0), strict=True))
-    if self.engine.config.mtp_num_hidden_layers:
-      seconds["round"] = generate(prompt[:16], steps + WINDOW, WINDOW - 1)[1]
-    return super().measure(prompt[:16], steps) | seconds
+    result = self.engine.generate(tokens, count + 1, depth, 0.0, stop_tokens=[], on_tokens=note)
+    self.compile_s += result.compile_s
+    first, *later = (b - a for a, b in itertools.pairwise(times))
+    return first, statistics.median(later)
+
+
+class Drafts(Fnx):
+  """Whole rounds: three drafts, their verification and the commit."""
+
+  def __init__(self, path: Path) -> None:
+    super().__init__(path, drafts=True)
+
+  def basics(self, prompt: np.ndarray, steps: int) -> Seconds:
+    return {"round": self.generate(prompt[:16], steps + WINDOW, WINDOW - 1)[1]}
+
+  def extras(self, prompt: np.ndarray, steps: int) -> Seconds:
+    return {}
 
 
 class Transformers(Runner):

@@ -35,7 +35,7 @@ _PEERS = {
   "llama-bf16": ("llama_cpp",),
   "llama-q4_0": ("llama_cpp",),
 }
-_ON_REQUEST = ("fnx-xla", "fnx-q4_0")
+_ON_REQUEST = ("fnx-inexact", "fnx-xla", "fnx-q4_0")
 _runner: list[runners.Runner] = []  # in each engine's process
 
 
@@ -65,22 +65,29 @@ def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runne
     "fnx-bf16": ("bf16", runners.Fnx),
     "llama-bf16": ("bf16.gguf", llama),
     "transformers": ("bf16", functools.partial(runners.Transformers, threads=threads)),
-    "fnx-inexact": ("bf16", functools.partial(runners.Steps, exact=False)),
+    "fnx-inexact": ("bf16", runners.Inexact),
+    "fnx-bf16-drafts": ("bf16", runners.Drafts),
     "fnx-xla": ("bf16", functools.partial(runners.Fnx, backend="xla")),
     "fnx-4bit": ("4bit", runners.Fnx),
+    "fnx-4bit-drafts": ("4bit", runners.Drafts),
     "fnx-q4_0": ("q4_0.gguf", runners.Fnx),
     "llama-q4_0": ("q4_0.gguf", llama),
   }
 
 
-def start(make: Callable[[Path], runners.Runner], path: Path, prompt: np.ndarray) -> None:
-  _runner.append(make(path))
-  _runner[0].measure(prompt, 2)  # compiles, and pages the weights in
+def start(
+  make: Callable[[Path], runners.Runner], path: Path, prompt: np.ndarray
+) -> dict[str, float]:
+  """Compiles, and pages the weights in."""
+  _runner.append(runner := make(path))
+  runner.basics(prompt, 4)
+  costs = {"compile_s": runner.compile_s, "peak": report.peak_memory()}
+  runner.extras(prompt, 2)
+  return costs
 
 
 def measure(prompt: np.ndarray, steps: int) -> dict[str, float]:
-  seconds = _runner[0].measure(prompt, steps)
-  return seconds | {"compile_s": _runner[0].compile_s, "peak": report.peak_memory()}
+  return _runner[0].basics(prompt, steps) | _runner[0].extras(prompt, steps)
 
 
 def bandwidth(threads: int) -> float:
@@ -112,14 +119,14 @@ def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> di
 
   return {
     "engine": name,
-    "prefill_tok_s": length / trial.median("prefill"),
-    "decode_tok_s": 1 / trial.median("decode"),
+    "prefill_tok_s": scaled("prefill", lambda seconds: length / seconds),
+    "decode_tok_s": scaled("decode", lambda seconds: 1 / seconds),
     "verify_over_step": scaled("verify", lambda seconds: seconds / trial.median("step")),
     "round_ms": scaled("round", lambda seconds: 1e3 * seconds),
     "batch8_tok_s": scaled("batch", lambda seconds: runners.BATCH / seconds),
     "compile_s": trial.median("compile_s") or None,
     "peak_gib": max(trial.values("peak")) / 2**30,
-    "bandwidth_share": stream_s / trial.median("decode"),
+    "bandwidth_share": scaled("decode", lambda seconds: stream_s / seconds),
     "passes": trial.passes,
   }
 
@@ -147,9 +154,8 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
 
     def arm(name: str) -> harness.Arm:
       pool = stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, context))
-      pool.submit(start, engines(threads)[name][1], paths[name], prompts[-1]).result()
-      count = 2 if name == "fnx-inexact" else steps
-      return lambda number: pool.submit(measure, prompts[number], count).result()
+      costs = pool.submit(start, engines(threads)[name][1], paths[name], prompts[-1]).result()
+      return lambda number: pool.submit(measure, prompts[number], steps).result() | costs
 
     arms = {name: arm(name) for name in tqdm(paths, "starting", leave=False)}
     arms["memory"] = lambda _: {"bytes_s": bandwidth(threads)}
@@ -167,7 +173,7 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
     for axes, key, count in zip(
       panels, ("prefill", "decode", "batch"), (length, 1, runners.BATCH), strict=True
     ):
-      for name, trial in trials.items():
+      for name, trial in ((name, t) for name, t in trials.items() if "decode" in t.passes[0]):
         speeds = (
           [count / seconds for seconds in trial.values(key)] if key in trial.passes[0] else []
         )
@@ -234,7 +240,10 @@ def main() -> None:
     )
     paths = {name: model_file(folder, engines(1)[name][0], preset) for name in names}
     if _PROFILE.value:
-      profile({name: path for name, path in paths.items() if name not in _PEERS}, prompts[0])
+      profile(
+        {name: path for name, path in paths.items() if name not in _PEERS and "drafts" not in name},
+        prompts[0],
+      )
     else:
       compare(paths, prompts, steps)
 

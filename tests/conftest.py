@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import pytest
@@ -5,6 +7,9 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 hypothesis.settings.register_profile("fnx", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("fnx")
+
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # the suite leaves nothing in the home folder
+jax.config.update("jax_enable_compilation_cache", False)
 
 # Files that use the same compiled programs run in the same worker.
 _TOGETHER = {

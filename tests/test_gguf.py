@@ -135,7 +135,7 @@ def test_written_tensors_are_those_of_llama_cpps_converter(tmp_path):
   assert ours.keys() == theirs.keys()
   for name in ours:
     np.testing.assert_allclose(
-      *(gguf_blocks.decode(*x[name]) for x in (ours, theirs)), rtol=1e-6, err_msg=name
+      *(gguf_blocks.decode(*x[name]).ravel() for x in (ours, theirs)), rtol=1e-6, err_msg=name
     )
 
 

@@ -60,6 +60,8 @@ def run(values: flags.FlagValues) -> None:
 
   engine, prompt = inputs.open_model_and_prompt(
     values,
+    # A prefix cache is tied to all the weights, the head included.
+    needs_head=bool(cache or (values.depth and "mtp" in values.drafter)),
     prefix_budget=values.prefix_budget_mib * 2**20 if cache else 0,
     prefix_grid=values.prefix_grid,
   )

@@ -1,5 +1,7 @@
 """The flags that name a model, a prompt and an output file, which several commands share."""
 
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from fnx.engine.requests import Intake
 from fnx.errors import FnxError, check_integer, one_line
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
+from fnx.storage.files import cache_folder
 from fnx.weights import Checkpoint
 from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
@@ -54,6 +57,7 @@ def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
   define_model_flags(values)
   define_device_flags(values)
   define_backend_flag(values)
+  flags.DEFINE_bool("compile_cache", True, "Keep compiled programs in ~/.cache/fnx.", values)
   _define_process_flags(values)
   flags.DEFINE_string("prompt", None, "The text.", values)
   flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --prompt.", values)
@@ -112,8 +116,11 @@ def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
   return options | ({"table_file": values.table} if "table" in values else {})
 
 
-def open_checkpoint(values: flags.FlagValues) -> Checkpoint:
-  return Checkpoint(values.model, **checkpoint_options(values))
+def open_checkpoint(values: flags.FlagValues, needs_head: bool = True) -> Checkpoint:
+  options: dict[str, Any] = checkpoint_options(values) | (
+    {} if needs_head else {"draft_head": False}
+  )
+  return Checkpoint(values.model, **options)
 
 
 def device_bytes(values: flags.FlagValues) -> int | None:
@@ -121,7 +128,7 @@ def device_bytes(values: flags.FlagValues) -> int | None:
 
 
 def open_model_and_prompt(
-  values: flags.FlagValues, **options: Any
+  values: flags.FlagValues, needs_head: bool = True, **options: Any
 ) -> tuple[fnx.Engine, np.ndarray]:
   """A bad prompt, or a run that cannot fit, is refused before the weights are loaded."""
   if (values.prompt is None) == (values.tokens is None):
@@ -130,7 +137,8 @@ def open_model_and_prompt(
     raise FnxError("the prompt is empty")
   prompt = values.prompt or read_tokens(values.tokens)
   _join_processes(values)
-  checkpoint = open_checkpoint(values)
+  _keep_compiled_programs(values)
+  checkpoint = open_checkpoint(values, needs_head)
   tokens = Intake(checkpoint).encode(prompt, chat=values.chat)
   mesh = values.mesh or (jax.device_count() if values.coordinator else 1)
   shared: dict[str, Any] = {
@@ -145,6 +153,16 @@ def open_model_and_prompt(
   context = min(fed, checkpoint.config.context_limit)
   plan(checkpoint, context, chunk=values.chunk, **(decoding or {"depth": 0}), **shared).check()
   return fnx.load(checkpoint, backend=values.backend, **shared, **options), tokens
+
+
+def _keep_compiled_programs(values: flags.FlagValues) -> None:
+  """Only the command line does this: a library should leave JAX's settings to its caller."""
+  folder = cache_folder() / "programs"
+  if values.compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+    with contextlib.suppress(OSError):  # a home that cannot be written to only costs time
+      folder.mkdir(parents=True, exist_ok=True)
+      jax.config.update("jax_compilation_cache_dir", str(folder))
+      jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _join_processes(values: flags.FlagValues) -> None:

@@ -72,4 +72,4 @@ def _model(values: flags.FlagValues) -> Checkpoint | Config:
     path /= "config.json"
   if values.config or path.suffix == ".json":
     return Config.from_dict(parse_json_object(path.read_bytes(), str(path)))
-  return inputs.open_checkpoint(values)
+  return inputs.open_checkpoint(values, needs_head=bool(values.depth))

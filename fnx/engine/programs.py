@@ -1,5 +1,6 @@
 """Compiled programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
+import ctypes
 import dataclasses
 import functools
 import threading
@@ -17,6 +18,7 @@ from fnx.engine.recorder import Recorder
 from fnx.model import FlashNext, Params, State, commit, forward
 from fnx.ple import HostGather, Prefetcher, Table
 from fnx.speculative import Context, Cursor, Decoder
+from fnx.speculative.mtp import DRAFT_VOCABULARY
 
 RowSources = dict[int, Prefetcher]  # by batch row
 
@@ -33,11 +35,20 @@ class Ran:
   errors: dict[int, Exception]  # of the table, by batch row
 
 
+class _SingleGather(HostGather):
+  """Each program gathers once and uses the rows, so a pure callback runs exactly once too.
+
+  An effect would make JAX dispatch every call in Python, at a cost for each parameter.
+  """
+
+  _callback = staticmethod(jax.pure_callback)  # type: ignore[assignment]
+
+
 class Programs:
   """Runs the model's steps. The context or state that a step is given is consumed."""
 
   def __init__(self, model: FlashNext, table: Table, mesh: Mesh | None) -> None:
-    self.model, self.gather = model, HostGather(table, mesh)
+    self.model, self.gather = model, _SingleGather(table, mesh)
     self._everywhere: Any = mesh and NamedSharding(mesh, PartitionSpec())
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
@@ -110,26 +121,53 @@ class Programs:
   ) -> Ran:
     if self._everywhere:
       args = jax.tree.map(self._on_every_device, args)
-    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args))
+    # Of an engine's parameters, only the draft vocabulary's shape can vary.
+    varying = [arg.get(DRAFT_VOCABULARY) if isinstance(arg, dict) else arg for arg in args]
+    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
     with self.turn:
       if key not in self._compiled:
         began = time.perf_counter()
         with tqdm(desc=f"compiling {name[0]}", bar_format="{desc}...", leave=False, disable=None):
-          jitted = jax.jit(fn, donate_argnums=donate, out_shardings=self._everywhere)
-          # `fn` is kept because it holds the objects whose ids may be in the key.
-          self._compiled[key] = jitted.lower(*args).compile(), fn
+          jitted = jax.jit(
+            fn,
+            donate_argnums=donate,
+            out_shardings=self._everywhere,
+            compiler_options=_compiler_options(),
+          )
+          # It also keeps `fn`, which holds the objects whose ids may be in the key.
+          self._compiled[key] = jitted.lower(*args).compile(), jitted
+        _return_freed_memory()
         self.compile_s += time.perf_counter() - began
       self.gather.prefetchers = rows or {}
       self.gather.errors.clear()
       if self.recorder:
         self.recorder.before()
-      program, began = self._compiled[key][0], time.perf_counter()
-      outputs = jax.block_until_ready(program(*args))
+      (program, jitted), began = self._compiled[key], time.perf_counter()
+      outputs = jax.block_until_ready(
+        jitted(*args)
+      )  # it finds that program, and has the faster path
       seconds = time.perf_counter() - began
       self.gather.prefetchers = {}
       if self.recorder:
         self.recorder.after(program.memory_analysis().temp_size_in_bytes, _length(outputs))
       return Ran(outputs, seconds, dict(self.gather.errors))
+
+
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+  """The CPU's default order of ops takes twice the scratch memory. No bit depends on it."""
+  options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+  try:
+    jax.jit(lambda: None).lower().compile(options)
+  except jax.errors.JaxRuntimeError:  # XLA's options come and go
+    return {}
+  return options
+
+
+def _return_freed_memory() -> None:
+  """glibc would keep the hundreds of megabytes that the compiler has just freed."""
+  if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim(0)
 
 
 def _padded_to(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:

@@ -1,5 +1,6 @@
 """The base of every module, and the layers that several parts share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -100,6 +101,11 @@ class CausalConv(Part):
 
 def unit_rms(x: jax.Array, eps: float) -> jax.Array:
   return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def added(rows: jax.Array) -> jax.Array:
+  """The sum of a few rows. XLA fuses these additions, but hands a reduction to a library."""
+  return functools.reduce(jnp.add, rows)
 
 
 def split_last(x: jax.Array, groups: int) -> jax.Array:

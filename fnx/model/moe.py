@@ -6,7 +6,7 @@ from flax import linen as nn
 from jax import lax
 
 from fnx import ops
-from fnx.model.basics import Part, small_normal
+from fnx.model.basics import Part, added, small_normal
 
 
 class MixtureOfExperts(Part):
@@ -25,7 +25,7 @@ class MixtureOfExperts(Part):
     def combine(
       shares: jax.Array, routed: jax.Array, gate: jax.Array, shared: jax.Array
     ) -> jax.Array:
-      return (shares[:, None] * routed).sum(0) + jax.nn.sigmoid(gate) * shared
+      return added(shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
 
     routed = self.child(Experts, "experts")(x, experts)
     shared = self.child(SharedExpert, "shared_expert")(x)

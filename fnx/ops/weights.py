@@ -92,9 +92,16 @@ def _unpacked(packed: jax.Array, bits: int) -> jax.Array:
 def embed(weight: Weight, ids: jax.Array) -> jax.Array:
   """The float32 rows ids [...] of weight [N, D]. An id outside it gives NaN."""
 
+  def widened(row: Quantised) -> jax.Array:
+    return dense(row).astype(jnp.float32)  # XLA would copy a bfloat16 array for each row written
+
   def own_rows(share: Any, first: jax.Array | int, ids: jax.Array, fill: float) -> jax.Array:
+    # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
+    share, ids = lax.optimization_barrier((share, ids))
     rows = jax.tree.map(lambda x: jnp.take(x, ids.ravel() - first, 0, mode="clip"), share)
-    rows = (map_rows(dense, rows) if isinstance(rows, Quantised) else rows).reshape(*ids.shape, -1)
+    rows = (map_rows(widened, rows) if isinstance(rows, Quantised) else rows).reshape(
+      *ids.shape, -1
+    )
     is_own = (ids >= first) & (ids < first + share.shape[0])
     return jnp.where(is_own[..., None], rows.astype(jnp.float32), fill)
 

@@ -24,6 +24,9 @@ class HostGather:
   On a `mesh`, one device of each process calls back, and shares the rows with the others.
   """
 
+  # Not a pure callback: XLA may drop one of those, or merge two, and the counters would show it.
+  _callback = staticmethod(io_callback)
+
   def __init__(self, table: Table, mesh: Mesh | None = None) -> None:
     self.table, self._mesh = table, mesh
     self.counters: dict[int, Counters] = collections.defaultdict(Counters)
@@ -59,8 +62,7 @@ class HostGather:
       jax.ShapeDtypeStruct(self._rows_shape(tokens.shape), np.float32),
       jax.ShapeDtypeStruct(counts.shape, bool),
     )
-    # Not a pure callback: XLA may drop or repeat one of those, and the counters would show it.
-    return io_callback(self._on_host, results, tokens, counts)
+    return self._callback(self._on_host, results, tokens, counts)
 
   def _rows_shape(self, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
     config, (batch, width) = self.table.config, tokens_shape

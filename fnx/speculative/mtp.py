@@ -15,7 +15,7 @@ from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, in
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import DraftRequest, Proposal
 
-_VOCABULARY = "draft_vocabulary"
+DRAFT_VOCABULARY = "draft_vocabulary"
 
 
 def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
@@ -27,7 +27,7 @@ def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
     raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
   rows = jax.jit(ops.embed)(matrix, ids).astype(matrix.dtype)
-  return {**params, _VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
+  return {**params, DRAFT_VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
 
 
 class MtpMemory(struct.PyTreeNode):
@@ -86,9 +86,9 @@ class MtpDrafter:
   def _predict(
     self, params: Params, head: State, streams: jax.Array, tokens: jax.Array
   ) -> tuple[jax.Array, Trail]:
-    if _VOCABULARY not in params:
+    if DRAFT_VOCABULARY not in params:
       return forward_draft(self.model, params, head, streams, tokens)
-    ids, matrix = params[_VOCABULARY]["ids"], params[_VOCABULARY]["weight"]
+    ids, matrix = params[DRAFT_VOCABULARY]["ids"], params[DRAFT_VOCABULARY]["weight"]
     some, trail = forward_draft(self.model, params, head, streams, tokens, lm_head=matrix)
     logits = jnp.full((*tokens.shape, self.model.config.vocab_size), -jnp.inf)
     return logits.at[..., ids].set(some, unique_indices=True), trail

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -27,8 +27,9 @@ class Checkpoint:
   """Opens a folder, a GGUF file, a Hugging Face id, or with no argument the bundled model.
 
   `dtype` defaults to bfloat16, or to float32 for a checkpoint that stores it. `table_file` is a
-  packed copy of the table, to read in its place. `draft_head` names a head that is kept apart.
-  `norms` and `draft_norms` say whether 1 is folded in, where the weights leave that in doubt.
+  packed copy of the table, to read in its place. `draft_head` names a head that is kept apart,
+  or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
+  leave that in doubt.
   """
 
   def __init__(
@@ -38,7 +39,7 @@ class Checkpoint:
     dtype: str | None = None,
     mtp_hidden_norm: str | None = None,
     table_file: Source = None,
-    draft_head: Source = None,
+    draft_head: Source | Literal[False] = None,
     norms: str | None = None,
     draft_norms: str | None = None,
   ) -> None:

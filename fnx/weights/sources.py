@@ -4,11 +4,13 @@ import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import Literal
 
 from fnx.errors import FnxError
 from fnx.storage import staging
 from fnx.weights import folders, gguf_layout, hub, tuned
 from fnx.weights.found import Found
+from fnx.weights.matrices import Tensors
 
 Source = str | os.PathLike[str] | None
 
@@ -44,7 +46,7 @@ def locate(source: Source) -> Path:
   return models[0]
 
 
-def find(source: Source, draft_head: Source = None) -> Found:
+def find(source: Source, draft_head: Source | Literal[False] = None) -> Found:
   """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any."""
   path = locate(source)
   if (path / tuned.MARKER).exists():
@@ -57,12 +59,7 @@ def find(source: Source, draft_head: Source = None) -> Found:
   if draft_head is None and len(trunk) == len(found.tensors) and beside and beside.exists():
     draft_head = beside
   if draft_head is not None:
-    is_remote = is_hub_id(draft_head)
-    head = hub.download_head(str(draft_head)) if is_remote else Path(draft_head).expanduser()
-    if not head.exists():
-      raise FnxError(f"the draft head {draft_head} does not exist")
-    is_gguf = head.suffix == ".gguf"
-    tensors = gguf_layout.find_head(head, found.config) if is_gguf else folders.find_head(head)
+    tensors = {} if draft_head is False else _find_head(draft_head, found)
     found = dataclasses.replace(
       found,
       tensors=trunk | tensors,
@@ -74,3 +71,12 @@ def find(source: Source, draft_head: Source = None) -> Found:
   has_head = any(name.startswith("mtp.") for name in found.tensors)
   config = dataclasses.replace(found.config, mtp_num_hidden_layers=int(has_head))
   return dataclasses.replace(found, config=config)
+
+
+def _find_head(source: str | os.PathLike[str], trunk: Found) -> Tensors:
+  path = hub.download_head(str(source)) if is_hub_id(source) else Path(source).expanduser()
+  if not path.exists():
+    raise FnxError(f"the draft head {source} does not exist")
+  if path.suffix == ".gguf":
+    return gguf_layout.find_head(path, trunk.config)
+  return folders.find_head(path)

@@ -40,15 +40,14 @@ inline void attend(const Attention& a, Index token, Index key_head) {
 
   const float scale = 1 / std::sqrt(float(a.width));
   for (Index first = 0; first < count; first += kAttendedKeys) {
-    for (Index n = 0, size = fill_panel(a.keys, first); n < size; n += 4) {
+    for (Index n = 0, size = fill_panel(a.keys, first); n < size; n += 3) {
       const float* const keys[] = {panel + n * width, panel + (n + 1) * width,
-                                   panel + (n + 2) * width, panel + (n + 3) * width};
-      in_tiles<3>(0, heads, [&](Index h, auto some) {
-        Vec sums[4][some] = {};
-        accumulate(sums, keys, queries + h * width, width, width);
-        for (int i = 0; i < 4 * some; ++i)
-          weights[(h + i % some) * room + first + n + i / some] =
-              total(sums[i / some][i % some]) * scale;
+                                   panel + (n + 2) * width};
+      in_tiles<4>(0, heads, [&](Index h, auto some) {
+        float sums[some][3];
+        dot_products(keys, queries + h * width, width, width, sums);
+        for (int i = 0; i < 3 * some; ++i)
+          weights[(h + i / 3) * room + first + n + i % 3] = sums[i / 3][i % 3] * scale;
       });
     }
   }

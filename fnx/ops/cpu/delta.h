@@ -32,6 +32,7 @@ void for_each_strip(const Delta& d, const Run& run) {
     static thread_local Scratch scratch;
     Strip* memory = scratch.of<Strip>(d.key_width);
     const Index row = task / d.heads;
+    for (Index i = 0; i < size; i += 16) __builtin_prefetch(d.memory + task * size + i, 0, 2);
     const auto at = [&](Index t) { return (row * d.tokens + t) * d.heads + task % d.heads; };
     for (Index first = 0; first < d.value_width; first += kStrip) {
       const Index count = std::min<Index>(kStrip, d.value_width - first),

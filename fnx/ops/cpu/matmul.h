@@ -53,7 +53,7 @@ void multiply(const Product& p) {
       const Index tokens = std::min(most, end - token);
       for (Index first = 0, size; first < w.outputs; first += size) {
         const Index share = left / (tokens * w.inputs * 3 * thread_count());
-        size = std::min(round_up(share + 1, 12), w.outputs - first);
+        size = std::min(round_up(share + 1, tokens > 4 ? 36 : 12), w.outputs - first);
         left -= size * tokens * w.inputs;
         blocks.push_back({start + first, start + first + size, tokens, inputs + token * stride,
                           &order[token], p.out, w.outputs, start});

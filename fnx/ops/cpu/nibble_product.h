@@ -8,9 +8,8 @@ struct NibbleProduct {
   static constexpr Index kMostTokens = 512;
 
   static bool suits(const Matrices& w) {
-    const bool is_power_of_two = !(w.group & (w.group - 1));
     return w.bits == 4 && w.has_integer_levels && w.rounds_inputs && !w.row_scales &&
-           w.inputs % 64 == 0 && w.group >= 32 && is_power_of_two;
+           w.inputs % 64 == 0 && (w.group == 32 || w.group == 64);
   }
 
   // A row of inputs is its steps, then the sum of each group for the biases, then its unit.
@@ -44,27 +43,31 @@ struct NibbleProduct {
   }
 
   static void run(const Matrices& w, const Block& block) {
-    constexpr Index kRows = 24;  // whose codes and scales stay in cache while the tokens pass
     static thread_local Scratch scratch;
-    const Index groups = w.inputs / w.group, stride = 2 * padded_groups(w);
-    float* factors = scratch.of<float>(kRows * stride);
-    // One token waits for memory, so each tile's scales are widened just before its turn.
-    const Index most = block.tokens == 1 ? 2 : kRows;
+    const Index groups = w.inputs / w.group;
+    // So many rows' codes and scales stay in cache while the tokens pass.
+    const Index most = round_up((block.tokens > 4 ? 61440 : 10240) / w.inputs + 1, 4);
+    const Index room = round_up(most * groups, 8) + 16;
+    float *scales = scratch.of<float>(2 * room), *biases = scales + room;
     for (Index first = block.first; first < block.stop; first += most) {
-      const Index count = std::min(most, block.stop - first);
-      for (Index o = 0; o < count; ++o) {
-        float *scales = factors + o * stride, *biases = scales + stride / 2;
-        _mm256_storeu_ps(biases - 8, __m256{}), _mm256_storeu_ps(scales + stride - 8, __m256{});
-        widen(w.type, w.scales, (first + o) * groups, groups, scales);
-        if (w.biases) widen(w.type, w.biases, (first + o) * groups, groups, biases);
-        for (Index g = 0; g < stride / 2; g += 8) {
-          const __m256 own = w.biases ? _mm256_loadu_ps(biases + g) : __m256{};
-          _mm256_storeu_ps(biases + g, own + w.levels[0] * _mm256_loadu_ps(scales + g));
-        }
+      const Index count = std::min(most, block.stop - first), size = count * groups;
+      for (float* end : {scales + size, biases + size}) std::fill_n(end, 16, 0.f);
+      widen(w.type, w.scales, first * groups, size, scales);
+      if (w.biases) widen(w.type, w.biases, first * groups, size, biases);
+      for (Index g = 0; g < size; g += 8) {
+        const __m256 own = w.biases ? _mm256_loadu_ps(biases + g) : __m256{};
+        _mm256_storeu_ps(biases + g, own + w.levels[0] * _mm256_loadu_ps(scales + g));
+      }
+      for (const void* array : {w.scales, w.biases}) {
+        const Index bytes = w.type == Float::kF32 ? 4 : 2;
+        const char* next = static_cast<const char*>(array) + (first + 2 * most) * groups * bytes;
+        for (Index at = 0; array && at < size * bytes; at += 64)
+          __builtin_prefetch(next + at, 0, 2);
       }
       in_tiles<4>(0, block.tokens, [&](Index token, auto tokens) {
-        in_tiles<2>(0, count, [&](Index o, auto rows) {
-          tile<rows, tokens>(w, block, first + o, token, factors + o * stride);
+        in_tiles<tokens == 1 ? 4 : 2>(0, count, [&](Index o, auto rows) {
+          const auto run = w.group == 32 ? tile<rows, tokens, 32> : tile<rows, tokens, 64>;
+          run(w, block, first + o, token, scales + o * groups, biases + o * groups);
         });
       });
     }
@@ -86,46 +89,47 @@ struct NibbleProduct {
     return read<float>(&peak);
   }
 
-  template <int O, int T>
+  template <int O, int T, int Group>
   static void tile(const Matrices& w, const Block& block, Index row, Index token,
-                   const float* factors) {
-    const Index steps = w.inputs / 64, groups = padded_groups(w), x_stride = input_bytes(w);
-    const char* x = block.inputs + token * x_stride;
-    const auto tail = [&](int t) {
-      return reinterpret_cast<const float*>(x + t * x_stride + steps * sizeof(Step));
-    };
+                   const float* scales, const float* biases) {
+    const Index steps = w.inputs / 64, groups = w.inputs / Group, x_stride = input_bytes(w);
+    const Step* x[T];
+    for (int t = 0; t < T; ++t)
+      x[t] = reinterpret_cast<const Step*>(block.inputs + (token + t) * x_stride);
+    const auto tail = [&](int t) { return reinterpret_cast<const float*>(x[t] + steps); };
     __m256 sums[O][T] = {};
-    for (Index g = 0; g < groups; g += 8) {
+    for (Index g = 0; g < groups; g += 8) {  // what it reads past a row's biases meets zeros
+#pragma GCC unroll 8
       for (int i = 0; i < O * T; ++i) {
-        const __m256 biases = _mm256_loadu_ps(factors + (2 * (i / T) + 1) * groups + g);
-        sums[i / T][i % T] =
-            _mm256_fmadd_ps(biases, _mm256_loadu_ps(tail(i % T) + g), sums[i / T][i % T]);
+        sums[i / T][i % T] = _mm256_fmadd_ps(read<__m256>(biases + i / T * groups + g),
+                                             read<__m256>(tail(i % T) + g), sums[i / T][i % T]);
       }
     }
-    const int shift = __builtin_ctzll(w.group) - 5, second = !shift;
-    const __m256i which = _mm256_setr_epi32(0, 0, 0, 0, second, second, second, second);
-    const __m256i nibble = _mm256_set1_epi8(15);
+    const __m256i nibble = _mm256_set1_epi8(15), halves = _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
     const uint8_t* codes = w.data + row * steps * 32;
     for (Index s = 0; s < steps; ++s) {
       for (int o = 0; o < O; ++o) {
-        const uint8_t* at = codes + (o * steps + s) * 32;
-        __builtin_prefetch(at + 4096, 0, 2);
-        const __m256i both = read<__m256i>(at);
+        if (o % 2 == 0) __builtin_prefetch(codes + (s * O + o) * 32 + O * steps * 32 + 2048);
+        const __m256i both = read<__m256i>(codes + (o * steps + s) * 32);
         const __m256i even = both & nibble, odd = _mm256_srli_epi16(both, 4) & nibble;
-        const __m256d pair =
-            _mm256_set1_pd(read<double>(factors + 2 * o * groups + (2 * s >> shift)));
-        const __m256 scale = _mm256_permutevar_ps(__m256(pair), which);
+        const float* own = scales + o * groups + s * (64 / Group);
+        const __m256 scale =
+            Group == 64 ? _mm256_set1_ps(*own)
+                        : _mm256_permutevar_ps(__m256(_mm256_set1_pd(read<double>(own))), halves);
         for (int t = 0; t < T; ++t) {
-          const __m256i* step = reinterpret_cast<const __m256i*>(x + t * x_stride) + 3 * s;
-          const __m256i shorts = _mm256_add_epi16(_mm256_maddubs_epi16(even, step[0]),
-                                                  _mm256_maddubs_epi16(odd, step[1]));
-          const __m256 eights = _mm256_cvtepi32_ps(_mm256_madd_epi16(shorts, step[2]));
-          sums[o][t] = _mm256_fmadd_ps(eights, scale, sums[o][t]);
+          const Step& step = x[t][s];
+          const __m256i shorts =
+              _mm256_add_epi16(_mm256_maddubs_epi16(even, read<__m256i>(step.even)),
+                               _mm256_maddubs_epi16(odd, read<__m256i>(step.odd)));
+          const __m256i eights = _mm256_madd_epi16(shorts, read<__m256i>(step.multiples));
+          sums[o][t] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(eights), scale, sums[o][t]);
         }
       }
     }
+#pragma GCC unroll 8
     for (int i = 0; i < O * T; ++i) {
-      block.output(row + i / T, token + i % T) = total(sums[i / T][i % T]) * tail(i % T)[groups];
+      block.output(row + i / T, token + i % T) =
+          total(sums[i / T][i % T]) * tail(i % T)[round_up(groups, 8)];
     }
   }
 };

@@ -49,11 +49,10 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 template <class Lanes>
 inline float total(Lanes value) {
   using Four = float __attribute__((vector_size(16)));
-  Four sum = {value[0], value[1], value[2], value[3]};
-  for (size_t i = 4; i < sizeof value / 4; i += 4) {
-    sum += Four{value[i], value[i + 1], value[i + 2], value[i + 3]};
-  }
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+  Four sum = read<Four>(&value);
+  for (size_t at = 16; at < sizeof value; at += 16) sum += read<Four>((char*)&value + at);
+  sum += Four{sum[2], sum[3], sum[2], sum[3]};
+  return sum[0] + sum[1];
 }
 
 inline float widen(Float type, const void* array, Index i) {
@@ -93,21 +92,23 @@ inline void widen(Float type, const void* array, Index first, Index count, float
   for (; i < count; ++i) out[i] = widen(type, array, first + i);
 }
 
-// Adds `count` more terms to the sums of O rows by T tokens. Lane i takes every term whose index
-// is i modulo the lanes, in order, so a sum does not depend on its tile or on where it is resumed.
-// `ahead` is how far on, in elements, the rows are that will be wanted next.
+// The dot products of O rows with T tokens. Lane i sums, in order, the terms whose index is i
+// modulo the lanes, so a product does not depend on its tile. Inlined, its sums get spilled.
 template <int O, int T, class Weight>
-inline void accumulate(Vec (&sums)[O][T], const Weight* const (&rows)[O], const float* x,
-                       Index x_stride, Index count, Index ahead = 0) {
+[[gnu::noinline]] void dot_products(const Weight* const (&rows)[O], const float* x, Index x_stride,
+                                    Index count, float (&out)[T][O]) {
+  Vec sums[T][O] = {};
   for (Index k = 0; k < count; k += kLanes) {
-    Vec inputs[T];
-    for (int t = 0; t < T; ++t) inputs[t] = load(x + t * x_stride + k);
-    for (int o = 0; o < O; ++o) {
-      if (ahead) __builtin_prefetch(rows[o] + k + ahead, 0, 2);
-      const Vec weights = load(rows[o] + k);
-      for (int t = 0; t < T; ++t) sums[o][t] = multiply_add(weights, inputs[t], sums[o][t]);
+    Vec weights[O];
+    for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k);
+    for (int o = 0; o < O; ++o) __builtin_prefetch(rows[o] + k + 384);
+    for (int t = 0; t < T; ++t) {
+      const Vec inputs = load(x + t * x_stride + k);
+      for (int o = 0; o < O; ++o) sums[t][o] = multiply_add(weights[o], inputs, sums[t][o]);
     }
   }
+#pragma GCC unroll 32
+  for (int i = 0; i < T * O; ++i) out[i / O][i % O] = total(sums[i / O][i % O]);
 }
 
 // Calls run(first, size) on tiles of `Most` and one smaller, with the size as a constant.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint parity full-size speed bundled
+.PHONY: demo test lint parity full-size speed gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -22,8 +22,11 @@ parity: $(VENV)/.installed-parity
 full-size: $(VENV)/.installed-dev
 	$(BIN)/pytest fullsize --durations=0
 
-speed: $(VENV)/.installed-parity
+speed: $(VENV)/.installed-peers
 	$(BIN)/python -m experiments.speed --out=runs/speed
+
+gpu-check: $(VENV)/.installed-dev $(VENV)/.installed-cuda
+	$(BIN)/python -m experiments.gpu_check --out=runs/gpu-check
 
 bundled: $(VENV)/.installed
 	$(BIN)/fnx train --stdlib --out=runs/bundled

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,12 @@ from flax import traverse_util
 from tqdm import tqdm
 
 import fnx
-from experiments import harness, profiling, report, runners
-from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
+from experiments import harness, models, profiling, report, runners
+from fnx.weights import PRESETS, Checkpoint
 
 _ENGINES = flags.DEFINE_list("engines", None, "Those to time; else all that are installed.")
 _THREADS = flags.DEFINE_integer("threads", os.cpu_count() or 1, "For each engine on the CPU.", 1)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Each is two passes over the engines.", 1)
-_MODELS = flags.DEFINE_string("models", None, "A folder in which to keep the 11 GB of models.")
 _PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part instead.")
 
 _PEERS = {
@@ -37,25 +35,6 @@ _PEERS = {
 }
 _ON_REQUEST = ("fnx-inexact", "fnx-xla", "fnx-q4_0")
 _runner: list[runners.Runner] = []  # in each engine's process
-
-
-def model_file(folder: Path, name: str, preset: str) -> Path:
-  """Writes one form of the model, unless it is there already."""
-  if (path := folder / name).exists():
-    return path
-  print(f"Writing {name}.", file=sys.stderr)
-  if name == "bf16":
-    save(random_weights(PRESETS[preset]), path)
-  elif name == "4bit":
-    convert(Checkpoint(model_file(folder, "bf16", preset)), path, bits=4)
-  else:
-    (partial := folder / "partial").unlink(missing_ok=True)
-    if name == "bf16.gguf":
-      write_gguf(Checkpoint(model_file(folder, "bf16", preset)).load(), partial)
-    else:
-      runners.quantise_with_llama_cpp(model_file(folder, "bf16.gguf", preset), partial)
-    partial.rename(path)
-  return path
 
 
 def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runner]]]:
@@ -228,17 +207,14 @@ def main() -> None:
   preset, length, steps, repeats = (
     ("tiny", 32, 4, 1) if report.QUICK.value else ("slice", 512, 16, _REPEATS.value)
   )
-  # Inherited by the engines' processes, which must share a GPU and must not pre-empt it.
+  # Inherited by the engines' processes, which may have to share a GPU.
   os.environ.update(FNX_THREADS=str(_THREADS.value), XLA_PYTHON_CLIENT_PREALLOCATE="false")
   prompts = np.random.default_rng(0).integers(
     PRESETS[preset].vocab_size - 1, size=(2 * repeats, length)
   )
   names = chosen_engines()
-  with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    (folder := Path(_MODELS.value or scratch).expanduser() / preset).mkdir(
-      parents=True, exist_ok=True
-    )
-    paths = {name: model_file(folder, engines(1)[name][0], preset) for name in names}
+  with models.folder() as folder:
+    paths = {name: models.written(folder, engines(1)[name][0]) for name in names}
     if _PROFILE.value:
       profile(
         {name: path for name, path in paths.items() if name not in _PEERS and "drafts" not in name},

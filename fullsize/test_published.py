@@ -64,4 +64,6 @@ def test_the_programs_lower_for_cuda(program, tmp_path):
   lowered = traced.lower(lowering_platforms=("cuda",))
   assert lowered.out_info.logits.shape == (1, 248_320)
   text = lowered.as_text()
-  assert "tensor<512x1280x1280xui8>" in text
+  assert "tensor<512x1280x1280xui8>" in text and "custom_call @fnx" not in text
+  products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+  assert products and all("HIGHEST" in line for line in products)  # or float32 would be TF32

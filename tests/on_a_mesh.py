@@ -9,9 +9,8 @@ import numpy as np
 import fnx
 from fnx.ple import Table
 from fnx.weights import sharding
-from tests.support import some_tokens
 
-PROMPT = some_tokens(14)
+PROMPT = np.random.default_rng(0).integers(67, size=14)
 SETTINGS = {"max_tokens": 20, "temperature": 3.0, "stop_tokens": []}
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from fnx.weights import random_weights
 from tests.support import tiny
-from tests.tables import BF16, packed_codes
+from tests.tables import BF16, FP4_VALUES, packed_codes
 
 # Experts of 160 x 32 cross a block of 128 and end inside the next.
 CONFIG = tiny(
@@ -24,7 +24,6 @@ CONFIG = tiny(
   vocab_size=68,
 )
 FP8 = ml_dtypes.float8_e4m3fn
-FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def fp8(generator, shape):

@@ -98,9 +98,9 @@ def tiny_engine(dtype="float32"):
 class Stepper:
   """`forward` then `commit` under a plain `jax.jit`, as a researcher would write them."""
 
-  def __init__(self, weights, exact=True):
+  def __init__(self, weights, exact=True, backend="auto"):
     self.weights, self.gather = weights, HostGather(weights.table)
-    self.model = FlashNext(weights.config, weights.dtype, exact)
+    self.model = FlashNext(weights.config, weights.dtype, exact, backend)
 
     @jax.jit
     def step(params, state, tokens, kept):

@@ -12,8 +12,9 @@ from tests.support import tiny
 CONFIG = tiny(ple_embed_dim=6 * 32, ngram_vocab_size_base=200)
 ((ROWS, WIDTH),) = [hash_.table_shape for hash_ in ngram_hashes(CONFIG)]
 MODULE = "model.language_model.layers.0.ple.ple_embedding.ngram_embedding"
-LAYOUTS = ["bf16", "fp8", "regions", *(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))]
+LAYOUTS = ["bf16", "fp8", "regions", "nvfp4", *(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))]
 BF16 = ml_dtypes.bfloat16
+FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def packed_codes(codes, bits):
@@ -36,6 +37,12 @@ def write_table(folder, layout, seed=0):
     if layout == "fp8":
       extra[f"{MODULE}.weight_scale"] = np.array([1.9931793e-4], BF16)
       values *= np.float32(1.9931793e-4)
+  elif layout == "nvfp4":
+    codes, overall = generator.integers(16, size=(ROWS, WIDTH), dtype=np.uint8), np.float32(0.013)
+    scales = generator.uniform(1, 4, (ROWS, WIDTH // 16)).astype(ml_dtypes.float8_e4m3fn)
+    parts = {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales}
+    extra[f"{MODULE}.weight_scale_2"] = np.array(overall)
+    values = (FP4_VALUES[codes] * scales.astype(float).repeat(16, 1)).astype(np.float32) * overall
   else:
     bits = int(layout.removeprefix("affine").replace("regions", "4"))
     codes = generator.integers(2**bits, size=(ROWS, WIDTH))

@@ -10,7 +10,14 @@ from fnx.reference import ReferenceDecoder
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights import read
 from tests.quantised_packs import FP8, write_pack
-from tests.support import Stepper, assert_same_bits, assert_same_state, every_backend, some_tokens
+from tests.support import (
+  BACKENDS_HERE,
+  Stepper,
+  assert_same_bits,
+  assert_same_state,
+  every_backend,
+  some_tokens,
+)
 from tests.tables import BF16
 
 Q8_0, embed = gguf.GGMLQuantizationType.Q8_0, jax.jit(ops.embed)
@@ -70,9 +77,10 @@ def test_rounding_inputs_errs_no_more_than_in_llama_cpp_and_keeps_a_nan_in_its_r
   assert is_nan[3].all() and is_nan.sum() == 301
 
 
-def test_a_model_of_mixed_widths_keeps_the_contract(tmp_path):
+@pytest.mark.parametrize("backend", BACKENDS_HERE[:2])
+def test_a_model_of_mixed_widths_keeps_the_contract(backend, tmp_path):
   write_pack(tmp_path, "mlx")
-  stepper, tokens = Stepper(weights := read(tmp_path)), some_tokens(14)
+  stepper, tokens = Stepper(weights := read(tmp_path), backend=backend), some_tokens(14)
   serial, states = stepper.serial(tokens)
   logits, state = stepper.feed(stepper.start(), tokens, kept=13)
   assert_same_bits(logits[0], serial)

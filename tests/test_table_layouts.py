@@ -73,7 +73,7 @@ def test_every_layout_and_switch_gives_the_same_bits(layout, tmp_path, monkeypat
         assert_balanced(counters)
 
 
-@pytest.mark.parametrize("layout", ["fp8", "regions", "affine3"])
+@pytest.mark.parametrize("layout", ["fp8", "regions", "nvfp4", "affine3"])
 def test_a_saved_checkpoint_keeps_its_quantised_table(layout, tmp_path):
   values = write_table(tmp_path / "table", layout)
   weights = dataclasses.replace(random_weights(CONFIG), table=read_table(tmp_path / "table"))

@@ -1,6 +1,7 @@
 // A vector of floats as wide as the instruction set, and the one dot product built on it.
 // Fused multiply-adds are written out: the compiler is told to make none of its own.
 
+// CXX='c++ -DFNX_WIDE' gives AVX-512's lanes and tiles on any processor, to test them.
 #if defined(__AVX512F__) || defined(FNX_WIDE)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)

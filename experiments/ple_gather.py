@@ -144,14 +144,17 @@ def main() -> None:
   with disk.tables() as files:
     results = [row for size in _SIZES for row in cold(files, size)] + warm(files)
     report.publish({"gathers": results}, **files.facts())
-  with report.plot("ple_gather", 2) as panels:
+  with report.plot("ple_gather", 3) as (*panels, key):
     colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(row["arm"] for row in results))}
     for axes, state in zip(panels, ("cold", "warm"), strict=True):
       for name, colour in colours.items():
         if own := [row["us"] for row in results if (row["pages"], row["arm"]) == (state, name)]:
           axes.loglog(_SIZES, own, "o-", color=colour, label=name)
       axes.set(xlabel="rows", title=f"Microseconds per gather, {state}")
-      axes.legend(frameon=False, fontsize=8)
+    for name, colour in colours.items():
+      key.plot([], "o-", color=colour, label=name)
+    key.legend(frameon=False, loc="center left")
+    key.axis("off")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ pytest.register_assert_rewrite("tests.support")
 hypothesis.settings.register_profile("fnx", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("fnx")
 
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # the suite leaves nothing in the home folder
+# The command line keeps compiled programs on disk, but no test may depend on an earlier run.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
 
 # Files that use the same compiled programs run in the same worker.

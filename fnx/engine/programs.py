@@ -53,7 +53,7 @@ class Programs:
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
     self.turn = threading.RLock()  # threads take turns, because they share the gather's books
-    self._compiled: dict[Hashable, tuple[Any, Callable[..., Any]]] = {}
+    self._compiled: dict[Hashable, tuple[Any, Any]] = {}
 
   def __len__(self) -> int:
     return len(self._compiled)

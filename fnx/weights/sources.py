@@ -39,7 +39,8 @@ def locate(source: Source) -> Path:
     raise FnxError(f"{source} {is_file if folder.exists() else 'does not exist'}")
   if (folder / "refs/main").is_file():  # a repository's root in that cache
     folder = folder / "snapshots" / (folder / "refs/main").read_text().strip()
-  if any(folder.glob("*.safetensors")) or not (models := gguf_layout.models_in(folder)):
+  has_safetensors = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+  if has_safetensors or not (models := gguf_layout.models_in(folder)):
     return folder
   if len(models) > 1:
     raise FnxError(f"{source} holds several models; name one: {', '.join(m.name for m in models)}")

@@ -23,7 +23,7 @@ from fnx.weights.checkpoint import nbytes
 from fnx.weights.tree import param_shapes
 
 # Python, JAX and what compiling leaves behind, as measured on the CPU with 4 layers.
-_RUNTIME_BYTES = 800 * 2**20
+_RUNTIME_BYTES = 500 * 2**20
 _FLOAT = 4
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,10 @@ class Matrix:
   def floats(self) -> "Matrix":
     return self.map(lambda values: np.asarray(values, np.float32))
 
-  def pieces(self, start: int, stop: int) -> Iterator[tuple[slice, Values]]:
-    """Some megabytes at a time, each with its place counted from `start`."""
+  def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+    """Ranges of rows of some megabytes each."""
     step = max(1, _PIECE_VALUES // self.columns)
-    for first in range(start, stop, step):
-      end = min(first + step, stop)
-      yield slice(first - start, end - start), self.read(first, end)
+    return [(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 Tensors = dict[str, Any]  # by published name: a `Tensor`, or a `Matrix` that a layout has made

@@ -1,5 +1,6 @@
 """Which parameters are spread over a mesh, and putting a parameter on its devices."""
 
+import concurrent.futures
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from fnx.weights.tree import TreePath
 # Cut along their outputs, so that no sum crosses a device.
 _BY_HEADS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 _BY_VOCABULARY = ("embed_tokens", "lm_head")
+_READERS = 4
 _ALIGNMENT = 64  # at which XLA's CPU back end adopts a host buffer without a copy
 
 
@@ -77,9 +79,18 @@ def place(
 def read_share(matrix: Matrix, whole: Any, index: int, count: int) -> Any:
   share = jax.tree.map(lambda x: _aligned((x.shape[0] // count, *x.shape[1:]), x.dtype), whole)
   rows = matrix.rows // count
-  for span, piece in matrix.pieces(index * rows, (index + 1) * rows):
-    for target, values in zip(jax.tree.leaves(share), jax.tree.leaves(piece), strict=True):
-      target.reshape(rows, -1)[span] = values
+
+  def fill(span: tuple[int, int]) -> None:
+    place = slice(span[0] - index * rows, span[1] - index * rows)
+    for target, values in zip(
+      jax.tree.leaves(share), jax.tree.leaves(matrix.read(*span)), strict=True
+    ):
+      target.reshape(rows, -1)[place] = values
+
+  first, *others = matrix.spans(index * rows, (index + 1) * rows)
+  fill(first)  # alone, so that an array which is read whole is read once
+  with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+    list(pool.map(fill, others))
   return share
 
 

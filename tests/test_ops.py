@@ -8,8 +8,6 @@ import pytest
 from fnx import ops
 from tests.support import assert_same_bits, both_dtypes, every_backend, every_form
 
-both_forms = pytest.mark.parametrize("exact", [True, False])
-
 
 def normal(*shape, seed=0, dtype="float32"):
   return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(jnp.dtype(dtype))
@@ -86,20 +84,20 @@ def test_the_delta_rule_has_the_same_bits_however_its_tokens_are_cut(backend):
   assert_same_bits(memory, whole)
 
 
-@both_forms
-def test_block_ids_are_wider_than_16_bits(exact):
+@every_form
+def test_block_ids_are_wider_than_16_bits(form):
   pooled = np.ones((1, 65_537, 2), np.float32)
   pooled[0, -2:] = 2
   query, position = np.ones((1, 1, 1, 2), np.float32), np.array([[65_537 * 4 - 1]])
-  chosen = ops.select_blocks(query, pooled, position, block=4, budget=2, exact=exact)
+  chosen = ops.select_blocks(query, pooled, position, block=4, budget=2, **form)
   assert chosen.tolist() == [[[65_535, 65_536]]]
 
 
-@both_forms
-def test_tied_blocks_go_to_the_earlier_and_unfinished_ones_are_never_chosen(exact):
+@every_form
+def test_tied_blocks_go_to_the_earlier_and_unfinished_ones_are_never_chosen(form):
   pooled = np.array([-1, -0.0, 0, -2, 5, 9, np.nan], np.float32).reshape(1, 7, 1)
   queries, positions = np.ones((1, 2, 1, 1), np.float32), np.array([[22, 23]])
-  chosen = ops.select_blocks(queries, pooled, positions, block=4, budget=3, exact=exact)
+  chosen = ops.select_blocks(queries, pooled, positions, block=4, budget=3, **form)
   assert chosen.tolist() == [[[0, 1, 4], [0, 4, 5]]]
 
 
@@ -126,23 +124,26 @@ def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capaci
     )
 
 
+@every_backend
 @pytest.mark.parametrize("budget", [3, 300])
-def test_a_scan_in_several_merges_finds_the_best_blocks_and_the_earliest_of_ties(budget):
+def test_a_scan_in_several_merges_finds_the_best_blocks_and_the_earliest_of_ties(budget, backend):
   generator = np.random.default_rng(0)
   pooled = generator.integers(-40, 40, (2, 20_000, 1)).astype(np.float32)
   positions = np.array([[3, 4 * budget + 3, 32_766, 32_771, 79_999], [79_990] * 5])
-  chosen = ops.select_blocks(np.ones((2, 5, 1, 1), "f4"), pooled, positions, block=4, budget=budget)
+  chosen = ops.select_blocks(
+    np.ones((2, 5, 1, 1), "f4"), pooled, positions, block=4, budget=budget, backend=backend
+  )
   for (row, token), position in np.ndenumerate(positions):
     scores = np.maximum(pooled[row, : (position + 1) // 4, 0], 0)
     best = np.sort(np.argsort(-scores, kind="stable")[:budget])
     assert np.asarray(chosen)[row, token, : len(best)].tolist() == best.tolist()
 
 
-@both_forms
-def test_nothing_allocates_queries_by_context(exact):
+@every_form
+def test_nothing_allocates_queries_by_context(form):
   def attend(queries, cache, pooled, positions):
-    blocks = ops.select_blocks(queries, pooled, positions, block=4, budget=16, exact=exact)
-    return ops.sparse_attention(queries, cache, cache, blocks, positions, block=4, exact=exact)
+    blocks = ops.select_blocks(queries, pooled, positions, block=4, budget=16, **form)
+    return ops.sparse_attention(queries, cache, cache, blocks, positions, block=4, **form)
 
   def scratch(capacity):
     shapes = [(1, 256, 4, 8), (1, capacity, 2, 8), (1, capacity // 4, 8)]
@@ -151,3 +152,18 @@ def test_nothing_allocates_queries_by_context(exact):
     return program.memory_analysis().temp_size_in_bytes
 
   assert scratch(2**20) == scratch(2**16)
+
+
+@every_backend
+def test_norms_and_gated_means_are_right_and_have_the_same_bits_for_a_lone_token(backend):
+  x, offsets = normal(2, 9, 3, 45), normal(3, 45)
+  gates = normal(2, 9, 3, 45, seed=1) * np.geomspace(0.01, 300, 45, dtype=np.float32)
+  norm = jax.jit(lambda x: ops.rms_norm(x, offsets, 1e-6, backend=backend))
+  mean = jax.jit(functools.partial(ops.gated_mean, backend=backend))
+  rms = np.sqrt((x.astype(float) ** 2).mean(-1, keepdims=True) + 1e-6)
+  np.testing.assert_allclose(norm(x), x / rms * (1 + offsets), rtol=1e-6)
+  sigmoids = (1 + np.tanh(gates.astype(float) / 2)) / 2
+  np.testing.assert_allclose(mean(gates, x), (sigmoids * x).mean(2), atol=5e-7)
+  assert_same_bits(norm(x[1:, 4:5]), np.asarray(norm(x))[1:, 4:5])
+  assert_same_bits(mean(gates[1:, 4:5], x[1:, 4:5]), np.asarray(mean(gates, x))[1:, 4:5])
+  assert np.isnan(mean(gates * np.nan, x)).all()

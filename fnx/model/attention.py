@@ -80,8 +80,6 @@ class Indexer(Part):
 
     pooled = ops.write_cache(state.pooled, touched, keys)
     budget = config.indexer_budget // block
-    blocks = ops.select_blocks(
-      queries, pooled, positions, block=block, budget=budget, exact=self.exact
-    )
+    blocks = ops.select_blocks(queries, pooled, positions, block=block, budget=budget, **self.form)
     self.sow("intermediates", "selection", (queries, pooled, blocks))
     return blocks, pooled, window

@@ -1,6 +1,5 @@
 """The base of every module, and the layers that several parts share."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,7 +75,7 @@ class RMSNorm(Part):
     groups = x.shape[-2] if self.per_stream else 1
     weight = self.weight("weight", nn.initializers.zeros, groups * x.shape[-1])
     offset = weight.astype(jnp.float32).reshape(x.shape[-2:] if self.per_stream else -1)
-    return self.tokenwise(lambda x: unit_rms(x, self.config.rms_norm_eps) * (1 + offset), x)
+    return ops.rms_norm(x, offset, self.config.rms_norm_eps, **self.form)
 
 
 class CausalConv(Part):
@@ -97,15 +96,6 @@ class CausalConv(Part):
       return jax.nn.silu(sum(taps[i] * past for i, past in enumerate(inputs)))
 
     return self.tokenwise(convolve, views), trail
-
-
-def unit_rms(x: jax.Array, eps: float) -> jax.Array:
-  return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
-
-
-def added(rows: jax.Array) -> jax.Array:
-  """The sum of a few rows. XLA fuses these additions, but hands a reduction to a library."""
-  return functools.reduce(jnp.add, rows)
 
 
 def split_last(x: jax.Array, groups: int) -> jax.Array:

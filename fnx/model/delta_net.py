@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax import lax
 
 from fnx import ops
-from fnx.model.basics import CausalConv, Part, merge_last, split_last, unit_rms
+from fnx.model.basics import CausalConv, Part, merge_last, split_last
 from fnx.model.state import DeltaState, DeltaTrail
 
 
@@ -63,7 +63,7 @@ class GatedNorm(Part):
     scale = self.weight("weight", nn.initializers.ones, x.shape[-1]).astype(jnp.float32)
     activation = jax.nn.sigmoid if self.config.output_gate_type == "sigmoid" else jax.nn.silu
     eps = self.config.rms_norm_eps
-    return self.tokenwise(lambda x, gate: unit_rms(x, eps) * scale * activation(gate), x, gate)
+    return self.tokenwise(lambda x, gate: ops.unit_rms(x, eps) * scale * activation(gate), x, gate)
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from fnx.model.basics import Part, added, merge_last, split_last
+from fnx import ops
+from fnx.model.basics import Part, merge_last, split_last
 
 
 class Mixer(Part):
@@ -39,6 +40,4 @@ def _mix(part: Part, normed: jax.Array) -> jax.Array:
   low = part.linear("input_mix_weight_down", flat, part.config.hc_lowrank)
   low = part.tokenwise(lambda low: jax.nn.silu(low / count), low)
   gates = split_last(part.linear("input_mix_weight_up", low, flat.shape[-1]), count)
-  # Two loops, since a sigmoid that is fused into the sum is not vectorised.
-  gated = part.tokenwise(lambda gates, x: jax.nn.sigmoid(gates) * x, gates, normed)
-  return part.tokenwise(lambda gated: added(gated) / count, gated)
+  return ops.gated_mean(gates, normed, **part.form)

@@ -1,12 +1,14 @@
 """Mixture of experts: a few routed experts per token, and one gated shared expert."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
 
 from fnx import ops
-from fnx.model.basics import Part, added, small_normal
+from fnx.model.basics import Part, small_normal
 
 
 class MixtureOfExperts(Part):
@@ -25,7 +27,8 @@ class MixtureOfExperts(Part):
     def combine(
       shares: jax.Array, routed: jax.Array, gate: jax.Array, shared: jax.Array
     ) -> jax.Array:
-      return added(shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
+      # XLA fuses these additions, but would hand a reduction to a library and its threads.
+      return functools.reduce(jnp.add, shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
 
     routed = self.child(Experts, "experts")(x, experts)
     shared = self.child(SharedExpert, "shared_expert")(x)

@@ -12,6 +12,7 @@ from fnx.ops.delta import advance_memory, delta_rule
 from fnx.ops.loops import tokenwise
 from fnx.ops.matmul import expert_matmul, matmul
 from fnx.ops.selection import block_scores, select_blocks
+from fnx.ops.streams import gated_mean, rms_norm, unit_rms
 from fnx.ops.weights import Split, Weight, embed, is_encoded
 from fnx.storage.quantised import Quantised
 

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.backends import isa_for
 from fnx.ops.cache import read_cache
+from fnx.ops.cpu import calls
 from fnx.ops.loops import map_rows, sealed_loop, tokenwise
 
 _TILE, _PAGE = 4, 256  # tokens and blocks per product
@@ -24,7 +26,7 @@ def block_scores(queries: jax.Array, pooled: jax.Array) -> jax.Array:
   return functools.reduce(jnp.add, heads) * queries.shape[-1] ** -0.5
 
 
-@functools.partial(jax.jit, static_argnames=("block", "budget", "exact"))
+@functools.partial(jax.jit, static_argnames=("block", "budget", "exact", "backend"))
 def select_blocks(
   queries: jax.Array,
   pooled: jax.Array,
@@ -33,12 +35,15 @@ def select_blocks(
   block: int,
   budget: int,
   exact: bool = True,
+  backend: str = "auto",
 ) -> jax.Array:
   """Each token's `budget` best finished blocks [B, T, budget], in position order.
 
   Ties go to the earlier block. A token that sees only n <= budget blocks gets 0, 1, 2, ...,
   of which the first n count.
   """
+  if isa := isa_for(backend, exact):
+    return calls.select_blocks(isa, block, budget, queries, pooled, positions)
   queries, pooled = lax.stop_gradient((queries, pooled))
   (batch, tokens), finished = (
     positions.shape,

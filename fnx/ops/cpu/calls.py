@@ -13,8 +13,8 @@ from fnx.storage.quantised import INTEGER_LEVELS, Quantised
 _ABSENT = np.zeros(0, np.float32)
 
 
-def _call(name: str, *results: tuple[int, ...], **options: Any) -> Any:
-  shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
+def _call(name: str, *results: tuple[int, ...], dtype: Any = np.float32, **options: Any) -> Any:
+  shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in results]
   return jax.ffi.ffi_call(name, shapes, vmap_method="sequential", **options)
 
 
@@ -106,3 +106,27 @@ def attention(
   )
   call = functools.partial(_call("fnx_attention", queries.shape), isa=isa, block=np.int64(block))
   return call(queries, keys, values, blocks.astype(np.int32), positions.astype(np.int32))[0]
+
+
+def select_blocks(
+  isa: str, block: int, budget: int, queries: jax.Array, pooled: jax.Array, positions: jax.Array
+) -> jax.Array:
+  batch, tokens, _, width = queries.shape
+  _check("selection", (pooled, (batch, pooled.shape[1], width)), (positions, (batch, tokens)))
+  call = _call("fnx_select_blocks", (batch, tokens, budget), dtype=np.int32)
+  return call(queries, pooled, positions.astype(np.int32), isa=isa, block=np.int64(block))[0]
+
+
+def rms_norm(isa: str, x: jax.Array, offsets: jax.Array, eps: float) -> jax.Array:
+  _check("rms_norm", (offsets, x.shape[-offsets.ndim :]))
+  rows = x.reshape(-1, offsets.size // x.shape[-1], x.shape[-1]).astype(np.float32)
+  normed = _call("fnx_rms_norm", rows.shape)(rows, offsets, isa=isa, epsilon=np.float32(eps))[0]
+  return normed.reshape(x.shape)
+
+
+def gated_mean(isa: str, gates: jax.Array, x: jax.Array) -> jax.Array:
+  _check("gated_mean", (gates, x.shape))
+  *tokens, count, width = x.shape
+  rows = x.reshape(-1, count, width)
+  mean = _call("fnx_gated_mean", (len(rows), width))(rows, gates.reshape(rows.shape), isa=isa)[0]
+  return mean.reshape(*tokens, width)

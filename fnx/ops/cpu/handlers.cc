@@ -105,6 +105,33 @@ ffi::Error Attend(Floats queries, Any keys, Any values, Ints blocks, Ints positi
   });
 }
 
+ffi::Error SelectBlocks(Floats queries, Any pooled, Ints positions, ffi::Result<Ints> out, Name isa,
+                        int64_t block) {
+  const auto shape = queries.dimensions();
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.select_blocks({shape[0], shape[1], shape[2], shape[3], pooled.dimensions()[1], block,
+                           out->dimensions()[2], queries.typed_data(), type_of(pooled),
+                           pooled.untyped_data(), positions.typed_data(), out->typed_data()});
+  });
+}
+
+Streams streams_of(Floats x, Result out) {
+  const auto shape = x.dimensions();
+  return {shape[0], shape[1], shape[2], x.typed_data(), out->typed_data()};
+}
+
+ffi::Error RmsNorm(Floats x, Floats offsets, Result out, Name isa, float epsilon) {
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.rms_norm(streams_of(x, out), offsets.typed_data(), epsilon);
+  });
+}
+
+ffi::Error GatedMean(Floats x, Floats gates, Result out, Name isa) {
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.gated_mean(streams_of(x, out), gates.typed_data());
+  });
+}
+
 }  // namespace
 }  // namespace fnx
 
@@ -128,4 +155,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_advance_memory, AdvanceMemory, ffi::Ffi::Bind(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_attention, Attend, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>()
     .Ret<Floats>().Attr<Name>("isa").Attr<int64_t>("block"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_select_blocks, SelectBlocks, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Any>().Arg<Ints>().Ret<Ints>().Attr<Name>("isa").Attr<int64_t>("block"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_rms_norm, RmsNorm, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa").Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_gated_mean, GatedMean, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa"));
 // clang-format on

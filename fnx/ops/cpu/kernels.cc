@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 #ifdef __AVX2__
@@ -18,10 +19,13 @@ namespace {  // each instruction set has copies of its own
 #include "matmul.h"
 #include "delta.h"
 #include "attention.h"
+#include "selection.h"
+#include "streams.h"
 // clang-format on
 
 }  // namespace
 
-extern const Kernels FNX_ISA = {matmul, delta_rule, advance_memory, attention};
+extern const Kernels FNX_ISA = {matmul,        delta_rule, advance_memory, attention,
+                                select_blocks, rms_norm,   gated_mean};
 
 }  // namespace fnx

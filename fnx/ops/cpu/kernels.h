@@ -50,6 +50,23 @@ struct Attention {
   float* out;
 };
 
+// Pooled keys are [batch, blocks, width], queries [batch, tokens, heads, width].
+struct Selection {
+  Index batch, tokens, heads, width, blocks, block, budget;
+  const float* queries;
+  Float type;
+  const void* pooled;
+  const int32_t* positions;
+  int32_t* out;
+};
+
+// x is [tokens, count, width].
+struct Streams {
+  Index tokens, count, width;
+  const float* x;
+  float* out;
+};
+
 struct Kernels {
   void (*matmul)(const Product&);
   void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
@@ -57,6 +74,9 @@ struct Kernels {
   void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,
                          const int32_t* stops, float* advanced);
   void (*attention)(const Attention&);
+  void (*select_blocks)(const Selection&);
+  void (*rms_norm)(const Streams&, const float* offsets, float epsilon);
+  void (*gated_mean)(const Streams&, const float* gates);
 };
 
 // Runs tasks 0 to count - 1. `work` is their total in multiply-adds; a little is not shared out.

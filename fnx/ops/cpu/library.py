@@ -12,7 +12,15 @@ from fnx.ops.cpu import build
 from fnx.storage.files import cache_folder
 
 ISAS = ("avx512", "avx2", "portable")  # the best first
-_HANDLERS = ("fnx_matmul", "fnx_delta_rule", "fnx_advance_memory", "fnx_attention")
+_HANDLERS = (
+  "fnx_matmul",
+  "fnx_delta_rule",
+  "fnx_advance_memory",
+  "fnx_attention",
+  "fnx_select_blocks",
+  "fnx_rms_norm",
+  "fnx_gated_mean",
+)
 
 
 @functools.cache

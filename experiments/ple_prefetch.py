@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from absl import flags
 
 import fnx
 from experiments import disk, harness, report
 
+_SLICE = flags.DEFINE_bool("slice", False, "Use `slice`, and one short prompt, not a tiny model.")
 _MODES = ("off", "to_frontier", "across")
 
 
@@ -15,7 +17,7 @@ def arm(
 ) -> harness.Arm:
   def run(number: int) -> dict[str, float]:
     prompt = np.random.default_rng(number).integers(engine.config.vocab_size - 1, size=length)
-    with files.table("records", prefetch=mode) as table:
+    with files.table("records", "slice" if _SLICE.value else "tiny", prefetch=mode) as table:
       engine.use_table(table)
       if cached:
         engine.generate(prompt[:cached], 1, 0, chunk=chunk)
@@ -34,15 +36,19 @@ def arm(
 def main() -> None:
   quick = report.QUICK.value
   chunk, lengths = (64, (256, 512)) if quick else (256, (512, 2048, 8192, 32_768))
+  if _SLICE.value:
+    chunk, lengths = 64, (256,)
   results: list[dict[str, Any]] = []
   with disk.tables() as files:
     # A frontier at every chunk's end, as far as the plan of checkpoints allows.
-    engine = files.engine(prefix_budget=2**30, prefix_grid=chunk)
+    engine = files.engine(
+      "slice" if _SLICE.value else "tiny", prefix_budget=2**30, prefix_grid=chunk
+    )
     for length in lengths:
       for cached in (0, length // 2):
         arms = {mode: arm(engine, files, mode, length, cached, chunk) for mode in _MODES}
         trials = harness.alternate(
-          arms, 3 if length <= 2048 and not quick else 1, f"{length} tokens"
+          arms, 3 if length <= 2048 and not (quick or _SLICE.value) else 1, f"{length} tokens"
         )
         results += [
           {

@@ -160,9 +160,7 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
           name, statistics.median(speeds or [0]), color="C0" if "fnx" in name else "C7", alpha=0.7
         )
         axes.plot(speeds, [name] * len(speeds), "k.")
-      axes.set(
-        xlabel="tokens per second (median, each pass)", title=key.replace("batch", "batch of 8")
-      )
+      axes.set(xlabel="tokens per second", title=key.replace("batch", "batch of 8"))
       axes.invert_yaxis()
 
 

@@ -24,13 +24,14 @@ def run(experiment: Callable[[], None]) -> None:
   def main(argv: Sequence[str]) -> None:
     if argv[1:]:
       sys.exit(f"unexpected argument {argv[1]!r}")
+    if not flags.FLAGS["verbosity"].present:
+      logging.set_verbosity(logging.WARNING)  # each request logs a line at INFO
     try:
       _folder().mkdir(parents=True, exist_ok=True)
       experiment()
     except (fnx.FnxError, OSError) as error:
       sys.exit(str(error))
 
-  flags.FLAGS.set_default("verbosity", logging.WARNING)  # each request logs a line at INFO
   app.run(main)
 
 

@@ -1,5 +1,6 @@
 """Does tuning the draft head on new text raise acceptance there, and leave the output alone?"""
 
+import itertools
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,15 +12,20 @@ import fnx
 from experiments import report
 from fnx.train import Recipe, tune
 
-_PROMPT, _NEW_TOKENS = 64, 64
+_PROMPT = 64
+# Reply lengths, and prompts for each. This model soon strays from prose back to Python.
+_REPLIES = {8: 400, 64: 48}
 
 
 def replies(
-  engine: fnx.Engine, prompts: list[np.ndarray], temperature: float
+  engine: fnx.Engine, text: np.ndarray, length: int, temperature: float
 ) -> list[fnx.Generation]:
+  starts = np.linspace(
+    0, len(text) - _PROMPT, 4 if report.QUICK.value else _REPLIES[length], dtype=int
+  )
   return [
-    engine.generate(prompt, _NEW_TOKENS, 3, temperature, seed, stop_tokens=[])
-    for seed, prompt in enumerate(prompts)
+    engine.generate(text[start : start + _PROMPT], length, 3, temperature, seed, stop_tokens=[])
+    for seed, start in enumerate(starts)
   ]
 
 
@@ -34,32 +40,35 @@ def main() -> None:
   paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
   tokens = base.encode("\n\n".join(paragraphs))
   training, unseen = np.split(tokens, [len(tokens) * 9 // 10])
-  starts = np.linspace(0, len(unseen) - _PROMPT, 4 if quick else 48, dtype=int)
-  prompts = [unseen[start : start + _PROMPT] for start in starts]
-  recipe = Recipe(steps=4 if quick else 200, learning_rate=2e-3)
+  recipe = Recipe(steps=4 if quick else 200, learning_rate=1e-3)
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
     losses = tune(None, "mtp", training, folder, recipe)
     tuned = fnx.load(Path(folder, "model"))
 
   rows: list[dict[str, Any]] = []
-  for temperature in (0.0, 0.7):
-    before, after = (replies(engine, prompts, temperature) for engine in (base, tuned))
+  for length, temperature in itertools.product(_REPLIES, (0.0, 0.7)):
+    before, after = (replies(engine, unseen, length, temperature) for engine in (base, tuned))
     same = sum(old.tokens == new.tokens for old, new in zip(before, after, strict=True))
     rows.append(
       {
+        "reply_tokens": length,
         "temperature": temperature,
         "tokens_per_round_before": tokens_per_round(before),
         "tokens_per_round_after": tokens_per_round(after),
-        "same_replies": f"{same}/{len(prompts)}",
+        "same_replies": f"{same}/{len(before)}",
       }
     )
   report.publish({"acceptance": rows}, tuning=losses)
   with report.plot("tune_head") as (axes,):
     for shift, when in ((-0.2, "before"), (0.2, "after")):
       axes.bar(
-        np.arange(2) + shift, [row[f"tokens_per_round_{when}"] for row in rows], 0.4, label=when
+        np.arange(len(rows)) + shift,
+        [row[f"tokens_per_round_{when}"] for row in rows],
+        0.4,
+        label=when,
       )
-    axes.set(xticks=[0, 1], xticklabels=["greedy", "temperature 0.7"], title="Tokens per round")
+    labels = [f"{row['reply_tokens']} tokens, T={row['temperature']}" for row in rows]
+    axes.set(xticks=range(len(rows)), xticklabels=labels, title="Tokens per round")
     axes.legend(frameon=False)
 
 

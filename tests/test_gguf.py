@@ -7,6 +7,7 @@ import pytest
 from fnx import FnxError
 from fnx.engine import Tokenizer
 from fnx.storage import gguf_blocks
+from fnx.storage.block_quantised import of_gguf
 from fnx.weights import Checkpoint, gguf_metadata, random_weights, read, save, write_gguf
 from fnx.weights.gguf_layout import _open_parts
 from tests.support import SHARED, TINY, needs_shared, tiny
@@ -20,8 +21,8 @@ def test_blocks_become_codes_with_the_values_that_the_library_gives(kind):
   data = np.random.default_rng(0).integers(256, size=(200, 2 * size), dtype=np.uint8)
   with np.errstate(all="ignore"):
     data = data[np.isfinite(gguf_blocks.decode(kind, data)).all(1)]
-  expected, ours = gguf_blocks.decode(kind, data), np.asarray(gguf_blocks.recode(kind, data))
-  assert len(data) > 100 and gguf_blocks.recode(kind, data[:0]).shape == (0, expected.shape[1])
+  expected, ours = gguf_blocks.decode(kind, data), np.asarray(of_gguf(kind, data))
+  assert len(data) > 100 and of_gguf(kind, data[:0]).shape == (0, expected.shape[1])
   if kind in gguf_blocks.LOSSLESS:
     np.testing.assert_array_equal(ours, expected, strict=True)
   else:

@@ -13,13 +13,14 @@ from fnx.weights import read
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_model_flags(values)
   flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
+  inputs.define_weights_flag(values)
   inputs.define_backend_flag(values)
   flags.DEFINE_bool("reference", True, "Check rule 3 too, which loads float32 weights.", values)
 
 
 def run(values: flags.FlagValues) -> None:
   backend = resolve_backend(values.backend)
-  options = inputs.checkpoint_options(values)
+  options = inputs.checkpoint_options(values) | {"weights": values.weights}
   weights = read(values.model, mesh=values.mesh, **options)
   print(
     f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}, {backend}\n"

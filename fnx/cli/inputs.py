@@ -17,7 +17,7 @@ from fnx.errors import FnxError, check_integer, one_line
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.files import cache_folder
-from fnx.weights import Checkpoint
+from fnx.weights import Checkpoint, residence
 from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
 
@@ -36,7 +36,14 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
 
 
+def define_weights_flag(values: flags.FlagValues) -> None:
+  flags.DEFINE_enum(
+    "weights", "auto", residence.CHOICES, "Load the experts, or read them in place.", values
+  )
+
+
 def define_device_flags(values: flags.FlagValues) -> None:
+  define_weights_flag(values)
   flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
   flags.DEFINE_float(
     "device_gib", None, "Each device's memory; else as found.", 0.001, 2**20, values
@@ -128,7 +135,7 @@ def device_bytes(values: flags.FlagValues) -> int | None:
 
 
 def open_model_and_prompt(
-  values: flags.FlagValues, needs_head: bool = True, **options: Any
+  values: flags.FlagValues, needs_head: bool = True, score: bool = False, **options: Any
 ) -> tuple[fnx.Engine, np.ndarray]:
   """A bad prompt, or a run that cannot fit, is refused before the weights are loaded."""
   if (values.prompt is None) == (values.tokens is None):
@@ -151,8 +158,18 @@ def open_model_and_prompt(
   }
   fed = len(tokens) + (values.max_tokens - 1 if decoding else 0)
   context = min(fed, checkpoint.config.context_limit)
-  plan(checkpoint, context, chunk=values.chunk, **(decoding or {"depth": 0}), **shared).check()
-  return fnx.load(checkpoint, backend=values.backend, **shared, **options), tokens
+  planned = plan(
+    checkpoint,
+    context,
+    chunk=values.chunk,
+    weights=values.weights,
+    score=score,
+    **(decoding or {"depth": 0}),
+    **shared,
+  )
+  planned.check()
+  weights = "mapped" if planned.mapped else "resident"
+  return fnx.load(checkpoint, backend=values.backend, weights=weights, **shared, **options), tokens
 
 
 def _keep_compiled_programs(values: flags.FlagValues) -> None:

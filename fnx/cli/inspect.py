@@ -13,6 +13,7 @@ from fnx.config import LINEAR
 from fnx.errors import FnxError
 from fnx.ops import Quantised
 from fnx.ple import codecs
+from fnx.storage.block_quantised import BlockQuantised
 from fnx.weights import Checkpoint
 from fnx.weights.checkpoint import nbytes
 
@@ -37,7 +38,9 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
   by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
   for leaf in traverse_util.flatten_dict(checkpoint.shapes()).values():
     name = leaf.dtype.name
-    if isinstance(leaf, Quantised):
+    if isinstance(leaf, BlockQuantised):
+      name = leaf.gguf_type
+    elif isinstance(leaf, Quantised):
       name = f"{leaf.format.bits}-bit {leaf.format.levels}, groups of {leaf.format.group}"
     by_format[name].update(tensors=1, weights=math.prod(leaf.shape), bytes=nbytes(leaf))
   try:

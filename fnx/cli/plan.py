@@ -9,7 +9,7 @@ from absl import flags
 from fnx.cli import inputs
 from fnx.config import Config
 from fnx.engine import plan
-from fnx.engine.engine import CHUNK
+from fnx.engine.engine import CHUNK, SCORE_CHUNK
 from fnx.engine.speculation import STRATEGIES
 from fnx.errors import FnxError, parse_json_object
 from fnx.weights import PRESETS, Checkpoint, hub, sources
@@ -27,10 +27,14 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("depth", 3, "Drafts per round.", 0, None, values)
   flags.DEFINE_integer("chunk", CHUNK, "Most tokens per prefill step.", 1, None, values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
+  flags.DEFINE_bool("score", False, "Plan for `fnx score`, with its logits.", values)
   flags.DEFINE_bool("json", False, "Print one JSON object of bytes.", values)
 
 
 def run(values: flags.FlagValues) -> None:
+  if values.score:
+    values.set_default("chunk", SCORE_CHUNK)
+    values.set_default("depth", 0)
   model = _model(values)
   planned = plan(
     model,
@@ -39,9 +43,10 @@ def run(values: flags.FlagValues) -> None:
     mesh=values.mesh or 1,
     dtype=values.dtype or "bfloat16",
     device_bytes=inputs.device_bytes(values),
-    **{name: getattr(values, name) for name in ("depth", "chunk", "rollback")},
+    **{name: getattr(values, name) for name in ("depth", "chunk", "rollback", "weights", "score")},
   )
   sizes = {**planned.parts, "total": planned.total, "device": planned.device}
+  sizes["mapped"] = planned.mapped
   if values.json:
     print(json.dumps({**sizes, "fits": planned.fits}))
   else:
@@ -49,6 +54,8 @@ def run(values: flags.FlagValues) -> None:
       print(f"{name:10}{size:20,} bytes{size / 2**30:10.2f} GiB")
     each = f" on each of {values.mesh} devices" if (values.mesh or 1) > 1 else ""
     print(f"\nIt {'fits' if planned.fits else 'does not fit'}{each}.")
+    if planned.mapped:
+      print("The routed experts are mapped: they stay in their files. The rest is resident.")
     if isinstance(model, Config):
       print("This is from the config alone, so the weights count as unquantised.")
   if not planned.fits:

@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
   out = inputs.output_file(values, "OUT.npy")
-  engine, tokens = inputs.open_model_and_prompt(values, needs_head=False)
+  engine, tokens = inputs.open_model_and_prompt(values, needs_head=False, score=True)
   logits = (
     _reference(engine, tokens) if values.reference else engine.score(tokens, chunk=values.chunk)
   )

@@ -54,27 +54,33 @@ def load(
   mesh: int | Mesh | None = None,
   context: int = 1,
   device_bytes: int | None = None,
+  weights: str = "auto",
   **options: Any,
 ) -> "Engine":
   """Opens a folder, a GGUF file, a Hugging Face id, or with no argument the bundled model.
 
   `fnx.weights.Checkpoint` explains the `options`, such as `dtype`. A model that cannot fit with
   `context` tokens is refused before it is loaded; `device_bytes` overrides the device's size.
+  `weights` says whether routed experts are "resident" or "mapped", read in place from their files.
+  "auto" maps them on the CPU if the run would not fit otherwise. It changes no bit.
   """
   given = path_or_hub_id
   if isinstance(given, Checkpoint) and options:
     raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
   checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
   devices, backend = make_mesh(mesh), resolve_backend(backend)
-  plan(
+  planned = plan(
     checkpoint,
     context,
     mesh=devices.size if devices else 1,
     device_bytes=device_bytes,
     table_options=table_options,
-  ).check()
-  weights = checkpoint.load(mesh=devices, table_options=table_options)
-  return Engine(weights, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend)
+    weights=weights,
+  )
+  planned.check()
+  weights = "mapped" if planned.mapped else "resident"
+  loaded = checkpoint.load(mesh=devices, table_options=table_options, weights=weights)
+  return Engine(loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend)
 
 
 class Engine:

@@ -3,13 +3,10 @@
 import dataclasses
 import functools
 import math
-import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 from fnx.config import LINEAR, Config
 from fnx.engine.speculation import STRATEGIES
@@ -18,7 +15,7 @@ from fnx.memory.size_classes import capacity_for, power_of_two
 from fnx.model import FlashNext
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.speculative import Decoder, MtpDrafter
-from fnx.weights import Checkpoint, sharding
+from fnx.weights import Checkpoint, residence, sharding
 from fnx.weights.checkpoint import nbytes
 from fnx.weights.tree import param_shapes
 
@@ -29,7 +26,11 @@ _FLOAT = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-  """Bytes on each device. On a GPU the last two lie in the host's memory, and serve as a margin."""
+  """Bytes on each device. On a GPU the row cache, the runtime and the output are the host's.
+
+  `mapped` is no part of the total: those experts stay in their files, and the OS caches as many of
+  them as the rest of the memory holds.
+  """
 
   weights: int
   state: int
@@ -38,10 +39,12 @@ class Plan:
   row_cache: int
   runtime: int
   device: int
+  output: int = 0  # the logits that `score` returns
+  mapped: int = 0
 
   @property
   def parts(self) -> dict[str, int]:
-    return {name: size for name, size in vars(self).items() if name != "device"}
+    return {name: size for name, size in vars(self).items() if name not in ("device", "mapped")}
 
   @property
   def total(self) -> int:
@@ -53,7 +56,7 @@ class Plan:
 
   def check(self) -> None:
     if not self.fits:
-      parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items())
+      parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
       raise FnxError(
         f"this run needs {self.total / 2**30:.2f} GiB ({parts}), but the device has"
         f" {self.device / 2**30:.2f} GiB; --device_gib overrides that size"
@@ -72,8 +75,14 @@ def plan(
   dtype: str = "bfloat16",
   device_bytes: int | None = None,
   table_options: TableOptions | None = None,
+  weights: str = "auto",
+  score: bool = False,
 ) -> Plan:
-  """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`."""
+  """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
+
+  With `weights` "auto", the experts are mapped if the run does not fit with them resident.
+  `score` plans for `Engine.score`, which returns the logits of every position.
+  """
   config = model if isinstance(model, Config) else model.config
   check_integer("context", context, 1, config.context_limit)
   for name, value, low in (
@@ -88,13 +97,13 @@ def plan(
   if device_bytes is not None:
     check_integer("device_bytes", device_bytes, 1)
 
-  shapes = param_shapes(config)
   if isinstance(model, Config):
-    params = {path: jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for path, shape in shapes.items()}
     table = sum(2 * math.prod(hash_.table_shape) for hash_ in ngram_hashes(config))
+    sizes: Callable[[str, int], tuple[int, int]] = functools.partial(_plain_sizes, config, dtype)
   else:
-    params, dtype = traverse_util.flatten_dict(model.shapes()), model.dtype.name
     table = sum(len(layer) * layer.codec.record_bytes for layer in model.found.rows)
+    sizes = model.sizes
+    dtype = model.dtype.name
 
   width, network = power_of_two(batch), FlashNext(config, np.dtype(dtype))
   decoder = Decoder(
@@ -106,33 +115,34 @@ def plan(
     {"trail": 0, "replay": 1, "slots": 5}[rollback] if depth else 0
   )  # slots falls back on replay
   tokens = max(min(power_of_two(context), chunk), window)
-  return Plan(
-    weights=sum(
-      nbytes(params[p]) // sharding.shares(p, shape, mesh) for p, shape in shapes.items()
-    ),
+  resident = Plan(
+    weights=sizes("resident", mesh)[0],
     # A request that joins a batch is prefilled beside it, and the batch is then built anew.
     state=one_row * (1 if batch == 1 else 3 * width),
     rollback=window * _trail_bytes(config) + copies * width * recurrent,
     scratch=tokens * (_trail_bytes(config) + _activation_bytes(config))
     + width * recurrent
-    + 4 * window * config.vocab_size * _FLOAT,
+    + max(4 * window, 2 * tokens * score) * config.vocab_size * _FLOAT,
     row_cache=min((table_options or TableOptions()).cache_bytes, table),
     runtime=_RUNTIME_BYTES,
-    device=device_bytes or device_size(),
+    device=device_bytes or residence.device_size(),
+    output=context * config.vocab_size * _FLOAT * score,
   )
+  if residence.choose(weights, resident.fits, mesh) == "resident":
+    return resident
+  held, left = sizes("mapped", mesh)
+  return dataclasses.replace(resident, weights=held, mapped=left)
 
 
-def device_size() -> int:
-  """What JAX may take of a GPU, or else the machine's memory or its container's limit."""
-  stats: Any = jax.local_devices()[0].memory_stats() or {}
-  if "bytes_limit" in stats:
-    return stats["bytes_limit"]
-  size, limit = (
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    Path("/sys/fs/cgroup/memory.max"),
-  )
-  contained = limit.read_text().strip() if limit.exists() else ""
-  return min(size, int(contained)) if contained.isdigit() else size
+def _plain_sizes(config: Config, dtype: str, weights: str, devices: int) -> tuple[int, int]:
+  held = left = 0
+  for path, shape in param_shapes(config).items():
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if weights == "mapped" and residence.is_mappable(path):
+      left += size
+    else:
+      held += size // sharding.shares(path, shape, devices)
+  return held, left
 
 
 def _recurrent_bytes(config: Config) -> int:

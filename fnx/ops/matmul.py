@@ -46,7 +46,7 @@ def matmul(x: jax.Array, weight: Weight, *, exact: bool = True, backend: str = "
   elif isinstance(weight, Quantised):
     out = _a_block_at_a_time(rows, weight)
   else:
-    out = _tile_by_tile(rows, weight)
+    out = _tile_by_tile(rows, dense(weight))
   return out.reshape(*x.shape[:-1], len(weight))
 
 

@@ -1,4 +1,4 @@
-"""The forms of a matrix: an array, `Quantised`, or either of them `Split` over devices."""
+"""The forms of a matrix: an array, `Quantised`, `Narrow`, `Mapped`, or `Split` over devices."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,9 +11,16 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from fnx.ops.loops import map_rows
+from fnx.ops.mapped import Mapped
+from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.quantised import INTEGER_LEVELS, LEAVES, Quantised
 
 jax.tree_util.register_dataclass(Quantised, LEAVES, ("format", "dtype"))
+jax.tree_util.register_pytree_with_keys(
+  BlockQuantised,
+  lambda x: ([(jax.tree_util.GetAttrKey("blocks"), x.blocks)], (x.gguf_type, x.runs, x.dtype)),
+  lambda static, leaves: BlockQuantised(next(iter(leaves)), *static),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,28 +60,58 @@ class Split:
 
 jax.tree_util.register_dataclass(Split, ("whole",), ("mesh",))
 
-Weight = jax.Array | Quantised | Split
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Narrow:
+  """A matrix that is held in bfloat16, and acts in every way as its values in `dtype` would."""
+
+  values: Any
+  dtype: np.dtype
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.values.shape
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, dtype=np.dtype(dtype))
+
+  def __len__(self) -> int:
+    return len(self.values)
+
+  def __getitem__(self, index: Any) -> Any:
+    return self.values[index].astype(self.dtype)
+
+  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.asarray(np.asarray(self.values, self.dtype), dtype)
+
+
+jax.tree_util.register_dataclass(Narrow, ("values",), ("dtype",))
+
+Weight = jax.Array | Quantised | Narrow | Mapped | Split
 
 
 def is_encoded(weight: Any) -> bool:
-  return isinstance(weight, Quantised | Split)
+  return isinstance(weight, Quantised | Narrow | Mapped | Split)
 
 
-def dense(weight: jax.Array | Quantised) -> jax.Array:
+def dense(weight: Any) -> jax.Array:
   """Call it on one fixed shape: with float32 scales, a fused multiply-add would change bits."""
+  if isinstance(weight, Narrow):
+    return weight[:]
   if not isinstance(weight, Quantised):
     return weight
   format_ = weight.format
-  codes = _unpacked(weight.codes, format_.bits).reshape(*weight.scales.shape, format_.group)
+  codes, scales, biases = weight.fields(_unpacked)
+  codes = codes.reshape(*scales.shape, format_.group)
   if format_.levels in INTEGER_LEVELS:
     values = codes.astype(jnp.float32) + format_.table[0]
   else:
     values = jnp.asarray(format_.table).at[codes].get(mode="promise_in_bounds")
-  values *= weight.scales.astype(jnp.float32)[..., None]
+  values *= scales.astype(jnp.float32)[..., None]
   if weight.row_scales is not None:
     values *= weight.row_scales[..., None]
-  if weight.biases is not None:
-    values += weight.biases.astype(jnp.float32)[..., None]
+  if biases is not None:
+    values += biases.astype(jnp.float32)[..., None]
   return values.reshape(weight.shape).astype(weight.dtype)
 
 
@@ -99,9 +136,8 @@ def embed(weight: Weight, ids: jax.Array) -> jax.Array:
     # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
     share, ids = lax.optimization_barrier((share, ids))
     rows = jax.tree.map(lambda x: jnp.take(x, ids.ravel() - first, 0, mode="clip"), share)
-    rows = (map_rows(widened, rows) if isinstance(rows, Quantised) else rows).reshape(
-      *ids.shape, -1
-    )
+    rows = map_rows(widened, rows) if isinstance(rows, Quantised) else dense(rows)
+    rows = rows.reshape(*ids.shape, -1)
     is_own = (ids >= first) & (ids < first + share.shape[0])
     return jnp.where(is_own[..., None], rows.astype(jnp.float32), fill)
 

@@ -1,4 +1,4 @@
-"""The one type that every quantised layout becomes."""
+"""The type that every quantised layout becomes."""
 
 import dataclasses
 import functools
@@ -68,8 +68,19 @@ class Quantised:
     """Matrices of one kind can be stacked as they are."""
     return self.format, *((name, leaf.dtype) for name, leaf in self.leaves.items())
 
+  def with_leaves(self, **leaves: Any) -> Self:
+    return dataclasses.replace(self, **leaves)
+
   def map(self, change: Callable[[Any], Any]) -> Self:
-    return dataclasses.replace(self, **{name: change(leaf) for name, leaf in self.leaves.items()})
+    return self.with_leaves(**{name: change(leaf) for name, leaf in self.leaves.items()})
+
+  def fields(self, unpack: Callable[[Any, int], Any] = affine.unpack) -> tuple[Any, Any, Any]:
+    """A code for each value, the scales and the biases. `unpack` takes bytes and a width."""
+    return unpack(self.codes, self.format.bits), self.scales, self.biases
+
+  def unpacked(self) -> "Quantised":
+    """With codes, scales and biases in arrays of their own, as they are here already."""
+    return self
 
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, dtype=np.dtype(dtype))
@@ -82,24 +93,31 @@ class Quantised:
 
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     host, format_ = self.map(np.asarray), self.format
-    codes = affine.unpack(host.codes, format_.bits).reshape(*host.scales.shape, format_.group)
+    codes, scales, biases = host.fields()
+    codes = codes.reshape(*scales.shape, format_.group)
     values = codes.astype(np.float32) if format_.levels == "unsigned" else format_.table[codes]
-    values *= host.scales.astype(np.float32)[..., None]
+    values *= scales.astype(np.float32)[..., None]
     if host.row_scales is not None:
       values *= host.row_scales[..., None]
-    if host.biases is not None:
-      values += host.biases.astype(np.float32)[..., None]
+    if biases is not None:
+      values += biases.astype(np.float32)[..., None]
     return np.asarray(values.reshape(self.shape), dtype)
 
 
 Values = np.ndarray | Quantised
 
 
+def are_alike(samples: Sequence[Values]) -> bool:
+  return len({each.kind if isinstance(each, Quantised) else each.dtype for each in samples}) == 1
+
+
 def unifier(samples: Sequence[Values]) -> Callable[[Values], Values]:
   """A function that brings matrices like these to one kind, without loss."""
-  kinds = {sample.kind if isinstance(sample, Quantised) else sample.dtype for sample in samples}
-  if len(kinds) == 1:
+  if are_alike(samples):
     return lambda values: values
+  samples = [each.unpacked() if isinstance(each, Quantised) else each for each in samples]
+  if are_alike(samples):
+    return lambda values: values.unpacked()  # type: ignore[union-attr]
   coded = [s for s in samples if isinstance(s, Quantised) and s.format.levels in INTEGER_LEVELS]
   if len(coded) < len(samples):
     return lambda values: np.asarray(values, np.float32)
@@ -109,6 +127,7 @@ def unifier(samples: Sequence[Values]) -> Callable[[Values], Values]:
 
 
 def _widened(format_: Format, dtype: Any, values: Any) -> Quantised:
+  values = values.unpacked()
   own, scales = values.format, values.scales.astype(np.float32)
   biases = scales * own.table[0] if values.biases is None else values.biases
   codes = affine.pack(affine.unpack(values.codes, own.bits), format_.bits)
@@ -127,4 +146,4 @@ def joined(parts: Sequence[Any], axis: int = 0) -> Values:
   leaves: dict[str, Any] = {
     name: np.concatenate([p.leaves[name] for p in parts], axis) for name in parts[0].leaves
   }
-  return dataclasses.replace(parts[0], **leaves)
+  return parts[0].with_leaves(**leaves)

@@ -54,7 +54,7 @@ def tune(
     "text": hashlib.sha256(training.tobytes() + held_out.tobytes()).hexdigest(),
   }
   run = run_folder.stored(folder, settings)
-  tuner = Tuner(checkpoint.load(), only, recipe)
+  tuner = Tuner(checkpoint.load(weights="resident"), only, recipe)
   if not run:
     run = run_folder.start(folder, settings, before=_evaluate(tuner, recipe, held_out))
   _optimise(tuner, recipe, training, folder / "checkpoint", save_every)

@@ -49,7 +49,7 @@ def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
     return _QUANTISED[tensor.dtype.name](tensors, module, shape)
   if "conv1d" in name and tensor.shape == (rows, columns, 1):  # MLX's order; the same bytes
     shape = tensor.shape
-  return Matrix(rows, columns, reader(take(tensors, name, shape), columns))
+  return Matrix.of(take(tensors, name, shape), rows, columns)
 
 
 def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:

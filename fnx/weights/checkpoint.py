@@ -14,13 +14,16 @@ from tqdm import tqdm
 from fnx.config import Config
 from fnx.errors import FnxError, check_choice
 from fnx.model import Params
+from fnx.ops.weights import Narrow
 from fnx.ple import Table, TableOptions, hotness, layouts, row_files
-from fnx.weights import assembly, sharding, sources
+from fnx.weights import assembly, residence, sharding, sources
 from fnx.weights import norms as folding
 from fnx.weights.found import Found
-from fnx.weights.matrices import Matrix, flat_shape, reader, take
+from fnx.weights.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
 from fnx.weights.tree import TreePath, Weights, param_shapes, published_name, table_prefixes
+
+_MOST_RESIDENT = 0.8  # of the memory, where no plan says what the run needs besides
 
 
 class Checkpoint:
@@ -78,24 +81,56 @@ class Checkpoint:
   def table(self, options: TableOptions | None = None) -> Table:
     return _table(self.found, self.config, options)
 
+  def sizes(self, weights: str, devices: int = 1) -> tuple[int, int]:
+    """The parameters' bytes on each device, and those left in files, "resident" or "mapped"."""
+    stored, held, left = self._stored | self._tuned, 0, 0
+    for path, shape in param_shapes(self.config).items():
+      matrix = stored[path]
+      if weights == "mapped" and residence.is_mappable(path):
+        left += nbytes(sharding.described(matrix, shape, matrix.empty.dtype))
+      else:
+        dtype = self._held_dtype(path, matrix, shape, weights)
+        size = nbytes(sharding.described(matrix, shape, dtype))
+        held += size // sharding.shares(path, shape, devices)
+    return held, left
+
   def load(
-    self, *, mesh: int | Mesh | None = None, table_options: TableOptions | None = None
+    self,
+    *,
+    mesh: int | Mesh | None = None,
+    table_options: TableOptions | None = None,
+    weights: str = "auto",
   ) -> Weights:
-    """Reads a few megabytes at a time, straight into the parameters' own buffers."""
-    devices, shapes, params = sharding.make_mesh(mesh), param_shapes(self.config), {}
-    for path, shape in shapes.items():
-      sharding.shares(path, shape, devices.size if devices else 1)  # refuses before the long part
-    matrices, table = self.matrices(), self.table(table_options)
-    with tqdm(
-      desc="loading", total=nbytes(self.shapes()), unit="B", unit_scale=True, delay=2, leave=False
-    ) as bar:
+    """Reads a few megabytes at a time, straight into the parameters' own buffers.
+
+    With `weights` "mapped", routed experts stay in their files. "auto" maps them on the CPU if
+    they would leave a run too little memory.
+    """
+    devices = sharding.make_mesh(mesh)
+    count = devices.size if devices else 1
+    fits = self.sizes("resident", count)[0] <= _MOST_RESIDENT * residence.device_size()
+    weights = residence.choose(weights, fits, count)
+    shapes, matrices = param_shapes(self.config), self.matrices()
+    table = self.table(table_options)
+    params: dict[TreePath, Any] = {}
+    if weights == "mapped":
+      params.update(residence.map_experts(matrices, shapes, self.dtype))
+    total = self.sizes(weights)[0]
+    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
       for path, shape in shapes.items():
-        params[path] = jax.block_until_ready(
-          sharding.place(path, matrices[path], shape, self.dtype, devices)
-        )
-        bar.update(nbytes(params[path]))
+        if path not in params:
+          dtype = self._held_dtype(path, matrices[path], shape, weights)
+          held = jax.block_until_ready(sharding.place(path, matrices[path], shape, dtype, devices))
+          params[path] = held if dtype == self.dtype else Narrow(held, self.dtype)
+          bar.update(nbytes(held))
     tree = traverse_util.unflatten_dict(params)
     return Weights(self.config, tree, table, self.files, self.found.vision)
+
+  def _held_dtype(
+    self, path: TreePath, matrix: Matrix, shape: tuple[int, ...], weights: str
+  ) -> np.dtype:
+    is_narrow = weights == "mapped" and residence.stays_narrow(path, matrix, shape, self.dtype)
+    return matrix.empty.dtype if is_narrow else self.dtype
 
 
 def read(
@@ -103,10 +138,12 @@ def read(
   *,
   mesh: int | Mesh | None = None,
   table_options: TableOptions | None = None,
+  weights: str = "auto",
   **options: Any,
 ) -> Weights:
-  """Opens and loads. `Checkpoint` explains the `options`."""
-  return Checkpoint(source, **options).load(mesh=mesh, table_options=table_options)
+  """Opens and loads. `Checkpoint` explains the `options`, and its `load` the rest."""
+  checkpoint = Checkpoint(source, **options)
+  return checkpoint.load(mesh=mesh, table_options=table_options, weights=weights)
 
 
 def read_table(
@@ -132,7 +169,7 @@ def _tuned_matrices(found: Found) -> dict[TreePath, Matrix]:
   tensors, matrices = dict(found.tuned), {}
   for path, shape in param_shapes(found.config).items():
     if (name := published_name(path)) in tensors:
-      matrices[path] = Matrix(*flat_shape(shape), reader(take(tensors, name, shape), shape[-1]))
+      matrices[path] = Matrix.of(take(tensors, name, shape), *flat_shape(shape))
   if tensors:
     raise FnxError(f"the tuned tensor {min(tensors)} has no place in its base model")
   return matrices

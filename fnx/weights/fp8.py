@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fnx.errors import FnxError
+from fnx.storage.extents import in_files
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights.matrices import Matrix, Tensors, peek, reader, take
 
@@ -24,7 +25,8 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
     shape,
     (_block(name, *pair) for pair in zip(shape, grid, strict=True)),
   )
-  codes = reader(take(tensors, f"{module}.weight", shape, ["float8_e4m3fn"]), columns)
+  weight = take(tensors, f"{module}.weight", shape, ["float8_e4m3fn"])
+  codes = reader(weight, columns)
   format_ = Format(8, math.gcd(width, columns), "fp8")
   of_group = np.arange(0, columns, format_.group) // width
 
@@ -33,7 +35,9 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
     scales = blocks[np.arange(first, stop) // height][:, of_group]
     return Quantised(codes(first, stop).view(np.uint8), scales, None, None, format_)
 
-  return Matrix(rows, columns, read)
+  has_a_scale_per_group = len(of_group) == grid[1]
+  extents = in_files(rows, weight, stored, rows_per_scale=height) if has_a_scale_per_group else ()
+  return Matrix(rows, columns, read, extents)
 
 
 def _block(name: str, size: int, count: int) -> int:

@@ -1,5 +1,6 @@
 """llama.cpp's GGUF files: their names, and undoing what its converter did to the tensors."""
 
+import dataclasses
 import functools
 import logging
 import re
@@ -13,12 +14,13 @@ from fnx.errors import FnxError
 from fnx.ple.codecs import GgufBlocks
 from fnx.ple.stored import StoredRows, Strip
 from fnx.storage import gguf_blocks, gguf_files
+from fnx.storage.block_quantised import BlockQuantised, of_gguf
 from fnx.storage.files import unfinished
 from fnx.storage.gguf_files import Blocks
 from fnx.storage.quantised import Quantised, joined
 from fnx.weights import gguf_metadata, gguf_names
 from fnx.weights.found import Found
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, stacked
+from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, stacked
 from fnx.weights.tree import TRUNK
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -97,9 +99,7 @@ def _published(config: Config, stored: dict[str, Blocks], is_sidecar: bool) -> T
   """A name that is not known is kept, for the error about unused tensors."""
   tensors: Tensors = {}
   for name, blocks in stored.items():
-    matrix = Matrix(*flat_shape(blocks.shape), reader(blocks.rows, blocks.rows.shape[1]))
-    if blocks.kind not in gguf_blocks.FLOATS:
-      matrix = matrix.map(functools.partial(gguf_blocks.recode, blocks.kind))
+    matrix = _matrix(blocks)
     stem = name.removesuffix(".weight")
     tensors[gguf_names.published(config, stem, is_sidecar) + name[len(stem) :]] = matrix
 
@@ -115,6 +115,16 @@ def _published(config: Config, stored: dict[str, Blocks], is_sidecar: bool) -> T
       for half, part in enumerate(("embedding", "hidden")):
         tensors[f"mtp.fc_{part}.weight"] = _columns(both, [half], both.columns // 2)
   return tensors
+
+
+def _matrix(blocks: Blocks) -> Matrix:
+  rows, columns = flat_shape(blocks.shape)
+  stored = Matrix.of(blocks.rows, rows, blocks.rows.shape[1])
+  if blocks.kind in gguf_blocks.FLOATS:
+    return stored
+  matrix = stored.map(functools.partial(of_gguf, blocks.kind), columns)
+  is_as_stored = blocks.kind in gguf_blocks.LOSSLESS
+  return dataclasses.replace(matrix, extents=stored.extents if is_as_stored else ())
 
 
 def _in_published_head_order(config: Config, name: str, matrix: Matrix) -> Matrix:
@@ -134,6 +144,11 @@ def _columns(matrix: Matrix, order: list[int], size: int) -> Matrix:
   """Picks runs of `size` columns. Where that would cut through groups, the values are decoded."""
   if isinstance(matrix.empty, Quantised) and size % matrix.empty.format.group:
     matrix = matrix.floats()
+  empty = matrix.empty
+  if isinstance(empty, BlockQuantised) and size % gguf_blocks.block_size(empty.gguf_type)[0]:
+    if len(order) * size == matrix.columns:
+      return matrix.map(lambda x: BlockQuantised(x.blocks, x.gguf_type, tuple(order)))
+    matrix = matrix.map(BlockQuantised.unpacked)
 
   def pick(leaf: np.ndarray) -> Any:
     step = leaf.shape[1] * size // matrix.columns

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from fnx.errors import FnxError
+from fnx.storage.extents import Extents, cut, in_files
 from fnx.storage.lazy import Tensor
-from fnx.storage.quantised import Values, joined, unifier
+from fnx.storage.quantised import Values, are_alike, joined, unifier
 
 FLOATS = ("bfloat16", "float16", "float32")
 _PIECE_VALUES = 2**22
@@ -20,11 +21,19 @@ _PIECE_VALUES = 2**22
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-  """All axes but the last are flattened into rows."""
+  """All axes but the last are flattened into rows.
+
+  `extents` say where the rows lie, if `read` only copies them. Kernels can then read them there.
+  """
 
   rows: int
   columns: int
   read: Callable[[int, int], Values]
+  extents: Extents = ()
+
+  @classmethod
+  def of(cls, tensor: Tensor, rows: int, columns: int) -> "Matrix":
+    return cls(rows, columns, reader(tensor, columns), in_files(rows, tensor))
 
   @functools.cached_property
   def empty(self) -> Values:
@@ -32,7 +41,10 @@ class Matrix:
     return self.read(0, 0)
 
   def cut(self, start: int, rows: int) -> "Matrix":
-    return Matrix(rows, self.columns, lambda first, stop: self.read(start + first, start + stop))
+    def read(first: int, stop: int) -> Values:
+      return self.read(start + first, start + stop)
+
+    return Matrix(rows, self.columns, read, cut(self.extents, start, rows))
 
   def map(self, change: Callable[[Any], Values], columns: int | None = None) -> "Matrix":
     """`change` must treat each row on its own."""
@@ -71,7 +83,8 @@ def reader(tensor: Tensor, columns: int, transposed: bool = False) -> Callable[[
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:
-  unify = unifier([part.empty for part in parts])
+  samples = [part.empty for part in parts]
+  unify = unifier(samples)
   starts = [0, *itertools.accumulate(part.rows for part in parts)]
 
   def read(first: int, stop: int) -> Values:
@@ -82,7 +95,9 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
     ]
     return joined([unify(piece) for piece in pieces or [parts[0].empty]])
 
-  return Matrix(starts[-1], parts[0].columns, read)
+  is_as_stored = are_alike(samples) and all(part.extents for part in parts)
+  extents = tuple(extent for part in parts for extent in part.extents) if is_as_stored else ()
+  return Matrix(starts[-1], parts[0].columns, read, extents)
 
 
 def peek(tensors: Tensors, name: str) -> Any:

@@ -4,6 +4,7 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage import affine
+from fnx.storage.extents import in_files
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, take
 
@@ -21,13 +22,12 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
       f"tensor {names[0]} has {words} words and {groups} scales a row, which is no affine code"
       f" for the {columns} inputs that config.json implies"
     )
-  codes = reader(take(tensors, names[0], (*shape[:-1], words), ["uint32"]), words)
-  scales, biases = (
-    reader(take(tensors, name, (*shape[:-1], groups)), groups) for name in names[1:]
-  )
+  stored = [take(tensors, names[0], (*shape[:-1], words), ["uint32"])]
+  stored += [take(tensors, name, (*shape[:-1], groups)) for name in names[1:]]
+  codes, scales, biases = (reader(tensor, tensor.shape[-1]) for tensor in stored)
   format_ = Format(int(bits), columns // groups)
 
   def read(*span: int) -> Quantised:
     return Quantised(codes(*span).view(np.uint8), scales(*span), biases(*span), None, format_)
 
-  return Matrix(rows, columns, read)
+  return Matrix(rows, columns, read, in_files(rows, *stored))

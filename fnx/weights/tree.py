@@ -15,6 +15,7 @@ from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, initial_params
 from fnx.ops import Split
+from fnx.ops.mapped import ExpertFiles, Mapped
 from fnx.ple import Table, layouts
 from fnx.ple.codecs import Codec
 from fnx.storage.lazy import Tensor
@@ -41,8 +42,10 @@ class Weights:
   @property
   def mesh(self) -> Mesh | None:
     experts = self.params["layers_0"]["mlp"]["experts"]["down_proj"]
+    if isinstance(experts, Split | Mapped):
+      return getattr(experts, "mesh", None)
     sharding = getattr(jax.tree.leaves(experts)[0], "sharding", None)
-    return experts.mesh if isinstance(experts, Split) else getattr(sharding, "mesh", None)
+    return getattr(sharding, "mesh", None)
 
   def tensors(self) -> dict[str, Any]:
     """Every text tensor under its published name, as the reference decoder takes them.
@@ -79,6 +82,12 @@ def published_name(path: TreePath) -> str:
 
 def table_prefixes(config: Config) -> list[str]:
   return [f"{TRUNK}layers.{layer - 1}.ple.ple_embedding." for layer in config.ple_layer_ids]
+
+
+def expert_files(params: Params) -> list[ExpertFiles]:
+  """Those that any mapped experts lie in."""
+  stacks = traverse_util.flatten_dict(params).values()
+  return list(dict.fromkeys(stack.files for stack in stacks if isinstance(stack, Mapped)))
 
 
 def on_host(parameter: Any) -> Any:

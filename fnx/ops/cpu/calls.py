@@ -25,7 +25,7 @@ def _check(op: str, *pairs: tuple[Any, tuple[int, ...]]) -> None:
 
 
 def takes(weight: Any) -> bool:
-  return weight.dtype in (np.float32, jnp.bfloat16)
+  return weight.dtype in (np.float32, jnp.bfloat16) and not hasattr(weight, "blocks")
 
 
 def matmul(isa: str, x: jax.Array, weight: Any, ids: jax.Array | None = None) -> jax.Array:

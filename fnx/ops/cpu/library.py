@@ -41,7 +41,7 @@ def _load() -> ctypes.CDLL | str:
   return library
 
 
-def _loaded() -> ctypes.CDLL:
+def loaded() -> ctypes.CDLL:
   if isinstance(library := _load(), str):
     raise FnxError(f"the CPU kernels are not built: {library}")
   return library
@@ -49,13 +49,13 @@ def _loaded() -> ctypes.CDLL:
 
 def supported() -> list[str]:
   """This processor's instruction sets, the best first."""
-  return [isa for isa in ISAS if _loaded().fnx_supports(isa.encode())]
+  return [isa for isa in ISAS if loaded().fnx_supports(isa.encode())]
 
 
 def set_threads(count: int) -> None:
   """Sets the number of threads of the CPU kernels. It changes no bit."""
   check_integer("the number of threads", count, 1, 1024)
-  _loaded().fnx_set_threads(int(count))
+  loaded().fnx_set_threads(int(count))
 
 
 def _default_threads() -> int:

@@ -1,0 +1,140 @@
+"""Stacks of experts that stay in the checkpoint's files."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from fnx.errors import FnxError
+from fnx.ops.cpu import mappings
+from fnx.storage.extents import Extents, by_expert, spans
+from fnx.storage.files import CAN_ADVISE
+from fnx.storage.quantised import Quantised, Values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredStack:
+  shape: tuple[int, ...]  # [E, out, in]
+  read: Callable[[int, int], Values]  # a range of the E * out rows
+  extents: Extents
+
+  @functools.cached_property
+  def empty(self) -> Values:
+    return self.read(0, 0)
+
+  @functools.cached_property
+  def experts(self) -> list[Extents]:
+    """Each expert's extents, or none at all if the kernels cannot read them in place."""
+    return by_expert(self.extents, *self.shape[:2])
+
+
+class Reads(NamedTuple):
+  """Totals so far. An expert counts once for each step that uses it, cached by the OS or not."""
+
+  bytes: int = 0
+  blocked_s: float = 0.0  # spent waiting for them, with nothing else to compute
+
+
+class ExpertFiles:
+  """All the mapped stacks of one model. Its files stay open for as long as it lives."""
+
+  def __init__(self, stacks: Sequence[StoredStack]) -> None:
+    self.stacks = stacks
+    self._copied = Reads()
+    self._error: FnxError | None = None
+    in_place = (extent for stack in stacks for expert in stack.experts for extent in expert)
+    self.files = list(dict.fromkeys(t.file for extent in in_place for t in extent.tensors))
+
+  @functools.cached_property
+  def mapping(self) -> mappings.Mapping:
+    """The kernels' view of the files."""
+    return mappings.Mapping(self.files, [stack.experts for stack in self.stacks])
+
+  @property
+  def reads(self) -> Reads:
+    size, waited = self.mapping.reads() if "mapping" in vars(self) else Reads()
+    return Reads(size + self._copied.bytes, waited + self._copied.blocked_s)
+
+  def error(self) -> FnxError | None:
+    """Why products with these experts have become NaN, if they have."""
+    try:
+      self.check()
+    except FnxError as error:
+      return error
+    if "mapping" in vars(self) and (file := self.mapping.unreadable_file()):
+      return FnxError(f"{file.path} could not be read while in use; load it again")
+    return self._error
+
+  def check(self) -> None:
+    for file in self.files:
+      file.check_unchanged()
+
+  def copy(self, stack: "Mapped", used: np.ndarray, turn: int) -> Values | None:
+    """Expert used[turn], or None on a failure. The first turn queues the reads of them all."""
+    began = time.perf_counter()
+    if not turn and CAN_ADVISE and stack.stored.experts:
+      for extent in (extent for expert in used for extent in stack.stored.experts[expert]):
+        for file, start, size in spans(extent):
+          with contextlib.suppress(OSError):  # it is only advice
+            os.posix_fadvise(file.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+    try:
+      expert = stack[int(used[turn])]
+    except FnxError as error:  # raising in a callback would destroy the whole batch's state
+      self._error = error
+      return None
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(expert))
+    waited = time.perf_counter() - began
+    self._copied = Reads(self._copied.bytes + size, self._copied.blocked_s + waited)
+    return expert
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+  """A stack of experts [E, out, in] that holds no array. Indexing it reads from the files."""
+
+  files: ExpertFiles = dataclasses.field(repr=False)
+  index: int
+  dtype: np.dtype
+
+  @property
+  def stored(self) -> StoredStack:
+    return self.files.stacks[self.index]
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.stored.shape
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, dtype=np.dtype(dtype))
+
+  def __len__(self) -> int:
+    return self.shape[0]
+
+  def __getitem__(self, index: int | slice) -> Any:
+    """What the same index gives of the resident stack."""
+    chosen = range(len(self))[index]
+    if isinstance(chosen, int):
+      return self[chosen : chosen + 1][0]
+    if chosen.step != 1:
+      raise IndexError("a mapped stack gives only consecutive experts")
+    rows = self.shape[1]
+    values = self.stored.read(chosen.start * rows, (chosen.start + len(chosen)) * rows)
+    for extents in self.stored.experts[chosen.start : chosen.stop]:
+      for file in {tensor.file for extent in extents for tensor in extent.tensors}:
+        file.check_unchanged()
+    values = values.astype(self.dtype)
+    return jax.tree.map(lambda leaf: leaf.reshape(len(chosen), rows, leaf.shape[-1]), values)
+
+  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.asarray(self[:], dtype)
+
+  @property
+  def is_quantised(self) -> bool:
+    return isinstance(self.stored.empty, Quantised)

@@ -11,7 +11,20 @@ from absl import flags
 from experiments import report, runners
 from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
 
-_MODELS = flags.DEFINE_string("models", None, "A folder in which to keep the 11 GB of models.")
+_MODELS = flags.DEFINE_string("models", None, "A folder in which to keep the 15 GB of models.")
+# The tensor types of Unsloth's UD-Q4_K_XL in most of its layers. The other matrices are Q8_0.
+UD_TYPES = {
+  "ffn_(gate|up)_exps": "Q4_K",
+  "ffn_down_exps": "Q5_1",
+  "per_layer_token_embd": "IQ4_NL",
+  "ssm_(alpha|beta)|inject": "F32",
+  "indexer": "BF16",
+}
+_QUANTISED: dict[str, tuple[str, dict[str, str]]] = {
+  "q4_0.gguf": ("Q4_0", {}),
+  "q8_0.gguf": ("Q8_0", {}),
+  "ud.gguf": ("Q8_0", UD_TYPES),
+}
 
 
 @contextlib.contextmanager
@@ -24,7 +37,7 @@ def folder() -> Iterator[Path]:
 
 
 def written(folder: Path, name: str) -> Path:
-  """Writes "bf16", "4bit", "bf16.gguf" or "q4_0.gguf", unless it is there already."""
+  """Writes "bf16", "4bit", "bf16.gguf" or a quantised GGUF file, unless it is there."""
   if (path := folder / name).exists():
     return path
   print(f"Writing {name}.", file=sys.stderr)
@@ -37,6 +50,6 @@ def written(folder: Path, name: str) -> Path:
     if name == "bf16.gguf":
       write_gguf(Checkpoint(written(folder, "bf16")).load(), partial)
     else:
-      runners.quantise_with_llama_cpp(written(folder, "bf16.gguf"), partial)
+      runners.quantise_with_llama_cpp(written(folder, "bf16.gguf"), partial, *_QUANTISED[name])
     partial.rename(path)
   return path

@@ -1,5 +1,6 @@
 """The engines that `experiments.speed` times. Each lives in a process of its own."""
 
+import ctypes
 import functools
 import itertools
 import logging
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gguf
 import jax
 import numpy as np
 
@@ -193,9 +195,19 @@ def llama_api() -> Any:
   return llama_cpp
 
 
-def quantise_with_llama_cpp(source: Path, target: Path) -> None:
+class _TypeOverride(ctypes.Structure):
+  _fields_ = (("pattern", ctypes.c_char_p), ("type", ctypes.c_int))
+
+
+def quantise_with_llama_cpp(source: Path, target: Path, kind: str, types: dict[str, str]) -> None:
+  """`types` overrides `kind` for the tensors whose names match a regular expression."""
   api = llama_api()
   params = api.llama_model_quantize_default_params()
-  params.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+  params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+  listed = [
+    _TypeOverride(name.encode(), gguf.GGMLQuantizationType[type_]) for name, type_ in types.items()
+  ]
+  overrides = (_TypeOverride * (len(listed) + 1))(*listed)  # a null pattern ends the list
+  params.tt_overrides = ctypes.cast(overrides, type(params.tt_overrides))
   if api.llama_model_quantize(bytes(source), bytes(target), params):
     raise fnx.FnxError(f"llama.cpp could not quantise {source}")

@@ -28,29 +28,32 @@ _THREADS = flags.DEFINE_integer("threads", os.cpu_count() or 1, "For each engine
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Each is two passes over the engines.", 1)
 _PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part instead.")
 
+_GGUF_FILES = ("bf16", "q8_0", "ud", "q4_0")  # which fnx and llama.cpp both read
 _PEERS = {
   "transformers": ("torch", "transformers"),
-  "llama-bf16": ("llama_cpp",),
-  "llama-q4_0": ("llama_cpp",),
+  **{f"llama-{name}": ("llama_cpp",) for name in _GGUF_FILES},
+  **{f"fnx-{name}": ("llama_cpp",) for name in _GGUF_FILES[1:]},  # it writes their files
 }
-_ON_REQUEST = ("fnx-inexact", "fnx-xla", "fnx-q4_0")
+# All at once would not fit in 24 GiB.
+_ON_REQUEST = ("fnx-inexact", "fnx-xla", "fnx-bf16-drafts", "fnx-4bit-drafts", "transformers")
 _runner: list[runners.Runner] = []  # in each engine's process
 
 
 def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runner]]]:
   """By name: the form of the model, and what runs it."""
-  llama = functools.partial(runners.LlamaCpp, threads=threads)
+  llama: Callable[[Path], runners.Runner] = functools.partial(runners.LlamaCpp, threads=threads)
   return {
-    "fnx-bf16": ("bf16", runners.Fnx),
-    "llama-bf16": ("bf16.gguf", llama),
+    **{
+      f"{engine}-{name}": (f"{name}.gguf", runner)
+      for name in _GGUF_FILES
+      for engine, runner in (("fnx", runners.Fnx), ("llama", llama))
+    },
     "transformers": ("bf16", functools.partial(runners.Transformers, threads=threads)),
     "fnx-inexact": ("bf16", runners.Inexact),
     "fnx-bf16-drafts": ("bf16", runners.Drafts),
     "fnx-xla": ("bf16", functools.partial(runners.Fnx, backend="xla")),
     "fnx-4bit": ("4bit", runners.Fnx),
     "fnx-4bit-drafts": ("4bit", runners.Drafts),
-    "fnx-q4_0": ("q4_0.gguf", runners.Fnx),
-    "llama-q4_0": ("q4_0.gguf", llama),
   }
 
 
@@ -112,10 +115,8 @@ def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> di
 
 def ratios(trials: dict[str, harness.Trial]) -> list[dict[str, Any]]:
   """Each is the median over passes, within which the engines ran one after another."""
-  pairs = [
-    ("fnx-bf16", other) for other in ("llama-bf16", "transformers", "fnx-inexact", "fnx-xla")
-  ]
-  pairs += [(ours, "llama-q4_0") for ours in ("fnx-4bit", "fnx-q4_0")]
+  pairs = [(f"fnx-{name}", f"llama-{name}") for name in _GGUF_FILES]
+  pairs += [("fnx-bf16", other) for other in ("transformers", "fnx-inexact", "fnx-xla")]
   rows = []
   for ours, theirs in (pair for pair in pairs if set(pair) <= trials.keys()):
     row: dict[str, Any] = {"fnx": ours, "against": theirs}
@@ -215,7 +216,7 @@ def main() -> None:
     paths = {name: models.written(folder, engines(1)[name][0]) for name in names}
     if _PROFILE.value:
       profile(
-        {name: path for name, path in paths.items() if name not in _PEERS and "drafts" not in name},
+        {name: path for name, path in paths.items() if "fnx" in name and "drafts" not in name},
         prompts[0],
       )
     else:

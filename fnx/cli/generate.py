@@ -73,10 +73,11 @@ def run(values: flags.FlagValues) -> None:
   else:
     result = print_generation(engine, prompt, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
+  experts = f"expert_bytes={result.expert_bytes} expert_blocked_s={result.expert_blocked_s:.2f}\n"
   print(
     f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
     f" {len(result.tokens)} new ({result.finish_reason})\n"
-    f"{describe_rounds(result)}\n{rows}\n"
+    f"{describe_rounds(result)}\n{rows}\n{experts if result.expert_bytes else ''}"
     f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
     f" decode {result.decode_s:.2f} s",
     file=sys.stderr,

@@ -128,7 +128,7 @@ class Batch:
       )
       ran = self._setup.programs.begin(prefill.context, cursor)
       cursor, emitted = ran.outputs
-      job.seconds["prefill_s"] += ran.seconds
+      job.charge("prefill_s", ran)
       job.deliver(jax.device_get(emitted), ran)
       if not job.done:
         self._seats.join(job, prefill.context, cursor, prefill.capacity)
@@ -153,7 +153,7 @@ class Batch:
       if job.done:  # cancelled since the round began
         continue
       job.rounds += 1
-      job.seconds["decode_s"] += ran.seconds
+      job.charge("decode_s", ran)
       job.deliver(emitted, ran, row)
       job.acceptance.record(int(emitted.count[row]) - 1, min(depth, job.request.depth))
       if job.finish_reason and not job.error:

@@ -98,7 +98,7 @@ class Engine:
     self.model = FlashNext(weights.config, weights.dtype, backend=resolve_backend(backend))
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
     self._intake = Intake(weights)
-    self._programs = Programs(self.model, weights.table, weights.mesh)
+    self._programs = Programs(self.model, weights)
     self._choosers: dict[tuple[str, str, int], DepthChooser] = {}
     self._warned_of_missing_head = False
 
@@ -232,7 +232,7 @@ class Engine:
       state, logits = ran.outputs
       out[start:stop] = real = np.asarray(logits)[0, : stop - start]
       if not (finite := np.isfinite(real).all(-1)).all():
-        raise failure(start + int(np.argmin(finite)), ran.errors.get(0))
+        raise failure(start + int(np.argmin(finite)), ran)
       return stop - start
 
     done = score_piece(0)  # it compiles, which the bar should not count as a wait

@@ -1,10 +1,12 @@
 """Digests that say whether a stored state is the one that this process would compute."""
 
 import hashlib
+import math
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib
@@ -14,18 +16,38 @@ from tqdm import tqdm
 from fnx.ops.cpu.build import library_name
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
+from fnx.storage.quantised import Quantised
 from fnx.weights import Weights
 from fnx.weights.tree import param_tensors
 
 _ROWS_PER_GATHER = 1024
+_VALUES_PER_PIECE = 2**24
 
 
-def of_weights(weights: Weights) -> str:
-  """Every parameter's bits. The table is too large, so `of_rows` covers the part that matters."""
+def of_weights(weights: Weights, unpacks_blocks: bool = False) -> str:
+  """Every parameter's bits. The table is too large, so `of_rows` covers the part that matters.
+
+  Mapped and resident weights give the same digest. Older caches hold one of GGUF's blocks unpacked.
+  """
   tensors = sorted(param_tensors(weights.params).items())
   bar = tqdm(tensors, "hashing weights", unit="tensor", delay=5, leave=False)
-  leaves = (leaf for _, tensor in bar for leaf in jax.tree.leaves(tensor))
+  leaves = (leaf for _, tensor in bar for leaf in _leaves(tensor, unpacks_blocks))
   return _digest(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in leaves)
+
+
+def _leaves(tensor: Any, unpacks_blocks: bool) -> Iterator[np.ndarray]:
+  """The tensor's arrays one after another, each in pieces. Only scales and biases are held back."""
+  step = max(1, _VALUES_PER_PIECE // math.prod(tensor.shape[1:]))
+  held = []
+  for start in range(0, len(tensor), step):
+    piece = tensor[start : start + step]
+    if unpacks_blocks and isinstance(piece, Quantised):
+      piece = piece.unpacked()
+    first, *others = jax.tree.leaves(piece)
+    held.append(others)
+    yield first
+  for pieces in zip(*held, strict=True):
+    yield from pieces
 
 
 def of_rows(table: Table, tokens: np.ndarray) -> str:
@@ -40,7 +62,7 @@ def of_numerics(weights: Weights, backend: str) -> str:
   """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
   package = Path(__file__).parents[1]
   sources = [
-    path for part in ("ops", "model", "speculative") for path in (package / part).glob("*.py")
+    path for part in ("ops", "model", "speculative") for path in (package / part).rglob("*.py")
   ]
   instructions = np.show_config("dicts")["SIMD Extensions"]
   device = jax.devices()[0]

@@ -75,11 +75,11 @@ class Prefill:
     if not job.prefilled_tokens:  # only now, so that compiling does not count as a wait
       self._bar = token_bar("prefill", len(prompt) - start)
     self.context = ran.outputs
-    job.seconds["prefill_s"] += ran.seconds
+    job.charge("prefill_s", ran)
     job.prefilled_tokens += stop - start
     self._bar.update(stop - start)
     if not np.isfinite(self.context.logits).all():
-      job.error = failure(stop - 1, ran.errors.get(0))
+      job.error = failure(stop - 1, ran)
     elif stop in self._pieces.frontiers:
       setup.remember(prompt[:stop], self.context)
     if job.done or self.finished:

@@ -45,7 +45,8 @@ def read(folder: Path, weights: Weights, backend: str) -> list[tuple[Prefix, boo
   index = parse_json_object((folder / _INDEX).read_bytes(), str(folder / _INDEX))
   check_version(folder, index.get("version"), _VERSION)
   foreign = FnxError(f"the prefix cache in {folder} was made with other weights or another dtype")
-  if index.get("weights") != fingerprints.of_weights(weights):
+  digests = (fingerprints.of_weights(weights, unpacks_blocks) for unpacks_blocks in (False, True))
+  if not any(digest == index.get("weights") for digest in digests):
     raise foreign
 
   numerics, found = fingerprints.of_numerics(weights, backend), []

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,13 @@ from tqdm import tqdm
 
 from fnx.engine.recorder import Recorder
 from fnx.model import FlashNext, Params, State, commit, forward
+from fnx.ops.cpu import library
+from fnx.ops.cpu.host_calls import HostFunction
+from fnx.ops.mapped import ExpertFiles, Reads
 from fnx.ple import HostGather, Prefetcher, Table
 from fnx.speculative import Context, Cursor, Decoder
 from fnx.speculative.mtp import DRAFT_VOCABULARY
+from fnx.weights.tree import Weights, expert_files
 
 RowSources = dict[int, Prefetcher]  # by batch row
 
@@ -33,6 +37,8 @@ class Ran:
   outputs: Any
   seconds: float
   errors: dict[int, Exception]  # of the table, by batch row
+  expert_reads: Reads
+  expert_files: Sequence[ExpertFiles]
 
 
 class _SingleGather(HostGather):
@@ -41,14 +47,25 @@ class _SingleGather(HostGather):
   An effect would make JAX dispatch every call in Python, at a cost for each parameter.
   """
 
-  _callback = staticmethod(jax.pure_callback)  # type: ignore[assignment]
+  def __init__(self, table: Table, mesh: Mesh | None) -> None:
+    super().__init__(table, mesh)
+    is_native = jax.default_backend() == "cpu" and library.is_built()
+    self._native = HostFunction(self._on_host) if is_native else None
+
+  def _callback(self, on_host: Any, results: Any, *arguments: jax.Array) -> Any:  # type: ignore[override]
+    if self._native:
+      return self._native(results, *arguments)
+    return jax.pure_callback(on_host, results, *arguments)
 
 
 class Programs:
   """Runs the model's steps. The context or state that a step is given is consumed."""
 
-  def __init__(self, model: FlashNext, table: Table, mesh: Mesh | None) -> None:
-    self.model, self.gather = model, _SingleGather(table, mesh)
+  def __init__(self, model: FlashNext, weights: Weights) -> None:
+    mesh = weights.mesh
+    self.model = model
+    self.gather = _SingleGather(weights.table, mesh)
+    self._expert_files = expert_files(weights.params)
     self._everywhere: Any = mesh and NamedSharding(mesh, PartitionSpec())
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
@@ -142,15 +159,19 @@ class Programs:
       self.gather.errors.clear()
       if self.recorder:
         self.recorder.before()
-      (program, jitted), began = self._compiled[key], time.perf_counter()
-      outputs = jax.block_until_ready(
-        jitted(*args)
-      )  # it finds that program, and has the faster path
+      program, jitted = self._compiled[key]
+      read_before = self._expert_reads()
+      began = time.perf_counter()
+      outputs = jax.block_until_ready(jitted(*args))  # it finds `program`, and has the faster path
       seconds = time.perf_counter() - began
       self.gather.prefetchers = {}
       if self.recorder:
         self.recorder.after(program.memory_analysis().temp_size_in_bytes, _length(outputs))
-      return Ran(outputs, seconds, dict(self.gather.errors))
+      reads = self._expert_reads() - read_before
+      return Ran(outputs, seconds, dict(self.gather.errors), reads, self._expert_files)
+
+  def _expert_reads(self) -> Reads:
+    return sum((files.reads for files in self._expert_files), Reads())
 
 
 @functools.cache

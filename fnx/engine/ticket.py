@@ -11,19 +11,23 @@ from fnx.engine.programs import Ran
 from fnx.engine.requests import Request
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, one_line
+from fnx.ops.mapped import Reads
 from fnx.ple import Counters, Prefetcher, Table
 from fnx.speculative import Emitted
 
 
-def failure(position: int, table_error: Exception | None) -> FnxError:
-  """Why the logits at `position` are not finite."""
-  if not table_error:
-    return FnxError(
-      f"the logits at position {position} are not finite; the weights may hold NaN or infinity"
-    )
-  error = FnxError(f"the n-gram table could not be read: {one_line(table_error)}")
-  error.__cause__ = table_error
-  return error
+def failure(position: int, ran: Ran, row: int = 0) -> FnxError:
+  """Why a batch row's logits at `position` are not finite."""
+  causes = [("the n-gram table", ran.errors.get(row))]
+  causes += [("the experts", files.error()) for files in ran.expert_files]
+  for what, cause in causes:
+    if cause:
+      error = FnxError(f"{what} could not be read: {one_line(cause)}")
+      error.__cause__ = cause
+      return error
+  return FnxError(
+    f"the logits at position {position} are not finite; the weights may hold NaN or infinity"
+  )
 
 
 class Job:
@@ -37,6 +41,7 @@ class Job:
     self.cached_tokens = self.prefilled_tokens = self.rounds = self.drafted = 0
     self.acceptance = Acceptance()
     self.seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
+    self.expert_reads = Reads()
     self.rows = Prefetcher(table)
     self.announced = self._settled = False
 
@@ -55,12 +60,17 @@ class Job:
         *(ending, len(self.request.prompt), len(self.tokens), self.rows.counters),
       )
 
+  def charge(self, phase: str, ran: Ran) -> None:
+    """Each request in a step is charged all of it."""
+    self.seconds[phase] += ran.seconds
+    self.expert_reads += ran.expert_reads
+
   def deliver(self, emitted: Emitted, ran: Ran, row: int = 0) -> None:
     request, new = self.request, emitted.tokens[row, : emitted.count[row]].tolist()
     self.tokens += new
     self.drafted += int(emitted.drafted[row])
     if emitted.failed[row]:
-      self.error = failure(len(request.prompt) + len(self.tokens) - 1, ran.errors.get(row))
+      self.error = failure(len(request.prompt) + len(self.tokens) - 1, ran, row)
     elif request.stops[new[-1]]:
       self.finish_reason = "stop"
     elif len(self.tokens) == request.max_tokens:
@@ -83,7 +93,7 @@ class Job:
       rounds=self.rounds,
       drafted=self.drafted,
       accepted=max(len(self.tokens) - 1 - self.rounds, 0),
-      **{**vars(self.rows.counters), **self.seconds},
+      **{**vars(self.rows.counters), **vars(self.expert_reads), **self.seconds},
     )
 
 

@@ -45,7 +45,7 @@ class Part(nn.Module):
 
   @nn.nowrap
   def tokenwise(self, fn: Callable[..., Any], *args: Any) -> Any:
-    return ops.tokenwise(fn, *args, exact=self.exact)
+    return ops.tokenwise(fn, *args, **self.form)
 
   @nn.nowrap
   def linear(self, name: str, x: jax.Array, features: int) -> jax.Array:

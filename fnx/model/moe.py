@@ -42,9 +42,8 @@ class Experts(Part):
     count, inner, width = self.config.num_experts, self.config.moe_intermediate_size, x.shape[-1]
     gate_up = self.weight("gate_up_proj", small_normal, count, 2 * inner, width)
     down = self.weight("down_proj", small_normal, count, width, inner)
-    copies = jnp.broadcast_to(x[:, :, None], (*experts.shape, width))
-    hidden = ops.expert_matmul(copies, experts, gate_up, **self.form)
-    hidden = self.tokenwise(_swiglu, *jnp.split(hidden, 2, axis=-1))
+    hidden = ops.expert_matmul(x[:, :, None], experts, gate_up, next_stack=down, **self.form)
+    hidden = self.tokenwise(lambda both: _swiglu(*jnp.split(both, 2, axis=-1)), hidden)
     return ops.expert_matmul(hidden, experts, down, **self.form)
 
 

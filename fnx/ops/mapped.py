@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from fnx.errors import FnxError
 from fnx.ops.cpu import mappings
 from fnx.storage.extents import Extents, by_expert, spans
 from fnx.storage.files import CAN_ADVISE
-from fnx.storage.quantised import Quantised, Values
+from fnx.storage.quantised import Values
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,11 +34,20 @@ class StoredStack:
     return by_expert(self.extents, *self.shape[:2])
 
 
-class Reads(NamedTuple):
-  """Totals so far. An expert counts once for each step that uses it, cached by the OS or not."""
+@dataclasses.dataclass(frozen=True)
+class Reads:
+  """An expert counts once for each step that uses it, whether or not the OS held it already."""
 
-  bytes: int = 0
-  blocked_s: float = 0.0  # spent waiting for them, with nothing else to compute
+  expert_bytes: int = 0
+  expert_blocked_s: float = 0.0  # spent waiting for them, with nothing else to compute
+
+  def __add__(self, other: "Reads") -> "Reads":
+    return Reads(
+      self.expert_bytes + other.expert_bytes, self.expert_blocked_s + other.expert_blocked_s
+    )
+
+  def __sub__(self, other: "Reads") -> "Reads":
+    return self + Reads(-other.expert_bytes, -other.expert_blocked_s)
 
 
 class ExpertFiles:
@@ -58,22 +67,19 @@ class ExpertFiles:
 
   @property
   def reads(self) -> Reads:
-    size, waited = self.mapping.reads() if "mapping" in vars(self) else Reads()
-    return Reads(size + self._copied.bytes, waited + self._copied.blocked_s)
+    """The totals so far."""
+    return self._copied + Reads(*self.mapping.reads() if "mapping" in vars(self) else ())
 
   def error(self) -> FnxError | None:
     """Why products with these experts have become NaN, if they have."""
     try:
-      self.check()
+      for opened in self.files:
+        opened.check_unchanged()
     except FnxError as error:
       return error
     if "mapping" in vars(self) and (file := self.mapping.unreadable_file()):
       return FnxError(f"{file.path} could not be read while in use; load it again")
     return self._error
-
-  def check(self) -> None:
-    for file in self.files:
-      file.check_unchanged()
 
   def copy(self, stack: "Mapped", used: np.ndarray, turn: int) -> Values | None:
     """Expert used[turn], or None on a failure. The first turn queues the reads of them all."""
@@ -89,8 +95,7 @@ class ExpertFiles:
       self._error = error
       return None
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(expert))
-    waited = time.perf_counter() - began
-    self._copied = Reads(self._copied.bytes + size, self._copied.blocked_s + waited)
+    self._copied += Reads(size, time.perf_counter() - began)
     return expert
 
 
@@ -135,6 +140,21 @@ class Mapped:
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.asarray(self[:], dtype)
 
-  @property
-  def is_quantised(self) -> bool:
-    return isinstance(self.stored.empty, Quantised)
+  def copied(self, used: jax.Array, turn: jax.Array) -> tuple[Any, jax.Array]:
+    """Inside a program: expert used[turn], and whether it could be read. `used` is padded with -1.
+
+    This serves XLA, and stored forms that the kernels cannot read in place.
+    """
+    no_rows = self.stored.empty.astype(self.dtype)
+    shapes = jax.tree.map(
+      lambda x: jax.ShapeDtypeStruct((self.shape[1], x.shape[1]), x.dtype), no_rows
+    )
+
+    def on_host(used: Any, turn: Any) -> tuple[Any, np.ndarray]:
+      ids = np.asarray(used)
+      expert = self.files.copy(self, ids[ids >= 0], int(turn))
+      if expert is None:
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.array(False)
+      return expert, np.array(True)
+
+    return jax.pure_callback(on_host, (shapes, jax.ShapeDtypeStruct((), bool)), used, turn)

@@ -1,15 +1,18 @@
 """Dense and routed products. Inputs are rounded to the weights' dtype; sums are float32."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.errors import FnxError
 from fnx.ops.backends import isa_for
 from fnx.ops.cpu import calls
 from fnx.ops.loops import map_rows, pad_rows, row, sealed_loop
+from fnx.ops.mapped import Mapped
 from fnx.ops.weights import Split, Weight, dense
 from fnx.storage.quantised import Quantised
 
@@ -18,6 +21,8 @@ from fnx.storage.quantised import Quantised
 _TILE = 4
 _PLAIN_TILE = 128
 _DECODED_OUTPUTS = 256  # rows of a quantised matrix that exist as floats at a time
+
+Product = Callable[[jax.Array, Any], jax.Array]
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -68,52 +73,92 @@ def _a_block_at_a_time(rows: jax.Array, weight: Quantised) -> jax.Array:
   return sealed_loop(0, -(-len(weight) // size), run_block, blank)
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "backend"))
 def expert_matmul(
-  x: jax.Array, experts: jax.Array, stack: Weight, *, exact: bool = True, backend: str = "auto"
+  x: jax.Array,
+  experts: jax.Array,
+  stack: Weight,
+  *,
+  exact: bool = True,
+  backend: str = "auto",
+  next_stack: Weight | None = None,
 ) -> jax.Array:
-  """Maps each x [..., in] through the matrix of stack [E, out, in] that experts [...] names."""
+  """Maps each x [..., in] through the matrix of stack [E, out, in] that experts [...] names.
+
+  x may be [..., 1, in] for experts [..., K]. `next_stack` is about to meet the same experts, so
+  if it is mapped, their reads are queued too.
+  """
+  if not isinstance(stack, Mapped):
+    return _resident_experts(x, experts, stack, exact=exact, backend=backend)
+  # Outside a jit of its own, whose cache would keep the files open for ever.
+  if not exact:
+    raise FnxError('exact=False needs resident experts; load them with weights="resident"')
+  if (isa := isa_for(backend)) and stack.stored.experts:
+    following = next_stack if isinstance(next_stack, Mapped) else None
+    out = calls.mapped_matmul(isa, *_by_input(x, experts, stack), following)
+    return out.reshape(*experts.shape, stack.shape[1])
+  return _in_xla(x, experts, stack, True, functools.partial(calls.matmul, isa) if isa else None)
+
+
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+def _resident_experts(
+  x: jax.Array, experts: jax.Array, stack: Any, *, exact: bool, backend: str
+) -> jax.Array:
   if isinstance(stack, Split):
 
     def own_experts(share: Any, first: jax.Array, axes: Any, x: jax.Array, ids: jax.Array) -> Any:
       is_own = (ids >= first) & (ids < first + len(share))
-      out = expert_matmul(
-        x, jnp.where(is_own, ids - first, len(share)), share, exact=exact, backend=backend
-      )
+      # An id past the stack is another device's: it sorts last, and nothing is computed for it.
+      own_ids = jnp.where(is_own, ids - first, len(share))
+      out = expert_matmul(x, own_ids, share, exact=exact, backend=backend)
       return lax.psum(jnp.where(is_own[..., None], out, 0), axes)
 
     return stack.on_each_device(own_experts, x, experts)
-  # An id past the stack is another device's: it sorts last, and nothing is computed for it.
-  rows, ids = x.reshape(-1, x.shape[-1]), experts.reshape(-1)
   if (isa := isa_for(backend, exact)) and calls.takes(stack):
-    return calls.matmul(isa, rows, stack, ids).reshape(*experts.shape, stack.shape[1])
+    return calls.matmul(isa, *_by_input(x, experts, stack)).reshape(*experts.shape, stack.shape[1])
+  return _in_xla(x, experts, stack, exact)
+
+
+def _by_input(x: jax.Array, experts: jax.Array, stack: Any) -> tuple[jax.Array, Any, jax.Array]:
+  """The kernels' arguments: inputs [N, in], the stack, and each input's experts [N, K]."""
+  uses = 1 if x.shape[:-1] == experts.shape else experts.shape[-1]
+  return x.reshape(-1, x.shape[-1]), stack, experts.reshape(-1, uses)
+
+
+def _in_xla(
+  x: jax.Array, experts: jax.Array, stack: Any, exact: bool, kernel: Product | None = None
+) -> jax.Array:
+  ids = experts.reshape(-1)
+  rows = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).reshape(-1, x.shape[-1])
   order = jnp.argsort(ids, stable=True)
   rank = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
   sizes = jnp.bincount(ids, length=len(stack))
   starts = jnp.cumsum(sizes) - sizes
   if exact:
-    out = _loop_over_experts(rows[order], starts, sizes, stack)[rank]
+    out = _loop_over_experts(rows[order], starts, sizes, stack, kernel)[rank]
   else:
     out = _batch_of_tiles(rows, ids, rank - starts[ids], sizes, stack)
   return out.reshape(*experts.shape, stack.shape[1])
 
 
 def _loop_over_experts(
-  rows: jax.Array, starts: jax.Array, sizes: jax.Array, stack: Any
+  rows: jax.Array, starts: jax.Array, sizes: jax.Array, stack: Any, kernel: Product | None
 ) -> jax.Array:
   """Rows are sorted by expert. A tile that overruns its expert is overwritten by the next."""
-  used = jnp.nonzero(sizes, size=len(stack))[0]
+  used = jnp.nonzero(sizes, size=len(stack), fill_value=-1)[0]
   rows = pad_rows(rows, _TILE)
 
   def run_expert(i: jax.Array, out: jax.Array) -> jax.Array:
     # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.
     tied, expert = lax.optimization_barrier((stack, used[i]))
-    weight = dense(row(tied, expert))
+    stored, was_read = (
+      stack.copied(used, i) if isinstance(stack, Mapped) else (row(tied, expert), True)
+    )
+    weight = stored if kernel else dense(stored)
 
     def run_tile(j: jax.Array, out: jax.Array) -> jax.Array:
       first = starts[expert] + j * _TILE
-      tile = lax.dynamic_slice_in_dim(rows, first, _TILE)
-      return lax.dynamic_update_slice_in_dim(out, _dot(tile, weight), first, 0)
+      tile = (kernel or _dot)(lax.dynamic_slice_in_dim(rows, first, _TILE), weight)
+      return lax.dynamic_update_slice_in_dim(out, jnp.where(was_read, tile, jnp.nan), first, 0)
 
     return sealed_loop(0, -(-sizes[expert] // _TILE), run_tile, out)
 

@@ -22,6 +22,7 @@ class Extent:
   biases: FileTensor | None = None
   row_scale: Callable[[], float] | None = None  # reads the one that all these rows have
   rows_per_scale: int = 1  # FP8 stores a row of scales for each block of rows
+  groups_per_scale: int = 1  # and its blocks are wider than a group, if the last one is cut short
 
   @property
   def tensors(self) -> list[FileTensor]:
@@ -40,6 +41,7 @@ def in_files(
   *tensors: Tensor,
   row_scale: Callable[[], float] | None = None,
   rows_per_scale: int = 1,
+  groups_per_scale: int = 1,
 ) -> Extents:
   """For whole tensors: the data, then any scales and biases. Empty unless all lie in files."""
   stored = [tensor for tensor in tensors if isinstance(tensor, FileTensor)]
@@ -47,7 +49,7 @@ def in_files(
     return ()
   data, scales, biases = [*stored, None, None][:3]
   assert data is not None
-  return (Extent(0, rows, data, scales, biases, row_scale, rows_per_scale),)
+  return (Extent(0, rows, data, scales, biases, row_scale, rows_per_scale, groups_per_scale),)
 
 
 def cut(extents: Sequence[Extent], start: int, rows: int) -> Extents:
@@ -70,7 +72,7 @@ def by_expert(extents: Sequence[Extent], count: int, rows: int) -> list[Extents]
   ]
   if rows % size or len(parts) * size != count * rows:
     return []
-  if len({part.rows_per_scale for part in parts}) > 1:
+  if len({(part.rows_per_scale, part.groups_per_scale) for part in parts}) > 1:
     return []
   if any(part.first % part.rows_per_scale for part in parts):
     return []

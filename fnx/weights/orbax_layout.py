@@ -2,6 +2,7 @@
 
 The table stays in safetensors files, because it is read by row and Orbax can only load it.
 Version 2 adds quantised parameters, each a group of arrays whose format is in the marker.
+Version 3 adds GGUF's blocks, and scales that are powers of two.
 """
 
 import dataclasses
@@ -15,6 +16,9 @@ from flax import traverse_util
 
 from fnx.errors import FnxError, check_version, parse_json_object
 from fnx.model import Params
+from fnx.ops.mapped import Mapped
+from fnx.ops.weights import Narrow
+from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.lazy import Lazy
 from fnx.storage.quantised import LEAVES, Format, Quantised
 from fnx.weights import orbax_tree
@@ -22,27 +26,43 @@ from fnx.weights.matrices import Matrix, Tensors, flat_shape, reader
 from fnx.weights.tree import TreePath, on_host, published_name
 
 MARKER, PARAMS = "fnx_format.json", "params"
-_PLAIN, _QUANTISED = 1, 2
+_PLAIN, _QUANTISED, _BLOCKS = 1, 2, 3
+_LEAVES = (*LEAVES, "blocks")
+_FP8, _POWERS_OF_TWO = "float8_e4m3fn", "float8_e8m0fnu"
 
 
 def write_params(folder: Path, params: Params) -> None:
-  """Without a quantised parameter it writes version 1, which older releases open too."""
-  flat = {path: on_host(leaf) for path, leaf in traverse_util.flatten_dict(params).items()}
+  """It writes the lowest version that holds the parameters, so that older releases open it too."""
+  flat = {path: _whole(on_host(leaf)) for path, leaf in traverse_util.flatten_dict(params).items()}
   coded = {path: leaf for path, leaf in flat.items() if isinstance(leaf, Quantised)}
   for path, leaf in coded.items():  # Orbax has no FP8
     flat[path] = leaf.map(lambda x: x.view(np.uint8) if x.itemsize == 1 else x).leaves
-  marker: dict[str, Any] = {"layout": "orbax", "version": _QUANTISED if coded else _PLAIN}
+  formats = {published_name(path): _format_of(leaf) for path, leaf in coded.items()}
+  is_new = any(format_.keys() & {"gguf_type", "scales"} for format_ in formats.values())
+  version = _BLOCKS if is_new else _QUANTISED if coded else _PLAIN
+  marker: dict[str, Any] = {"layout": "orbax", "version": version}
   if coded:
-    marker["formats"] = {published_name(p): dataclasses.asdict(x.format) for p, x in coded.items()}
+    marker["formats"] = formats
   marker["sizes"] = orbax_tree.write_tree(folder, PARAMS, traverse_util.unflatten_dict(flat))
   (folder / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
+
+
+def _whole(parameter: Any) -> Any:
+  return parameter[:] if isinstance(parameter, Mapped | Narrow) else parameter
+
+
+def _format_of(weight: Quantised) -> dict[str, Any]:
+  if isinstance(weight, BlockQuantised):
+    return {"gguf_type": weight.gguf_type, "runs": list(weight.runs)}
+  is_unusual = weight.scales.dtype.name == _POWERS_OF_TWO
+  return dataclasses.asdict(weight.format) | ({"scales": _POWERS_OF_TWO} if is_unusual else {})
 
 
 def read_params(folder: Path) -> Tensors:
   """The parameters under their published names."""
   marker = parse_json_object((folder / MARKER).read_bytes(), MARKER)
-  if marker.get("version") != _PLAIN:
-    check_version(folder, marker.get("version"), _QUANTISED)
+  if marker.get("version") not in (_PLAIN, _QUANTISED):
+    check_version(folder, marker.get("version"), _BLOCKS)
   stores = orbax_tree.open_arrays(folder, PARAMS, marker.get("sizes", {}))
 
   # An array is one chunk, so it is read whole. One parameter's are kept while it is loaded.
@@ -54,29 +74,31 @@ def read_params(folder: Path) -> Tensors:
     return Lazy(*stores[key][:2], lambda first, stop: parameter(path)[key][first:stop])
 
   tensors: Tensors = {}
-  for path in dict.fromkeys(key[:-1] if key[-1] in LEAVES else key for key in stores):
+  for path in dict.fromkeys(key[:-1] if key[-1] in _LEAVES else key for key in stores):
     if path in stores:
       tensors[published_name(path)] = lazy(path, path)
       continue
+    leaves = {name: lazy(path, (*path, name)) for name in _LEAVES if (*path, name) in stores}
     try:
-      format_ = Format(**marker["formats"][published_name(path)])
-    except (KeyError, TypeError) as error:
+      tensors[published_name(path)] = _quantised(
+        dict(marker["formats"][published_name(path)]), leaves
+      )
+    except (KeyError, TypeError, ValueError) as error:
       raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
-    leaves = {name: lazy(path, (*path, name)) for name in LEAVES if (*path, name) in stores}
-    tensors[published_name(path)] = _quantised(format_, leaves)
   return tensors
 
 
-def _quantised(format_: Format, leaves: dict[str, Lazy]) -> Matrix:
+def _quantised(described: dict[str, Any], leaves: dict[str, Lazy]) -> Matrix:
   readers = {name: reader(leaf, leaf.shape[-1]) for name, leaf in leaves.items()}
+  byte_scales = described.pop("scales", _FP8)
 
   def read(*span: int) -> Quantised:
-    arrays: dict[str, Any] = dict.fromkeys(LEAVES) | {
-      name: rows(*span) for name, rows in readers.items()
-    }
+    arrays: dict[str, Any] = {name: rows(*span) for name, rows in readers.items()}
+    if "blocks" in arrays:
+      return BlockQuantised(arrays["blocks"], described["gguf_type"], tuple(described["runs"]))
     if arrays["scales"].dtype == np.uint8:
-      arrays["scales"] = arrays["scales"].view("float8_e4m3fn")
-    return Quantised(**arrays, format=format_)
+      arrays["scales"] = arrays["scales"].view(byte_scales)
+    return Quantised(**dict.fromkeys(LEAVES) | arrays, format=Format(**described))
 
-  rows, groups = flat_shape(leaves["scales"].shape)
-  return Matrix(rows, groups * format_.group, read)
+  rows, _ = flat_shape(next(iter(leaves.values())).shape)
+  return Matrix(rows, read(0, 0).shape[-1], read)

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from fnx.config import Config
 from fnx.errors import FnxError, check_choice, one_line, parse_json_object
 from fnx.model import Params
+from fnx.ops import is_encoded
 from fnx.storage import staging, tensor_files
 from fnx.storage.lazy import Lazy, Tensor
-from fnx.storage.quantised import Quantised
 from fnx.weights import folders, orbax_layout
 from fnx.weights.tree import Weights, param_tensors, table_tensors
 
@@ -78,7 +78,7 @@ def write(
 
 
 def _decoded(tensor: Any) -> Tensor:
-  if not isinstance(tensor, Quantised):
+  if not is_encoded(tensor):
     return tensor
   return Lazy(tensor.shape, tensor.dtype, lambda a, b: np.asarray(tensor[a:b], tensor.dtype))
 

@@ -7,13 +7,22 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX2 = ["-DFNX_AVX2", "-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-DFNX_AVX512", "-mavx512f", "-mavx512vl", "-mavx512bw"]
+_X86 = {
+  "avx2": _AVX2,
+  "avxvnni": [*_AVX2, "-DFNX_VNNI", "-mavxvnni"],
+  "avx512": _AVX512,
+  "avx512vnni": [*_AVX512, "-DFNX_VNNI", "-mavx512vnni"],
+}
+_ARM = {"neon": ["-DFNX_NEON", "-march=armv8.2-a+dotprod"]}
 # In ascending order: where several objects define a library function, the linker keeps the first.
-_ISAS = {"portable": [], "avx2": _AVX2, "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw"]}
+ISAS = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
 _FLAGS = [
   "-std=c++17",
   "-fPIC",
@@ -22,7 +31,8 @@ _FLAGS = [
   "-ffp-contract=off",
   "-fno-math-errno",
   "-fno-strict-aliasing",
-  "-w",
+  "-Wall",
+  "-Wextra",
 ]
 
 
@@ -41,24 +51,36 @@ def build(folder: Path) -> Path:
   jaxlib = importlib.util.find_spec("jaxlib")
   if not (jaxlib and jaxlib.origin):
     raise BuildError("jaxlib, which has XLA's headers, is not installed")
-  isas = _ISAS if platform.machine() == "x86_64" else {"portable": []}
-  units = [
-    ["handlers.cc", "-O1", f"-I{Path(jaxlib.origin).parent / 'include'}"],
-    ["threads.cc", "-O2"],
-    *(["kernels.cc", "-O3", f"-DFNX_ISA={isa}", *flags] for isa, flags in isas.items()),
-  ]
+  # Its headers are a system's, so that only fnx's own warnings show.
+  handlers = ["handlers.cc", "-O1", "-isystem", str(Path(jaxlib.origin).parent / "include")]
+  offered = ISAS.get(platform.machine(), {}).items()
+  isas = {isa: flags for isa, flags in offered if _is_accepted(flags)}
+  units = [handlers, ["mappings.cc", "-O2"], *kernel_units(isas)]
   folder.mkdir(parents=True, exist_ok=True)
   with (
     tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".") as scratch,
     concurrent.futures.ThreadPoolExecutor() as pool,
   ):
     objects = [f"{scratch}/{i}.o" for i in range(len(units))]
-    list(pool.map(lambda unit, out: _compile("-c", *unit, "-o", out), units, objects))
-    _compile("-shared", *objects, "-o", f"{scratch}/library")
+    said = pool.map(lambda unit, out: compile_("-c", *unit, "-o", out), units, objects)
+    sys.stderr.writelines(said)
+    compile_("-shared", *objects, "-o", f"{scratch}/library")
     return Path(scratch, "library").replace(folder / library_name())
 
 
-def _compile(*arguments: str) -> None:
+def kernel_units(isas: dict[str, list[str]]) -> list[list[str]]:
+  """The sources that need nothing of XLA, each with its flags."""
+  every_isa = {"portable": [], **isas}.items()
+  return [
+    ["threads.cc", "-O2"],
+    ["agreement.cc", "-O1"],
+    ["isas.cc", "-O1", *(f"-DFNX_HAS_{isa}" for isa in isas)],
+    *(["kernels.cc", "-O3", f"-DFNX_ISA={isa}", *flags] for isa, flags in every_isa),
+  ]
+
+
+def compile_(*arguments: str) -> str:
+  """Returns the compiler's warnings."""
   compiler = shlex.split(os.environ.get("CXX", "c++"))
   try:
     done = subprocess.run(
@@ -69,3 +91,13 @@ def _compile(*arguments: str) -> None:
   if done.returncode:
     errors = (line for line in done.stderr.splitlines() if "error" in line)
     raise BuildError(next(errors, f"{compiler[0]} failed with status {done.returncode}"))
+  return done.stderr
+
+
+def _is_accepted(flags: list[str]) -> bool:
+  """An older compiler lacks the newest instruction sets."""
+  try:
+    compile_(*flags, "-fsyntax-only", "-x", "c++", os.devnull)
+  except BuildError:
+    return False
+  return True

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnx.errors import FnxError
-from fnx.storage.quantised import INTEGER_LEVELS, Quantised
+from fnx.ops.cpu import forms
+from fnx.ops.mapped import Mapped
+from fnx.ops.weights import Narrow
+from fnx.storage.block_quantised import BlockQuantised
+from fnx.storage.quantised import Quantised
 
 _ABSENT = np.zeros(0, np.float32)
 
@@ -25,41 +29,66 @@ def _check(op: str, *pairs: tuple[Any, tuple[int, ...]]) -> None:
 
 
 def takes(weight: Any) -> bool:
-  return weight.dtype in (np.float32, jnp.bfloat16) and not hasattr(weight, "blocks")
+  return weight.dtype in (np.float32, jnp.bfloat16)
 
 
 def matmul(isa: str, x: jax.Array, weight: Any, ids: jax.Array | None = None) -> jax.Array:
-  """Maps x [N, in] through weight [out, in], or through the matrices ids [N] of a stack."""
+  """Maps x [N, in] through weight [out, in], or through the matrices ids [N, K] of a stack."""
   *rows, columns = weight.shape
-  _check("matmul", (x, (len(x), columns)), (ids, (len(x),)))
-  parts: list[Any] = [weight, None, None, None, None]
-  bits, group, has_integer_levels = 0, 1, False
-  if isinstance(weight, Quantised):
-    format_, scales = weight.format, weight.scales
-    bits, group, has_integer_levels = format_.bits, format_.group, format_.levels in INTEGER_LEVELS
+  stored = weight.values if isinstance(weight, Narrow) else weight
+  parts: list[Any] = [stored, None, None, None]
+  if isinstance(weight, BlockQuantised):
+    parts[0] = weight.blocks
+    x = _in_stored_order(x, weight.runs)
+  elif isinstance(weight, Quantised):
     _check(
       "matmul",
-      (weight.codes, (*rows, columns * bits // 8)),
-      (weight.biases, scales.shape),
+      (weight.codes, (*rows, columns * weight.format.bits // 8)),
+      (weight.biases, weight.scales.shape),
       (weight.row_scales, (*rows, 1)),
     )
-    biases = weight.biases
-    if biases is not None and biases.dtype != scales.dtype:
-      scales, biases = scales.astype(np.float32), biases.astype(np.float32)
-    parts = [weight.codes, scales, biases, weight.row_scales, format_.table]
-  arrays = (
-    _ABSENT if part is None else part
-    for part in (ids if ids is None else ids.astype(np.int32), *parts)
+    stored = _with_one_float_type(weight)
+    parts = [stored.codes, stored.scales, stored.biases, stored.row_scales]
+  arrays = (_ABSENT if part is None else part for part in parts)
+  call = _product("fnx_matmul", x, weight, ids)
+  return call(*arrays, isa=isa, form=forms.form(weight.shape, stored, weight.dtype))[0]
+
+
+def mapped_matmul(
+  isa: str, x: jax.Array, stack: Mapped, ids: jax.Array, next_stack: Mapped | None
+) -> jax.Array:
+  """The same for a stack that is read in place."""
+  mapping = stack.files.mapping
+  place = [mapping.number, mapping.first_parts[stack.index], 0, 0]
+  if (
+    next_stack and next_stack.files is stack.files and len(next_stack.stored.experts) == len(stack)
+  ):
+    place[2:] = mapping.first_parts[next_stack.index], len(next_stack.stored.experts[0])
+  form = forms.form(stack.shape, stack.stored.empty, stack.dtype, stack.stored.experts[0])
+  call = _product("fnx_mapped_matmul", x, stack, ids)
+  return call(isa=isa, form=form, place=np.array(place, np.int64))[0]
+
+
+def _product(name: str, x: jax.Array, weight: Any, ids: jax.Array | None) -> Any:
+  outputs, inputs = weight.shape[-2:]
+  _check("matmul", (x, (len(x) if ids is None else len(ids), inputs)))
+  call = _call(name, (len(x) if ids is None else ids.size, outputs))
+  return functools.partial(
+    call, x.astype(np.float32), _ABSENT if ids is None else ids.astype(np.int32)
   )
-  return _call("fnx_matmul", (len(x), rows[-1]))(
-    x.astype(np.float32),
-    *arrays,
-    isa=isa,
-    bits=np.int64(bits),
-    group=np.int64(group),
-    has_integer_levels=has_integer_levels,
-    rounds_inputs=bool(weight.dtype != np.float32),
-  )[0]
+
+
+def _in_stored_order(x: jax.Array, runs: tuple[int, ...]) -> jax.Array:
+  if not runs:
+    return x
+  return x.reshape(len(x), len(runs), -1)[:, np.argsort(runs)].reshape(x.shape)
+
+
+def _with_one_float_type(weight: Quantised) -> Quantised:
+  dtypes = {leaf.dtype.name for leaf in (weight.scales, weight.biases) if leaf is not None}
+  if len(dtypes) == 1 and dtypes.pop() in forms.FLOATS:
+    return weight
+  return weight.map(lambda leaf: leaf if leaf is weight.codes else leaf.astype(np.float32))
 
 
 def delta_rule(isa: str, memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:

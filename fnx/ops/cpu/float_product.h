@@ -1,40 +1,43 @@
-// Products in float32, for every format.
+// Products in float32, a row at a time: for plain floats, FP8, and shapes that fill no step.
 
 struct FloatProduct {
   static constexpr Index kMostTokens = 96;
 
   // Padded, so that rows of a power of two in length do not all fall in the same cache sets.
-  static Index input_bytes(const Matrices& w) { return 4 * (round_up(w.inputs, 16) + 16); }
+  static Index input_bytes(const Form& form) { return 4 * (round_up(form.inputs, 16) + 16); }
 
-  static void prepare(const Matrices& w, const float* x, char* prepared) {
-    float* out = reinterpret_cast<float*>(prepared);
-    for (Index k = 0; k < w.inputs; ++k) {
-      const uint32_t bits = read<uint32_t>(x + k);
-      const uint32_t nearest = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-      out[k] = read<float>(w.rounds_inputs && x[k] == x[k] ? &nearest : &bits);
-    }
-    std::fill(out + w.inputs, out + round_up(w.inputs, kLanes), 0.f);
+  static void prepare(const Form& form, const float* x, char* inputs, Index token, Index) {
+    float* out = reinterpret_cast<float*>(inputs + token * input_bytes(form));
+    std::copy_n(x, form.inputs, out);
+    if (form.rounds_inputs) round_to_bfloat16(out, form.inputs);
+    std::fill(out + form.inputs, out + round_up(form.inputs, kLanes), 0.f);
   }
 
-  static void run(const Matrices& w, const Block& block) {
-    const Index columns = round_up(w.inputs, kLanes);
-    const bool is_decoded = w.bits || columns != w.inputs;
-    const Index for_few = is_decoded ? kRows : block.stop - block.first;
-    const Index most = block.tokens <= kTokens ? for_few : kCachedRows;
-    for (Index first = block.first; first < block.stop; first += most) {
-      const Index count = std::min(most, block.stop - first), start = first * w.inputs;
+  static Index rows_per_tile(Index tokens) { return tokens > 4 ? kCachedRows : 12; }
+
+  static void run(const Form& form, const Task& task) {
+    const Index columns = round_up(form.inputs, kLanes);
+    const bool is_read_as_is =
+        form.type == Float::kBF16 || (form.type == Float::kF32 && !form.rounds_inputs);
+    const bool is_decoded =
+        form.encoding != Encoding::kPlain || !is_read_as_is || columns != form.inputs;
+    const Index for_few = is_decoded ? kRows : task.stop - task.first;
+    const Index most = task.tokens <= kTokens ? for_few : kCachedRows;
+    for (Index first = task.first; first < task.stop; first += most) {
+      const Index count = std::min(most, task.stop - first);
+      const uint8_t* stored = task.part.data + first * form.row_bytes;
       if (is_decoded) {
         static thread_local Scratch scratch;
         float* decoded = scratch.of<float>(most * columns);
         for (Index o = 0; o < count; ++o) {
-          decode(w, first + o, decoded + o * columns);
-          std::fill(decoded + o * columns + w.inputs, decoded + (o + 1) * columns, 0.f);
+          decode(form, task.part, first + o, decoded + o * columns);
+          std::fill(decoded + o * columns + form.inputs, decoded + (o + 1) * columns, 0.f);
         }
-        multiply_rows(w, block, first, count, decoded);
-      } else if (w.type == Float::kBF16) {
-        multiply_rows(w, block, first, count, reinterpret_cast<const Bf16*>(w.data) + start);
+        multiply_rows(form, task, first, count, decoded);
+      } else if (form.type == Float::kBF16) {
+        multiply_rows(form, task, first, count, reinterpret_cast<const Bf16*>(stored));
       } else {
-        multiply_rows(w, block, first, count, reinterpret_cast<const float*>(w.data) + start);
+        multiply_rows(form, task, first, count, reinterpret_cast<const float*>(stored));
       }
     }
   }
@@ -45,12 +48,12 @@ struct FloatProduct {
 
   // A tile's rows lie far apart, since memory is fastest when it is read in a few long streams.
   template <class Weight>
-  static void multiply_rows(const Matrices& w, const Block& block, Index first, Index count,
+  static void multiply_rows(const Form& form, const Task& task, Index first, Index count,
                             const Weight* data) {
-    const Index stride = input_bytes(w) / 4, columns = round_up(w.inputs, kLanes);
+    const Index stride = input_bytes(form) / 4, columns = round_up(form.inputs, kLanes);
     const Index apart = (count + kRows - 1) / kRows;
-    in_tiles<kTokens>(0, block.tokens, [&](Index token, auto size) {
-      const float* x = reinterpret_cast<const float*>(block.inputs) + token * stride;
+    in_tiles<kTokens>(0, task.tokens, [&](Index token, auto size) {
+      const float* x = reinterpret_cast<const float*>(task.inputs) + token * stride;
       for (Index i = 0; i < apart; ++i) {
         const auto row = [&](int o) { return std::min(i + o * apart, count - 1); };
         const Weight* rows[kRows];
@@ -58,7 +61,7 @@ struct FloatProduct {
         float sums[size][kRows];
         dot_products(rows, x, stride, columns, sums);
         for (int t = 0; t < size; ++t) {
-          for (int o = 0; o < kRows; ++o) block.output(first + row(o), token + t) = sums[t][o];
+          for (int o = 0; o < kRows; ++o) task.outputs(token + t)[first + row(o)] = sums[t][o];
         }
       }
     });

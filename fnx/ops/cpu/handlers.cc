@@ -1,13 +1,15 @@
 // From XLA's buffers to the kernels. `calls.py` has checked the shapes.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
 #include <string_view>
 
 #include "kernels.h"
+#include "mappings.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace fnx {
-
-extern const Kernels portable, avx2, avx512;
-
 namespace {
 
 namespace ffi = xla::ffi;
@@ -17,29 +19,19 @@ using Ints = ffi::Buffer<ffi::S32>;
 using Result = ffi::Result<Floats>;
 using Name = std::string_view;
 
-// Null if this processor lacks the instruction set.
-const Kernels* find(Name isa) {
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == "avx2" && has_avx2) return &avx2;
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bw");
-  if (isa == "avx512" && has_avx2 && has_avx512) return &avx512;
-#endif
-  return isa == "portable" ? &portable : nullptr;
-}
+using Numbers = ffi::Span<const int64_t>;
 
 template <class Run>
 ffi::Error with(Name isa, const Run& run) {
-  if (!find(isa)) return ffi::Error::InvalidArgument("this processor lacks " + std::string(isa));
-  run(*find(isa));
+  const Kernels* kernels = find_kernels(isa);
+  if (!kernels) return ffi::Error::InvalidArgument("this processor lacks " + std::string(isa));
+  run(*kernels);
   return ffi::Error::Success();
 }
 
-Float type_of(const Any& array) {
-  const ffi::DataType type = array.element_type();
-  if (type == ffi::F32 || type == ffi::F16) return type == ffi::F32 ? Float::kF32 : Float::kF16;
-  return type == ffi::F8E4M3FN ? Float::kFP8 : Float::kBF16;  // caches hold bfloat16 as uint16
+// Caches hold bfloat16 as uint16.
+Float type_of(const Any& cache) {
+  return cache.element_type() == ffi::F32 ? Float::kF32 : Float::kBF16;
 }
 
 // An array that a format lacks comes empty.
@@ -48,27 +40,74 @@ const Item* data(const Any& array) {
   return array.element_count() ? static_cast<const Item*>(array.untyped_data()) : nullptr;
 }
 
-ffi::Error Matmul(Floats x, Any ids, Any weights, Any scales, Any biases, Any row_scales,
-                  Any levels, Result out, Name isa, int64_t bits, int64_t group,
-                  bool has_integer_levels, bool rounds_inputs) {
-  const auto shape = weights.dimensions();
-  const Matrices matrices = {shape.size() == 3 ? shape[0] : 1,
-                             out->dimensions()[1],
-                             x.dimensions()[1],
-                             bits,
-                             group,
-                             data<uint8_t>(weights),
-                             type_of(bits ? scales : weights),
-                             data<void>(scales),
-                             data<void>(biases),
-                             data<float>(row_scales),
-                             data<float>(levels),
-                             has_integer_levels,
-                             rounds_inputs};
+Form form_of(Numbers fields) {
+  Form form;
+  std::memcpy(&form, fields.begin(), sizeof form);
+  return form;
+}
+
+ffi::Error multiply(Name isa, const Form& form, Source& source, Floats x, Any ids, Result out) {
+  const Index rows = out->dimensions()[0], uses = rows / std::max<Index>(x.dimensions()[0], 1);
   return with(isa, [&](const Kernels& kernels) {
     kernels.matmul(
-        {matrices, x.dimensions()[0], x.typed_data(), data<int32_t>(ids), out->typed_data()});
+        {form, source, rows, uses, x.typed_data(), data<int32_t>(ids), out->typed_data()});
   });
+}
+
+ffi::Error Matmul(Floats x, Any ids, Any weights, Any scales, Any biases, Any row_scales,
+                  Result out, Name isa, Numbers form) {
+  Resident source(form_of(form), {data<uint8_t>(weights), data<uint8_t>(scales),
+                                  data<uint8_t>(biases), data<float>(row_scales), 1});
+  return multiply(isa, source.form, source, x, ids, out);
+}
+
+// `place` is the mapping, the stack's first part, and the next stack's first part and parts.
+ffi::Error MappedMatmul(Floats x, Any ids, Result out, Name isa, Numbers fields, Numbers place) {
+  const auto mapping = find_mapping(place[0]);
+  if (!mapping) return ffi::Error::InvalidArgument("these experts' files are no longer open");
+  const Form form = form_of(fields);
+  MappedStack source(mapping, place[1], form.parts, place[2], place[3]);
+  const ffi::Error outcome = multiply(isa, form, source, x, ids, out);
+  // An error would destroy the whole batch's state, so the engine learns of it through the logits.
+  if (!source.was_intact()) std::fill_n(out->typed_data(), out->element_count(), NAN);
+  return outcome;
+}
+
+// The first `mapped_count` arguments have a row for each token, and the tokens share the others.
+ffi::Error RunTokenwise(ffi::RemainingArgs arguments, ffi::RemainingRets results, Name isa,
+                        ffi::Span<const int32_t> instructions, ffi::Span<const float> constants,
+                        int64_t scratch_size, int64_t mapped_count) {
+  const Index tokens = arguments.get<Any>(0)->dimensions()[0];
+  Tokenwise program = {tokens,
+                       scratch_size,
+                       Index(4 * instructions.size() / sizeof(Instruction)),
+                       reinterpret_cast<const Instruction*>(instructions.begin()),
+                       {{}, {const_cast<float*>(constants.begin()), 0}}};
+  const auto add = [&](const Any& array, bool is_mapped) {
+    const Index stride = is_mapped ? array.element_count() / std::max<Index>(tokens, 1) : 0;
+    program.buffers.push_back({static_cast<float*>(array.untyped_data()), stride});
+  };
+  for (size_t i = 0; i < arguments.size(); ++i)
+    add(*arguments.get<Any>(i), Index(i) < mapped_count);
+  for (size_t i = 0; i < results.size(); ++i) add(**results.get<Any>(i), true);
+  return with(isa, [&](const Kernels& kernels) { kernels.tokenwise(program); });
+}
+
+using Dispatcher = bool (*)(int64_t function, const int64_t* buffers);
+std::atomic<Dispatcher> dispatcher;
+
+ffi::Error CallHost(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t function) {
+  std::vector<int64_t> described;
+  const auto add = [&](const Any& array) {
+    const auto shape = array.dimensions();
+    described.insert(described.end(), {reinterpret_cast<int64_t>(array.untyped_data()),
+                                       int64_t(array.size_bytes()), int64_t(shape.size())});
+    described.insert(described.end(), shape.begin(), shape.end());
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) add(*arguments.get<Any>(i));
+  for (size_t i = 0; i < results.size(); ++i) add(**results.get<Any>(i));
+  if (dispatcher.load()(function, described.data())) return ffi::Error::Success();
+  return ffi::Error::Internal("a call from a compiled program to Python failed");
 }
 
 Delta delta_of(Floats memory, Floats keys, Floats log_decays) {
@@ -139,13 +178,23 @@ using namespace fnx;
 
 #pragma GCC visibility push(default)
 
-extern "C" bool fnx_supports(const char* isa) { return find(isa); }
+extern "C" bool fnx_supports(const char* isa) { return find_kernels(isa); }
+extern "C" const char* fnx_check(const char* isa) { return first_disagreement(*find_kernels(isa)); }
+extern "C" void fnx_set_host_dispatcher(Dispatcher given) { dispatcher = given; }
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_matmul, Matmul, ffi::Ffi::Bind()
-    .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Floats>()
-    .Attr<Name>("isa").Attr<int64_t>("bits").Attr<int64_t>("group")
-    .Attr<bool>("has_integer_levels").Attr<bool>("rounds_inputs"));
+    .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Floats>()
+    .Attr<Name>("isa").Attr<Numbers>("form"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_mapped_matmul, MappedMatmul, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Any>().Ret<Floats>()
+    .Attr<Name>("isa").Attr<Numbers>("form").Attr<Numbers>("place"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_tokenwise, RunTokenwise, ffi::Ffi::Bind()
+    .RemainingArgs().RemainingRets().Attr<Name>("isa")
+    .Attr<ffi::Span<const int32_t>>("instructions").Attr<ffi::Span<const float>>("constants")
+    .Attr<int64_t>("scratch_size").Attr<int64_t>("mapped_count"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_call_host, CallHost, ffi::Ffi::Bind()
+    .RemainingArgs().RemainingRets().Attr<int64_t>("function"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_delta_rule, DeltaRule, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
     .Ret<Floats>().Ret<Floats>().Attr<Name>("isa"));

@@ -7,8 +7,10 @@
 #include <numeric>
 #include <type_traits>
 #include <vector>
-#ifdef __AVX2__
+#if FNX_AVX2
 #include <immintrin.h>
+#elif FNX_NEON
+#include <arm_neon.h>
 #endif
 
 namespace fnx {
@@ -21,11 +23,12 @@ namespace {  // each instruction set has copies of its own
 #include "attention.h"
 #include "selection.h"
 #include "streams.h"
+#include "tokenwise.h"
 // clang-format on
 
 }  // namespace
 
 extern const Kernels FNX_ISA = {matmul,        delta_rule, advance_memory, attention,
-                                select_blocks, rms_norm,   gated_mean};
+                                select_blocks, rms_norm,   gated_mean,     tokenwise};
 
 }  // namespace fnx

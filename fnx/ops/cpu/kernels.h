@@ -6,29 +6,83 @@
 
 #include <cstdint>
 #include <functional>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 namespace fnx {
 
 using Index = int64_t;
 
-enum class Float { kF32, kBF16, kF16, kFP8 };
+// `forms.py` lists the members of these three in the same order.
+enum class Float : Index { kF32, kBF16, kF16, kFP8, kE8M0 };
+enum class Levels : Index { kUnsigned, kCentred, kFP8, kFP4, kIQ4 };  // what a code stands for
+// clang-format off
+enum class Encoding : Index {
+  kPlain, kPacked,  // floats; or codes with the lowest bits first, and scales apart
+  kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ4_NL, kIQ4_XS
+};
+// clang-format on
 
-// A stack of `count` matrices [outputs, inputs]: plain floats if `bits` is 0, and else codes.
-struct Matrices {
-  Index count, outputs, inputs, bits, group;
-  const uint8_t* data;
-  Float type;  // of plain values, or else of scales and biases
-  const void *scales, *biases;
-  const float* row_scales;
-  const float* levels;  // what each code stands for
-  bool has_integer_levels;
-  bool rounds_inputs;  // false only for float32
+// How each matrix [outputs, inputs] of a stack is stored.
+struct Form {
+  Index count, outputs, inputs, row_bytes;
+  Encoding encoding;
+  Float type;           // of plain values, or else of packed codes' scales and biases
+  Index rounds_inputs;  // false only for float32
+  Index bits, group;    // this and the rest are for packed codes
+  Levels levels;
+  Index rows_per_scale, groups_per_scale;  // 1, but for the blocks of a mapped FP8 matrix
+  Index parts;  // of equal size, into which a mapped matrix's rows are cut
+
+  Index float_bytes() const { return type == Float::kF32 ? 4 : type >= Float::kFP8 ? 1 : 2; }
+  Index scale_bytes() const {
+    return encoding == Encoding::kPacked ? inputs / group * float_bytes() : 0;
+  }
 };
 
-// Row i of x goes through matrix ids[i], or through the first if there are no ids.
+// Consecutive rows. What a format lacks is null.
+struct Part {
+  const uint8_t *data, *scales, *biases;
+  const float* row_scales;
+  float row_scale;  // of all rows, where they have none of their own
+
+  float scale_of(Index row) const { return row_scales ? row_scales[row] : row_scale; }
+};
+
+// Where a stack's matrices are: in memory already, or on their way from a disk.
+struct Source {
+  virtual Part part(Index matrix, Index number) const = 0;
+  virtual void request(const std::vector<Index>& /*matrices*/) {}
+  // Waits until one of these has arrived, and takes out all that have.
+  virtual std::vector<Index> arrived(std::vector<Index>& matrices) {
+    return std::exchange(matrices, {});
+  }
+
+ protected:
+  ~Source() = default;
+};
+
+struct Resident final : Source {
+  Resident(const Form& form, const Part& whole) : form(form), whole(whole) {}
+
+  Part part(Index matrix, Index) const override {
+    const Index row = matrix * form.outputs;
+    const auto at = [&](auto* start, Index step) { return start ? start + row * step : nullptr; };
+    return {at(whole.data, form.row_bytes), at(whole.scales, form.scale_bytes()),
+            at(whole.biases, form.scale_bytes()), at(whole.row_scales, 1), whole.row_scale};
+  }
+
+  const Form form;
+  const Part whole;
+};
+
+// Output row i is row i / uses of x, through matrix ids[i], or through the first if there are no
+// ids.
 struct Product {
-  Matrices weights;
-  Index rows;
+  Form form;
+  Source& source;
+  Index rows, uses;
   const float* x;
   const int32_t* ids;
   float* out;
@@ -67,6 +121,37 @@ struct Streams {
   float* out;
 };
 
+// Arithmetic on one token's arrays, which `translation.py` makes from a Python function.
+// clang-format off
+enum class Op : int32_t {
+  kCopy, kFromInteger, kAdd, kSubtract, kMultiply, kDivide, kMax, kMin, kNegate, kAbs, kSign,
+  kEqual, kUnequal, kLess, kAtMost, kSelect, kSqrt, kRsqrt, kExp, kLogistic, kLog1p, kSin, kCos,
+  kSum, kLargest, kTopK
+};
+// clang-format on
+
+struct View {
+  int32_t buffer, offset, row_stride, column_stride;  // the last is 0 or 1
+};
+
+struct Instruction {
+  Op op;
+  int32_t rows, columns, kept;  // `kept` is the k of a top-k
+  View out, in[3];
+};
+
+struct Buffer {
+  float* data;
+  Index token_stride;  // 0 for what all tokens share
+};
+
+// Buffer 0 is each thread's scratch, so its data is left null.
+struct Tokenwise {
+  Index tokens, scratch_size, length;
+  const Instruction* instructions;
+  std::vector<Buffer> buffers;
+};
+
 struct Kernels {
   void (*matmul)(const Product&);
   void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
@@ -77,7 +162,13 @@ struct Kernels {
   void (*select_blocks)(const Selection&);
   void (*rms_norm)(const Streams&, const float* offsets, float epsilon);
   void (*gated_mean)(const Streams&, const float* gates);
+  void (*tokenwise)(const Tokenwise&);
 };
+
+// Null if this processor or this build lacks the instruction set.
+const Kernels* find_kernels(std::string_view isa);
+// The first op in which these kernels part from the portable ones, or null.
+const char* first_disagreement(const Kernels&);
 
 // Runs tasks 0 to count - 1. `work` is their total in multiply-adds; a little is not shared out.
 void parallel(Index count, Index work, const std::function<void(Index)>& task);

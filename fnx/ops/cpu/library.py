@@ -11,9 +11,12 @@ from fnx.errors import FnxError, check_integer
 from fnx.ops.cpu import build
 from fnx.storage.files import cache_folder
 
-ISAS = ("avx512", "avx2", "portable")  # the best first
+ISAS = ("avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")  # the best first
 _HANDLERS = (
   "fnx_matmul",
+  "fnx_mapped_matmul",
+  "fnx_tokenwise",
+  "fnx_call_host",
   "fnx_delta_rule",
   "fnx_advance_memory",
   "fnx_attention",
@@ -35,6 +38,7 @@ def _load() -> ctypes.CDLL | str:
   except (build.BuildError, OSError) as error:
     return str(error)
   library.fnx_supports.restype = ctypes.c_bool
+  library.fnx_check.restype = ctypes.c_char_p
   for name in _HANDLERS:
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
   library.fnx_set_threads(_default_threads())
@@ -47,9 +51,22 @@ def loaded() -> ctypes.CDLL:
   return library
 
 
+def is_built() -> bool:
+  return not isinstance(_load(), str)
+
+
 def supported() -> list[str]:
   """This processor's instruction sets, the best first."""
-  return [isa for isa in ISAS if loaded().fnx_supports(isa.encode())]
+  return [isa for isa in ISAS if loaded().fnx_supports(isa.encode()) and _agrees(isa)]
+
+
+@functools.cache
+def _agrees(isa: str) -> bool:
+  if op := isa != "portable" and loaded().fnx_check(isa.encode()):
+    logging.getLogger("fnx").warning(
+      "The %s kernels are not used: they part from the portable ones in %s.", isa, op.decode()
+    )
+  return not op
 
 
 def set_threads(count: int) -> None:

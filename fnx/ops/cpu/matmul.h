@@ -1,71 +1,129 @@
 // Sorting rows by their matrix, and sharing the products out among the threads.
 
-// One task: some rows of one matrix, counted through the whole stack, times some prepared tokens.
-struct Block {
+// Some rows of one part of one matrix, times some prepared tokens.
+struct Task {
+  Part part;
   Index first, stop, tokens;
   const char* inputs;
-  const Index* origins;  // each token's row of x
-  float* out;
-  Index outputs, matrix_start;
+  const Index* origins;  // each token's row of the output
+  float* out;            // at the part's first column
+  Index width;
 
-  float& output(Index row, Index token) const {
-    return out[origins[token] * outputs + row - matrix_start];
-  }
+  float* outputs(Index token) const { return out + origins[token] * width; }
 };
 
 #include "decode.h"
 #include "float_product.h"
-#include "nibble_product.h"
+#include "lanes.h"
+// clang-format off
+#include "formats.h"
+#include "code_products.h"
+// clang-format on
 
-template <class Method>
-void multiply(const Product& p) {
-  const Matrices& w = p.weights;
-  const auto matrix = [&](Index row) -> Index { return p.ids ? p.ids[row] : 0; };
-  std::vector<Index> order;
-  for (Index row = 0; row < p.rows; ++row) {
-    if (matrix(row) >= 0 && matrix(row) < w.count) {
-      order.push_back(row);
-    } else {  // another device's expert
-      std::fill_n(p.out + row * w.outputs, w.outputs, 0.f);
-    }
+struct Method {
+  Index most_tokens;
+  Index (*rows_per_tile)(Index tokens);
+  Index (*input_bytes)(const Form&);
+  void (*prepare)(const Form&, const float* x, char* inputs, Index token, Index tokens);
+  void (*run)(const Form&, const Task&);
+
+  template <class Kind>
+  static Method of() {
+    return {Kind::kMostTokens, Kind::rows_per_tile, Kind::input_bytes, Kind::prepare, Kind::run};
   }
-  if (p.ids)
-    std::sort(order.begin(), order.end(), [&](Index a, Index b) { return matrix(a) < matrix(b); });
+};
 
+Method method_for(const Form& form) {
+  Method method = Method::of<FloatProduct>();
+  with_format(form, [&](auto format) {
+    using Format = decltype(format);
+    method = form.rounds_inputs ? Method::of<IntegerProduct<Format>>()
+                                : Method::of<DecodedProduct<Format>>();
+  });
+  return method;
+}
+
+// Tokens that go through one matrix together.
+struct Pass {
+  Index matrix, tokens;
+  const Index* origins;
+  Index input_start;
+};
+
+void multiply(const Product& p, const Method& method, std::vector<Pass>& passes) {
+  const Form& form = p.form;
+  constexpr Index kPreparedTogether = 16;
+  std::vector<std::pair<const Pass*, Index>> preparations;
+  Index rows = 0, size = 0;
+  for (Pass& pass : passes) {
+    pass.input_start = size;
+    size += round_up(pass.tokens * method.input_bytes(form), 64);
+    rows += pass.tokens;
+    for (Index t = 0; t < pass.tokens; t += kPreparedTogether) preparations.emplace_back(&pass, t);
+  }
   static thread_local Scratch scratch;
-  const Index rows = order.size(), stride = Method::input_bytes(w),
-              work = rows * w.outputs * w.inputs;
-  char* inputs = scratch.of<char>(rows * stride);
-  parallel((rows + 3) / 4, 8 * rows * w.inputs, [&](Index task) {
-    for (Index i = 4 * task; i < std::min(4 * task + 4, rows); ++i) {
-      Method::prepare(w, p.x + order[i] * w.inputs, inputs + i * stride);
+  char* inputs = scratch.of<char>(size);
+  parallel(preparations.size(), 8 * rows * form.inputs, [&](Index number) {
+    const auto [pass, first] = preparations[number];
+    for (Index t = first; t < std::min(first + kPreparedTogether, pass->tokens); ++t) {
+      const float* x = p.x + pass->origins[t] / p.uses * form.inputs;
+      method.prepare(form, x, inputs + pass->input_start, t, pass->tokens);
     }
   });
 
   // Long runs of rows suit the memory, and enough of them let the threads finish together.
-  std::vector<Block> blocks;
-  for (Index at = 0, end = 0, left = work; at < rows; at = end) {
-    while (end < rows && matrix(order[end]) == matrix(order[at])) ++end;
-    const Index passes = (end - at + Method::kMostTokens - 1) / Method::kMostTokens;
-    const Index most = round_up((end - at + passes - 1) / passes, 4),
-                start = matrix(order[at]) * w.outputs;
-    for (Index token = at; token < end; token += most) {
-      const Index tokens = std::min(most, end - token);
-      for (Index first = 0, size; first < w.outputs; first += size) {
-        const Index share = left / (tokens * w.inputs * 3 * thread_count());
-        size = std::min(round_up(share + 1, tokens > 4 ? 36 : 12), w.outputs - first);
-        left -= size * tokens * w.inputs;
-        blocks.push_back({start + first, start + first + size, tokens, inputs + token * stride,
-                          &order[token], p.out, w.outputs, start});
+  std::vector<Task> tasks;
+  const Index height = form.outputs / form.parts;
+  Index left = rows * form.outputs;
+  for (const Pass& pass : passes) {
+    for (Index number = 0; number < form.parts; ++number) {
+      const Part part = p.source.part(pass.matrix, number);
+      for (Index first = 0, count; first < height; first += count) {
+        const Index share = left / (pass.tokens * 2 * thread_count());
+        count = std::min(round_up(share + 1, method.rows_per_tile(pass.tokens)), height - first);
+        left -= count * pass.tokens;
+        tasks.push_back({part, first, first + count, pass.tokens, inputs + pass.input_start,
+                         pass.origins, p.out + number * height, form.outputs});
       }
     }
   }
-  parallel(blocks.size(), work, [&](Index task) { Method::run(w, blocks[task]); });
+  parallel(tasks.size(), rows * form.outputs * form.inputs,
+           [&](Index number) { method.run(form, tasks[number]); });
 }
 
-void matmul(const Product& product) {
-#ifdef __AVX2__
-  if (NibbleProduct::suits(product.weights)) return multiply<NibbleProduct>(product);
-#endif
-  multiply<FloatProduct>(product);
+void matmul(const Product& p) {
+  const auto matrix_of = [&](Index row) -> Index { return p.ids ? p.ids[row] : 0; };
+  std::vector<Index> order;
+  for (Index row = 0; row < p.rows; ++row) {
+    if (matrix_of(row) >= 0 && matrix_of(row) < p.form.count) {
+      order.push_back(row);
+    } else {  // another device's expert
+      std::fill_n(p.out + row * p.form.outputs, p.form.outputs, 0.f);
+    }
+  }
+  const auto is_before = [&](Index a, Index b) { return matrix_of(a) < matrix_of(b); };
+  if (p.ids) std::sort(order.begin(), order.end(), is_before);
+  std::vector<Index> awaited;
+  for (Index row : order) {
+    if (awaited.empty() || awaited.back() != matrix_of(row)) awaited.push_back(matrix_of(row));
+  }
+
+  // Matrices that are in memory are multiplied while the others arrive.
+  const Method method = method_for(p.form);
+  for (p.source.request(awaited); !awaited.empty();) {
+    std::vector<Pass> passes;
+    for (Index matrix : p.source.arrived(awaited)) {
+      const auto rows_before = [&](Index bound) {
+        return std::partition_point(order.begin(), order.end(),
+                                    [&](Index row) { return matrix_of(row) < bound; }) -
+               order.begin();
+      };
+      const Index first = rows_before(matrix), stop = rows_before(matrix + 1);
+      const Index count = (stop - first + method.most_tokens - 1) / method.most_tokens;
+      const Index most = round_up((stop - first + count - 1) / count, 4);
+      for (Index at = first; at < stop; at += most)
+        passes.push_back({matrix, std::min(most, stop - at), &order[at], 0});
+    }
+    multiply(p, method, passes);
+  }
 }

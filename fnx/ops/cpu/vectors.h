@@ -1,19 +1,21 @@
 // A vector of floats as wide as the instruction set, and the one dot product built on it.
 // Fused multiply-adds are written out: the compiler is told to make none of its own.
 
-// CXX='c++ -DFNX_WIDE' gives AVX-512's lanes and tiles on any processor, to test them.
-#if defined(__AVX512F__) || defined(FNX_WIDE)
+#if FNX_AVX512
 constexpr int kLanes = 16;
-#elif defined(__AVX2__)
+#elif FNX_AVX2
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bf16 = uint16_t;
+
+#define FNX_INLINE [[gnu::always_inline]] inline
 
 template <class To>
 inline To read(const void* at) {
@@ -26,26 +28,109 @@ inline Index round_up(Index value, Index step) { return (value + step - 1) / ste
 inline Vec splat(float value) { return value - Vec{}; }
 inline void store(float* at, Vec value) { std::memcpy(at, &value, sizeof value); }
 inline Vec load(const float* at) { return read<Vec>(at); }
+inline Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
-inline Vec load(const Bf16* at) {
-#if defined(__AVX512F__)
-  return Vec(Words(_mm512_cvtepu16_epi32(read<__m256i>(at))) << 16);
-#elif defined(__AVX2__) && !defined(FNX_WIDE)
-  return Vec(Words(_mm256_cvtepu16_epi32(read<__m128i>(at))) << 16);
+// A short row is read through a zeroed vector, so its end is computed like the rest.
+inline Vec load_some(const float* at, Index count) {
+  if (count >= kLanes) return load(at);
+  Vec some = {};
+  std::memcpy(&some, at, 4 * count);
+  return some;
+}
+
+inline void store_some(float* at, Index count, Vec value) {
+  count >= kLanes ? store(at, value) : void(std::memcpy(at, &value, 4 * count));
+}
+
+inline Words to_words(Halves halves) {
+#if FNX_AVX512
+  return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+#elif FNX_AVX2
+  return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
 #else
-  return Vec(__builtin_convertvector(read<Halves>(at), Words) << 16);
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+inline Vec load(const Bf16* at) { return Vec(to_words(read<Halves>(at)) << 16); }
+
+inline Vec from_float16(Halves halves) {
+#if FNX_AVX512
+  return _mm512_cvtph_ps(__m256i(halves));
+#elif FNX_AVX2
+  return _mm256_cvtph_ps(__m128i(halves));
+#elif FNX_NEON
+  return Vec(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(halves))));
+#else
+  const Words bits = to_words(halves), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + (112 << 23);
+  const Words subnormal = Words(to_floats(Ints(magnitude)) * 0x1p-24f);
+  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  return Vec((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | bits >> 15 << 31);
+#endif
+}
+
+// E4M3 is a float16 with fewer bits, divided by 256. Its largest code is NaN.
+inline Vec from_fp8(Halves bytes) {
+  const Halves magnitude = (bytes & 0x7f) << 7;
+  return 256 * from_float16(magnitude | ((magnitude + 0x80) & 0x4000) | (bytes & 0x80) << 8);
+}
+
+// Each lane holds the bits of a float of one or two bytes.
+FNX_INLINE Vec from_narrow(Float type, Halves bits) {
+  if (type == Float::kBF16) return Vec(to_words(bits) << 16);
+  if (type == Float::kF16) return from_float16(bits);
+  if (type == Float::kFP8) return from_fp8(bits);
+  const Words exponents = to_words(bits);
+  return Vec(exponents == 255 ? Words(splat(NAN)) : exponents << 23);
+}
+
+inline Halves load_bytes(const uint8_t* at) {
+#if FNX_AVX512
+  return Halves(_mm256_cvtepu8_epi16(read<__m128i>(at)));
+#elif FNX_AVX2
+  return Halves(_mm_cvtepu8_epi16(_mm_set_epi64x(0, read<int64_t>(at))));
+#else
+  return Halves{at[0], at[1], at[2], at[3]};
 #endif
 }
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__)
+#if FNX_AVX512
   return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__) && !defined(FNX_WIDE)
+#elif FNX_AVX2
   return _mm256_fmadd_ps(a, b, c);
+#elif FNX_NEON
+  return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 #else
   return a * b + c;
 #endif
 }
+
+// It rounds once on every processor, in software if need be.
+inline Vec fused_multiply_add(Vec a, Vec b, Vec c) {
+#if FNX_AVX2 || FNX_NEON
+  return multiply_add(a, b, c);
+#else
+  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+// Below -87.7 it gives 0, and from 88.4 infinity.
+inline Vec exponential(Vec x) {
+  // exp(x) is 2^n exp(r), with |r| <= ln(2) / 2. Adding kRounder leaves n in the lowest bits.
+  constexpr float kRounder = 0x1.8p23f;
+  const Vec power = x < -88 ? splat(-88) : x > 88.7f ? splat(88.7f) : x;
+  const Vec rounded = power * 1.44269504f + kRounder, n = rounded - kRounder;
+  const Vec r = power - n * 0.693359375f + n * 2.12194440e-4f;
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = multiply_add(series, r, splat(term));
+  return series * Vec((Words(rounded) + 127) << 23);
+}
+
+inline Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }
 
 template <class Lanes>
 inline float total(Lanes value) {
@@ -56,41 +141,21 @@ inline float total(Lanes value) {
   return sum[0] + sum[1];
 }
 
-inline float widen(Float type, const void* array, Index i) {
-  if (type == Float::kF32) return static_cast<const float*>(array)[i];
-  uint32_t bits;
-  if (type == Float::kFP8) {  // E4M3 is a float16 with fewer bits, divided by 256
-    bits = static_cast<const uint8_t*>(array)[i];
-    if ((bits & 0x7f) == 0x7f) return NAN;
-    const uint16_t half = (bits & 0x80) << 8 | (bits & 0x7f) << 7;
-    return 256 * widen(Float::kF16, &half, 0);
-  }
-  bits = static_cast<const uint16_t*>(array)[i];
-  if (type == Float::kBF16) return read<float>(&(bits <<= 16));
-#ifdef __F16C__
-  return _cvtsh_ss(bits);
-#else
-  const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const uint32_t normal = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
-  const float magnitude = exponent ? read<float>(&normal) : fraction * 0x1p-24f;
-  return bits >> 15 ? -magnitude : magnitude;
-#endif
-}
-
 inline void widen(Float type, const void* array, Index first, Index count, float* out) {
+  if (type == Float::kF32) return void(std::memcpy(out, (const char*)array + 4 * first, 4 * count));
+  const Index size = type >= Float::kFP8 ? 1 : 2;
+  const uint8_t* bytes = static_cast<const uint8_t*>(array) + first * size;
+  const auto vector = [&](const uint8_t* at) {
+    return from_narrow(type, size == 1 ? load_bytes(at) : read<Halves>(at));
+  };
   Index i = 0;
-  const uint16_t* halves = static_cast<const uint16_t*>(array) + first;
-  if (type == Float::kF32) {
-    std::memcpy(out, static_cast<const float*>(array) + first, 4 * (i = count));
-  } else if (type == Float::kBF16) {
-    for (; i + kLanes <= count; i += kLanes) store(out + i, load(halves + i));
-  }
-#ifdef __F16C__
-  for (; type == Float::kF16 && i + 8 <= count; i += 8) {
-    _mm256_storeu_ps(out + i, _mm256_cvtph_ps(read<__m128i>(halves + i)));
-  }
-#endif
-  for (; i < count; ++i) out[i] = widen(type, array, first + i);
+  for (; type == Float::kBF16 && i + kLanes <= count; i += kLanes)
+    store(out + i, load(reinterpret_cast<const Bf16*>(bytes) + i));
+  for (; i + kLanes <= count; i += kLanes) store(out + i, vector(bytes + i * size));
+  if (i == count) return;
+  uint8_t rest[2 * kLanes] = {};
+  std::memcpy(rest, bytes + i * size, (count - i) * size);
+  store_some(out + i, count - i, vector(rest));
 }
 
 // The dot products of O rows with T tokens. Lane i sums, in order, the terms whose index is i

@@ -1,0 +1,176 @@
+// The check at start-up. No one machine runs every instruction set, so each must match the portable
+// kernels before it is used: integer products bit for bit, and the rest to within rounding.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "kernels.h"
+
+namespace fnx {
+namespace {
+
+using Floats = std::vector<float>;
+
+// Odd, so that every kernel meets the ends of its tiles.
+constexpr Index kRows = 19, kTokens = 5, kWidth = 37;
+
+Floats random_floats(Index count, uint32_t seed) {
+  std::minstd_rand generator(seed);
+  Floats values(count);
+  for (float& value : values) value = (int(generator() % 2001) - 1000) / 1024.f;
+  return values;
+}
+
+// As a float of any type, a run of these is finite, and near 1 unless it is an FP8.
+std::vector<uint8_t> random_factors(Index count) {
+  std::minstd_rand generator(1);
+  std::vector<uint8_t> bytes(count);
+  for (uint8_t& byte : bytes) byte = 0x3c + generator() % 4;
+  return bytes;
+}
+
+struct Sample {
+  Form form;
+  Index block_bytes, first_float, floats;  // a GGUF block's float16 fields
+};
+
+std::vector<Sample> samples() {
+  constexpr Index kInputs = 512;
+  std::vector<Sample> all;
+  const auto add = [&](Encoding encoding, Index row_bytes, Float type = Float::kF16) -> Sample& {
+    const Form form = {1, kRows, kInputs,           row_bytes, encoding, type, 1,
+                       0, 1,     Levels::kUnsigned, 1,         1,        1};
+    return all.emplace_back(Sample{form, row_bytes, 0, 0});
+  };
+  const auto blocks = [&](Encoding encoding, Index values, Index bytes, Index first, Index floats) {
+    Sample& sample = add(encoding, kInputs / values * bytes);
+    sample = {sample.form, bytes, first, floats};
+  };
+  const auto packed = [&](Index bits, Index group, Levels levels, Float type) {
+    Form& form = add(Encoding::kPacked, kInputs * bits / 8, type).form;
+    form.bits = bits;
+    form.group = group;
+    form.levels = levels;
+  };
+  blocks(Encoding::kQ4_0, 32, 18, 0, 1);
+  blocks(Encoding::kQ4_1, 32, 20, 0, 2);
+  blocks(Encoding::kQ5_0, 32, 22, 0, 1);
+  blocks(Encoding::kQ5_1, 32, 24, 0, 2);
+  blocks(Encoding::kQ8_0, 32, 34, 0, 1);
+  blocks(Encoding::kQ2_K, 256, 84, 80, 2);
+  blocks(Encoding::kQ3_K, 256, 110, 108, 1);
+  blocks(Encoding::kQ4_K, 256, 144, 0, 2);
+  blocks(Encoding::kQ5_K, 256, 176, 0, 2);
+  blocks(Encoding::kQ6_K, 256, 210, 208, 1);
+  blocks(Encoding::kIQ4_NL, 32, 18, 0, 1);
+  blocks(Encoding::kIQ4_XS, 256, 136, 0, 1);
+  for (Index bits : {2, 3, 4, 5, 6, 8}) packed(bits, 64, Levels::kUnsigned, Float::kBF16);
+  packed(4, 128, Levels::kCentred, Float::kF32);
+  packed(4, 32, Levels::kIQ4, Float::kF16);
+  packed(4, 16, Levels::kFP4, Float::kFP8);
+  packed(4, 32, Levels::kFP4, Float::kE8M0);
+  packed(8, 128, Levels::kFP8, Float::kBF16);
+  for (Float type : {Float::kF32, Float::kBF16, Float::kF16}) {
+    Sample& sample = add(Encoding::kPlain, kInputs * (type == Float::kF32 ? 4 : 2), type);
+    sample.floats = sample.block_bytes / 2;
+  }
+  return all;
+}
+
+// Of several tokens, and then of one alone.
+Floats product(const Kernels& kernels, const Sample& sample) {
+  const Form& form = sample.form;
+  std::minstd_rand generator(2);
+  std::vector<uint8_t> data(kRows * form.row_bytes);
+  const auto factors = random_factors(kRows * form.inputs * 4);
+  for (Index at = 0; at < Index(data.size()); ++at) {
+    const Index from_float = at % sample.block_bytes - sample.first_float;
+    const bool is_float = from_float >= 0 && from_float < 2 * sample.floats;
+    data[at] = is_float ? factors[at] : generator() >> 8;
+    if (form.levels == Levels::kFP8 && (data[at] & 0x7f) == 0x7f) data[at] = 0;  // NaN
+  }
+  const uint8_t* biases = form.levels == Levels::kUnsigned ? factors.data() + 4 : nullptr;
+  Resident source(form, {data.data(), factors.data(), biases, nullptr, 0.75f});
+  Floats x = random_floats(kTokens * form.inputs, 3), out((kTokens + 1) * kRows);
+  std::fill_n(x.begin(), form.inputs, -1.f);  // the largest sums, which must not overflow
+  kernels.matmul({form, source, kTokens, 1, x.data(), nullptr, out.data()});
+  kernels.matmul(
+      {form, source, 1, 1, x.data() + form.inputs, nullptr, out.data() + kTokens * kRows});
+  return out;
+}
+
+Floats delta_rule(const Kernels& kernels) {
+  const Floats x = random_floats(kWidth * kWidth + 9, 4);
+  Floats small = x, out(2 * kTokens * kWidth + kWidth * kWidth);
+  for (float& value : small) value /= 4;
+  const Delta delta = {1, kTokens, 1, kWidth, kWidth, x.data(), small.data(), small.data() + 1};
+  float *deltas = out.data() + kTokens * kWidth, *advanced = deltas + kTokens * kWidth;
+  kernels.delta_rule(delta, x.data() + 2, x.data() + 3, x.data() + 4, out.data(), deltas);
+  const int32_t start = 1, stop = 4;
+  kernels.advance_memory(delta, deltas, &start, &stop, advanced);
+  return out;
+}
+
+Floats attention(const Kernels& kernels) {
+  constexpr Index kHeads = 7, kCapacity = 64, kBlock = 4, kBudget = 7;
+  const Floats x = random_floats(kCapacity * kWidth + 9, 5);
+  const int32_t position = 58;
+  int32_t blocks[kBudget];
+  kernels.select_blocks({1, 1, kHeads, kWidth, kCapacity / kBlock, kBlock, kBudget, x.data() + 1,
+                         Float::kF32, x.data(), &position, blocks});
+  Floats out(kHeads * kWidth);
+  kernels.attention({1, 1, kHeads, 1, kWidth, kCapacity, kBlock, kBudget, x.data() + 2, Float::kF32,
+                     x.data(), x.data() + 3, blocks, &position, out.data()});
+  return out;
+}
+
+Floats streams(const Kernels& kernels) {
+  const Floats x = random_floats(kTokens * kWidth + 9, 6);
+  Floats out((kTokens + 1) * kWidth);
+  kernels.rms_norm({1, kTokens, kWidth, x.data(), out.data()}, x.data() + 1, 1e-6f);
+  kernels.gated_mean({1, kTokens, kWidth, x.data(), out.data() + kTokens * kWidth}, x.data() + 2);
+  return out;
+}
+
+Floats tokenwise(const Kernels& kernels, Op op) {
+  Floats x = random_floats(kWidth + 9, 7), out(kWidth);
+  for (float& value : x) value += op == Op::kSqrt || op == Op::kRsqrt ? 2 : 0;
+  const Instruction step = {
+      op, 1, kWidth, 3, {2, 0, 0, 1}, {{1, 0, 0, 1}, {1, 1, 0, 0}, {1, 2, 0, 1}}};
+  kernels.tokenwise({1, 0, 1, &step, {{}, {x.data(), 0}, {out.data(), 0}}});
+  return out;
+}
+
+bool are_close(const Floats& found, const Floats& expected) {
+  float peak = 0;
+  for (float value : expected) peak = std::max(peak, std::abs(value));
+  const auto is_close = [&](float a, float b) { return std::abs(a - b) <= 2e-5f * peak; };
+  return std::equal(found.begin(), found.end(), expected.begin(), is_close);
+}
+
+}  // namespace
+
+const char* first_disagreement(const Kernels& kernels) {
+  const Kernels& portable = *find_kernels("portable");
+  for (Sample sample : samples()) {
+    const Form& form = sample.form;
+    const bool is_integer = form.encoding != Encoding::kPlain && form.levels != Levels::kFP8;
+    if (is_integer && product(kernels, sample) != product(portable, sample))
+      return "integer products";
+    for (Index rounds_inputs = 0; rounds_inputs <= !is_integer; ++rounds_inputs) {
+      sample.form.rounds_inputs = rounds_inputs;
+      if (!are_close(product(kernels, sample), product(portable, sample))) return "float products";
+    }
+  }
+  if (!are_close(delta_rule(kernels), delta_rule(portable))) return "the delta rule";
+  if (!are_close(attention(kernels), attention(portable))) return "attention";
+  if (!are_close(streams(kernels), streams(portable))) return "norms and means";
+  for (int op = 0; op <= int(Op::kTopK); ++op) {
+    if (!are_close(tokenwise(kernels, Op(op)), tokenwise(portable, Op(op))))
+      return "tokenwise arithmetic";
+  }
+  return nullptr;
+}
+
+}  // namespace fnx

@@ -1,0 +1,204 @@
+// Products with quantised matrices. A step of a tile is unpacked once, and stays in registers while
+// the tokens pass. Each output adds up its steps in order, so neither the number of tokens nor the
+// number of lanes can change a bit.
+
+constexpr Index kTokensPerTask = 64;  // whose inputs stay in the second cache
+
+// Asks for the next tile's bytes while this one's are used, a little at each step.
+template <class Format>
+struct Lookahead {
+  const uint8_t* next;
+
+  explicit Lookahead(const Tile& tile)
+      : next(tile.part.data + tile.first * tile.form.row_bytes +
+             std::max<Index>(kLanes * tile.form.row_bytes, 4096)) {}
+
+  FNX_INLINE void step() {
+    constexpr int kBytes = kLanes * Format::kStepBytes;
+#pragma GCC unroll 16
+    for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+    next += kBytes;
+  }
+};
+
+// By the bits, so that NaN is the largest of all.
+inline float largest_magnitude(const float* x, Index count) {
+  int32_t peak = 0;
+  for (Index k = 0; k < count; ++k) peak = std::max(peak, read<int32_t>(x + k) & 0x7fffffff);
+  return read<float>(&peak);
+}
+
+struct Rounding {
+  int32_t most_multiple;  // with which a step's sum still fits 32 bits
+  bool is_split, is_interleaved;
+};
+
+// Rounds a token's inputs to 8 bits. Returns their unit, which is not finite if any input is not.
+inline float round_inputs(const float* x, Index count, Rounding rounding, Step* steps,
+                          Index stride) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+  const int32_t most = rounding.most_multiple;
+  const float peak = largest_magnitude(x, count), per_peak = peak > 1e-30f ? most / peak : 0;
+  for (Index k = 0; k < count; k += 32, steps += stride) {
+    int32_t sums[2];
+    for (int half = 0; half < 2; ++half) {
+      const float* own = x + k + 16 * half;
+      const float ratio = largest_of_16(own) * per_peak;
+      const int32_t multiple = ratio < most - 1 ? int32_t(ratio) + 1 : most;
+      const float factor = 127 * per_peak / multiple;
+      Ints rounded[16 / kLanes];
+      for (int i = 0; i < 16 / kLanes; ++i)
+        rounded[i] = Ints(load(own + i * kLanes) * factor + kRounder);
+      const int32_t sum = store_bytes(rounded, rounding.is_interleaved, steps->quads + 4 * half);
+      steps->multiples[half] = stored_multiple(multiple);
+      sums[half] = sum * multiple;
+#if FNX_VNNI
+      steps->corrections[half] = -128 * sum;
+#endif
+    }
+    steps->sums[0] = rounding.is_split ? sums[0] : sums[0] + sums[1];
+    steps->sums[1] = sums[1];
+  }
+  return peak / (127.f * most);
+}
+
+// Under bfloat16: codes times inputs that are rounded to 8 bits, with integer instructions.
+// A task's inputs are its steps [step, token], and then each token's unit.
+template <class Format>
+struct IntegerProduct {
+  static constexpr Index kMostTokens = kTokensPerTask;
+  static Index rows_per_tile(Index) { return kLanes; }
+  static Index input_bytes(const Form& form) { return form.inputs / 32 * sizeof(Step) + 16; }
+
+  static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
+    Step* steps = reinterpret_cast<Step*>(inputs);
+    const Rounding rounding = {std::min(32767, INT32_MAX / (32 * 127 * Format::kLargest)),
+                               Format::is_split(form), Format::kIsInterleaved};
+    reinterpret_cast<float*>(steps + form.inputs / 32 * tokens)[token] =
+        round_inputs(x, form.inputs, rounding, steps + token, tokens);
+  }
+
+  static void run(const Form& form, const Task& task) {
+    const Step* steps = reinterpret_cast<const Step*>(task.inputs);
+    const float* units = reinterpret_cast<const float*>(steps + form.inputs / 32 * task.tokens);
+    for (Index row = task.first; row < task.stop; row += kLanes) {
+      const Tile tile = {form, task.part, row, task.stop - 1, form.inputs / 32};
+      Vec sums[kMostTokens];
+      (task.tokens == 1 ? sum_tile<true> : sum_tile<false>)(tile, steps, task.tokens, sums);
+      for (Index t = 0; t < task.tokens; ++t)
+        store_some(task.outputs(t) + row, task.stop - row, sums[t] * units[t]);
+    }
+  }
+
+ private:
+  // One token's sum stays in a register, which decoding needs to keep up with the memory.
+  template <bool IsAlone>
+  struct Summer {
+    const Step* steps;
+    const Index tokens;
+    Vec* const sums;
+    const float centre;
+    const bool is_split;
+    Lookahead<Format> lookahead;
+    Vec only_sum = {};
+
+    FNX_INLINE void operator()(const Codes& codes) {
+      lookahead.step();
+      Vec offsets[2];
+      for (int half = 0; half < 2; ++half) {
+        offsets[half] = centre ? codes.scales[half] * -centre : Vec{};
+        if (Format::kHasBias)
+          offsets[half] = centre ? codes.biases[half] + offsets[half] : codes.biases[half];
+      }
+      if (IsAlone) {
+        only_sum = add(only_sum, codes, offsets, *steps++);
+      } else {
+        for (Index t = 0; t < tokens; ++t) sums[t] = add(sums[t], codes, offsets, *steps++);
+      }
+    }
+
+    FNX_INLINE Vec add(Vec sum, const Codes& codes, const Vec* offsets, const Step& step) const {
+      const Ints first = dot<Format::kLargest>(codes.quads, step, 0);
+      const Ints second = dot<Format::kLargest>(codes.quads + 4, step, 1);
+      const auto add_group = [&](Ints dots, int half) {
+        if (Format::kHasOffset)
+          sum = fused_multiply_add(offsets[half], splat(step.sums[half]), sum);
+        sum = fused_multiply_add(to_floats(dots), codes.scales[half], sum);
+      };
+      is_split ? (add_group(first, 0), add_group(second, 1)) : add_group(first + second, 0);
+      return sum;
+    }
+  };
+
+  template <bool IsAlone>
+  [[gnu::noinline]] static void sum_tile(const Tile& tile, const Step* steps, Index tokens,
+                                         Vec* sums) {
+    if (!IsAlone) std::fill_n(sums, tokens, Vec{});
+    Summer<IsAlone> summer = {steps,
+                              tokens,
+                              sums,
+                              Format::centre(tile.form),
+                              Format::is_split(tile.form),
+                              Lookahead<Format>(tile)};
+    Format::unpack(tile, summer);
+    if (IsAlone) sums[0] = summer.only_sum;
+  }
+};
+
+// Adds one step, decoded to floats, to each token's sum. Inputs are [token, 32].
+[[gnu::noinline]] inline void add_decoded(const Codes& codes, float centre, bool is_split,
+                                          bool is_signed, const float* x, Index tokens, Vec* sums) {
+  Vec values[32];
+#pragma GCC unroll 32
+  for (int k = 0; k < 32; ++k) {
+    const Vec level = is_signed ? signed_byte(codes.quads[k / 4], k % 4)
+                                : number(codes.quads[k / 4], k % 4 * 8, 8);
+    const int half = is_split && k >= 16;
+    values[k] = (level - centre) * codes.scales[half] + codes.biases[half];
+  }
+  in_tiles<4>(0, tokens, [&](Index token, auto some) {
+    Vec chains[some][2] = {};
+#pragma GCC unroll 32
+    for (int k = 0; k < 32; ++k) {
+      for (int t = 0; t < some; ++t)
+        chains[t][k % 2] =
+            multiply_add(values[k], splat(x[(token + t) * 32 + k]), chains[t][k % 2]);
+    }
+    for (int t = 0; t < some; ++t) sums[token + t] += chains[t][0] + chains[t][1];
+  });
+}
+
+// Under float32: the stored values times the inputs as they are, which are [step, token, 32].
+template <class Format>
+struct DecodedProduct {
+  static constexpr Index kMostTokens = kTokensPerTask;
+  static Index rows_per_tile(Index) { return kLanes; }
+  static Index input_bytes(const Form& form) { return 4 * form.inputs; }
+
+  static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
+    float* out = reinterpret_cast<float*>(inputs) + 32 * token;
+    for (Index start = 0; start < form.inputs; start += 32, out += 32 * tokens) {
+      for (int k = 0; k < 32; ++k)
+        out[k] = x[start + (Format::kIsInterleaved ? interleaved(k) : k)];
+    }
+  }
+
+  static void run(const Form& form, const Task& task) {
+    for (Index row = task.first; row < task.stop; row += kLanes) {
+      const Tile tile = {form, task.part, row, task.stop - 1, form.inputs / 32};
+      Vec sums[kMostTokens];
+      std::fill_n(sums, task.tokens, Vec{});
+      const float* x = reinterpret_cast<const float*>(task.inputs);
+      Lookahead<Format> lookahead(tile);
+      auto use = [&](const Codes& codes) {
+        lookahead.step();
+        add_decoded(codes, Format::centre(form), Format::is_split(form),
+                    Format::kLargest == kSigned, x, task.tokens, sums);
+        x += 32 * task.tokens;
+      };
+      Format::unpack(tile, use);
+      for (Index t = 0; t < task.tokens; ++t)
+        store_some(task.outputs(t) + row, task.stop - row, sums[t]);
+    }
+  }
+};

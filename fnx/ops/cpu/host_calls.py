@@ -1,0 +1,68 @@
+"""Calling Python from a compiled program, through the kernels' library.
+
+On jax 0.10.2 a program that holds one of JAX's own callbacks is never kept on disk. One that holds
+this call is, since all that it knows of the function is a number.
+"""
+
+import ctypes
+import functools
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnx.ops.cpu import library
+
+_numbers = itertools.count()
+_functions: "weakref.WeakValueDictionary[int, HostFunction]" = weakref.WeakValueDictionary()
+
+
+class HostFunction:
+  """A pure function of NumPy arrays. Programs can call it for as long as this object lives."""
+
+  def __init__(self, function: Callable[..., Sequence[np.ndarray]]) -> None:
+    self._function = function
+    self._number = next(_numbers)
+    self._dtypes: list[np.dtype] = []  # of the arguments and then the results
+    self._argument_count = 0
+    _functions[self._number] = self
+    _install_dispatcher()
+
+  def __call__(self, results: Sequence[jax.ShapeDtypeStruct], *arguments: jax.Array) -> Any:
+    self._dtypes = [array.dtype for array in arguments] + [result.dtype for result in results]
+    self._argument_count = len(arguments)
+    call = jax.ffi.ffi_call("fnx_call_host", results)
+    return tuple(call(*arguments, function=np.int64(self._number)))
+
+  def run(self, described: Any) -> None:
+    """Each buffer is described by its address, its size in bytes, its rank and its shape."""
+    buffers, at = [], 0
+    for dtype in self._dtypes:
+      address, size, rank = described[at : at + 3]
+      memory = (ctypes.c_char * size).from_address(address)
+      buffers.append(np.ndarray(described[at + 3 : at + 3 + rank], dtype, memory))
+      at += 3 + rank
+    # Copies, since the function may keep them after XLA has reused the memory.
+    arguments = [buffer.copy() for buffer in buffers[: self._argument_count]]
+    results = self._function(*arguments)
+    for buffer, result in zip(buffers[self._argument_count :], results, strict=True):
+      buffer[...] = result
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+def _dispatch(number: int, described: Any) -> bool:
+  try:
+    _functions[number].run(described)
+  except BaseException:  # ctypes would print it, and let the program go on with unwritten results
+    logging.getLogger("fnx").exception("A call from a compiled program failed.")
+    return False
+  return True
+
+
+@functools.cache
+def _install_dispatcher() -> None:
+  library.loaded().fnx_set_host_dispatcher(_dispatch)

@@ -1,0 +1,207 @@
+// The integer instructions of each instruction set. A lane is one row of a matrix, and holds a
+// "quad": four of that row's codes, a byte each. So no sum ever crosses lanes.
+
+// The same place in each of a tile's rows.
+struct Rows {
+  const uint8_t* at[kLanes];
+};
+
+// 32 inputs of one token, rounded to 8 bits. Each half has a scale: `multiples` of the token's
+// unit.
+struct Step {
+  int32_t quads[8];
+  int32_t multiples[2];
+  float sums[2];  // of each half in units, or of both in the first if they share a weight's scale
+#if FNX_VNNI
+  int32_t corrections[2];  // for signed codes, which the instruction takes raised by 128
+#endif
+};
+
+constexpr int kSigned = 128;  // in place of the largest code, for codes that are signed bytes
+
+#if FNX_AVX512
+using Register = __m512i;
+#define FNX_X86(name) _mm512_##name
+#elif FNX_AVX2
+using Register = __m256i;
+#define FNX_X86(name) _mm256_##name
+#endif
+
+template <class Lanes, class Item, size_t... kLane>
+FNX_INLINE Lanes gather(const Rows& rows, Index offset, std::index_sequence<kLane...>) {
+  return Lanes{read<Item>(rows.at[kLane] + offset)...};
+}
+
+// One item of each row.
+template <class Lanes, class Item>
+FNX_INLINE Lanes gather(const Rows& rows, Index offset) {
+  return gather<Lanes, Item>(rows, offset, std::make_index_sequence<kLanes>{});
+}
+
+FNX_INLINE Words load_word(const Rows& rows, Index offset) {
+  return gather<Words, uint32_t>(rows, offset);
+}
+
+FNX_INLINE Vec load_float16(const Rows& rows, Index offset) {
+  return from_float16(gather<Halves, uint16_t>(rows, offset));
+}
+
+// Transposes 16 bytes of each row: quads[i] has the row's bytes 4 i to 4 i + 3.
+FNX_INLINE void load_quads(const Rows& rows, Index offset, Words* quads) {
+#if FNX_AVX2
+  const auto piece = [&](int lane) { return read<__m128i>(rows.at[lane] + offset); };
+  Register lines[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+#if FNX_AVX512
+    lines[i] = _mm512_inserti32x4(_mm512_castsi128_si512(piece(i)), piece(i + 4), 1);
+    lines[i] = _mm512_inserti32x4(_mm512_inserti32x4(lines[i], piece(i + 8), 2), piece(i + 12), 3);
+#else
+    lines[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(piece(i)), piece(i + 4), 1);
+#endif
+  }
+  const Register low[] = {FNX_X86(unpacklo_epi32)(lines[0], lines[1]),
+                          FNX_X86(unpacklo_epi32)(lines[2], lines[3])};
+  const Register high[] = {FNX_X86(unpackhi_epi32)(lines[0], lines[1]),
+                           FNX_X86(unpackhi_epi32)(lines[2], lines[3])};
+  quads[0] = Words(FNX_X86(unpacklo_epi64)(low[0], low[1]));
+  quads[1] = Words(FNX_X86(unpackhi_epi64)(low[0], low[1]));
+  quads[2] = Words(FNX_X86(unpacklo_epi64)(high[0], high[1]));
+  quads[3] = Words(FNX_X86(unpackhi_epi64)(high[0], high[1]));
+#elif FNX_NEON
+  const auto line = [&](int lane) { return read<uint32x4_t>(rows.at[lane] + offset); };
+  const uint32x4x2_t even = vzipq_u32(line(0), line(2)), odd = vzipq_u32(line(1), line(3));
+  for (int i = 0; i < 2; ++i) {
+    quads[2 * i] = Words(vzip1q_u32(even.val[i], odd.val[i]));
+    quads[2 * i + 1] = Words(vzip2q_u32(even.val[i], odd.val[i]));
+  }
+#else
+  for (int i = 0; i < 4; ++i) quads[i] = load_word(rows, offset + 4 * i);
+#endif
+}
+
+// Replaces each byte, which must be below 16, by that entry of the table.
+FNX_INLINE Words look_up(const int8_t (&table)[16], Words quad) {
+#if FNX_AVX512
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), Register(quad)));
+#elif FNX_AVX2
+  return Words(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), Register(quad)));
+#elif FNX_NEON
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(quad)));
+#else
+  Words found = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int shift = 0; shift < 32; shift += 8)
+      found[lane] |= uint32_t(uint8_t(table[quad[lane] >> shift & 15])) << shift;
+  }
+  return found;
+#endif
+}
+
+// What `dot` takes for a half's multiple.
+inline int32_t stored_multiple(int32_t multiple) {
+#if FNX_AVX2 && !FNX_VNNI
+  return multiple * 0x00010001;  // the instruction that widens the sums applies it for free
+#else
+  return multiple;
+#endif
+}
+
+// One half of a step: four quads of codes, of at most `kLargest`, times 16 inputs and their
+// multiple.
+template <int kLargest>
+FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
+  const int32_t* inputs = step.quads + 4 * half;
+#if FNX_VNNI
+  Register sum = FNX_X86(set1_epi32)(kLargest == kSigned ? step.corrections[half] : 0);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const Register raised = Register(kLargest == kSigned ? codes[i] ^ 0x80808080 : codes[i]);
+#if FNX_AVX512
+    sum = _mm512_dpbusd_epi32(sum, raised, _mm512_set1_epi32(inputs[i]));
+#else
+    sum = _mm256_dpbusd_avx_epi32(sum, raised, _mm256_set1_epi32(inputs[i]));
+#endif
+  }
+  return Ints(sum) * step.multiples[half];
+#elif FNX_AVX2
+  const auto pairs = [&](int i) {
+    const Register weights = Register(codes[i]), x = FNX_X86(set1_epi32)(inputs[i]);
+    if (kLargest != kSigned) return FNX_X86(maddubs_epi16)(weights, x);
+      // One side must be unsigned, so the weights' signs move to the inputs.
+#if FNX_AVX512
+    const Register moved = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), Register{}, x);
+#else
+    const Register moved = _mm256_sign_epi8(x, weights);
+#endif
+    return FNX_X86(maddubs_epi16)(FNX_X86(abs_epi8)(weights), moved);
+  };
+  const Register multiple = FNX_X86(set1_epi32)(step.multiples[half]);
+  const auto widened = [&](Register sums) { return Ints(FNX_X86(madd_epi16)(sums, multiple)); };
+  const auto add = [](Register a, Register b) { return FNX_X86(add_epi16)(a, b); };
+  // As many pairs are added in 16 bits as cannot overflow them.
+  if (kLargest < 32) return widened(add(add(pairs(0), pairs(1)), add(pairs(2), pairs(3))));
+  if (kLargest < 64) return widened(add(pairs(0), pairs(1))) + widened(add(pairs(2), pairs(3)));
+  return (widened(pairs(0)) + widened(pairs(1))) + (widened(pairs(2)) + widened(pairs(3)));
+#elif FNX_NEON
+  const int8x16_t x = read<int8x16_t>(inputs);
+  int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(codes[0]), x, 0);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[1]), x, 1);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[2]), x, 2);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[3]), x, 3);
+  return Ints(sum) * step.multiples[half];
+#else
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  const auto low = [](Words bytes) { return Shorts(bytes << 8 & 0xff00ff00) >> 8; };
+  const auto high = [](Words bytes) { return Shorts(bytes) >> 8; };
+  Ints sum = {};
+  for (int i = 0; i < 4; ++i) {
+    const Words x = uint32_t(inputs[i]) + Words{};
+    const Words pairs = Words(low(codes[i]) * low(x) + high(codes[i]) * high(x));
+    sum += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+  }
+  return sum * step.multiples[half];
+#endif
+}
+
+// The column at place k, where of every 8 the even ones come first.
+constexpr int interleaved(int k) { return k / 8 * 8 + k % 4 * 2 + k % 8 / 4; }
+
+// Of the magnitudes, by the bits.
+FNX_INLINE float largest_of_16(const float* x) {
+  using Four = int32_t __attribute__((vector_size(16)));
+  const auto larger = [](Four a, Four b) { return a > b ? a : b; };
+  const auto four = [&](int i) { return read<Four>(x + 4 * i) & 0x7fffffff; };
+  Four peak = larger(larger(four(0), four(1)), larger(four(2), four(3)));
+  peak = larger(peak, Four{peak[2], peak[3], peak[0], peak[1]});
+  peak = larger(peak, Four{peak[1], peak[0], peak[3], peak[2]});
+  return read<float>(&peak);
+}
+
+// Stores the lowest bytes of 16 lanes, and returns their sum as signed numbers.
+FNX_INLINE int32_t store_bytes(const Ints* lanes, bool is_interleaved, int32_t* quads) {
+#if FNX_AVX2
+  const auto four = [&](int i) {
+    return _mm_and_si128(read<__m128i>((const char*)lanes + 16 * i), _mm_set1_epi32(255));
+  };
+  __m128i bytes =
+      _mm_packus_epi16(_mm_packus_epi32(four(0), four(1)), _mm_packus_epi32(four(2), four(3)));
+  if (is_interleaved)
+    bytes = _mm_shuffle_epi8(bytes,
+                             _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15));
+  std::memcpy(quads, &bytes, 16);
+  const __m128i raised =
+      _mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128());
+  return _mm_cvtsi128_si32(raised) + _mm_extract_epi32(raised, 2) - 16 * 128;
+#else
+  int8_t bytes[16];
+  int32_t sum = 0;
+  for (int k = 0; k < 16; ++k) {
+    const int column = is_interleaved ? interleaved(k) : k;
+    sum += bytes[k] = int8_t(lanes[column / kLanes][column % kLanes]);
+  }
+  std::memcpy(quads, bytes, 16);
+  return sum;
+#endif
+}

@@ -1,6 +1,7 @@
 """The model's shape, under the names of the published `config.json`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -20,9 +21,17 @@ _LARGEST = {
   "heads_per_ngram": 256,
   "ngram_size": 32,
   "num_experts": 2**16,
+  "split_ngram_parts": 2**16,
+  "linear_num_value_heads": 2**16,
+  "hc_count": 256,
+  "linear_conv_kernel_dim": 256,
+  "ple_conv_kernel_size": 256,
+  "indexer_compress_ratio": 2**12,
   "seed": 2**64,
   "make_ngram_vocab_size_divisible_by": 2**40,
 }
+_LARGEST_STRETCH = 2**12
+_INERT_ROPE_KEYS = ("mrope_", "original_max_position_embeddings", "finetuned")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +56,10 @@ class Rope:
     check_number("partial_rotary_factor", self.partial_rotary_factor, 0, 1)
     check_number("the RoPE factor", self.factor, 1)
     check_integer("original_max_position_embeddings", self.original_max_position_embeddings, 1)
+    for name in ("beta_fast", "beta_slow"):
+      check_number(name, getattr(self, name), 1e-9)
+    for name in ("attention_factor", "mscale", "mscale_all_dim"):
+      check_number(name, getattr(self, name) or 0, 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -202,7 +215,7 @@ def _read_fields(published: Mapping[str, Any]) -> dict[str, Any]:
   if not text["ple_layer_ids"]:
     text.setdefault("eos_token_id", 0)  # only the hash reads it
   text["layer_types"] = _read_layer_types(text)
-  text["rope_parameters"] = _read_rope(text)
+  text["rope_parameters"] = _read_rope(published, text)
   return _fields_of(Config, text)
 
 
@@ -218,20 +231,82 @@ def _read_layer_types(text: Mapping[str, Any]) -> tuple[str, ...]:
   return kinds
 
 
-def _read_rope(text: Mapping[str, Any]) -> Rope:
-  # Older configs, and model cards that switch YaRN on, use `rope_scaling` and `type`.
-  rope = _without_nulls({**text.get("rope_parameters", {}), **text.get("rope_scaling", {})})
-  if rope.get("rope_type", "default") == "default" and "type" in rope:
-    rope["rope_type"] = rope["type"]
+def with_yarn(config: Config, factor: float) -> Config:
+  """Stretches the context that the model was trained on, in place of any stretch that it has."""
+  check_number("yarn", factor, 1, _LARGEST_STRETCH)
+  rope = config.rope_parameters
+  if factor == (rope.factor if rope.rope_type == "yarn" else 1):
+    return config
+  if rope.rope_type != "yarn":
+    rope = Rope(
+      rope_type="yarn",
+      rope_theta=rope.rope_theta,
+      partial_rotary_factor=rope.partial_rotary_factor,
+      original_max_position_embeddings=config.max_position_embeddings,
+    )
+  # A stored attention factor was chosen for the stored stretch.
+  rope = dataclasses.replace(rope, factor=float(factor), attention_factor=None)
+  return dataclasses.replace(config, rope_parameters=rope)
+
+
+def unread_rope_settings(published: Mapping[str, Any]) -> list[str]:
+  """Those of a valid config that `Config.from_dict` leaves out, although they are not neutral."""
+  rope, outer = _rope_settings(published)
+  read = {"rope_type", "rope_theta", "partial_rotary_factor"}
+  if rope["rope_type"] == "yarn":
+    read = {field.name for field in dataclasses.fields(Rope)} | {"apply_yarn_scaling"}
+    read |= set() if "attention_factor" in rope else {"attn_factor"}
+  unread = [
+    f"RoPE's {key} = {value!r}"
+    for key, value in rope.items()
+    if key not in read and not key.startswith(_INERT_ROPE_KEYS) and value != 1
+  ]
+  overruled = [key for key, value in outer.items() if rope.get(key) != value]
+  return unread + [f"RoPE's {key} = {outer[key]!r} outside text_config" for key in overruled]
+
+
+def _read_rope(published: Mapping[str, Any], text: Mapping[str, Any]) -> Rope:
+  rope, _ = _rope_settings(published)
   for key in ("rope_theta", "partial_rotary_factor"):
     if key in text:
       rope.setdefault(key, text[key])
-  if rope.get("rope_type") == "yarn":
-    limit = text.get("max_position_embeddings", Config.max_position_embeddings)
-    original = rope.setdefault("original_max_position_embeddings", limit)
-    check_integer("original_max_position_embeddings", original, 1)
-    rope.setdefault("factor", limit / original)
+  if rope["rope_type"] != "yarn":
+    return Rope(**_fields_of(Rope, rope))
+
+  limit = text.get("max_position_embeddings", Config.max_position_embeddings)
+  key = "original_max_position_embeddings"
+  rope[key] = text.get(key, rope.get(key, limit))  # in transformers' order
+  check_integer(key, rope[key], 1)
+  check_number("the RoPE factor", rope.setdefault("factor", limit / rope[key]), 1)
+  # vLLM's two keys adjust the usual amplitude, which `attention_factor` replaces.
+  is_scaled = rope.get("apply_yarn_scaling", True)
+  if rope.get("attn_factor", 1) != 1 or not is_scaled:
+    usual = 1 + 0.1 * math.log(rope["factor"]) if is_scaled else 1.0
+    rope.setdefault("attention_factor", usual * rope.get("attn_factor", 1))
   return Rope(**_fields_of(Rope, rope))
+
+
+def _rope_settings(published: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+  """Those in force, and any scaling outside `text_config`. It counts if there is none inside."""
+  inner = _rope_at(published.get("text_config", published))
+  outer = _rope_at(published)
+  if outer["rope_type"] == "default":
+    return inner, {}
+  return (inner | outer if inner["rope_type"] == "default" else inner), outer
+
+
+def _rope_at(level: Mapping[str, Any]) -> dict[str, Any]:
+  # Older configs, mlx-vlm, and model cards that switch YaRN on use `rope_scaling` or `type`.
+  rope: dict[str, Any] = {"rope_type": "default"}
+  for key in ("rope_parameters", "rope_scaling"):
+    given = level.get(key) or {}
+    by_layer = (given[kind] for kind in (SPARSE, *_SPARSE_ALIASES) if given.get(kind))
+    given = _without_nulls(next(by_layer, given))
+    for kind in (given.pop("type", "default"), given.pop("rope_type", "default")):
+      if kind not in ("default", "mrope"):  # for text, the three-axis form is the plain one
+        rope["rope_type"] = kind
+    rope.update(given)
+  return rope
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,15 @@
-"""The header of a GGUF file. The `gguf` library parses it; this file bounds what it will try."""
+"""The header of a GGUF file.
 
+The `gguf` library's reader maps the whole file, believes every count, and takes many seconds over
+a real vocabulary, so the header is parsed here.
+"""
+
+import collections
 import dataclasses
+import functools
 import math
-from pathlib import Path
+import struct
+import sys
 from typing import Any
 
 import gguf
@@ -12,10 +19,30 @@ from fnx.errors import FnxError, one_line
 from fnx.storage import gguf_blocks
 from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.lazy import FileTensor
+from fnx.storage.remote import Location, open_location
 
 _MOST_ENTRIES = 2**21  # of an array. The published vocabulary has 248,320.
 _MOST_KEYS = 2**16  # and tensors
+_MOST_AXES = 8
 _LONGEST_STRING = 2**26
+# Each read doubles what is held, so that a remote header takes few requests and few spare bytes.
+_SMALLEST_READ = 2**13
+_LARGEST_READ = 2**21
+_LENGTH_BYTES = 8
+_NUMBERS = {
+  "UINT8": "B",
+  "INT8": "b",
+  "UINT16": "H",
+  "INT16": "h",
+  "UINT32": "I",
+  "INT32": "i",
+  "UINT64": "Q",
+  "INT64": "q",
+  "FLOAT32": "f",
+  "FLOAT64": "d",
+  "BOOL": "?",
+}
+_KINDS = {42: "Q2_0"} | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,59 +57,146 @@ class GgufFile:
   file: OpenFile
   metadata: dict[str, Any]
   tensors: dict[str, Blocks]
+  unreadable: dict[str, str]  # the type of each tensor that fnx cannot decode
 
 
-class _Reader(gguf.GGUFReader):
-  """The library believes every count, and reads empty slices past the end for ever."""
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+  name: str
+  shape: tuple[int, ...]
+  kind: str
+  offset: int  # from the end of the header
 
-  def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-    self.data = np.asarray(self.data)  # type: ignore[assignment]  # slicing a memmap is slow
-    if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+
+class _Cursor:
+  """Reads one value after another, and of the file little more than those."""
+
+  def __init__(self, file: OpenFile) -> None:
+    self.file = file
+    self.data = b""
+    self.at = 0
+
+  def reach(self, end: int) -> None:
+    held = len(self.data)
+    if end > self.file.size:
       raise EOFError
-    return super()._get(offset, dtype, count, override_order)
+    if end > held:
+      ahead = held + min(max(held, _SMALLEST_READ), _LARGEST_READ)
+      self.data += self.file.read(held, min(max(end, ahead), self.file.size) - held)
 
-  def _get_str(self, offset: int) -> Any:
-    _bound(self._get(offset, np.uint64)[0], _LONGEST_STRING)
-    return super()._get_str(offset)
+  def numbers(self, code: str, count: int) -> list[Any]:
+    layout = struct.Struct(f"<{count}{code}")
+    self.reach(self.at + layout.size)
+    self.at += layout.size
+    return list(layout.unpack_from(self.data, self.at - layout.size))
 
-  def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-    if raw_type == gguf.GGUFValueType.ARRAY:
-      _bound(self._get(orig_offs + 4, np.uint64)[0], _MOST_ENTRIES)
-    return super()._get_field_parts(orig_offs, raw_type)
+  def number(self, code: str) -> Any:
+    return self.numbers(code, 1)[0]
 
-  def _build_fields(self, offs: int, count: int) -> int:
-    for claimed in (count, self.fields["GGUF.tensor_count"].contents()):
-      _bound(claimed, _MOST_KEYS)
-    return super()._build_fields(offs, count)
+  def count(self, most: int, code: str = "Q") -> int:
+    if (count := self.number(code)) > most:
+      raise ValueError(f"it claims a size of {count}, past the limit of {most}")
+    return count
+
+  def string(self) -> str:
+    size = self.count(_LONGEST_STRING)
+    self.reach(self.at + size)
+    self.at += size
+    return self.data[self.at - size : self.at].decode()
+
+  def strings(self, count: int) -> list[str]:
+    """A vocabulary has half a million, so those that are already held take a shorter way."""
+    found = []
+    for _ in range(count):
+      start = self.at + _LENGTH_BYTES
+      end = start + int.from_bytes(self.data[self.at : start], "little")
+      if end > len(self.data):
+        found.append(self.string())
+      else:
+        found.append(self.data[start:end].decode())
+        self.at = end
+    return found
+
+  def value(self) -> Any:
+    return self._values(self._kind(), 1)[0]
+
+  def _values(self, kind: str, count: int) -> list[Any]:
+    if kind == "STRING":
+      return self.strings(count)
+    if kind == "ARRAY":
+      return [self._values(self._kind(), self.count(_MOST_ENTRIES)) for _ in range(count)]
+    return self.numbers(_NUMBERS[kind], count)
+
+  def _kind(self) -> str:
+    return gguf.GGUFValueType(self.number("I")).name
+
+  def entry(self) -> _Entry:
+    name = self.string()
+    shape = tuple(reversed(self.numbers("Q", self.count(_MOST_AXES, "I"))))
+    number = self.number("I")
+    return _Entry(name, shape or (1,), _KINDS.get(number, f"type {number}"), self.number("Q"))
 
 
-def _bound(count: int, most: int) -> None:
-  if count > most:
-    raise ValueError(f"it claims a size of {count}, past the limit of {most}")
-
-
-def open_file(path: Path) -> GgufFile:
-  file = OpenFile(path)
+def open_file(path: Location) -> GgufFile:
+  file = open_location(path)
   file.refuse_lfs_pointer()
   try:
-    reader = _Reader(path)
-    metadata = {name: field.contents() for name, field in reader.fields.items()}
+    return _parse(file)
+  except FnxError:
+    raise
   except EOFError as error:
     raise unfinished(f"{path} is cut off, or its header claims more than it holds") from error
-  except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
+  except (ValueError, RecursionError) as error:
     raise FnxError(f"{path} is not a GGUF file that fnx can read: {one_line(error)}") from error
-  if reader.byte_order != "I":
-    raise FnxError(f"{path} has another byte order than this machine")
-  return GgufFile(file, metadata, {tensor.name: _blocks(file, tensor) for tensor in reader.tensors})
 
 
-def _blocks(file: OpenFile, tensor: gguf.ReaderTensor) -> Blocks:
-  kind, shape = tensor.tensor_type.name, tuple(reversed(tensor.shape.tolist())) or (1,)
-  dtype = gguf_blocks.FLOATS.get(kind, np.dtype(np.uint8))
-  values, size = gguf_blocks.block_size(kind)
+def _parse(file: OpenFile) -> GgufFile:
+  cursor = _Cursor(file)
+  if file.size < 4 or bytes(cursor.numbers("B", 4)) != b"GGUF":
+    raise ValueError("it does not begin as one")
+  version = cursor.number("I")
+  if not version & 0xFFFF or sys.byteorder != "little":
+    raise FnxError(f"{file.path} has another byte order than this machine")
+  if version not in (2, 3):
+    raise ValueError(f"it has version {version}")
+  tensor_count = cursor.count(_MOST_KEYS)
+  pairs = [(cursor.string(), cursor.value()) for _ in range(cursor.count(_MOST_KEYS))]
+  entries = [cursor.entry() for _ in range(tensor_count)]
+  _refuse_repeats([key for key, _ in pairs])
+  _refuse_repeats([entry.name for entry in entries])
+
+  metadata = dict(pairs)
+  alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+  if not isinstance(alignment, int) or alignment < 1:
+    raise ValueError(f"its alignment is {alignment!r}")
+  start = cursor.at + -cursor.at % alignment
+  tensors = {x.name: _blocks(file, x, start) for x in entries if _is_readable(x.kind)}
+  unreadable = {x.name: x.kind for x in entries if x.name not in tensors}
+  return GgufFile(file, metadata, tensors, unreadable)
+
+
+def _refuse_repeats(names: list[str]) -> None:
+  for name, count in collections.Counter(names).items():
+    if count > 1:
+      raise ValueError(f"it holds {name} twice")
+
+
+@functools.cache
+def _is_readable(kind: str) -> bool:
   try:
-    gguf_blocks.decode(kind, np.zeros((1, size), np.uint8))
-  except NotImplementedError as error:
-    raise FnxError(f"tensor {tensor.name} is {kind}, which fnx cannot read") from error
-  rows = math.prod(shape[:-1]), shape[-1] // values * size // dtype.itemsize
-  return Blocks(kind, shape, FileTensor(file, int(tensor.data_offset), rows, dtype))
+    gguf_blocks.decode(kind, np.zeros((1, gguf_blocks.block_size(kind)[1]), np.uint8))
+  except (KeyError, NotImplementedError):
+    return False
+  return True
+
+
+def _blocks(file: OpenFile, entry: _Entry, data_start: int) -> Blocks:
+  dtype = gguf_blocks.FLOATS.get(entry.kind, np.dtype(np.uint8))
+  values, size = gguf_blocks.block_size(entry.kind)
+  if not all(entry.shape) or entry.shape[-1] % values:
+    raise ValueError(f"tensor {entry.name} of shape {list(entry.shape)} fills no {entry.kind} blocks")
+  shape = math.prod(entry.shape[:-1]), entry.shape[-1] // values * size // dtype.itemsize
+  rows = FileTensor(file, data_start + entry.offset, shape, dtype)
+  if (lacking := rows.start + rows.nbytes - file.size) > 0:
+    raise unfinished(f"{file.path} is cut off: tensor {entry.name} ends {lacking} bytes past its end")
+  return Blocks(entry.kind, entry.shape, rows)

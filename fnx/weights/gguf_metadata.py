@@ -6,12 +6,13 @@ from typing import Any
 
 import gguf
 import numpy as np
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from fnx.config import LINEAR, SPARSE, Config
+from fnx.config import LINEAR, SPARSE, Config, unread_rope_settings
 from fnx.errors import FnxError, check_integer, one_line
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
+from fnx.weights import unapplied
 from fnx.weights.matrices import peek
 
 ARCHITECTURE = "qwen4exp"
@@ -42,7 +43,33 @@ PLE_KEYS = {
   "heads_per_ngram": "ple.heads_per_ngram",
   "eos_token_id": "ple.eos_token_id",
 }
-_PUBLISHED_BLOCK, _PUBLISHED_SHARDS, _PUBLISHED_PADDING = 4, 128, 128
+# Keys that are not listed have a config's name for them already.
+_SCALING_KEYS = {
+  "original_context_length": "original_max_position_embeddings",
+  "yarn_attn_factor": "attention_factor",
+  "yarn_beta_fast": "beta_fast",
+  "yarn_beta_slow": "beta_slow",
+  "yarn_ext_factor": "extrapolation_factor",
+  "yarn_truncate": "truncate",
+}
+_SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+# Each has an effect only through another key.
+_SAMPLING_DETAILS = ("penalty_last_n", "mirostat_tau", "mirostat_eta", "xtc_threshold")
+# Keys that fnx does not read, with the values that mean what it does.
+_UNAPPLIED = {
+  "expert_weights_scale": (0, 1),
+  "expert_weights_norm": (True,),
+  "expert_gating_func": (0, 1),
+  "tokenizer.ggml.add_bos_token": (False,),
+  "tokenizer.ggml.add_eos_token": (False,),
+}
+_PUBLISHED_BLOCK = 4
+_PUBLISHED_SHARDS = 128
+_PUBLISHED_PADDING = 128
+_UNUSED = int(gguf.TokenType.UNUSED)
+_CONTROL = int(gguf.TokenType.CONTROL)
+_ADDED = (_CONTROL, int(gguf.TokenType.USER_DEFINED))
+_AS_SPELT = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 # How the published tokenizer.json cuts text, by the name that GGUF has for it.
 _LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
 _SPLIT = (
@@ -56,9 +83,12 @@ Metadata = dict[str, Any]
 def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
   if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
     raise FnxError(f"the architecture is {architecture!r}, but fnx runs only {ARCHITECTURE!r}")
+  if metadata.get("general.type") == "adapter":
+    raise FnxError("this GGUF file is a LoRA adapter, which fnx does not apply")
   own = {key.removeprefix(f"{ARCHITECTURE}."): value for key, value in metadata.items()}
   try:
-    found = Config.from_dict(_fields(own, tensors))
+    fields = _fields(own, tensors)
+    found = Config.from_dict(fields)
     for hash_ in ngram_hashes(found):
       stored = own["ple.layer_multipliers"], own["ple.head_vocab_sizes"], own["ple.head_offsets"]
       if not all(map(np.array_equal, stored, (hash_.multipliers, hash_.sizes, hash_.offsets))):
@@ -67,6 +97,7 @@ def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
     raise FnxError(f"the GGUF metadata lacks {ARCHITECTURE}.{error.args[0]}") from error
   except (TypeError, IndexError, ZeroDivisionError) as error:
     raise FnxError(f"the GGUF metadata holds a bad value: {error}") from error
+  _warn_of_unapplied(own, fields)
   return found
 
 
@@ -84,21 +115,16 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
     "vocab_size": peek(tensors, "token_embd.weight").shape[0],
     "tie_word_embeddings": "output.weight" not in tensors,
     "layer_types": [
-      SPARSE if f"blk.{i}.attn_q.weight" in tensors else LINEAR for i in range(layers)
+      SPARSE if f"blk.{i}.attn_output.weight" in tensors else LINEAR for i in range(layers)
     ],
-    "rms_norm_eps": float(str(np.float32(own["attention.layer_norm_rms_epsilon"]))),
+    "rms_norm_eps": _as_written(own["attention.layer_norm_rms_epsilon"]),
     "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
     "output_gate_type": "sigmoid",  # GGUF has no key for it
     "partial_rotary_factor": own["rope.dimension_count"] / own["attention.key_length"],
     "indexer_compress_ratio": block or _PUBLISHED_BLOCK,
     "split_ngram_parts": _PUBLISHED_SHARDS,
+    "rope_scaling": _rope_scaling(own),
   }
-  if own.get("rope.scaling.type", "none") != "none":
-    fields["rope_scaling"] = {
-      "rope_type": own["rope.scaling.type"],
-      "factor": own.get("rope.scaling.factor"),
-      "original_max_position_embeddings": own.get("rope.scaling.original_context_length"),
-    }
   if own.get("ple.layers"):
     sizes, rows = own["ple.head_vocab_sizes"], peek(tensors, "per_layer_token_embd.weight").shape[0]
     is_usual = rows == sum(sizes) + -sum(sizes) % _PUBLISHED_PADDING
@@ -112,43 +138,82 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
   return fields
 
 
+def _rope_scaling(own: Metadata) -> dict[str, Any]:
+  """Under the names of a config. With a factor and no type, llama.cpp scales linearly."""
+  scaling = {
+    _SCALING_KEYS.get(name, name): _as_written(value)
+    for key, value in own.items()
+    if (name := key.removeprefix("rope.scaling.")) != key and name != "finetuned"
+  }
+  kind = scaling.pop("type", "linear")
+  if kind == "none" or (kind == "linear" and scaling.get("factor", 1) in (0, 1)):
+    kind = "default"
+    scaling.pop("factor", None)
+  return scaling | {"rope_type": kind}
+
+
+def _as_written(value: Any) -> Any:
+  """The shortest decimal that rounds to a float32, which is what the source's config held."""
+  return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
+def _warn_of_unapplied(own: Metadata, fields: dict[str, Any]) -> None:
+  for key, usual in _UNAPPLIED.items():
+    if own.get(key, usual[0]) not in usual:
+      unapplied.warn(f"{key} = {own[key]!r}", "the GGUF metadata")
+  for setting in unread_rope_settings(fields):
+    unapplied.warn(setting, "the GGUF metadata")
+
+
 def small_files(metadata: Metadata, config: Config) -> dict[str, bytes]:
   """The files that would lie beside the published checkpoint."""
-  ends = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot"))
-  stops = sorted({config.eos_token_id, *(end for end in ends if end is not None)})
-  sampling = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-  settings = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in sampling.items()}
-  files = {"generation_config.json": json.dumps({"eos_token_id": stops, **settings})}
+  files = {"generation_config.json": json.dumps(_generation_config(metadata, config))}
   if "tokenizer.chat_template" in metadata:
     files["chat_template.jinja"] = metadata["tokenizer.chat_template"]
   kind = metadata.get("tokenizer.ggml.model", "none"), metadata.get("tokenizer.ggml.pre")
   if kind[0] == "gpt2" and kind[1] in _LETTERS:
     try:
-      files["tokenizer.json"] = _tokenizer(metadata).to_str()
-    except Exception as error:  # the library raises bare exceptions
+      files["tokenizer.json"] = _tokenizer_json(metadata)
+    except (KeyError, TypeError, ValueError) as error:
       raise FnxError(f"the GGUF file's tokenizer is damaged: {one_line(error)}") from error
   elif kind[0] != "none":
     logging.getLogger("fnx").warning("The tokenizer %s is unknown: prompts must be ids.", kind)
   return {name: text.encode() for name, text in files.items()}
 
 
-def _tokenizer(metadata: Metadata) -> Tokenizer:
+def _generation_config(metadata: Metadata, config: Config) -> dict[str, Any]:
+  """It holds every sampling key, so that the engine can warn of those that it does not apply."""
+  ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+  if config.ple_layer_ids:  # without a table, the file does not give the config's id
+    ends.append(config.eos_token_id)
+  settings = {
+    _SAMPLING_KEYS.get(name, name): value
+    for key, value in metadata.items()
+    if (name := key.removeprefix("general.sampling.")) != key and name not in _SAMPLING_DETAILS
+  }
+  return {"eos_token_id": sorted({end for end in ends if isinstance(end, int)}), **settings}
+
+
+def _tokenizer_json(metadata: Metadata) -> str:
+  """The library writes all but the vocabulary, which it would take a second to build and print."""
   tokens, types, merges, name = (
     metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges", "pre")
   )
-  vocabulary = {
-    token: id_ for id_, token in enumerate(tokens) if types[id_] != gguf.TokenType.UNUSED
-  }
-  tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(merge.split(" ")) for merge in merges]))
   split = pre_tokenizers.Split(Regex(_SPLIT.replace("LETTER", _LETTERS[name])), "isolated")
   as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-  tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
-  tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-  tokenizer.add_tokens(
-    [
-      AddedToken(token, special=kind == gguf.TokenType.CONTROL, normalized=False)
-      for token, kind in zip(tokens, types, strict=True)
-      if kind in (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
-    ]
-  )
-  return tokenizer
+  empty = Tokenizer(models.BPE())
+  empty.normalizer = normalizers.NFC()
+  empty.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+  empty.decoder = decoders.ByteLevel()
+
+  vocabulary = {}
+  added = []
+  for id_, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+    if kind != _UNUSED:
+      vocabulary[token] = id_
+    if kind in _ADDED:
+      added.append({"id": id_, "content": token, "special": kind == _CONTROL, **_AS_SPELT})
+  whole = json.loads(empty.to_str())
+  whole["added_tokens"] = added
+  whole["model"].update(vocab=vocabulary, merges=merges)
+  return json.dumps(whole, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,42 @@
+"""Warnings of settings and files that would change a checkpoint's output, which fnx leaves out."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+
+from fnx.config import unread_rope_settings
+from fnx.errors import FnxError, parse_json_object
+from fnx.storage.remote import Location, listed
+
+ADAPTERS = ("adapter_model.*", "adapters.safetensors", "adapter_config.json")  # PEFT's and MLX's
+# The first two name code that comes with a checkpoint. The rest are for other architectures'
+# forms of attention, routing and logits, which some engines apply to any model.
+_CONFIG_KEYS = (
+  "auto_map",
+  "model_file",
+  "dual_chunk_attention_config",
+  "use_sliding_window",
+  "attn_logit_softcapping",
+  "final_logit_softcapping",
+)
+_NEUTRAL_AT_ONE = ("logit_scale", "routed_scaling_factor")
+
+
+def warn(setting: str, place: object) -> None:
+  logging.getLogger("fnx").warning("fnx does not apply %s, in %s.", setting, place)
+
+
+def warn_of_folder(folder: Location, files: Mapping[str, bytes]) -> None:
+  if adapters := [path for pattern in ADAPTERS for path in listed(folder, pattern)]:
+    warn(f"the adapter {adapters[0].name}", folder)
+  published = parse_json_object(files["config.json"], "config.json")
+  for setting in unread_rope_settings(published):
+    warn(setting, "config.json")
+  both_levels = {**published, **published.get("text_config", {})}
+  for key, value in both_levels.items():
+    if value and (key in _CONFIG_KEYS or (key in _NEUTRAL_AT_ONE and value != 1)):
+      warn(key, "config.json")
+  with contextlib.suppress(FnxError):  # damage is reported when the file is needed
+    settings = parse_json_object(files.get("tokenizer_config.json", b"{}"), "")
+    for key in filter(settings.get, ("add_bos_token", "add_eos_token")):
+      warn(key, "tokenizer_config.json")

@@ -110,6 +110,7 @@ class Config:
   seed: int = 1234
 
   mtp_num_hidden_layers: int = 0
+  mtp_num_experts: int | None = None  # fnx's own key: a head may be whole beside a pruned trunk
   mtp_hidden_norm: str = "joint"  # fnx's own key: engines disagree on this norm
 
   def __post_init__(self) -> None:
@@ -132,6 +133,11 @@ class Config:
     check_number("rms_norm_eps", self.rms_norm_eps, 0)
     check_integer("eos_token_id", self.eos_token_id, 0, self.vocab_size - 1)
     check_integer("num_experts_per_tok", self.num_experts_per_tok, 1, self.num_experts)
+    if self.mtp_num_experts is not None:
+      least = self.num_experts_per_tok
+      check_integer(
+        "the draft head's experts", self.mtp_num_experts, least, _LARGEST["num_experts"]
+      )
     check_choice("output_gate_type", self.output_gate_type, ("sigmoid", "silu"))
     check_choice("mtp_num_hidden_layers", self.mtp_num_hidden_layers, (0, 1))
     check_choice("mtp_hidden_norm", self.mtp_hidden_norm, ("joint", "stream"))
@@ -181,7 +187,7 @@ class Config:
 
   def to_dict(self) -> dict[str, Any]:
     """The published form, which `from_dict` and transformers both read."""
-    text = dataclasses.asdict(self)
+    text = _without_nulls(dataclasses.asdict(self))
     rope = _without_nulls(text["rope_parameters"])
     if rope["rope_type"] == "default":
       rope = {key: rope[key] for key in ("rope_type", "rope_theta", "partial_rotary_factor")}

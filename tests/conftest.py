@@ -12,6 +12,9 @@ hypothesis.settings.load_profile("fnx")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
 
+# No test may reach the Hub. Those that need one start their own on the loopback address.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 # Files that use the same compiled programs run in the same worker.
 _TOGETHER = {
   "test_batches": "test_engine",

@@ -4,7 +4,6 @@ import mmap
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -99,7 +98,7 @@ def test_a_text_only_fine_tune_with_a_tensor_per_expert_and_one_table(tmp_path):
   whole = np.concatenate(tiny_weights("bfloat16").table.shards[0])
   tensors["model.layers.0.ple.ple_embedding.ngram_embedding.weight"] = whole
   assert_holds(read(write(tmp_path, tensors, TINY.to_dict()["text_config"])), stored())
-  del tensors["mtp.layers.0.mlp.experts.3.up_proj.weight"]
+  del tensors["model.layers.0.mlp.experts.3.up_proj.weight"]
   with pytest.raises(FnxError, match=r"experts\.3\.up_proj\.weight is missing"):
     read(write(tmp_path, tensors))
 
@@ -122,7 +121,6 @@ def test_the_tensors_decide_whether_there_is_a_draft_head(tmp_path):
   [
     (LAYER + "mlp.gate.weight", None, "is missing"),
     (LAYER + "mlp.experts.down_proj", None, "is missing"),
-    ("mtp.fc_hidden.weight", None, "is missing"),
     (TABLE + "ngram_embedding.shard_2.weight", None, "is missing"),
     (TABLE + "ngram_embedding.shard_0.weight", lambda x: x[1:], "has shape"),
     ("lm_head.weight", lambda x: x.T.copy(), r"has shape \[26, 67\]"),
@@ -157,20 +155,6 @@ def test_a_damaged_file_is_refused(damage, cause, tmp_path):
   file.write_bytes(damage(file.read_bytes()))
   with pytest.raises(FnxError, match=cause):
     read(tmp_path)
-
-
-def test_a_hub_id_is_checked_by_its_config_before_any_weights_are_fetched(tmp_path, monkeypatch):
-  fetched = []
-  monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: tmp_path / name)
-  monkeypatch.setattr(
-    huggingface_hub, "snapshot_download", lambda repo, **_: fetched.append(repo) or tmp_path
-  )
-  write(tmp_path, stored())
-  assert_holds(read("owner/flash"), stored())
-  write(tmp_path, stored(), {"model_type": "llama"})
-  with pytest.raises(FnxError, match="model_type is 'llama'"):
-    read("owner/llama")
-  assert fetched == ["owner/flash"]
 
 
 def test_saving_over_the_source_keeps_unknown_keys_and_other_files(tmp_path):

@@ -9,7 +9,7 @@ from fnx.engine import Tokenizer
 from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import of_gguf
 from fnx.weights import Checkpoint, gguf_metadata, random_weights, read, save, write_gguf
-from fnx.weights.gguf_layout import _open_parts
+from fnx.weights.gguf_layout import _merged, _open_parts
 from tests.support import SHARED, TINY, needs_shared, tiny
 
 PACK = SHARED / "packs/gguf"
@@ -48,7 +48,8 @@ def write(path, metadata, tensors, **splitting):
 
 
 def parts_of(path):
-  metadata, stored = _open_parts(path)
+  opened = _open_parts(path)
+  metadata, stored = opened[0].metadata, _merged(opened)
   data = {
     name: np.asarray(x.rows).view(np.uint8).reshape(*x.shape[:-1], -1) for name, x in stored.items()
   }

@@ -107,15 +107,14 @@ def test_the_norms_of_trunk_and_head_are_judged_apart(trunk, draft, tmp_path):
     np.testing.assert_allclose(loaded[name], expected[name], atol=2**-6)
 
 
-@pytest.mark.parametrize(("part", "flag"), [("language_model.", "norms"), ("mtp.", "draft_norms")])
-def test_norms_in_doubt_are_refused_with_the_flag_that_settles_it(part, flag, tmp_path):
+def test_trunk_norms_in_doubt_are_refused_with_the_flag_that_settles_it(tmp_path):
   write_pack(tmp_path, "mlx")
   tensors = tensors_in(tmp_path)
-  for name in (name for name in tensors if is_offset_norm(name) and name.startswith(part)):
+  for name in (name for name in tensors if is_offset_norm(name) and name.startswith("language")):
     tensors[name] += BF16(0.6)
-  with pytest.raises(FnxError, match=f"give --{flag}=raw"):
+  with pytest.raises(FnxError, match="give --norms=raw"):
     read(rewrite(tmp_path, tensors))
-  save(read(tmp_path, **{flag: "raw"}), tmp_path / "saved")
+  save(read(tmp_path, norms="raw"), tmp_path / "saved")
   assert Checkpoint(tmp_path / "saved").norms == ("raw", "raw")
 
 

@@ -23,7 +23,7 @@ from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
 def define_source_flag(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
-    "model", None, "A folder, .gguf file or Hub id; else the bundled one.", values
+    "model", None, "A folder, .gguf file or REPO[:QUANT][@REVISION]; else the bundled one.", values
   )
 
 
@@ -34,6 +34,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
   flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
+  flags.DEFINE_float("yarn", None, "Stretch the context by this factor.", 1, None, values)
 
 
 def define_weights_flag(values: flags.FlagValues) -> None:
@@ -118,7 +119,7 @@ def output_folder(values: flags.FlagValues) -> Path:
 
 
 def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
-  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm")
+  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn")
   options = {name: values[name].value for name in names if name in values}
   return options | ({"table_file": values.table} if "table" in values else {})
 

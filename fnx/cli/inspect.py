@@ -14,7 +14,7 @@ from fnx.errors import FnxError
 from fnx.ops import Quantised
 from fnx.ple import codecs
 from fnx.storage.block_quantised import BlockQuantised
-from fnx.weights import Checkpoint
+from fnx.weights import Checkpoint, sources
 from fnx.weights.checkpoint import nbytes
 
 
@@ -24,6 +24,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
+  if sources.config_without_headers(values.model):
+    raise FnxError(
+      f"{values.model} is in the Orbax layout, which has no headers; download it first"
+    )
   facts = _describe(inputs.open_checkpoint(values))
   if values.json:
     print(json.dumps(facts))

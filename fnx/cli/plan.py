@@ -7,12 +7,12 @@ from pathlib import Path
 from absl import flags
 
 from fnx.cli import inputs
-from fnx.config import Config
+from fnx.config import Config, with_yarn
 from fnx.engine import plan
 from fnx.engine.engine import CHUNK, SCORE_CHUNK
 from fnx.engine.speculation import STRATEGIES
 from fnx.errors import FnxError, parse_json_object
-from fnx.weights import PRESETS, Checkpoint, hub, sources
+from fnx.weights import PRESETS, Checkpoint, sources
 
 _DOES_NOT_FIT = 2  # an exit status; 1 is bad input
 
@@ -36,6 +36,8 @@ def run(values: flags.FlagValues) -> None:
     values.set_default("chunk", SCORE_CHUNK)
     values.set_default("depth", 0)
   model = _model(values)
+  if isinstance(model, Config) and values.yarn:
+    model = with_yarn(model, values.yarn)
   planned = plan(
     model,
     values.context,
@@ -67,14 +69,14 @@ def _model(values: flags.FlagValues) -> Checkpoint | Config:
     raise FnxError("give only one of --model, --config and --preset")
   if values.preset:
     return PRESETS[values.preset]
-  if sources.is_hub_id(values.model):  # a plan is not worth a download of the weights
-    return hub.fetch_config(values.model)
+  if config := sources.config_without_headers(values.model):
+    return config
   path = Path(values.config or values.model or "").expanduser()
   if (
     values.model
     and path.is_dir()
     and not any(path.rglob("*.safetensors"))
-    and not any(path.glob("*.gguf"))
+    and not any(path.rglob("*.gguf"))
   ):
     path /= "config.json"
   if values.config or path.suffix == ".json":

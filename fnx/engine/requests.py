@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fnx.engine.defaults import default_stop_tokens, sampling_defaults
+from fnx.engine.defaults import default_stop_tokens, sampling_defaults, unapplied_settings
 from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
 from fnx.speculative import Sampling
-from fnx.weights import Checkpoint, Weights
+from fnx.weights import Checkpoint, Weights, unapplied
 
 Prompt = str | Sequence[int] | np.ndarray
 
@@ -28,19 +28,23 @@ class Request:
 class Intake:
   def __init__(self, weights: Weights | Checkpoint) -> None:
     self.weights, self.config = weights, weights.config
+    self._has_warned = False
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer | None:
     return Tokenizer(self.weights.files) if "tokenizer.json" in self.weights.files else None
 
   def sampling(self, seed: int, **given: float | None) -> Sampling:
+    if not self._has_warned and (left_out := unapplied_settings(self.weights)):
+      self._has_warned = True
+      unapplied.warn(", ".join(left_out), "the checkpoint's generation settings")
     settings = sampling_defaults(self.weights)
     settings.update({name: value for name, value in given.items() if value is not None})
     return Sampling.of(**settings, seed=seed)
 
   def stops(self, given: Iterable[int] | None) -> np.ndarray:
     mask = np.zeros(self.config.vocab_size, bool)
-    for token in default_stop_tokens(self.weights) if given is None else given:
+    for token in default_stop_tokens(self.weights, self.tokenizer) if given is None else given:
       check_integer("a stop token", token, 0, len(mask) - 1)
       mask[token] = True
     return mask

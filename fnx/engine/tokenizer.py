@@ -50,6 +50,10 @@ class Tokenizer:
         ids += _encode(self._literal, piece.replace(wedge, ""))
     return ids
 
+  def id_of(self, token: str) -> int | None:
+    """None unless the vocabulary has exactly this token."""
+    return self._backend.token_to_id(token)
+
   def decode(self, tokens: Sequence[int]) -> str:
     """Leaves special tokens out."""
     return self._backend.decode([int(token) for token in tokens])

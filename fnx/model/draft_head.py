@@ -1,5 +1,7 @@
 """The MTP head. Its row i reads the streams at i and token i + 1, and predicts token i + 2."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -23,5 +25,8 @@ class DraftHead(Part):
       normed = self.norm("pre_fc_norm_hidden", streams, per_stream=True)
     token = self.linear("fc_embedding", self.norm("pre_fc_norm_embedding", embedded), width)
     streams = self.tokenwise(jnp.add, self.linear("fc_hidden", normed, width), token[:, :, None])
-    streams, trail = self.child(DecoderLayer, "layers_0")(streams, state.layers[0], state.length)
+    experts = self.config.mtp_num_experts or self.config.num_experts
+    config = dataclasses.replace(self.config, num_experts=experts)
+    layer = self.child(DecoderLayer, "layers_0", config=config)
+    streams, trail = layer(streams, state.layers[0], state.length)
     return self.child(Mixer, "hyper_connection_mixer")(streams), streams, trail

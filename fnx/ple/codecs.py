@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from fnx.errors import FnxError, check_choice
-from fnx.storage import affine, gguf_blocks
+from fnx.storage import affine, gguf_blocks, small_floats
 from fnx.storage.quantised import Format, Quantised
 
 Parts = dict[str, tuple[np.dtype, int]]  # each part's dtype, and its elements per row
@@ -64,6 +64,7 @@ class Affine(Codec):
   group: int
   dtype: str = "bfloat16"  # of scales and biases
   rounded: bool = False  # MTPLX decodes in bfloat16, which rounds the product and the sum
+  scale: float = 1.0  # oMLX keeps one more for all rows
 
   def __post_init__(self) -> None:
     check_choice("bits", self.bits, affine.WIDTHS)
@@ -85,6 +86,10 @@ class Affine(Codec):
     return affine.unpack(words.view(np.uint8), self.bits), scales, biases
 
   def decode(self, records: np.ndarray) -> np.ndarray:
+    values = self._unscaled(records)
+    return values if self.scale == 1 else values * np.float32(self.scale)
+
+  def _unscaled(self, records: np.ndarray) -> np.ndarray:
     words, scales, biases = self.split(records).values()
     rows = Quantised(words.view(np.uint8), scales, biases, None, Format(self.bits, self.group))
     if not self.rounded:
@@ -94,7 +99,7 @@ class Affine(Codec):
     return sums.astype(ml_dtypes.bfloat16).astype(np.float32)
 
   def encode(self, values: np.ndarray) -> np.ndarray:
-    codes, scales, biases = affine.quantise(values, self.bits, self.group)
+    codes, scales, biases = affine.quantise(values / np.float32(self.scale), self.bits, self.group)
     parts = affine.pack(codes, self.bits), scales.view(np.uint8), biases.view(np.uint8)
     return np.concatenate(parts, axis=1)
 
@@ -115,6 +120,24 @@ class Nvfp4(Codec):
 
 
 @dataclasses.dataclass(frozen=True)
+class SmallFloats(Codec):
+  mode: str  # MLX's name, such as "mxfp4"
+  scale: float = 1.0
+
+  @property
+  def parts(self) -> Parts:
+    format_, _ = small_floats.MODES[self.mode]
+    words = np.dtype(np.uint32), self.width * format_.bits // 32
+    return {"weight": words, "scales": (np.dtype(np.uint8), self.width // format_.group)}
+
+  def decode(self, records: np.ndarray) -> np.ndarray:
+    format_, scale_dtype = small_floats.MODES[self.mode]
+    words, scales = self.split(records).values()
+    rows = Quantised(words.view(np.uint8), scales.view(scale_dtype), None, None, format_)
+    return np.asarray(rows) * np.float32(self.scale)
+
+
+@dataclasses.dataclass(frozen=True)
 class GgufBlocks(Codec):
   blocks: str  # GGUF's name for them
 
@@ -132,13 +155,17 @@ _KINDS: dict[str, type[Codec]] = {
   "floats": Floats,
   "affine": Affine,
   "nvfp4": Nvfp4,
+  "small_floats": SmallFloats,
   "gguf": GgufBlocks,
 }
 
 
 def to_json(codec: Codec) -> dict[str, Any]:
   kind = next(name for name, kind in _KINDS.items() if type(codec) is kind)
-  return {"kind": kind, **dataclasses.asdict(codec)}
+  fields = dataclasses.asdict(codec)
+  if isinstance(codec, Affine) and codec.scale == 1:
+    del fields["scale"]  # packed tables are compared by these fields, and older ones lack it
+  return {"kind": kind, **fields}
 
 
 def from_json(fields: dict[str, Any]) -> Codec:

@@ -10,12 +10,12 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.ple.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4
+from fnx.ple.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4, SmallFloats
 from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.ple.stored import Patch, StoredRows, Strip
+from fnx.storage import small_floats
 from fnx.storage.lazy import Lazy, Tensor
 
-SIDECAR = "ngram-table.safetensors"
 _FLOATS = ("bfloat16", "float16", "float32")
 # fnx's own tensors, so that a saved table decodes to the bits that it had.
 _ROUNDED, _GGUF = "rounds_to_bfloat16", "gguf_blocks"
@@ -71,13 +71,13 @@ def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str, target: Codec 
   codec, module = target or stored.codec, f"{prefix}ngram_embedding"
   tensors: Tensors = {prefix + name: buffer for name, buffer in hash_buffers(hash_).items()}
   tensors |= {} if target else patch_tensors(stored.patch, prefix)
-  if isinstance(codec, Floats) and codec.dtype == "float8_e4m3fn":
-    scale = np.array([codec.scale], np.float32)
+  scale = np.array([getattr(codec, "scale", 1)], np.float32)
+  if isinstance(codec, Nvfp4):
+    tensors[f"{module}.weight_scale_2"] = scale
+  elif scale != 1 or getattr(codec, "dtype", None) == "float8_e4m3fn":
     short = scale.astype(ml_dtypes.bfloat16)
     tensors[f"{module}.weight_scale"] = short if short == scale else scale
-  elif isinstance(codec, Nvfp4):
-    tensors[f"{module}.weight_scale_2"] = np.array([codec.scale], np.float32)
-  elif isinstance(codec, GgufBlocks):
+  if isinstance(codec, GgufBlocks):
     tensors[f"{module}.{_GGUF}"] = np.frombuffer(codec.blocks.encode(), np.uint8)
   elif isinstance(codec, Affine) and codec.rounded:
     tensors[f"{module}.{_ROUNDED}"] = np.ones(1, np.uint8)
@@ -117,6 +117,8 @@ def published_sizes(hash_: NgramHash) -> list[int]:
 
 def _take_table(tensors: Tensors, module: str, hash_: NgramHash) -> StoredRows:
   rows, width = hash_.table_shape
+  if packed := [x for x in tensors if x.startswith(module) and x.endswith(".weight_packed")]:
+    raise FnxError(f"tensor {min(packed)} is a compressed-tensors table, which fnx cannot read")
   shards = {module: rows} if f"{module}.weight" in tensors else _find_shards(tensors, module, hash_)
   codec = _take_codec(tensors, module, next(iter(shards)), width)
 
@@ -154,22 +156,29 @@ def _find_shards(tensors: Tensors, module: str, hash_: NgramHash) -> dict[str, i
 def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
   """From dtypes and shapes, which packs get right more often than their configs."""
   weight = _get(tensors, f"{shard}.weight")
-  if weight.dtype.name in _FLOATS:
-    return Floats(width, weight.dtype.name)
-  if weight.dtype == ml_dtypes.float8_e4m3fn:
-    return Floats(width, weight.dtype.name, _take_scalar(tensors, f"{module}.weight_scale"))
+  has_scale = f"{module}.weight_scale" in tensors and weight.dtype != np.uint8
+  needs_scale = weight.dtype == ml_dtypes.float8_e4m3fn
+  if needs_scale and not has_scale and f"{shard}.weight_scale" in tensors:
+    raise FnxError(f"tensor {shard}.weight is FP8 with scales of its own, which fnx cannot read")
+  scale = _take_scalar(tensors, f"{module}.weight_scale") if has_scale or needs_scale else 1.0
+  if weight.dtype.name in _FLOATS or needs_scale:
+    return Floats(width, weight.dtype.name, scale)
   if weight.dtype == np.uint8 and f"{module}.{_GGUF}" in tensors:
     return GgufBlocks(width, np.asarray(tensors.pop(f"{module}.{_GGUF}")).tobytes().decode())
   if weight.dtype == np.uint8 and not width % 16:
     return Nvfp4(width, _take_scalar(tensors, f"{module}.weight_scale_2"))
   if weight.dtype == np.uint32 and weight.ndim == 2:
     scales = _get(tensors, f"{shard}.scales")
+    if scales.dtype == np.uint8 and scales.ndim == 2:
+      if mode := small_floats.mode_of(width, weight.shape[1], scales.shape[1]):
+        return SmallFloats(width, mode, scale)
+      raise FnxError(f"tensor {shard}.weight fits none of {', '.join(small_floats.MODES)}")
     if scales.dtype.name not in _FLOATS or not scales.size or scales.ndim != 2:
       raise FnxError(f"tensor {shard}.scales must be a matrix of floats")
     rounded = module == "ngram" or tensors.pop(f"{module}.{_ROUNDED}", None) is not None
     bits, group = weight.shape[1] * 32 // width, width // scales.shape[1]
     try:
-      return Affine(width, bits, group, scales.dtype.name, rounded)
+      return Affine(width, bits, group, scales.dtype.name, rounded, scale)
     except FnxError as error:
       raise FnxError(f"tensor {shard}.weight does not fit config.json: {error}") from error
   raise FnxError(f"tensor {shard}.weight is {weight.dtype.name}, which no known table layout has")

@@ -5,6 +5,7 @@ a real vocabulary, so the header is parsed here.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -28,7 +29,7 @@ _LONGEST_STRING = 2**26
 # Each read doubles what is held, so that a remote header takes few requests and few spare bytes.
 _SMALLEST_READ = 2**13
 _LARGEST_READ = 2**21
-_LENGTH_BYTES = 8
+_LENGTH = struct.Struct("<Q")
 _NUMBERS = {
   "UINT8": "B",
   "INT8": "b",
@@ -49,7 +50,9 @@ _KINDS = {42: "Q2_0"} | {kind.value: kind.name for kind in gguf.GGMLQuantization
 class Blocks:
   kind: str  # GGUF's name, such as "Q4_K"
   shape: tuple[int, ...]  # in values, row-major
-  rows: FileTensor  # [all but the last axis, bytes], or for floats [..., values]
+  rows: (
+    FileTensor  # [all but the last axis, bytes], or for floats [..., values]; empty if unreadable
+  )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,6 @@ class GgufFile:
   file: OpenFile
   metadata: dict[str, Any]
   tensors: dict[str, Blocks]
-  unreadable: dict[str, str]  # the type of each tensor that fnx cannot decode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,15 +108,19 @@ class _Cursor:
 
   def strings(self, count: int) -> list[str]:
     """A vocabulary has half a million, so those that are already held take a shorter way."""
-    found = []
-    for _ in range(count):
-      start = self.at + _LENGTH_BYTES
-      end = start + int.from_bytes(self.data[self.at : start], "little")
-      if end > len(self.data):
-        found.append(self.string())
-      else:
-        found.append(self.data[start:end].decode())
-        self.at = end
+    found: list[str] = []
+    while len(found) < count:
+      found.append(self.string())
+      data = self.data
+      at = self.at
+      with contextlib.suppress(struct.error):  # the next length is not held
+        for _ in range(count - len(found)):
+          end = at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]
+          if end > len(data):
+            break
+          found.append(data[at + _LENGTH.size : end].decode())
+          at = end
+      self.at = at
     return found
 
   def value(self) -> Any:
@@ -134,7 +140,7 @@ class _Cursor:
     name = self.string()
     shape = tuple(reversed(self.numbers("Q", self.count(_MOST_AXES, "I"))))
     number = self.number("I")
-    return _Entry(name, shape or (1,), _KINDS.get(number, f"type {number}"), self.number("Q"))
+    return _Entry(name, shape or (1,), _KINDS.get(number, f"type-{number}"), self.number("Q"))
 
 
 def open_file(path: Location) -> GgufFile:
@@ -170,9 +176,7 @@ def _parse(file: OpenFile) -> GgufFile:
   if not isinstance(alignment, int) or alignment < 1:
     raise ValueError(f"its alignment is {alignment!r}")
   start = cursor.at + -cursor.at % alignment
-  tensors = {x.name: _blocks(file, x, start) for x in entries if _is_readable(x.kind)}
-  unreadable = {x.name: x.kind for x in entries if x.name not in tensors}
-  return GgufFile(file, metadata, tensors, unreadable)
+  return GgufFile(file, metadata, {entry.name: _blocks(file, entry, start) for entry in entries})
 
 
 def _refuse_repeats(names: list[str]) -> None:
@@ -182,7 +186,7 @@ def _refuse_repeats(names: list[str]) -> None:
 
 
 @functools.cache
-def _is_readable(kind: str) -> bool:
+def is_readable(kind: str) -> bool:
   try:
     gguf_blocks.decode(kind, np.zeros((1, gguf_blocks.block_size(kind)[1]), np.uint8))
   except (KeyError, NotImplementedError):
@@ -191,12 +195,18 @@ def _is_readable(kind: str) -> bool:
 
 
 def _blocks(file: OpenFile, entry: _Entry, data_start: int) -> Blocks:
+  if not is_readable(entry.kind):  # it is refused only if it is needed
+    return Blocks(entry.kind, entry.shape, FileTensor(file, data_start, (0, 0), np.uint8))
   dtype = gguf_blocks.FLOATS.get(entry.kind, np.dtype(np.uint8))
   values, size = gguf_blocks.block_size(entry.kind)
   if not all(entry.shape) or entry.shape[-1] % values:
-    raise ValueError(f"tensor {entry.name} of shape {list(entry.shape)} fills no {entry.kind} blocks")
+    raise ValueError(
+      f"tensor {entry.name} of shape {list(entry.shape)} fills no {entry.kind} blocks"
+    )
   shape = math.prod(entry.shape[:-1]), entry.shape[-1] // values * size // dtype.itemsize
   rows = FileTensor(file, data_start + entry.offset, shape, dtype)
   if (lacking := rows.start + rows.nbytes - file.size) > 0:
-    raise unfinished(f"{file.path} is cut off: tensor {entry.name} ends {lacking} bytes past its end")
+    raise unfinished(
+      f"{file.path} is cut off: tensor {entry.name} ends {lacking} bytes past its end"
+    )
   return Blocks(entry.kind, entry.shape, rows)

@@ -3,14 +3,21 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
+from tqdm import tqdm
 
 from fnx.storage.files import OpenFile
 
 _FIRST_BYTES = 64  # enough to tell the kind of file and the length of its header
+_READS_AT_ONCE = 8
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Server(Protocol):
@@ -123,6 +130,12 @@ def open_location(location: Location) -> OpenFile:
 def on_disk(location: Location) -> Path:
   """Where it lies, or will lie after its download."""
   return location if isinstance(location, Path) else location.server.cache / location.inside
+
+
+def read_each(read: Callable[[Item], Result], items: Sequence[Item], label: str) -> list[Result]:
+  """Several at once, since a small read from a server is nearly all waiting."""
+  with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+    return list(tqdm(pool.map(read, items), label, len(items), delay=2, leave=False))
 
 
 def listed(folder: Location, pattern: str) -> list[Location]:

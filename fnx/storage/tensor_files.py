@@ -21,6 +21,7 @@ from tqdm import tqdm
 from fnx.errors import FnxError, parse_json_object
 from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.lazy import FileTensor, Tensor
+from fnx.storage.remote import Location, listed, open_location, read_each
 
 INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 2**30
@@ -31,11 +32,17 @@ _DTYPES: dict[str, Any] = {
   "F32": np.float32,
   "F8_E4M3": ml_dtypes.float8_e4m3fn,
   "F8_E5M2": ml_dtypes.float8_e5m2,
+  "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+  "F64": np.float64,
+  "BOOL": np.bool_,
   "I8": np.int8,
+  "I16": np.int16,
   "I32": np.int32,
   "I64": np.int64,
   "U8": np.uint8,
+  "U16": np.uint16,
   "U32": np.uint32,
+  "U64": np.uint64,
 }
 
 
@@ -46,29 +53,47 @@ class TensorFile:
   tensors: dict[str, FileTensor]
 
 
-def open_folder(folder: Path, sidecars: tuple[str, ...] = ()) -> list[TensorFile]:
-  """Opens the files that the index lists and any `sidecars`, or all where there is no index."""
-  if (folder / INDEX).exists():
-    listed = parse_json_object((folder / INDEX).read_bytes(), INDEX).get("weight_map")
-    if not isinstance(listed, dict):
-      raise FnxError(f"{folder / INDEX} has no weight_map")
-    for file, name in {str(file): name for name, file in reversed(listed.items())}.items():
-      if not (folder / file).is_file():
-        raise unfinished(f"{folder / file} is missing; it should hold {name}")
-    present = (name for name in sidecars if (folder / name).exists())
-    paths = sorted(folder / str(file) for file in {*map(str, listed.values()), *present})
-  else:
-    paths = sorted(folder.glob("[!.]*.safetensors"))
-    _check_numbered_files(paths)
-  return list(map(open_file, paths))
+def open_folder(folder: Location) -> list[TensorFile]:
+  index = read_index(folder)
+  return open_files(folder, file_names(folder, index), index)
 
 
-def _check_numbered_files(paths: list[Path]) -> None:
-  matches = (re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name) for path in paths)
+def read_index(folder: Location) -> dict[str, str]:
+  """The name of each tensor's file. It is empty where the folder has no index."""
+  if not (folder / INDEX).exists():
+    return {}
+  index = parse_json_object((folder / INDEX).read_bytes(), INDEX).get("weight_map")
+  if not isinstance(index, dict):
+    raise FnxError(f"{folder / INDEX} has no weight_map")
+  return {name: str(file) for name, file in index.items()}
+
+
+def file_names(folder: Location, index: Mapping[str, str]) -> list[str]:
+  """Those that the index lists, or all where there is none."""
+  if index:
+    return sorted(set(index.values()))
+  names = [path.name for path in listed(folder, "[!.]*.safetensors")]
+  matches = (re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", name) for name in names)
   for stem, ending, count in {(m[1], m[3], int(m[4])) for m in matches if m and int(m[2])}:
-    for number in range(1, count + 1 - (paths[0].with_name(f"{stem}00000{ending}") in paths)):
-      if not (path := paths[0].with_name(f"{stem}{number:05}{ending}")).is_file():
-        raise unfinished(f"{path} is missing")
+    for number in range(1, count + 1 - (f"{stem}00000{ending}" in names)):
+      if (name := f"{stem}{number:05}{ending}") not in names:
+        raise unfinished(f"{folder / name} is missing")
+  return names
+
+
+def open_files(folder: Location, names: list[str], index: Mapping[str, str]) -> list[TensorFile]:
+  """A tensor that several of them hold is left only in the one that the index names."""
+  for name in names:
+    if not (folder / name).is_file():
+      first = next((tensor for tensor, file in index.items() if file == name), "tensors")
+      raise unfinished(f"{folder / name} is missing; it should hold {first}")
+  paths = [folder / name for name in names]
+  opened = dict(zip(names, read_each(open_file, paths, "reading headers"), strict=True))
+  for name, file in opened.items():
+    for tensor in [tensor for tensor in file.tensors if index.get(tensor, name) != name]:
+      if index[tensor] in opened and tensor in opened[index[tensor]].tensors:
+        del file.tensors[tensor]
+  return list(opened.values())
 
 
 def merged(files: list[TensorFile]) -> dict[str, Tensor]:
@@ -81,16 +106,19 @@ def merged(files: list[TensorFile]) -> dict[str, Tensor]:
   return tensors
 
 
-def open_file(path: Path) -> TensorFile:
-  file = OpenFile(path)
+def open_file(path: Location) -> TensorFile:
+  file = open_location(path)
   file.refuse_lfs_pointer()
   header_size = int.from_bytes(file.read(0, min(8, file.size)), "little")
   if header_size > _HEADER_LIMIT:
     raise FnxError(f"{path} is not a safetensors file: it claims a header of {header_size} bytes")
   if file.size < 8 + header_size:
     raise unfinished(f"{path} is cut off inside its header")
-  header = parse_json_object(file.read(8, header_size), f"the header of {path}")
+  text = file.read(8, header_size)
+  header = parse_json_object(text, f"the header of {path}")
   metadata = header.pop("__metadata__", None)
+  if text.count(b'"data_offsets"') > len(header):  # a JSON parser keeps the last without a word
+    raise FnxError(f"the header of {path} lists a tensor twice")
   tensors = {name: _tensor(file, name, entry, 8 + header_size) for name, entry in header.items()}
   return TensorFile(file, metadata if isinstance(metadata, dict) else {}, tensors)
 
@@ -123,15 +151,15 @@ def write_folder(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     groups[-1][name] = tensor
     room -= tensor.nbytes
 
-  listed: dict[str, str] = {}
+  homes: dict[str, str] = {}
   for number, group in enumerate(tqdm(groups, "saving", unit="file", delay=2, leave=False), 1):
     file = f"model-{number:05}-of-{len(groups):05}.safetensors"
     packed = {name: np.require(tensor, requirements="C") for name, tensor in group.items()}
     safetensors.numpy.save_file(packed, folder / file, metadata={"format": "pt"})
     del packed
-    listed.update(dict.fromkeys(group, file))
+    homes.update(dict.fromkeys(group, file))
   total = sum(tensor.nbytes for tensor in tensors.values())
-  index = {"metadata": {"total_size": total}, "weight_map": listed}
+  index = {"metadata": {"total_size": total}, "weight_map": homes}
   (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-  for file in set(listed.values()):
+  for file in set(homes.values()):
     shutil.copymode(folder / INDEX, folder / file)  # the library's files ignore the umask

@@ -1,10 +1,12 @@
 """From tensors under published names to the parameters that a config needs. Nothing is read."""
 
+import re
+
 import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.weights import fp8, mlx, nvfp4
+from fnx.weights import compressed_tensors, foreign, fp8, mlx, nvfp4
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, stacked, take
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name
 
@@ -13,31 +15,42 @@ _QUANTISED = {
   "float8_e4m3fn": fp8.take_module,
   "uint8": nvfp4.take_module,
 }
+_UNREADABLE = {"int8": "INT8", "float8_e5m2": "FP8 E5M2"}
+# Calibration for quantised keys and values, which changes no weight.
+_CACHE_SCALE = re.compile(
+  r"\.self_attn\.(.*\.)?((k|v|q|kv|prob)_(scale|zero_point|offset|bias|global_scale)"
+  r"|[kv]_proj\.output_scale|[kvq]_bmm_quantizer\.\w+)$"
+)
 
 Shape = tuple[int, ...]
 
 
-def assemble(config: Config, stored: Tensors) -> dict[TreePath, Matrix]:
-  """Every name and shape is checked, and a tensor that is left over is an error."""
-  tensors, matrices = dict(stored), {}
+def assemble(config: Config, stored: Tensors, of_head: bool = False) -> dict[TreePath, Matrix]:
+  """The trunk's or the draft head's. Every shape is checked, and a spare tensor is an error."""
+  tensors = {name: x for name, x in stored.items() if not _CACHE_SCALE.search(name)}
   _split_appended_injects(config, tensors)
+  matrices = {}
   for path, shape in param_shapes(config).items():
-    name = published_name(path)
-    matrix = (_take_experts if path[-2] == "experts" else _take)(tensors, name, shape)
-    matrices[path] = matrix if is_matrix(path, shape) else matrix.map(np.asarray)
-  if config.tie_word_embeddings:
-    tensors = {name: x for name, x in tensors.items() if not name.startswith("lm_head.")}
+    if (path[0] == "mtp") == of_head:
+      name = published_name(path)
+      matrix = (_take_experts if path[-2] == "experts" else _take)(tensors, name, shape)
+      matrices[path] = matrix if is_matrix(path, shape) else matrix.map(np.asarray)
   if tensors:
     raise FnxError(f"tensor {min(tensors)} has no place in the model that its config describes")
   return matrices
 
 
+def _has(tensors: Tensors, module: str) -> bool:
+  return f"{module}.weight" in tensors or f"{module}.weight_packed" in tensors
+
+
 def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   """The tensor's own dtype says which layout it has."""
   module = name.removesuffix(".weight")
-  if name not in tensors and f"{module}.qweight" in tensors:
-    raise FnxError(f"tensor {module}.qweight is in a GPTQ layout, which fnx cannot read")
-  tensor, (rows, columns) = peek(tensors, name), flat_shape(shape)
+  if name not in tensors and f"{module}.weight_packed" in tensors and len(shape) > 1:
+    return compressed_tensors.take_module(tensors, module, shape)
+  tensor = peek(tensors, name)
+  rows, columns = flat_shape(shape)
   if isinstance(tensor, Matrix):
     if (tensor.rows, tensor.columns) != (rows, columns):
       raise FnxError(
@@ -47,6 +60,8 @@ def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
     return tensors.pop(name)
   if tensor.dtype.name in _QUANTISED and len(shape) > 1:
     return _QUANTISED[tensor.dtype.name](tensors, module, shape)
+  if tensor.dtype.name in _UNREADABLE:
+    foreign.refuse(name, _UNREADABLE[tensor.dtype.name])
   if "conv1d" in name and tensor.shape == (rows, columns, 1):  # MLX's order; the same bytes
     shape = tensor.shape
   return Matrix.of(take(tensors, name, shape), rows, columns)
@@ -57,18 +72,22 @@ def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   (module, _, leaf), (count, rows, columns) = name.rpartition("."), shape
   parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
   each, switch = rows // len(parts), module.removesuffix("experts") + "switch_mlp"
-  if f"{name}.weight" in tensors:  # fused and quantised
+  if _has(tensors, name):  # fused and quantised
     return _take(tensors, f"{name}.weight", shape)
   if name in tensors:
+    if not isinstance(tensors[name], Matrix) and tensors[name].dtype.itemsize == 1:
+      foreign.refuse(name, "fused FP8 or FP4")
     if rows != columns and getattr(tensors[name], "shape", None) == (count, columns, rows):
       turned = reader(take(tensors, name, (count, columns, rows)), columns, transposed=True)
       return Matrix(count * rows, columns, turned)
     return _take(tensors, name, shape)
-  if f"{switch}.{parts[0]}.weight" in tensors:
+  if len(parts) > 1 and _has(tensors, f"{switch}.{leaf}"):
+    return _take(tensors, f"{switch}.{leaf}.weight", shape)
+  if _has(tensors, f"{switch}.{parts[0]}"):
     stacks = [_take(tensors, f"{switch}.{part}.weight", (count, each, columns)) for part in parts]
     pieces = [stack.cut(expert * each, each) for expert in range(count) for stack in stacks]
     return stacked(pieces) if len(stacks) > 1 else stacks[0]
-  if not any(f"{module}.0.{parts[0]}.{kind}" in tensors for kind in ("weight", "qweight")):
+  if not _has(tensors, f"{module}.0.{parts[0]}"):
     peek(tensors, name)
   names = (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in parts)
   return stacked([_take(tensors, name, (each, columns)) for name in names])

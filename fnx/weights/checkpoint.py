@@ -11,12 +11,12 @@ from flax import traverse_util
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from fnx.config import Config
-from fnx.errors import FnxError, check_choice
+from fnx.config import Config, with_yarn
+from fnx.errors import FnxError, check_choice, check_number
 from fnx.model import Params
 from fnx.ops.weights import Narrow
 from fnx.ple import Table, TableOptions, hotness, layouts, row_files
-from fnx.weights import assembly, residence, sharding, sources
+from fnx.weights import assembly, foreign, head_norms, heads, hub, residence, sharding, sources
 from fnx.weights import norms as folding
 from fnx.weights.found import Found
 from fnx.weights.matrices import Matrix, flat_shape, take
@@ -32,7 +32,9 @@ class Checkpoint:
   `dtype` defaults to bfloat16, or to float32 for a checkpoint that stores it. `table_file` is a
   packed copy of the table, to read in its place. `draft_head` names a head that is kept apart,
   or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
-  leave that in doubt.
+  leave that in doubt. `yarn` stretches the context by that factor.
+
+  Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
 
   def __init__(
@@ -45,6 +47,7 @@ class Checkpoint:
     draft_head: Source | Literal[False] = None,
     norms: str | None = None,
     draft_norms: str | None = None,
+    yarn: float | None = None,
   ) -> None:
     for name, value, choices in (
       ("dtype", dtype, ("float32", "bfloat16")),
@@ -52,23 +55,37 @@ class Checkpoint:
       ("draft_norms", draft_norms, folding.DRAFT_CHOICES),
     ):
       check_choice(name, choices[0] if value is None else value, choices)
+    if yarn is not None:
+      check_number("yarn", yarn, 1)
     self.found = found = _with_table_file(sources.find(source, draft_head), table_file)
-    self.config, self.files, self.layout = found.config, found.files, found.layout
-    if mtp_hidden_norm is not None:
-      self.config = dataclasses.replace(self.config, mtp_hidden_norm=mtp_hidden_norm)
+    self.files = found.files
+    self.layout = found.layout
     self.dtype = np.dtype(dtype or ("float32" if found.stores_float32 else "bfloat16"))
-    self._given_norms = norms or found.norms, draft_norms or found.draft_norms
-    self._stored = assembly.assemble(self.config, found.tensors)
-    self._tuned = _tuned_matrices(found)
+    config = found.config if yarn is None else with_yarn(found.config, yarn)
+    if mtp_hidden_norm is not None:
+      config = dataclasses.replace(config, mtp_hidden_norm=mtp_hidden_norm)
+    self._given_norms = norms or found.norms
+    # Set here so that one trace of the model gives the shapes of both trunk and head.
+    config = dataclasses.replace(config, mtp_num_hidden_layers=int(bool(found.head)))
+    with foreign.naming_the_format(found.files):
+      self._trunk = assembly.assemble(config, found.tensors)
+    self._head = heads.check(found.head, config, draft_norms or found.draft_norms)
+    self.config = self._head.config
+    self._stored = self._trunk | self._head.matrices
+    self._tuned = _tuned_matrices(found, self.config)
 
   @functools.cached_property
   def norms(self) -> tuple[str, str]:
-    """How the trunk's and the draft head's are stored. This reads them."""
-    return folding.decide(self._stored, *self._given_norms, self.found.has_published_names)
+    """How the trunk's and the draft head's are stored. This reads the trunk's."""
+    trunk = self._given_norms or folding.judge_trunk(self._trunk)
+    return trunk, head_norms.describe(self._head.matrices, self._head.folded)
 
   def matrices(self) -> dict[TreePath, Matrix]:
-    matrices = folding.unfolded(self._stored, *self.norms)
-    if self.layout.startswith("MTPLX") and self.norms[1] == "mixed":
+    trunk, draft = self.norms
+    hub.download([*self.found.opened, *self._head.opened])
+    in_trunk = folding.paths_of_norms(self._trunk) if trunk == "folded" else []
+    matrices = folding.unfolded(self._stored, [*in_trunk, *self._head.folded])
+    if self.layout.startswith("MTPLX") and draft == "mixed":
       matrices = folding.rounded_as_by_mtplx(matrices)
     return matrices | self._tuned
 
@@ -165,9 +182,11 @@ def _with_table_file(found: Found, table_file: Source) -> Found:
   return dataclasses.replace(found, rows=[new.patched(old.patch) for new, old in packed])
 
 
-def _tuned_matrices(found: Found) -> dict[TreePath, Matrix]:
-  tensors, matrices = dict(found.tuned), {}
-  for path, shape in param_shapes(found.config).items():
+def _tuned_matrices(found: Found, config: Config) -> dict[TreePath, Matrix]:
+  left_out = () if config.mtp_num_hidden_layers else "mtp."
+  tensors = {name: x for name, x in found.tuned.items() if not name.startswith(left_out)}
+  matrices = {}
+  for path, shape in param_shapes(config).items():
     if (name := published_name(path)) in tensors:
       matrices[path] = Matrix.of(take(tensors, name, shape), *flat_shape(shape))
   if tensors:
@@ -177,6 +196,7 @@ def _tuned_matrices(found: Found) -> dict[TreePath, Matrix]:
 
 def _table(found: Found, config: Config, options: TableOptions | None) -> Table:
   layouts.check_hash_buffers(config, found.hash_buffers, table_prefixes(config))
+  hub.download(file for layer in found.rows for file in layer.files)
   options = options or TableOptions()
   own = (found.path if found.path.is_dir() else found.path.parent) / hotness.FILE
   if options.hotness is True and own.exists():

@@ -1,6 +1,9 @@
 """A checkpoint folder: safetensors files under any tool's names, with their sidecars."""
 
+import dataclasses
+import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +12,10 @@ from fnx.errors import FnxError, parse_json_object
 from fnx.ple import layouts, row_files
 from fnx.storage import tensor_files
 from fnx.storage.files import OpenFile
-from fnx.weights import orbax_layout
-from fnx.weights.found import Found
+from fnx.storage.remote import Location, RemotePath, listed, on_disk, open_location, read_each
+from fnx.storage.tensor_files import TensorFile
+from fnx.weights import aliases, foreign, gguf_places, hub, orbax_layout, table_sidecars, unapplied
+from fnx.weights.found import Found, Head, HeadPlace
 from fnx.weights.matrices import Tensors
 from fnx.weights.tree import TRUNK, table_prefixes
 
@@ -27,6 +32,7 @@ SMALL_FILES = (
 )
 NORMS_KEY = "fnx_norms"  # in the config of a checkpoint that fnx wrote
 _HEAD_SIDECAR = "mtp.safetensors"
+_HEAD_FILE = re.compile(r"(model[-_])?mtp([-_].*)?\.safetensors")
 _VISION = re.compile(r"(model\.visual|vision_tower|visual)\.")
 _RENAMES = [
   (re.compile(r"^(language_model\.)?(model\.)?(language_model\.)?(?=mtp\.|lm_head\.)"), ""),
@@ -36,68 +42,172 @@ _RENAMES = [
 # A layout is named after the first of these that ends one of its tensors' names.
 _SIGNS = {
   "ngram.weight": "MTPLX",
-  ".weight_scale_2": "NVFP4",
-  ".weight_scale_inv": "FP8",
-  ".scales": "MLX affine",
+  "weight_packed": "compressed-tensors",
+  "weight_scale_2": "NVFP4",
+  "weight_scale_inv": "FP8",
+  "biases": "MLX affine",
+  "scales": "MLX",
 }
 
 
-def small_files(folder: Path) -> tuple[Config, dict[str, bytes]]:
-  files = {}
-  for name in (name for name in SMALL_FILES if (folder / name).exists()):
-    OpenFile(folder / name).refuse_lfs_pointer()
-    files[name] = (folder / name).read_bytes()
-  if "config.json" not in files:
-    raise FnxError(f"{folder} is not a checkpoint: it has no config.json")
-  return Config.from_dict(
-    parse_json_object(files["config.json"], str(folder / "config.json"))
-  ), files
+def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
+  """The config comes first: the wrong model is refused before more of it is fetched."""
+  if not (folder / "config.json").exists():
+    is_adapter = (folder / "adapter_config.json").exists()
+    fault = "it is an adapter, which fnx does not apply" if is_adapter else "it has no config.json"
+    raise FnxError(f"{folder} is not a checkpoint: {fault}")
+  published = parse_json_object(_read(folder / "config.json"), str(folder / "config.json"))
+  config = Config.from_dict(published)
+  return config, {name: _read(folder / name) for name in SMALL_FILES if (folder / name).exists()}
 
 
-def find(folder: Path) -> Found:
+def find(folder: Location) -> Found:
   config, files = small_files(folder)
-  opened = tensor_files.open_folder(folder, sidecars=(layouts.SIDECAR, _HEAD_SIDECAR))
-  stored = tensor_files.merged([file for file in opened if not row_files.is_row_file(file)])
+  published = parse_json_object(files["config.json"], "config.json")
+  unapplied.warn_of_folder(folder, files)
+  index = tensor_files.read_index(folder)
+  trunk_files, head_files = _sort_files(folder, index, published)
+  opened = _open(folder, trunk_files, index)
+  stored = tensor_files.merged(opened)
   vision = {name: stored.pop(name) for name in list(stored) if _VISION.match(name)}
-  tensors: Tensors = {_published_name(name): tensor for name, tensor in stored.items()}
-  signs = (layout for end, layout in _SIGNS.items() if any(n.endswith(end) for n in stored))
-  layout = next(signs, "published")
-  norms: Any = parse_json_object(files["config.json"], "config.json").get(NORMS_KEY)
-  if (folder / orbax_layout.MARKER).exists():
-    layout, norms = "Orbax", "raw"
-    tensors.update(orbax_layout.read_params(folder))
+  tensors = _renamed(stored)
+  is_orbax = (folder / orbax_layout.MARKER).exists()
+  if is_orbax:
+    tensors.update(orbax_layout.read_params(_with_orbax_files(folder)))
   if not tensors:
-    pickles = any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth"))
+    pickles = any(listed(folder, pattern) for pattern in ("*.bin", "*.pt", "*.pth"))
     hint = "; fnx unpickles nothing" if pickles else "; is its download finished?"
     raise FnxError(f"{folder} holds no safetensors files{hint}")
 
+  inside = {name: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.")}
+  foreign.check(tensors, published)
   prefixes = table_prefixes(config)
-  embedding = tensors.get(f"{TRUNK}embed_tokens.weight")
+  if sidecar := table_sidecars.open_file(folder, published, tensors, prefixes):
+    tensors.update(sidecar.tensors)
+    opened.append(sidecar)
+  endings = {name.rpartition(".")[2] for name in tensors} | (tensors.keys() & {"ngram.weight"})
+  layout = (
+    "Orbax" if is_orbax else next((x for end, x in _SIGNS.items() if end in endings), "published")
+  )
+  with foreign.naming_the_format(files):
+    hash_buffers = layouts.take_hash_buffers(config, tensors, prefixes)
+    rows = layouts.take_tables(config, tensors, prefixes)
+  if any(name.startswith("lm_head.") for name in tensors):
+    config = dataclasses.replace(config, tie_word_embeddings=False)
+
+  opener = functools.partial(_own_head, folder, head_files, index, inside, layout == "MTPLX")
+  norms = "raw" if is_orbax or published.get(NORMS_KEY) == "raw" else None
   return Found(
-    path=folder,
+    path=on_disk(folder),
     layout=layout,
     config=config,
     files=files,
-    hash_buffers=layouts.take_hash_buffers(config, tensors, prefixes),
-    rows=layouts.take_tables(config, tensors, prefixes),
     tensors=tensors,
+    rows=rows,
+    opened=[each.file for each in opened],
+    head=HeadPlace(str(folder), opener) if inside or head_files else None,
+    hash_buffers=hash_buffers,
     vision=vision,
-    has_published_names=not any(".switch_mlp." in name for name in stored),
-    norms="raw" if norms == "raw" else None,
-    draft_norms="raw" if norms == "raw" else None,
-    stores_float32=getattr(embedding, "dtype", None) == "float32",
+    norms=norms,
+    draft_norms=norms if inside or index.keys() & {"mtp.fc_hidden.weight"} else None,
+    stores_float32=getattr(tensors.get(f"{TRUNK}embed_tokens.weight"), "dtype", None) == "float32",
   )
 
 
-def find_head(path: Path) -> Tensors:
+def head_beside(folder: Location) -> Location | None:
+  """mlx-vlm writes a sibling folder. Other tools use one inside."""
+  places = [folder.parent / f"{folder.name}-mtp"] if isinstance(folder, Path) else []
+  inside = (folder / name for name in gguf_places.HEAD_FOLDERS)
+  with_tensors = [x for x in inside if listed(x, "*.safetensors") or listed(x, "*.gguf")]
+  return next((place for place in (*places, *with_tensors) if place.exists()), None)
+
+
+def open_head(path: Location) -> Head:
   """A draft head kept apart: one safetensors file, or a folder like mlx-vlm's `-mtp`."""
-  opened = tensor_files.open_folder(path) if path.is_dir() else [tensor_files.open_file(path)]
-  tensors = {_published_name(name): x for name, x in tensor_files.merged(opened).items()}
-  if "fc_hidden.weight" in tensors:
-    return {f"mtp.{name}": tensor for name, tensor in tensors.items()}
-  if "mtp.fc_hidden.weight" not in tensors:
+  if not path.is_dir():
+    opened = [tensor_files.open_file(path)]
+  else:
+    index = tensor_files.read_index(path)
+    # Of a whole model, only the files that hold its head are wanted.
+    names = {file for name, file in index.items() if _is_of_head(name)}
+    if not names and (path / _HEAD_SIDECAR).exists():
+      names = {_HEAD_SIDECAR}
+    opened = _open(path, sorted(names) or tensor_files.file_names(path, index), index)
+  tensors = _renamed(tensor_files.merged(opened))
+  if any(name.startswith("fc_hidden.") for name in tensors):  # as mlx-vlm names them
+    return _head({f"mtp.{name}": tensor for name, tensor in tensors.items()}, opened, "raw")
+  if not any(name.startswith("mtp.fc_hidden.") for name in tensors):
     raise FnxError(f"{path} holds no draft head: it has no fc_hidden.weight")
-  return {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+  return _head({name: x for name, x in tensors.items() if name.startswith("mtp.")}, opened, None)
+
+
+def _own_head(
+  folder: Location, names: list[str], index: Mapping[str, str], inside: Tensors, is_mtplx: bool
+) -> Head:
+  """From the trunk's files and from those that hold nothing else."""
+  opened = _open(folder, names, index)
+  apart = _renamed(tensor_files.merged(opened))
+  apart = {"mtp." + name.removeprefix("mtp."): tensor for name, tensor in apart.items()}
+  if repeated := inside.keys() & apart.keys():
+    unapplied.warn(f"the second copy of {min(repeated)} and its head", ", ".join(names))
+    apart = {}
+    opened = []
+  return _head(inside | apart, opened, "mixed" if is_mtplx else None)
+
+
+def _head(tensors: Tensors, opened: list[TensorFile], usual_norms: str | None) -> Head:
+  foreign.check(tensors, {})
+  has_published_names = not any(".switch_mlp." in name for name in tensors)
+  usual_norms = usual_norms or ("raw" if has_published_names else None)
+  return Head(tensors, [each.file for each in opened], usual_norms)
+
+
+def _sort_files(
+  folder: Location, index: Mapping[str, str], published: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
+  """The names of the trunk's files, and of those that hold only the draft head."""
+  names = tensor_files.file_names(folder, index)
+  extras = published.get("mlx_lm_extra_tensors")
+  sidecar = (
+    str(extras.get("mtp_file", _HEAD_SIDECAR)) if isinstance(extras, dict) else _HEAD_SIDECAR
+  )
+  if index:
+    trunk = {file for name, file in index.items() if not _is_of_head(name)}
+    head = set(names) - trunk
+  else:
+    head = {name for name in names if name == sidecar or _HEAD_FILE.fullmatch(name)}
+    trunk = set(names) - head - set(unapplied.ADAPTERS)
+  if not head and sidecar not in trunk and (folder / sidecar).is_file():
+    head = {sidecar}
+  return sorted(trunk), sorted(head)
+
+
+def _open(folder: Location, names: list[str], index: Mapping[str, str]) -> list[TensorFile]:
+  opened = tensor_files.open_files(folder, names, index)
+  return [file for file in opened if not row_files.is_row_file(file)]
+
+
+def _read(path: Location) -> bytes:
+  content = path.read_bytes()
+  OpenFile(on_disk(path)).refuse_lfs_pointer()
+  return content
+
+
+def _with_orbax_files(folder: Location) -> Path:
+  """Orbax opens only a folder on disk. The marker comes last, as a sign that the rest is there."""
+  if isinstance(folder, RemotePath):
+    names = (name for name in folder.server.names if name.startswith(f"{orbax_layout.PARAMS}/"))
+    hub.download(read_each(open_location, [folder / name for name in names], "listing"))
+    (folder / orbax_layout.MARKER).read_bytes()
+  return on_disk(folder)
+
+
+def _renamed(stored: Mapping[str, Any]) -> Tensors:
+  return aliases.renamed(stored, _published_name, lambda name: name != _published_name(name))
+
+
+def _is_of_head(name: str) -> bool:
+  return "mtp." in name and _published_name(name).startswith("mtp.")
 
 
 def _published_name(name: str) -> str:

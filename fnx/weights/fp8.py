@@ -7,6 +7,7 @@ import numpy as np
 from fnx.errors import FnxError
 from fnx.storage.extents import in_files
 from fnx.storage.quantised import Format, Quantised
+from fnx.weights import compressed_tensors, foreign
 from fnx.weights.matrices import Matrix, Tensors, peek, reader, take
 
 _BLOCK = 128
@@ -16,8 +17,12 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
   """A scale is kept for each row, so that experts and shares can be cut anywhere."""
   # Despite its name, the official scale is a factor too.
   name = f"{module}.weight_scale" + "_inv" * (f"{module}.weight_scale" not in tensors)
-  stored = take(tensors, name, peek(tensors, name).shape)
   tensors.pop(f"{module}.input_scale", None)
+  if name.endswith("scale") and tensors[name].dtype.itemsize == 1:
+    return compressed_tensors.take_microscaled(tensors, f"{module}.weight", shape, "mxfp8")
+  if peek(tensors, name).dtype.itemsize == 1:
+    foreign.refuse(name, "block FP8 with E8M0 scales")
+  stored = take(tensors, name, tensors[name].shape)
   grid = stored.shape[:: 2 if stored.ndim == 4 else 1] if stored.size > 1 else (1, 1)
   if len(shape) != 2 or len(grid) != 2 or math.prod(grid) != stored.size:
     raise FnxError(f"tensor {name} has shape {list(stored.shape)}, which is no grid of blocks")

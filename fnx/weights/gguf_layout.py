@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import logging
-import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,78 +13,85 @@ from fnx.ple.codecs import GgufBlocks
 from fnx.ple.stored import StoredRows, Strip
 from fnx.storage import gguf_blocks, gguf_files
 from fnx.storage.block_quantised import BlockQuantised, of_gguf
-from fnx.storage.files import unfinished
-from fnx.storage.gguf_files import Blocks
+from fnx.storage.files import OpenFile, unfinished
+from fnx.storage.gguf_files import Blocks, GgufFile
 from fnx.storage.quantised import Quantised, joined
-from fnx.weights import gguf_metadata, gguf_names
-from fnx.weights.found import Found
+from fnx.storage.remote import Location, on_disk, read_each
+from fnx.weights import aliases, foreign, gguf_metadata, gguf_names, gguf_places
+from fnx.weights.found import Found, Head, HeadPlace
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, stacked
-from fnx.weights.tree import TRUNK
-
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
-def models_in(folder: Path) -> list[Path]:
-  """The first file of each model, without draft heads and vision towers."""
-  paths = sorted(folder.glob("[!.]*.gguf"))
-  return list(
-    dict.fromkeys(_parts(p)[0] for p in paths if not p.name.startswith(("mtp-", "mmproj")))
-  )
-
-
-def head_beside(path: Path) -> Path | None:
-  """Each quantisation of a model often has a folder of its own, with the heads one level up."""
-  patterns = ["mtp-*.gguf", *(["../mtp-*.gguf"] if path.parent.name in path.name else [])]
-  heads = [head for pattern in patterns for head in sorted(path.parent.glob(pattern))]
-  return heads[0] if heads else None
-
-
-def find(path: Path) -> Found:
-  metadata, stored = _open_parts(path)
+def find(path: Location) -> Found:
+  opened = _open_parts(path)
+  metadata = opened[0].metadata  # the first part has it, and may have no tensor
+  stored = _merged(opened)
   config = gguf_metadata.config(metadata, stored)
+  in_head = f"blk.{len(config.layer_types)}."
+  head = {name: stored.pop(name) for name in list(stored) if name.startswith(in_head)}
+  _check_types(stored)
   rows = [_table(peek(stored, gguf_names.TABLE))] if config.ple_layer_ids else []
   stored.pop(gguf_names.TABLE, None)
   return Found(
-    path=path,
+    path=on_disk(path),
     layout="GGUF",
     config=config,
     files=gguf_metadata.small_files(metadata, config),
-    tensors=_published(config, stored, is_sidecar=False),
+    tensors=_published(config, stored, of_head=False),
     rows=rows,
+    opened=[part.file for part in opened],
+    head=HeadPlace(str(path), functools.partial(_head, config, head, [])) if head else None,
     stores_float32=stored["token_embd.weight"].kind == "F32",
   )
 
 
-def find_head(path: Path, config: Config) -> Tensors:
-  """A sidecar may repeat the trunk's embedding and output matrix, which are not needed."""
-  tensors = _published(config, _open_parts(path)[1], is_sidecar=True)
-  if "mtp.fc_hidden.weight" not in tensors:
+def open_head(path: Location, config: Config) -> Head:
+  """Its file may repeat tensors of the trunk, which are not needed."""
+  opened = _open_parts(path)
+  stored = _merged(opened)
+  in_head = f"blk.{len(config.layer_types)}."
+  if not any(name.startswith(f"{in_head}nextn.") for name in stored):
     raise FnxError(f"{path} holds no draft head for a model of {len(config.layer_types)} layers")
-  return {name: x for name, x in tensors.items() if not name.startswith((TRUNK, "lm_head."))}
+  own = {name: x for name, x in stored.items() if name.startswith((in_head, "output_hc_"))}
+  return _head(config, own, [part.file for part in opened])
 
 
-def _parts(path: Path) -> list[Path]:
-  if not (match := _PART.fullmatch(path.name)):
-    return [path]
-  numbers = range(1, max(int(match[3]), 1) + 1)
-  return [path.with_name(f"{match[1]}-{i:05}-of-{match[3]}.gguf") for i in numbers]
+def _head(config: Config, stored: dict[str, Blocks], opened: list[OpenFile]) -> Head:
+  own = gguf_names.without_trunk_copies(stored)
+  _check_types(own)
+  return Head(_published(config, own, of_head=True), opened, usual_norms="folded")
 
 
-def _open_parts(path: Path) -> tuple[dict[str, Any], dict[str, Blocks]]:
-  """The first part has the metadata, and may have no tensor."""
-  for part in (parts := _parts(path)):
+def _open_parts(path: Location) -> list[GgufFile]:
+  for part in (parts := gguf_places.parts(path)):
     if not part.is_file():
       raise unfinished(f"{part} is missing")
-  opened = list(map(gguf_files.open_file, parts))
+  opened = read_each(gguf_files.open_file, parts, "reading headers")
   if (count := opened[0].metadata.get("split.count") or len(parts)) != len(parts):
     raise FnxError(f"{path} is one of {count} parts, which must keep their numbered names")
-  stored = {name: tensor for file in opened for name, tensor in file.tensors.items()}
+  return opened
+
+
+def _merged(opened: list[GgufFile]) -> dict[str, Blocks]:
+  stored: dict[str, Blocks] = {}
+  for part in opened:
+    if repeated := part.tensors.keys() & stored.keys():
+      raise FnxError(f"tensor {min(repeated)} is stored twice, the second time in {part.file.path}")
+    stored.update(part.tensors)
+  return stored
+
+
+def _check_types(stored: dict[str, Blocks]) -> None:
+  for name, blocks in sorted(stored.items()):
+    if not gguf_files.is_readable(blocks.kind):
+      foreign.refuse(name, f"GGUF {blocks.kind}")
+    if name.endswith(".scale") and (scaled := stored.get(name.removesuffix("scale") + "weight")):
+      foreign.refuse(name, f"GGUF {scaled.kind} with a second scale")
   kinds = {blocks.kind for name, blocks in stored.items() if name != gguf_names.TABLE}
   if lossy := kinds - {*gguf_blocks.FLOATS, *gguf_blocks.LOSSLESS}:
     logging.getLogger("fnx").warning(
       "%s weights are held as 8-bit codes, which is larger and not exact.", ", ".join(sorted(lossy))
     )
-  return opened[0].metadata, stored
 
 
 def _table(blocks: Blocks) -> StoredRows:
@@ -95,17 +100,16 @@ def _table(blocks: Blocks) -> StoredRows:
   return StoredRows(GgufBlocks(blocks.shape[-1], blocks.kind), [[Strip.of(blocks.rows)]])
 
 
-def _published(config: Config, stored: dict[str, Blocks], is_sidecar: bool) -> Tensors:
+def _published(config: Config, stored: dict[str, Blocks], of_head: bool) -> Tensors:
   """A name that is not known is kept, for the error about unused tensors."""
-  tensors: Tensors = {}
-  for name, blocks in stored.items():
-    matrix = _matrix(blocks)
-    stem = name.removesuffix(".weight")
-    tensors[gguf_names.published(config, stem, is_sidecar) + name[len(stem) :]] = matrix
-
+  matrices = {name: _matrix(blocks) for name, blocks in stored.items()}
+  published = functools.partial(gguf_names.published, config, of_head=of_head)
+  tensors: Tensors = aliases.renamed(matrices, published, rank=lambda _: 0)
   for name in list(tensors):
     if ".linear_attn." in name:
       tensors[name] = _in_published_head_order(config, name, tensors[name])
+    elif name.endswith("self_attn.qkv_proj.weight"):
+      _split_qkv(config, tensors, name)
     elif name.endswith("indexer.q_proj.weight"):
       keys = peek(tensors, name.replace("q_proj", "k_proj"))
       del tensors[name.replace("q_proj", "k_proj")]
@@ -115,6 +119,21 @@ def _published(config: Config, stored: dict[str, Blocks], is_sidecar: bool) -> T
       for half, part in enumerate(("embedding", "hidden")):
         tensors[f"mtp.fc_{part}.weight"] = _columns(both, [half], both.columns // 2)
   return tensors
+
+
+def _split_qkv(config: Config, tensors: Tensors, name: str) -> None:
+  """The rows of the queries with their gates, then of the keys, then of the values."""
+  keys = config.num_key_value_heads * config.head_dim
+  sizes = {"q": 2 * config.num_attention_heads * config.head_dim, "k": keys, "v": keys}
+  fused = tensors.pop(name)
+  if fused.rows != (needed := sum(sizes.values())):
+    raise FnxError(f"tensor {name} has {fused.rows} rows, but its config implies {needed}")
+  start = 0
+  for part, rows in sizes.items():
+    if (own := name.replace("qkv_proj", f"{part}_proj")) in tensors:
+      raise FnxError(f"tensor {own} is stored twice: by itself, and in attn_qkv")
+    tensors[own] = fused.cut(start, rows)
+    start += rows
 
 
 def _matrix(blocks: Blocks) -> Matrix:

@@ -115,7 +115,8 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
     "vocab_size": peek(tensors, "token_embd.weight").shape[0],
     "tie_word_embeddings": "output.weight" not in tensors,
     "layer_types": [
-      SPARSE if f"blk.{i}.attn_output.weight" in tensors else LINEAR for i in range(layers)
+      SPARSE if any(f"blk.{i}.attn_{x}.weight" in tensors for x in ("q", "output")) else LINEAR
+      for i in range(layers)
     ],
     "rms_norm_eps": _as_written(own["attention.layer_norm_rms_epsilon"]),
     "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],

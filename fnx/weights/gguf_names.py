@@ -1,11 +1,15 @@
 """GGUF's names for the tensors, and its order of DeltaNet's value heads."""
 
 import re
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
-from fnx.config import Config
+from fnx.config import LINEAR, Config
 from fnx.weights.tree import TRUNK
+
+T = TypeVar("T")
 
 TABLE = "per_layer_token_embd.weight"
 _MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
@@ -22,6 +26,7 @@ IN_LAYER = {
   **{f"ffn_{x}_exps": f"mlp.switch_mlp.{x}_proj" for x in ("gate", "up", "down")},
   **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
   **{f"ple_norm_{x}": f"ple.norm_{x}" for x in ("key", "query", "conv")},
+  "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
   "attn_output": "self_attn.o_proj",
   "attn_qkv": "linear_attn.in_proj_qkv",
   "attn_gate": "linear_attn.in_proj_z",
@@ -52,14 +57,31 @@ _IN_HEAD = {
 }
 
 
-def published(config: Config, stem: str, is_sidecar: bool) -> str:
+def published(config: Config, name: str, of_head: bool) -> str:
+  stem = name.removesuffix(".weight")
+  return _published_stem(config, stem, of_head) + name[len(stem) :]
+
+
+def without_trunk_copies(stored: Mapping[str, T]) -> dict[str, T]:
+  """Of a head's tensors. `output_hc_*` is its mixer only where it has no name of its own for it."""
+  spare = ["nextn.embed_tokens.weight", "nextn.shared_head_head.weight"]
+  parts = {name.split(".", 2)[-1] for name in stored}
+  for part in _MIXER:
+    own = {f"nextn.hc_head_{part}.weight", f"nextn.shared_head_{part}.weight"}
+    spare += [f"output_hc_{part}.weight"] * bool(own & parts)
+  return {name: x for name, x in stored.items() if not name.endswith(tuple(spare))}
+
+
+def _published_stem(config: Config, stem: str, of_head: bool) -> str:
   if not (match := re.fullmatch(r"blk\.(\d+)\.(.*)", stem)):
     name = IN_TRUNK.get(stem, stem)
-    return name.replace(TRUNK, "mtp.") if is_sidecar and stem.startswith("output_hc") else name
+    return name.replace(TRUNK, "mtp.") if of_head else name
   layer, part = int(match[1]), match[2]
-  if layer == len(config.layer_types) and part in _IN_HEAD:
+  if of_head and part in _IN_HEAD:
     return f"mtp.{_IN_HEAD[part]}"
-  prefix = "mtp.layers.0." if layer == len(config.layer_types) else f"{TRUNK}layers.{layer}."
+  prefix = "mtp.layers.0." if of_head else f"{TRUNK}layers.{layer}."
+  if part == "attn_qkv" and config.layer_types[layer : layer + 1] != (LINEAR,):
+    return f"{prefix}self_attn.qkv_proj"
   return prefix + IN_LAYER[part] if part in IN_LAYER else stem
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from fnx.errors import FnxError
 from fnx.storage.extents import Extents, cut, in_files
 from fnx.storage.lazy import Tensor
-from fnx.storage.quantised import Values, are_alike, joined, unifier
+from fnx.storage.quantised import Format, Quantised, Values, are_alike, joined, unifier
 
 FLOATS = ("bfloat16", "float16", "float32")
 _PIECE_VALUES = 2**22
@@ -80,6 +80,26 @@ def reader(tensor: Tensor, columns: int, transposed: bool = False) -> Callable[[
     return block.reshape(-1, columns)[first % whole_rows :][: stop - first]
 
   return read
+
+
+def coded(
+  format_: Format,
+  codes: Tensor,
+  scales: Tensor,
+  biases: Tensor | None = None,
+  scale_dtype: str | None = None,
+) -> Matrix:
+  """From tensors that are stored as a `Quantised` holds them. `scale_dtype` relabels bytes."""
+  stored = [codes, scales] if biases is None else [codes, scales, biases]
+  readers = [reader(tensor, tensor.shape[-1]) for tensor in stored]
+  rows, groups = flat_shape(scales.shape)
+
+  def read(*span: int) -> Quantised:
+    words, factors, *offsets = (rows_of(*span) for rows_of in readers)
+    factors = factors.view(scale_dtype or factors.dtype)
+    return Quantised(words.view(np.uint8), factors, offsets[0] if offsets else None, None, format_)
+
+  return Matrix(rows, groups * format_.group, read, in_files(rows, *stored))
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:

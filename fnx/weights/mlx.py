@@ -1,33 +1,35 @@
-"""MLX's affine modules, which MTPLX's packs and `fnx convert --bits` use too."""
-
-import numpy as np
+"""MLX's modules: affine ones, which MTPLX and `fnx convert --bits` write too, and small floats."""
 
 from fnx.errors import FnxError
-from fnx.storage import affine
-from fnx.storage.extents import in_files
-from fnx.storage.quantised import Format, Quantised
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, take
+from fnx.storage import affine, small_floats
+from fnx.storage.quantised import Format
+from fnx.weights.matrices import Matrix, Tensors, coded, peek, take
 
 
 def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix:
   """Bits and group follow from the shapes, since widths are mixed and configs omit some."""
-  (rows, columns), names = (
-    flat_shape(shape),
-    [f"{module}.{p}" for p in ("weight", "scales", "biases")],
-  )
-  words, groups = ((peek(tensors, name).shape or (0,))[-1] for name in names[:2])
-  bits = words * 32 / columns
-  if bits not in affine.WIDTHS or not groups or columns % groups:
-    raise FnxError(
-      f"tensor {names[0]} has {words} words and {groups} scales a row, which is no affine code"
+  columns = shape[-1]
+  weight, scales, biases = (f"{module}.{part}" for part in ("weight", "scales", "biases"))
+  words, groups = ((peek(tensors, name).shape or (0,))[-1] for name in (weight, scales))
+  per_group = (*shape[:-1], groups)
+
+  def misfit(kind: str) -> FnxError:
+    return FnxError(
+      f"tensor {weight} has {words} words and {groups} scales a row, which is no {kind} code"
       f" for the {columns} inputs that config.json implies"
     )
-  stored = [take(tensors, names[0], (*shape[:-1], words), ["uint32"])]
-  stored += [take(tensors, name, (*shape[:-1], groups)) for name in names[1:]]
-  codes, scales, biases = (reader(tensor, tensor.shape[-1]) for tensor in stored)
+
+  if (scale_dtype := tensors[scales].dtype).itemsize == 1:
+    if not (mode := small_floats.mode_of(columns, words, groups)):
+      raise misfit(" or ".join(small_floats.MODES))
+    format_, meant = small_floats.MODES[mode]
+    codes = take(tensors, weight, (*shape[:-1], words), ["uint32"])
+    stored = take(tensors, scales, per_group, [scale_dtype.name])
+    return coded(format_, codes, stored, scale_dtype=meant)
+
+  bits = words * 32 / columns
+  if bits not in affine.WIDTHS or not groups or columns % groups:
+    raise misfit("affine")
+  codes = take(tensors, weight, (*shape[:-1], words), ["uint32"])
   format_ = Format(int(bits), columns // groups)
-
-  def read(*span: int) -> Quantised:
-    return Quantised(codes(*span).view(np.uint8), scales(*span), biases(*span), None, format_)
-
-  return Matrix(rows, columns, read, in_files(rows, *stored))
+  return coded(format_, codes, take(tensors, scales, per_group), take(tensors, biases, per_group))

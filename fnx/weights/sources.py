@@ -1,16 +1,17 @@
 """From what a user names to the reader of its layout."""
 
 import dataclasses
+import functools
 import os
-import re
 from pathlib import Path
 from typing import Literal
 
+from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.storage import staging
-from fnx.weights import folders, gguf_layout, hub, tuned
-from fnx.weights.found import Found
-from fnx.weights.matrices import Tensors
+from fnx.storage.remote import Location, listed, on_disk
+from fnx.weights import folders, gguf_layout, gguf_places, hub, orbax_layout, tuned
+from fnx.weights.found import Found, Head, HeadPlace
 
 Source = str | os.PathLike[str] | None
 
@@ -18,15 +19,43 @@ _BUNDLED = Path(__file__).parent.parent / "bundled"
 
 
 def is_hub_id(source: Source) -> bool:
-  is_like_one = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source)
-  return bool(is_like_one) and not staging.current(Path(str(source))).exists()
+  return (
+    isinstance(source, str) and not staging.current(Path(source)).exists() and hub.is_id(source)
+  )
 
 
-def locate(source: Source) -> Path:
+def find(source: Source, draft_head: Source | Literal[False] = None) -> Found:
+  """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any."""
+  if is_hub_id(source):
+    with hub.visiting(str(source)) as (root, tag):
+      found = _find_at(_model_in(root, tag))
+  else:
+    found = _find_at(_locate(source))
+  if draft_head is None:
+    return found
+  head = None
+  if draft_head is not False:
+    opener = functools.partial(_open_named_head, draft_head, found.config)
+    head = HeadPlace(str(draft_head), opener, is_named=True)
+  changed = {name: x for name, x in found.tuned.items() if not name.startswith("mtp.")}
+  return dataclasses.replace(found, head=head, tuned=changed, draft_norms=None)
+
+
+def config_without_headers(source: Source) -> Config | None:
+  """That of a repository in the Orbax layout, which cannot be opened before its download."""
+  if not is_hub_id(source):
+    return None
+  with hub.visiting(str(source)) as (root, _):
+    if (root / orbax_layout.MARKER).exists() and not on_disk(root / orbax_layout.MARKER).exists():
+      return folders.small_files(root)[0]
+  return None
+
+
+def _locate(source: Source) -> Location:
   """A checkpoint's folder, or the first file of a GGUF model."""
   if source is None:
     return _BUNDLED
-  given = hub.download(str(source)) if is_hub_id(source) else Path(source).expanduser()
+  given = Path(source).expanduser()
   if given.suffix == ".gguf" and not given.is_dir():
     # Only its folder is resolved: in the Hugging Face cache, the file is a link to a nameless blob.
     path = given.parent.resolve() / given.name
@@ -34,50 +63,49 @@ def locate(source: Source) -> Path:
       raise FnxError(f"{source} does not exist")
     return path
   folder = staging.current(given)
+  if not folder.exists():
+    raise FnxError(f"{source} does not exist{hub.hint_for(str(source))}")
   if not folder.is_dir():
-    is_file = "is a file; name the folder that holds config.json, or a .gguf file"
-    raise FnxError(f"{source} {is_file if folder.exists() else 'does not exist'}")
+    raise FnxError(f"{source} is a file; name the folder that holds config.json, or a .gguf file")
   if (folder / "refs/main").is_file():  # a repository's root in that cache
     folder = folder / "snapshots" / (folder / "refs/main").read_text().strip()
-  has_safetensors = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
-  if has_safetensors or not (models := gguf_layout.models_in(folder)):
+  return folder if (folder / tuned.MARKER).exists() else _model_in(folder)
+
+
+def _model_in(folder: Location, tag: str | None = None) -> Location:
+  if not tag and (folder / "config.json").exists() and listed(folder, "*.safetensors"):
     return folder
-  if len(models) > 1:
-    raise FnxError(f"{source} holds several models; name one: {', '.join(m.name for m in models)}")
-  return models[0]
+  return gguf_places.model_in(folder, tag) or folder
 
 
-def find(source: Source, draft_head: Source | Literal[False] = None) -> Found:
-  """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any."""
-  path = locate(source)
-  if (path / tuned.MARKER).exists():
-    found, beside = tuned.find(path, find), None
-  elif path.is_dir():
-    found, beside = folders.find(path), path.with_name(f"{path.name}-mtp")
+def _find_at(path: Location) -> Found:
+  if isinstance(path, Path) and (path / tuned.MARKER).exists():
+    return tuned.find(path, find)
+  if path.suffix == ".gguf" and not path.is_dir():
+    found = gguf_layout.find(path)
+    beside = gguf_places.head_beside(path)
   else:
-    found, beside = gguf_layout.find(path), gguf_layout.head_beside(path)
-  trunk = {name: tensor for name, tensor in found.tensors.items() if not name.startswith("mtp.")}
-  if draft_head is None and len(trunk) == len(found.tensors) and beside and beside.exists():
-    draft_head = beside
-  if draft_head is not None:
-    tensors = {} if draft_head is False else _find_head(draft_head, found)
-    found = dataclasses.replace(
-      found,
-      tensors=trunk | tensors,
-      tuned={name: x for name, x in found.tuned.items() if not name.startswith("mtp.")},
-      has_published_names=found.has_published_names
-      and "mtp.layers.0.mlp.switch_mlp.up_proj.weight" not in tensors,
-      draft_norms=None,
-    )
-  has_head = any(name.startswith("mtp.") for name in found.tensors)
-  config = dataclasses.replace(found.config, mtp_num_hidden_layers=int(has_head))
-  return dataclasses.replace(found, config=config)
+    found = folders.find(path)
+    beside = folders.head_beside(path)
+  if found.head or not beside:
+    return found
+  head = HeadPlace(str(beside), functools.partial(_open_head, beside, found.config))
+  return dataclasses.replace(found, head=head, draft_norms=None)
 
 
-def _find_head(source: str | os.PathLike[str], trunk: Found) -> Tensors:
-  path = hub.download_head(str(source)) if is_hub_id(source) else Path(source).expanduser()
-  if not path.exists():
-    raise FnxError(f"the draft head {source} does not exist")
-  if path.suffix == ".gguf":
-    return gguf_layout.find_head(path, trunk.config)
-  return folders.find_head(path)
+def _open_named_head(source: str | os.PathLike[str], config: Config) -> Head:
+  if is_hub_id(source):
+    with hub.visiting(str(source)) as (root, tag):
+      return _open_head(root, config, tag)
+  if not (path := Path(source).expanduser()).exists():
+    raise FnxError(f"the draft head {source} does not exist{hub.hint_for(str(source))}")
+  return _open_head(path, config)
+
+
+def _open_head(path: Location, config: Config, tag: str | None = None) -> Head:
+  if path.is_dir() and (tag or not listed(path, "*.safetensors")):
+    heads = gguf_places.heads_in(path) or listed(path, "[!.]*.gguf")
+    path = [*(gguf_places.tagged(path, heads, tag) if tag else heads), path][0]
+  if path.suffix == ".gguf" and not path.is_dir():
+    return gguf_layout.open_head(path, config)
+  return folders.open_head(path)

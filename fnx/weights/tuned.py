@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from fnx.ple import layouts, provenance
 from fnx.ple.stored import Patch
 from fnx.storage import staging, tensor_files
 from fnx.weights.found import Found
-from fnx.weights.matrices import Matrix
+from fnx.weights.matrices import Matrix, peek
+from fnx.weights.norms import DRAFT_CHOICES
 from fnx.weights.tree import TRUNK, table_prefixes
 
 MARKER, _VERSION = "fnx_tuned.json", 1
@@ -56,7 +58,7 @@ def find(folder: Path, find_base: Callable[..., Found]) -> Found:
     raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
   if len(names) > 1 and (not paths or paths[0].samefile(folder)):
     raise FnxError(f"{folder} was tuned from {source}, which is gone; correct base in {MARKER}")
-  base = find_base(source, options.pop("draft_head", None))
+  base = find_base(source, options.get("draft_head"))
   if digest(base) != expected:
     raise FnxError(f"{folder} was tuned from another checkpoint than {base.path} now holds")
   tensors = tensor_files.merged(tensor_files.open_folder(folder))
@@ -71,13 +73,21 @@ def find(folder: Path, find_base: Callable[..., Found]) -> Found:
     rows=rows,
     tuned=base.tuned | tensors,
     norms=options.get("norms", base.norms),
-    draft_norms=options.get("draft_norms", base.draft_norms),
+    draft_norms=_draft_norms(options, tensors) or base.draft_norms,
   )
+
+
+def _draft_norms(options: Mapping[str, str], tuned: Mapping[str, Any]) -> str | None:
+  """A base without a head is recorded as "raw", which must not bind one that is found later."""
+  recorded = options.get("draft_norms")
+  had_head = "draft_head" in options or any(name.startswith("mtp.") for name in tuned)
+  return recorded if recorded in DRAFT_CHOICES and (had_head or recorded != "raw") else None
 
 
 def digest(base: Found) -> str:
   """Of samples of the table and of the embedding, which tell checkpoints apart at once."""
-  embedding = base.tensors[f"{TRUNK}embed_tokens.weight"]
+  name = f"{TRUNK}embed_tokens.weight"
+  embedding = peek(base.tensors, f"{name}_packed" if f"{name}_packed" in base.tensors else name)
   rows = embedding.read(0, 16) if isinstance(embedding, Matrix) else embedding[:16]
   return hashlib.sha256(
     np.asarray(rows).tobytes() + provenance.sample_digest(base.rows).encode()

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from fnx.config import unread_rope_settings
 from fnx.errors import FnxError, parse_json_object
-from fnx.storage.remote import Location, listed
+from fnx.storage.remote import Location
 
-ADAPTERS = ("adapter_model.*", "adapters.safetensors", "adapter_config.json")  # PEFT's and MLX's
+# PEFT's and MLX's.
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 # The first two name code that comes with a checkpoint. The rest are for other architectures'
 # forms of attention, routing and logits, which some engines apply to any model.
 _CONFIG_KEYS = (
@@ -27,8 +28,8 @@ def warn(setting: str, place: object) -> None:
 
 
 def warn_of_folder(folder: Location, files: Mapping[str, bytes]) -> None:
-  if adapters := [path for pattern in ADAPTERS for path in listed(folder, pattern)]:
-    warn(f"the adapter {adapters[0].name}", folder)
+  if adapters := [name for name in (*ADAPTERS, "adapter_config.json") if (folder / name).exists()]:
+    warn(f"the adapter {adapters[0]}", folder)
   published = parse_json_object(files["config.json"], "config.json")
   for setting in unread_rope_settings(published):
     warn(setting, "config.json")

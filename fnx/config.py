@@ -297,7 +297,7 @@ def _rope_settings(published: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
   inner = _rope_at(published.get("text_config", published))
   outer = _rope_at(published)
   if outer["rope_type"] == "default":
-    return inner, {}
+    return inner, {key: outer[key] for key in ("factor",) if outer.get(key, 1) != 1}
   return (inner | outer if inner["rope_type"] == "default" else inner), outer
 
 

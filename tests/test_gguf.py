@@ -8,8 +8,9 @@ from fnx import FnxError
 from fnx.engine import Tokenizer
 from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import of_gguf
-from fnx.weights import Checkpoint, gguf_metadata, random_weights, read, save, write_gguf
+from fnx.weights import Checkpoint, random_weights, read, save, write_gguf
 from fnx.weights.gguf_layout import _merged, _open_parts
+from fnx.weights.gguf_small_files import SmallFiles
 from tests.support import SHARED, TINY, needs_shared, tiny
 
 PACK = SHARED / "packs/gguf"
@@ -180,7 +181,7 @@ def test_the_tokenizer_is_rebuilt_from_the_metadata():
     "eos_token_id": 7,
   }
   metadata = {f"tokenizer.ggml.{key}": value for key, value in stored.items()}
-  files = gguf_metadata.small_files(metadata | {"tokenizer.chat_template": "{{ 1 }}"}, TINY)
+  files = SmallFiles(metadata | {"tokenizer.chat_template": "{{ 1 }}"}, TINY)
   tokenizer = Tokenizer(files)
   assert tokenizer.encode("ab ab11<think><|end|>") == [4, 5, 3, 3, 8, 7]  # digits stand alone
   assert (tokenizer.decode([5, 8, 7]), tokenizer.encode_chat([])) == (" ab<think>", [3])

@@ -1,7 +1,7 @@
 """List the table rows that a corpus reads most, to seed the row cache."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +59,7 @@ def _token_rows(path: str) -> Iterator[np.ndarray]:
   yield from tqdm(np.atleast_2d(tokens), "counting", unit="document", delay=2, leave=False)
 
 
-def _texts(values: flags.FlagValues, files: dict[str, bytes], out: Path) -> Iterator[np.ndarray]:
+def _texts(values: flags.FlagValues, files: Mapping[str, bytes], out: Path) -> Iterator[np.ndarray]:
   if "tokenizer.json" not in files:
     raise FnxError("this checkpoint has no tokenizer.json, so the corpus must be --tokens")
   tokenizer, data = Tokenizer(files), Path(values.data).expanduser()

@@ -1,7 +1,8 @@
 """Arrays that are too large to hold, and so are read or computed a few rows at a time."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,3 +50,15 @@ class FileTensor(Lazy):
 
 
 Tensor = np.ndarray | Lazy
+
+
+def split_rows(tensor: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+  """Consecutive parts of the first axis. Nothing is read or copied."""
+
+  def part(start: int, stop: int) -> Tensor:
+    if isinstance(tensor, np.ndarray):
+      return tensor[start:stop]
+    shape = len(range(len(tensor))[start:stop]), *tensor.shape[1:]
+    return Lazy(shape, tensor.dtype, lambda first, last: tensor[start + first : start + last])
+
+  return tuple(itertools.starmap(part, itertools.pairwise([0, *itertools.accumulate(sizes)])))

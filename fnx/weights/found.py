@@ -1,7 +1,7 @@
 """What a layout's reader finds in a checkpoint's headers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fnx.config import Config
@@ -32,7 +32,7 @@ class Found:
   path: Path  # a folder or a GGUF file. For the Hub, it is the place in the cache.
   layout: str
   config: Config
-  files: dict[str, bytes]  # the small ones: config, tokenizer, chat template
+  files: Mapping[str, bytes]  # the small ones: config, tokenizer, chat template
   tensors: Tensors  # the trunk's, but for the table's, under published names
   rows: list[StoredRows]
   opened: list[OpenFile]  # the files of those

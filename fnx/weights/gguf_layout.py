@@ -19,6 +19,7 @@ from fnx.storage.quantised import Quantised, joined
 from fnx.storage.remote import Location, on_disk, read_each
 from fnx.weights import aliases, foreign, gguf_metadata, gguf_names, gguf_places
 from fnx.weights.found import Found, Head, HeadPlace
+from fnx.weights.gguf_small_files import SmallFiles
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, stacked
 
 
@@ -36,7 +37,7 @@ def find(path: Location) -> Found:
     path=on_disk(path),
     layout="GGUF",
     config=config,
-    files=gguf_metadata.small_files(metadata, config),
+    files=SmallFiles(metadata, config),
     tensors=_published(config, stored, of_head=False),
     rows=rows,
     opened=[part.file for part in opened],

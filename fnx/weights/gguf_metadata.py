@@ -1,15 +1,12 @@
-"""The config and the tokenizer that a GGUF file's metadata stands for."""
+"""The config that a GGUF file's metadata stands for."""
 
-import json
 import logging
 from typing import Any
 
-import gguf
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from fnx.config import LINEAR, SPARSE, Config, unread_rope_settings
-from fnx.errors import FnxError, check_integer, one_line
+from fnx.errors import FnxError, check_integer
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
 from fnx.weights import unapplied
@@ -52,9 +49,6 @@ _SCALING_KEYS = {
   "yarn_ext_factor": "extrapolation_factor",
   "yarn_truncate": "truncate",
 }
-_SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-# Each has an effect only through another key.
-_SAMPLING_DETAILS = ("penalty_last_n", "mirostat_tau", "mirostat_eta", "xtc_threshold")
 # Keys that fnx does not read, with the values that mean what it does.
 _UNAPPLIED = {
   "expert_weights_scale": (0, 1),
@@ -66,16 +60,6 @@ _UNAPPLIED = {
 _PUBLISHED_BLOCK = 4
 _PUBLISHED_SHARDS = 128
 _PUBLISHED_PADDING = 128
-_UNUSED = int(gguf.TokenType.UNUSED)
-_CONTROL = int(gguf.TokenType.CONTROL)
-_ADDED = (_CONTROL, int(gguf.TokenType.USER_DEFINED))
-_AS_SPELT = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-# How the published tokenizer.json cuts text, by the name that GGUF has for it.
-_LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
-_SPLIT = (
-  r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}| ?[^\sLETTER\p{N}]+[\r\n]*"
-  r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 Metadata = dict[str, Any]
 
@@ -164,57 +148,3 @@ def _warn_of_unapplied(own: Metadata, fields: dict[str, Any]) -> None:
       unapplied.warn(f"{key} = {own[key]!r}", "the GGUF metadata")
   for setting in unread_rope_settings(fields):
     unapplied.warn(setting, "the GGUF metadata")
-
-
-def small_files(metadata: Metadata, config: Config) -> dict[str, bytes]:
-  """The files that would lie beside the published checkpoint."""
-  files = {"generation_config.json": json.dumps(_generation_config(metadata, config))}
-  if "tokenizer.chat_template" in metadata:
-    files["chat_template.jinja"] = metadata["tokenizer.chat_template"]
-  kind = metadata.get("tokenizer.ggml.model", "none"), metadata.get("tokenizer.ggml.pre")
-  if kind[0] == "gpt2" and kind[1] in _LETTERS:
-    try:
-      files["tokenizer.json"] = _tokenizer_json(metadata)
-    except (KeyError, TypeError, ValueError) as error:
-      raise FnxError(f"the GGUF file's tokenizer is damaged: {one_line(error)}") from error
-  elif kind[0] != "none":
-    logging.getLogger("fnx").warning("The tokenizer %s is unknown: prompts must be ids.", kind)
-  return {name: text.encode() for name, text in files.items()}
-
-
-def _generation_config(metadata: Metadata, config: Config) -> dict[str, Any]:
-  """It holds every sampling key, so that the engine can warn of those that it does not apply."""
-  ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-  if config.ple_layer_ids:  # without a table, the file does not give the config's id
-    ends.append(config.eos_token_id)
-  settings = {
-    _SAMPLING_KEYS.get(name, name): value
-    for key, value in metadata.items()
-    if (name := key.removeprefix("general.sampling.")) != key and name not in _SAMPLING_DETAILS
-  }
-  return {"eos_token_id": sorted({end for end in ends if isinstance(end, int)}), **settings}
-
-
-def _tokenizer_json(metadata: Metadata) -> str:
-  """The library writes all but the vocabulary, which it would take a second to build and print."""
-  tokens, types, merges, name = (
-    metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges", "pre")
-  )
-  split = pre_tokenizers.Split(Regex(_SPLIT.replace("LETTER", _LETTERS[name])), "isolated")
-  as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-  empty = Tokenizer(models.BPE())
-  empty.normalizer = normalizers.NFC()
-  empty.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-  empty.decoder = decoders.ByteLevel()
-
-  vocabulary = {}
-  added = []
-  for id_, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-    if kind != _UNUSED:
-      vocabulary[token] = id_
-    if kind in _ADDED:
-      added.append({"id": id_, "content": token, "special": kind == _CONTROL, **_AS_SPELT})
-  whole = json.loads(empty.to_str())
-  whole["added_tokens"] = added
-  whole["model"].update(vocab=vocabulary, merges=merges)
-  return json.dumps(whole, ensure_ascii=False, separators=(",", ":"))

@@ -137,11 +137,12 @@ class Repository:
   def _ask_for_files(self) -> tuple[str, list[str]]:
     with self._client() as client:
       timeout = client.constants.HF_HUB_ETAG_TIMEOUT
-      info = client.model_info(self.repo_id, revision=self.revision, timeout=timeout)
+      api = client.HfApi()
+      info = api.model_info(self.repo_id, revision=self.revision, timeout=timeout)
       names = [file.rfilename for file in info.siblings or ()]
       if not re.fullmatch(r"\w+", info.sha or ""):
         raise FnxError(f"the Hub names no commit for {self.repo_id}")
-      names = names or client.list_repo_files(self.repo_id, revision=info.sha)
+      names = names or api.list_repo_files(self.repo_id, revision=info.sha)
     # The names become paths in the cache, which they must not leave.
     return info.sha, [name for name in names if not {"/", ".."} & {*PurePosixPath(name).parts}]
 

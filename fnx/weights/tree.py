@@ -18,7 +18,7 @@ from fnx.ops import Split
 from fnx.ops.mapped import ExpertFiles, Mapped
 from fnx.ple import Table, layouts
 from fnx.ple.codecs import Codec
-from fnx.storage.lazy import Tensor
+from fnx.storage.lazy import Tensor, split_rows
 
 TRUNK = "model.language_model."
 
@@ -65,7 +65,7 @@ def param_shapes(config: Config) -> dict[TreePath, tuple[int, ...]]:
     layer_types=tuple(kind for kind, _ in distinct),
     ple_layer_ids=tuple(i + 1 for i, (_, has_ple) in enumerate(distinct) if has_ple),
   )
-  tree = jax.eval_shape(functools.partial(initial_params, FlashNext(short)), jax.random.key(0))
+  tree = jax.eval_shape(lambda: initial_params(FlashNext(short), jax.random.key(0)))
   tree |= {f"layers_{i}": tree[f"layers_{distinct.index(kind)}"] for i, kind in enumerate(kinds)}
   return {path: leaf.shape for path, leaf in traverse_util.flatten_dict(tree).items()}
 
@@ -114,7 +114,7 @@ def _table_values(table: Table) -> dict[str, Any]:
     table_prefixes(table.config), table.hashes, table.shards, strict=True
   ):
     tensors.update({prefix + name: buffer for name, buffer in layouts.hash_buffers(hash_).items()})
-    if len(shards) == 1 and isinstance(shards[0], np.ndarray):
-      shards = tuple(np.split(shards[0], np.cumsum(layouts.published_sizes(hash_))[:-1]))
+    if len(shards) == 1:
+      shards = split_rows(shards[0], layouts.published_sizes(hash_))
     tensors.update({f"{prefix}ngram_embedding.shard_{i}.weight": s for i, s in enumerate(shards)})
   return tensors

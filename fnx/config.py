@@ -187,7 +187,7 @@ class Config:
 
   def to_dict(self) -> dict[str, Any]:
     """The published form, which `from_dict` and transformers both read."""
-    text = _without_nulls(dataclasses.asdict(self))
+    text = dataclasses.asdict(self)
     rope = _without_nulls(text["rope_parameters"])
     if rope["rope_type"] == "default":
       rope = {key: rope[key] for key in ("rope_type", "rope_theta", "partial_rotary_factor")}

@@ -116,6 +116,13 @@ def test_norms_are_judged_one_by_one_whatever_the_layout(folded, usual):
   assert judged(real_means(folded), usual) == set(folded)
 
 
+@pytest.mark.parametrize("usual", [None, *FOLDED])
+def test_a_converter_that_folded_only_the_norms_with_low_means(usual):
+  raw = RAW_MEANS | {"mlp_hyper_connection.hc_norm": 0.1, "q_layernorm": 0, "k_layernorm": 0}
+  low = {part for part, mean in raw.items() if mean < 0.5}
+  assert judged({part: mean + (part in low) for part, mean in raw.items()}, usual) == low
+
+
 def test_the_layout_settles_only_what_the_means_leave_open():
   for usual, folded in FOLDED.items():
     assert judged(dict.fromkeys(RAW_MEANS, 0.6) | {"pre_fc_norm_hidden": 1.5}, usual) == set(folded)

@@ -33,8 +33,7 @@ class Part(nn.Module):
 
   @nn.nowrap
   def child(self, kind: type["Part"], name: str | None = None, **fields: Any) -> Any:
-    config = fields.pop("config", self.config)
-    return kind(config, self.dtype, self.exact, self.backend, name=name, **fields)
+    return kind(self.config, self.dtype, self.exact, self.backend, name=name, **fields)
 
   @nn.nowrap
   def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> Any:

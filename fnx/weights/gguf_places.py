@@ -9,7 +9,7 @@ from fnx.storage.remote import Location, listed
 HEAD_FOLDERS = ("MTP", "mtp")
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _FILES = "[!.]*.gguf"
-_NO_MODEL = re.compile(r"mtp-|(.*[-_.])?(mmproj|imatrix\.gguf|imatrix_)|imatrix", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mtp-|imatrix|(.*[-_.])?mmproj")  # heads, calibrations, vision towers
 
 
 def parts(path: Location) -> list[Location]:
@@ -22,12 +22,13 @@ def parts(path: Location) -> list[Location]:
 def model_in(folder: Location, tag: str | None = None) -> Location | None:
   """The first file of the one model that is there, or of the one that `tag` picks."""
   models = _models(folder, _FILES)
-  if tag or not models:  # each quantisation may have a folder
+  is_local = isinstance(folder, Path)
+  if not (is_local and models):  # each quantisation may have a folder
     models += _models(folder, f"[!.]*/{_FILES}")
   chosen = tagged(folder, models, tag) if tag else models
   if len(chosen) > 1:
     names = ", ".join(str(path).removeprefix(f"{folder}/") for path in chosen)
-    how = "" if isinstance(folder, Path) else f", by its ending as in {folder}:{_tag(chosen[0])}"
+    how = "" if is_local else f", by its ending as in {folder}:{_tag(chosen[0])}"
     raise FnxError(f"{folder} holds several models; name one{how}: {names}")
   return chosen[0] if chosen else None
 

@@ -14,6 +14,7 @@ _EMBEDDING = ("mtp", "pre_fc_norm_embedding", "weight")
 _HIDDEN = ("mtp", "pre_fc_norm_hidden", "weight")
 _STREAMS = ("mtp", "layers_0", "attn_hyper_connection", "hc_norm", "weight")
 _QUERY = ("mtp", "layers_0", "self_attn", "q_norm", "weight")
+_KEY = ("mtp", "layers_0", "self_attn", "k_norm", "weight")
 _MIXER = ("mtp", "hyper_connection_mixer", "hc_norm", "weight")
 # Raw means in the published head. Those of its other four norms are not known.
 _PUBLISHED = {_EMBEDDING: -0.764, _HIDDEN: -0.328, _STREAMS: 0.275, _QUERY: 2.68, _MIXER: 3.79}
@@ -70,7 +71,7 @@ def _judge_inputs(stored: Means) -> Verdicts:
 
 
 def _judge_layer(stored: Means) -> Verdicts:
-  """The layer's and the mixer's. Those whose means say nothing follow the rest, if these agree."""
+  """The layer's and the mixer's. Those whose means say little follow the rest, if these agree."""
   paths = [path for path in stored if not is_pre_fc(path)]
   own = {path: _verdict(stored[path], _PUBLISHED.get(path, 0)) for path in paths}
   voters = [path for path in paths if path != _MIXER]
@@ -78,9 +79,11 @@ def _judge_layer(stored: Means) -> Verdicts:
   if is_published:
     voters = [_STREAMS, _QUERY]
   votes = {own[path] for path in voters} - {None}
-  verdicts: Verdicts = dict.fromkeys(paths, votes.pop() if len(votes) == 1 else None)
-  if is_published:
-    verdicts |= {path: own[path] for path in (*voters, _MIXER) if own[path] is not None}
+  verdicts: Verdicts = dict.fromkeys(paths, next(iter(votes)) if len(votes) == 1 else None)
+  if is_published and len(votes) > 1:  # its converter chose for each tensor, so none has a lead
+    verdicts = own | {_KEY: _verdict(stored[_KEY], _PUBLISHED[_QUERY])}
+  elif is_published and own[_MIXER] is not None:
+    verdicts[_MIXER] = own[_MIXER]
   return verdicts | {path: False for path in paths if stored[path] < _LEAST_SCALE}
 
 

@@ -104,7 +104,7 @@ def _config_json(config: Config, dtype: np.dtype, files: Mapping[str, bytes]) ->
   if "config.json" in files:
     source = parse_json_object(files["config.json"], "config.json")
     as_read = Config.from_dict(source).to_dict()["text_config"]
-    changes = {key: value for key, value in text.items() if value != as_read.get(key)}
+    changes = {key: value for key, value in text.items() if value != as_read[key]}
     text = {**source.get("text_config", source), **changes}
     if "rope_parameters" in changes:
       text.pop("rope_scaling", None)

@@ -1,33 +1,21 @@
 """What does a run cost before its first token, and does `fnx plan` foresee its memory?"""
 
-import concurrent.futures
-import dataclasses
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import fnx
-from experiments import models, report
+from experiments import harness, models, report
 from fnx.engine import plan
-from fnx.model import FlashNext, initial_params
-from fnx.speculative import Cursor, Decoder, Sampling
-from fnx.weights import PRESETS, Checkpoint
+from fnx.weights import Checkpoint
 
 _GIB = 2**30
-
-
-def alone(fn: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-  with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-    return pool.submit(fn, *args).result()
 
 
 def memory(path: Path, context: int, batch: int) -> dict[str, Any]:
@@ -78,42 +66,13 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
   return rows
 
 
-def compile_time(layers: int) -> dict[str, Any]:
-  """Of the decode step at the published size, from shapes alone."""
-  cut = PRESETS["slice"]
-  config = dataclasses.replace(
-    cut, layer_types=cut.layer_types * (layers // 4), num_experts=512, vocab_size=248_320
-  )
-  model = FlashNext(config, np.dtype("bfloat16"))
-  shapes = jax.eval_shape(lambda: initial_params(model, jax.random.key(0)))
-  params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), shapes)
-  cursor = Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, 0)
-
-  def step(params: Any, context: Any, cursor: Cursor, rows: jax.Array) -> Any:
-    return Decoder(model, lambda *_: (rows, jax.numpy.ones(1, bool))).round(
-      params, context, cursor, 0
-    )
-
-  context, rows = (
-    jax.eval_shape(lambda: Decoder(model).start(1, 4096)),
-    np.zeros((1, 1, 1, config.ple_embed_dim), np.float32),
-  )
-  began = time.perf_counter()
-  jax.jit(step, donate_argnums=1).lower(params, context, cursor, rows).compile()
-  return {
-    "layers": layers,
-    "compile_s": time.perf_counter() - began,
-    "peak_gib": report.peak_memory() / _GIB,
-  }
-
-
 def main() -> None:
   quick = report.QUICK.value
   cases = [("4bit", 64, 1)] if quick else [("bf16", 1024, 1), ("4bit", 4096, 1)]
   with models.folder() as folder, tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    peaks = [alone(memory, models.written(folder, name), *run) for name, *run in cases]
+    peaks = [harness.alone(memory, models.written(folder, name), *run) for name, *run in cases]
     tables = {"memory": peaks, "starts": starts(models.written(folder, "bf16"), Path(scratch))}
-  report.publish(tables | {"compiling": [alone(compile_time, 4 if quick else 48)]})
+  report.publish(tables)
   with report.plot("footprint", 2) as (sizes, times):
     for shift, key in ((-0.2, "planned_gib"), (0.2, "peak_gib")):
       sizes.bar(np.arange(len(peaks)) + shift, [row[key] for row in peaks], 0.4, label=key)

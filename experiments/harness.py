@@ -1,8 +1,11 @@
 """Comparing arms on a noisy machine: A B B A, and a rule for when a difference counts."""
 
+import concurrent.futures
 import dataclasses
+import multiprocessing
 import statistics
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tqdm import tqdm
 
@@ -44,3 +47,19 @@ def alternate(arms: Mapping[str, Arm], repeats: int, label: str) -> dict[str, Tr
         trials[name].passes.append(arms[name](number))
         bar.update()
   return trials
+
+
+def ratios(ours: Trial, theirs: Trial, *keys: str) -> dict[str, Any]:
+  """Each speed is the median over passes, within which the arms ran one after another."""
+  row: dict[str, Any] = {}
+  for key in keys:
+    times = zip(theirs.values(key), ours.values(key), strict=True)
+    row[f"{key}_speed"] = statistics.median(a / b for a, b in times)
+    row[f"{key}_verdict"] = ours.against(theirs, key)
+  return row
+
+
+def alone(fn: Callable[..., Any], *args: Any) -> Any:
+  """Runs it in a process of its own, whose memory is then free again."""
+  with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    return pool.submit(fn, *args).result()

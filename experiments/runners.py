@@ -156,11 +156,12 @@ class Transformers(Runner):
 
 
 class LlamaCpp(Runner):
-  def __init__(self, path: Path, threads: int) -> None:
+  def __init__(self, path: Path, threads: int, repacks: bool = True) -> None:
+    """Repacking copies the weights into memory, so it must be off for a file that is larger."""
     self.api, self.threads, self.context, self.rows = llama_api(), threads, None, 0
-    self.model = self.api.llama_model_load_from_file(
-      bytes(path), self.api.llama_model_default_params()
-    )
+    params = self.api.llama_model_default_params()
+    params.use_extra_bufts = repacks
+    self.model = self.api.llama_model_load_from_file(bytes(path), params)
     if not self.model:
       raise fnx.FnxError(f"this llama.cpp cannot load {path.name}; it must know qwen4exp")
     self.batch = self.api.llama_batch_init(1024, 0, 1)

@@ -114,16 +114,12 @@ def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> di
 
 
 def ratios(trials: dict[str, harness.Trial]) -> list[dict[str, Any]]:
-  """Each is the median over passes, within which the engines ran one after another."""
   pairs = [(f"fnx-{name}", f"llama-{name}") for name in _GGUF_FILES]
   pairs += [("fnx-bf16", other) for other in ("transformers", "fnx-inexact", "fnx-xla")]
   rows = []
   for ours, theirs in (pair for pair in pairs if set(pair) <= trials.keys()):
     row: dict[str, Any] = {"fnx": ours, "against": theirs}
-    for key in ("prefill", "decode"):
-      times = zip(trials[theirs].values(key), trials[ours].values(key), strict=True)
-      row[f"{key}_speed"] = statistics.median(a / b for a, b in times)
-      row[f"{key}_verdict"] = trials[ours].against(trials[theirs], key)
+    row |= harness.ratios(trials[ours], trials[theirs], "prefill", "decode")
     rows.append(row | {"peak_memory": trials[ours].median("peak") / trials[theirs].median("peak")})
   return rows
 

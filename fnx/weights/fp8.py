@@ -40,8 +40,8 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
     scales = blocks[np.arange(first, stop) // height][:, of_group]
     return Quantised(codes(first, stop).view(np.uint8), scales, None, None, format_)
 
-  has_a_scale_per_group = len(of_group) == grid[1]
-  extents = in_files(rows, weight, stored, rows_per_scale=height) if has_a_scale_per_group else ()
+  each = width // format_.group
+  extents = in_files(rows, weight, stored, rows_per_scale=height, groups_per_scale=each)
   return Matrix(rows, columns, read, extents)
 
 

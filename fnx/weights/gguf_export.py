@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fnx.config import SPARSE, Config
 from fnx.errors import FnxError
+from fnx.ple import ngram_hashes
 from fnx.weights import gguf_metadata, gguf_names
 from fnx.weights.tree import TRUNK, Weights, is_matrix, on_host, published_name
 
@@ -27,10 +28,7 @@ def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
     raise FnxError(f"{path} exists already")
   writer = gguf.GGUFWriter(target, gguf_metadata.ARCHITECTURE)
   writer.add_tokenizer_model("none")
-  for key, value in _metadata(weights).items():
-    kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-    wide = gguf.GGUFValueType.UINT64 if re.match(r"ple\.(layer_|head_)", key) else None
-    writer.add_key_value(f"{gguf_metadata.ARCHITECTURE}.{key}", value, kind, wide)
+  add_config(writer, config)
   for name, values in tqdm(_tensors(weights), "converting", unit="tensor", delay=2, leave=False):
     kind_ = gguf.GGMLQuantizationType["F32" if values.dtype == np.float32 else "BF16"]
     writer.add_tensor(name, np.ascontiguousarray(values).view(np.uint8), raw_dtype=kind_)
@@ -40,12 +38,17 @@ def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
   writer.close()
 
 
-def _metadata(weights: Weights) -> dict[str, Any]:
-  config, rope, pairs = (
-    weights.config,
-    weights.config.rope_parameters,
-    weights.config.rotary_dim // 2,
-  )
+def add_config(writer: gguf.GGUFWriter, config: Config) -> None:
+  """With the types that llama.cpp insists on."""
+  for key, value in _metadata(config).items():
+    kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+    wide = gguf.GGUFValueType.UINT64 if re.match(r"ple\.(layer_|head_)", key) else None
+    writer.add_key_value(f"{gguf_metadata.ARCHITECTURE}.{key}", value, kind, wide)
+
+
+def _metadata(config: Config) -> dict[str, Any]:
+  rope = config.rope_parameters
+  pairs = config.rotary_dim // 2
   if rope.rope_type != "default":
     raise FnxError("fnx writes no RoPE scaling to GGUF; llama.cpp takes it as a flag")
   fields = vars(config) | {"rope_theta": float(rope.rope_theta)}
@@ -62,7 +65,7 @@ def _metadata(weights: Weights) -> dict[str, Any]:
     "rope.dimension_sections": [*((pairs + 2 - i) // 3 for i in range(3)), 0],
     "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
   }
-  for hash_ in weights.table.hashes:
+  for hash_ in ngram_hashes(config):
     metadata |= {
       "embedding_length_per_layer_input": hash_.table_shape[1],
       "ple.layers": [config.ple_layer_ids[0] - 1],
@@ -77,17 +80,25 @@ def _metadata(weights: Weights) -> dict[str, Any]:
 def _tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
   for shards in weights.table.shards:
     yield gguf_names.TABLE, np.concatenate([np.asarray(s, ml_dtypes.bfloat16) for s in shards])
-  stems = {ours: theirs for theirs, ours in (gguf_names.IN_LAYER | gguf_names.IN_TRUNK).items()}
   for path, parameter in traverse_util.flatten_dict(weights.params).items():
     if path[0] == "mtp":
       continue
     is_wide = is_matrix(path, parameter.shape) and path[-2] not in ("gate", "shared_expert_gate")
     values = np.asarray(on_host(parameter), ml_dtypes.bfloat16 if is_wide else np.float32)
-    name, prefix = published_name(path).removesuffix(".weight"), ""
-    if match := re.fullmatch(re.escape(TRUNK) + r"layers\.(\d+)\.(.*)", name):
-      name, prefix = match[2], f"blk.{match[1]}."
-    for part, converted in _converted(weights.config, name, values).items():
-      yield prefix + stems[part] + ".weight" * (path[-1] not in ("A_log", "dt_bias")), converted
+    for stem, stored in as_stored(
+      weights.config, published_name(path).removesuffix(".weight"), values
+    ):
+      yield stem + ".weight" * (path[-1] not in ("A_log", "dt_bias")), stored
+
+
+def as_stored(config: Config, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+  """The GGUF tensors that a published one becomes. Names lack their ".weight"."""
+  stems = {ours: theirs for theirs, ours in (gguf_names.IN_LAYER | gguf_names.IN_TRUNK).items()}
+  prefix = ""
+  if match := re.fullmatch(re.escape(TRUNK) + r"layers\.(\d+)\.(.*)", name):
+    name, prefix = match[2], f"blk.{match[1]}."
+  for part, converted in _converted(config, name, values).items():
+    yield prefix + stems[part], converted
 
 
 def _converted(config: Config, name: str, values: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,0 +1,213 @@
+"""Random weights in the files, shapes and types of Unsloth's UD-Q4_K_XL, with a draft head.
+
+Only the last experts of each layer are written, and the routers never choose the others. Those,
+and all of the n-gram table but its last rows, are holes in the files.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import ml_dtypes
+import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
+from tqdm import tqdm
+
+from experiments.models import UD_TYPES
+from fnx import Config
+from fnx.ple import ngram_hashes
+from fnx.storage import gguf_blocks
+from fnx.weights import PRESETS, gguf_export, gguf_names
+from fnx.weights.tree import TRUNK, param_shapes, published_name
+
+PUBLISHED = dataclasses.replace(
+  PRESETS["slice"],
+  layer_types=PRESETS["slice"].layer_types * 12,
+  num_experts=512,
+  vocab_size=248_320,
+  eos_token_id=248_044,
+  ngram_vocab_size_base=20_000_000,
+  split_ngram_parts=128,
+)
+TABLE_ROWS = 4096  # that are written
+_TYPES = {
+  r"blk\.2\.ffn_(gate|up)_exps": "Q5_K",
+  r"blk\.(2|4|30|46|47)\.ffn_down_exps": "Q8_0",
+  r"norm|ffn_gate_inp|conv1d|ssm_a$|ssm_dt": "F32",
+  **UD_TYPES,
+}
+# The float16 fields that begin a block, which give random codes a mean of 0 and a spread of 1.
+_FACTORS = {
+  "Q8_0": [1 / 74],
+  "IQ4_NL": [1 / 67],
+  "Q5_1": [1 / 9.2, -15.5 / 9.2],
+  "Q4_K": [1 / 253, 7.5 / 253],
+  "Q5_K": [1 / 515, 15.5 / 515],
+}
+_POOL_VALUES = 2**26
+_PIECE_VALUES = 2**24
+_HEAD_NAMES = {
+  "mtp.pre_fc_norm_embedding": "nextn.enorm",
+  "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+  "mtp.fc_hidden": "nextn.eh_proj",
+  "mtp.hyper_connection_mixer.hc_norm": "nextn.hc_head_norm",
+  "mtp.hyper_connection_mixer.input_mix_weight_down": "nextn.hc_head_down",
+  "mtp.hyper_connection_mixer.input_mix_weight_up": "nextn.hc_head_up",
+}
+# Of the published head's norms, with the 1 that GGUF adds. The rest are 1.
+_MEANS = {"enorm": 0.236, "hnorm": 0.672, "hc_head_norm": 4.79, "ssm_a": -1.0, "ssm_dt": -2.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+  name: str
+  gguf_type: str
+  shape: tuple[int, ...]
+
+  def bytes_of(self, rows: int) -> int:
+    values, size = gguf_blocks.block_size(self.gguf_type)
+    return rows * self.shape[-1] // values * size
+
+  @property
+  def rows(self) -> int:
+    return math.prod(self.shape[:-1])
+
+  def first_written(self, experts: int) -> int:
+    if self.name == gguf_names.TABLE:
+      return self.rows - TABLE_ROWS
+    if "_exps" in self.name or self.name.endswith("ffn_gate_inp.weight"):
+      return self.rows // self.shape[0] * (self.shape[0] - experts)
+    return 0
+
+
+def written_bytes(config: Config, experts: int) -> int:
+  trunk, head = tensors(config)
+  return sum(x.bytes_of(x.rows - x.first_written(experts)) for x in (*trunk, *head))
+
+
+def write(folder: Path, config: Config, experts: int) -> Path:
+  """Writes `experts` experts in each layer, and returns the model's first file."""
+  trunk, head = tensors(config)
+  path = folder / "UD-Q4_K_XL/Random-UD-Q4_K_XL.gguf"
+  total = written_bytes(config, experts)
+  with tqdm(desc="writing", total=total, unit="B", unit_scale=True, leave=False) as bar:
+    each = -(-len(trunk) // 3)
+    writer = gguf.GGUFWriter(path, "qwen4exp", split_max_tensors=each, small_first_shard=True)
+    _add_tokenizer(writer, config)
+    _write_files(writer, config, trunk, experts, bar)
+    writer = gguf.GGUFWriter(folder / "MTP/mtp-Random-shared-Q8_0.gguf", "qwen4exp")
+    _write_files(writer, config, head, experts, bar)
+  return min(path.parent.glob("*.gguf"))
+
+
+@functools.cache
+def tensors(config: Config) -> tuple[list[Tensor], list[Tensor]]:
+  """The trunk's and the head's."""
+  trunk = [Tensor(gguf_names.TABLE, "IQ4_NL", ngram_hashes(config)[0].table_shape)]
+  head: list[Tensor] = []
+  for path, shape in param_shapes(config).items():
+    for name, stored in _stored_shapes(config, published_name(path).removesuffix(".weight"), shape):
+      name += ".weight" * (path[-1] not in ("A_log", "dt_bias"))
+      gguf_type = next((kind for text, kind in _TYPES.items() if re.search(text, name)), "Q8_0")
+      is_too_narrow = stored[-1] % gguf_blocks.block_size(gguf_type)[0]
+      if is_too_narrow or (path[0] == "mtp" and "_exps" in name):
+        gguf_type = "F32" if stored[-1] % 32 else "Q8_0"
+      (head if path[0] == "mtp" else trunk).append(Tensor(name, gguf_type, stored))
+  return trunk, head
+
+
+def _stored_shapes(
+  config: Config, name: str, shape: tuple[int, ...]
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+  last = f"blk.{len(config.layer_types)}."
+  if name in _HEAD_NAMES:
+    yield last + _HEAD_NAMES[name], (shape[0], 2 * shape[1]) if "fc_hidden" in name else shape
+  elif name != "mtp.fc_embedding":  # it is the other half of eh_proj
+    name = name.replace("mtp.layers.0.", f"{TRUNK}layers.{len(config.layer_types)}.")
+    for stem, values in gguf_export.as_stored(config, name, np.broadcast_to(np.int8(0), shape)):
+      yield stem, values.shape
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, config: Config) -> None:
+  """Every byte, and then merges of them until the vocabulary is full."""
+  alphabet = sorted(ByteLevel.alphabet())
+  letters = [letter for letter in alphabet if letter.isascii()]
+  pairs = list(itertools.product(letters, repeat=2))
+  triples = ((a + b, c) for (a, b), c in itertools.product(pairs, letters))
+  merges = list(itertools.islice(itertools.chain(pairs, triples), config.vocab_size - 257))
+  tokens = alphabet + ["".join(merge) for merge in merges]
+  types = [gguf.TokenType.NORMAL] * len(tokens)
+  tokens.insert(config.eos_token_id, "<|endoftext|>")
+  types.insert(config.eos_token_id, gguf.TokenType.CONTROL)
+  writer.add_tokenizer_model("gpt2")
+  writer.add_tokenizer_pre("qwen35")
+  writer.add_token_list(tokens)
+  writer.add_token_types(types)
+  writer.add_token_merges([" ".join(merge) for merge in merges])
+  writer.add_eos_token_id(config.eos_token_id)
+  writer.add_sampling_temp(1.0)
+  writer.add_sampling_top_k(20)
+  writer.add_sampling_top_p(0.95)
+
+
+def _write_files(
+  writer: gguf.GGUFWriter, config: Config, listed: list[Tensor], experts: int, bar: tqdm
+) -> None:
+  assert writer.path
+  writer.path.parent.mkdir(parents=True, exist_ok=True)
+  gguf_export.add_config(writer, config)
+  for tensor in listed:
+    stored = *tensor.shape[:-1], tensor.bytes_of(1)
+    gguf_type = gguf.GGMLQuantizationType[tensor.gguf_type]
+    writer.add_tensor_info(tensor.name, stored, np.dtype(np.uint8), math.prod(stored), gguf_type)
+  writer.write_header_to_file()
+  writer.write_kv_data_to_file()
+  writer.write_ti_data_to_file()
+  by_name = {tensor.name: tensor for tensor in listed}
+  generator = np.random.default_rng(0)
+  for file, names in zip(writer.fout or (), writer.tensors, strict=True):
+    start = writer.ggml_pad(file.tell(), writer.data_alignment)
+    for tensor in (by_name[name] for name in names):
+      step = max(1, _PIECE_VALUES // tensor.shape[-1])
+      for first in range(tensor.first_written(experts), tensor.rows, step):
+        file.seek(start + tensor.bytes_of(first))
+        bar.update(file.write(_random_rows(tensor, min(step, tensor.rows - first), generator).data))
+      start += writer.ggml_pad(tensor.bytes_of(tensor.rows), writer.data_alignment)
+    file.truncate(start)
+    os.fsync(file.fileno())
+  writer.close()
+
+
+def _random_rows(tensor: Tensor, rows: int, generator: np.random.Generator) -> np.ndarray:
+  columns = tensor.shape[-1]
+  spread = 1.0 if tensor.name == gguf_names.TABLE or "token_embd" in tensor.name else columns**-0.5
+  if tensor.gguf_type in _FACTORS:
+    pool = _blocks(tensor.gguf_type, spread)
+    count = tensor.bytes_of(rows) // pool.shape[1]
+    return pool[generator.integers(len(pool) - count) :][:count]
+  values: np.ndarray = generator.standard_normal((rows, columns), np.float32)
+  if "norm" in tensor.name or re.search(r"ssm_(a$|dt)", tensor.name):
+    values = values / 20 + next((mean for part, mean in _MEANS.items() if part in tensor.name), 1)
+  else:
+    values *= spread
+  return values.astype(ml_dtypes.bfloat16 if tensor.gguf_type == "BF16" else np.float32).view(
+    np.uint8
+  )
+
+
+@functools.cache
+def _blocks(gguf_type: str, spread: float) -> np.ndarray:
+  """Tensors are cut from these at random places, since drawing 50 GB anew would take long."""
+  values, size = gguf_blocks.block_size(gguf_type)
+  blocks = np.random.default_rng(1).integers(
+    256, size=(_POOL_VALUES // values, size), dtype=np.uint8
+  )
+  factors = (spread * np.array(_FACTORS[gguf_type])).astype(np.float16).view(np.uint8)
+  blocks[:, : len(factors)] = factors
+  return blocks

@@ -24,6 +24,7 @@ _LARGEST = {
   "split_ngram_parts": 2**16,
   "linear_num_value_heads": 2**16,
   "hc_count": 256,
+  "indexer_n_heads": 256,
   "linear_conv_kernel_dim": 256,
   "ple_conv_kernel_size": 256,
   "indexer_compress_ratio": 2**12,

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(http.server.ThreadingHTTPServer):
+  request_queue_size = 64  # past it, a connection waits a second to try again
+
   def __init__(self):
     super().__init__(("127.0.0.1", 0), _Handler)
     self.url = f"http://127.0.0.1:{self.server_port}"

@@ -13,6 +13,7 @@ from fnx.engine.defaults import default_stop_tokens, sampling_defaults
 from fnx.engine.requests import Intake
 from fnx.weights import Checkpoint, read, save
 from tests import stored_packs as packs
+from tests.quantised_packs import CONFIG
 from tests.support import TINY, tiny_weights
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 200}
@@ -139,8 +140,11 @@ def test_yarns_amplitude_and_betas_under_the_names_of_vllm_and_gguf(tmp_path, ca
 
 
 def test_the_yarn_option_replaces_the_checkpoints_factor_and_is_saved(tmp_path, capsys):
-  plain = packs.write_folder(tmp_path / "plain", packs.published_tensors())
+  config = CONFIG.to_dict()
+  config["text_config"]["rope_parameters"]["mrope_section"] = [2, 1, 1]
+  plain = packs.write_folder(tmp_path / "plain", packs.published_tensors(), **config)
   save(read(plain, yarn=4), tmp_path / "long")
+  assert "mrope_section" in (tmp_path / "long/config.json").read_text()  # images need it
   expected = dataclasses.replace(STRETCHED, original_max_position_embeddings=300)
   assert Checkpoint(tmp_path / "long").config.rope_parameters == expected
   assert Checkpoint(plain, yarn=1).config == Checkpoint(plain).config
@@ -173,7 +177,14 @@ def test_a_file_or_setting_that_is_not_applied_is_warned_of(
 
 
 @pytest.mark.parametrize(
-  "key", ["ple_conv_kernel_size", "linear_conv_kernel_dim", "hc_count", "split_ngram_parts"]
+  "key",
+  [
+    "ple_conv_kernel_size",
+    "linear_conv_kernel_dim",
+    "hc_count",
+    "split_ngram_parts",
+    "indexer_n_heads",
+  ],
 )
 def test_a_size_that_would_hang_the_loader_is_refused(key):
   with pytest.raises(FnxError, match=f"{key} must be from"):

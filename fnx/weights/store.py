@@ -105,9 +105,12 @@ def _config_json(config: Config, dtype: np.dtype, files: Mapping[str, bytes]) ->
     source = parse_json_object(files["config.json"], "config.json")
     as_read = Config.from_dict(source).to_dict()["text_config"]
     changes = {key: value for key, value in text.items() if value != as_read[key]}
-    text = {**source.get("text_config", source), **changes}
+    stored = source.get("text_config", source)
+    text = {**stored, **changes}
     if "rope_parameters" in changes:
-      text.pop("rope_scaling", None)
+      rope = {**(stored.get("rope_parameters") or {}), **(text.pop("rope_scaling", None) or {})}
+      text["rope_parameters"] |= {key: rope[key] for key in rope if key.startswith("mrope_")}
+      text.pop("original_max_position_embeddings", None)  # it would overrule the new one
     if "text_config" in source:
       wanted.update(source, tie_word_embeddings=config.tie_word_embeddings)
   wanted.update(text_config={**text, "dtype": dtype.name}, dtype=dtype.name)

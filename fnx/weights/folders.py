@@ -39,7 +39,7 @@ _RENAMES = [
   (re.compile(r"^(language_model\.)?model\.(?!language_model\.)"), TRUNK),
   (re.compile(r"\.ple\.conv_weight$"), ".ple.conv1d.weight"),
 ]
-# A layout is named after the first of these that ends one of its tensors' names.
+# A layout is named after the first of these that is a tensor's name, or the last part of one.
 _SIGNS = {
   "ngram.weight": "MTPLX",
   "weight_packed": "compressed-tensors",
@@ -85,10 +85,7 @@ def find(folder: Location) -> Found:
   if sidecar := table_sidecars.open_file(folder, published, tensors, prefixes):
     tensors.update(sidecar.tensors)
     opened.append(sidecar)
-  endings = {name.rpartition(".")[2] for name in tensors} | (tensors.keys() & {"ngram.weight"})
-  layout = (
-    "Orbax" if is_orbax else next((x for end, x in _SIGNS.items() if end in endings), "published")
-  )
+  layout = "Orbax" if is_orbax else _layout(tensors)
   with foreign.naming_the_format(files):
     hash_buffers = layouts.take_hash_buffers(config, tensors, prefixes)
     rows = layouts.take_tables(config, tensors, prefixes)
@@ -160,6 +157,11 @@ def _head(tensors: Tensors, opened: list[TensorFile], usual_norms: str | None) -
   has_published_names = not any(".switch_mlp." in name for name in tensors)
   usual_norms = usual_norms or ("raw" if has_published_names else None)
   return Head(tensors, [each.file for each in opened], usual_norms)
+
+
+def _layout(tensors: Tensors) -> str:
+  endings = {name.rpartition(".")[2] for name in tensors}
+  return next((x for sign, x in _SIGNS.items() if sign in endings or sign in tensors), "published")
 
 
 def _sort_files(

@@ -65,7 +65,8 @@ def param_shapes(config: Config) -> dict[TreePath, tuple[int, ...]]:
     layer_types=tuple(kind for kind, _ in distinct),
     ple_layer_ids=tuple(i + 1 for i, (_, has_ple) in enumerate(distinct) if has_ple),
   )
-  tree = jax.eval_shape(lambda: initial_params(FlashNext(short), jax.random.key(0)))
+  with jax.disable_jit():  # it traces in about half the time
+    tree = jax.eval_shape(lambda: initial_params(FlashNext(short), jax.random.key(0)))
   tree |= {f"layers_{i}": tree[f"layers_{distinct.index(kind)}"] for i, kind in enumerate(kinds)}
   return {path: leaf.shape for path, leaf in traverse_util.flatten_dict(tree).items()}
 

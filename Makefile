@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint parity full-size speed gpu-check bundled
+.PHONY: demo test lint emulated parity full-size speed gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+emulated: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/emulated
 
 parity: $(VENV)/.installed-parity
 	$(BIN)/pytest parity

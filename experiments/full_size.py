@@ -182,7 +182,10 @@ def speed(path: Path, vocabulary: int, length: int, steps: int, weights: str) ->
       axes.invert_yaxis()
   if len(trials) == 1:
     return {"speed": rows}
-  return {"speed": rows, "ratios": [harness.ratios(trials["fnx"], trials["llama.cpp"], "prefill", "decode")]}
+  return {
+    "speed": rows,
+    "ratios": [harness.ratios(trials["fnx"], trials["llama.cpp"], "prefill", "decode")],
+  }
 
 
 def _tokens(vocabulary: int, count: int, seed: int) -> np.ndarray:

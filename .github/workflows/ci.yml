@@ -21,4 +21,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user libsimde-dev
       - run: .ci/run

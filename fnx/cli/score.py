@@ -4,13 +4,14 @@ import sys
 
 import numpy as np
 from absl import flags
-from tqdm import tqdm
 
 import fnx
 from fnx.cli import inputs
 from fnx.errors import FnxError
 from fnx.reference import ReferenceDecoder
 from fnx.storage.staging import replacing_file
+
+_REFERENCE_CHUNK = 1024  # each reads all the weights, and holds its logits in float64
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -32,11 +33,12 @@ def run(values: flags.FlagValues) -> None:
 def _reference(engine: fnx.Engine, tokens: np.ndarray) -> np.ndarray:
   decoder = ReferenceDecoder(engine.config, engine.weights.tensors())
   out = np.empty((len(tokens), engine.config.vocab_size), np.float32)
-  for position, token in enumerate(tqdm(tokens, "scoring", unit="token", delay=5, leave=False)):
+  for start in range(0, len(tokens), _REFERENCE_CHUNK):
+    chunk = slice(start, start + _REFERENCE_CHUNK)
     with np.errstate(all="ignore"):  # reported below, in one line
-      out[position] = decoder.step(token)
-    if not np.isfinite(out[position]).all():
-      raise FnxError(f"the logits at position {position} are not finite")
+      out[chunk] = decoder.score(tokens[chunk])
+    if not (finite := np.isfinite(out[chunk]).all(1)).all():
+      raise FnxError(f"the logits at position {start + np.argmin(finite)} are not finite")
   if (tie := decoder.first_near_tie()) is not None:
     print(
       f"Routing or selection has a near-tie at position {tie} (margin {decoder.margins[tie]:.1e});"

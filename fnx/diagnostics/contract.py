@@ -80,7 +80,8 @@ def check_reference(weights: Weights, backend: str = "auto") -> Outcome:
   """Rule 3, for float32 weights."""
   prompt = _prompt(weights.config)
   reference = ReferenceDecoder(weights.config, weights.tensors())
-  errors = np.abs(Engine(weights, backend=backend).score(prompt) - reference.score(prompt)).max(1)
+  rows = zip(Engine(weights, backend=backend).score(prompt), reference.score(prompt), strict=True)
+  errors = np.array([np.abs(found - expected).max() for found, expected in rows])
   tie = reference.first_near_tie()
   worst = errors[:tie].max(initial=0)
   detail = f"largest error {worst:.1e}" + ("" if tie is None else f", up to a near-tie at {tie}")

@@ -14,8 +14,10 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.ops.cpu.build import library_name
+from fnx.ops.mapped import Mapped
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
+from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.quantised import Quantised
 from fnx.weights import Weights
 from fnx.weights.tree import param_tensors
@@ -24,12 +26,26 @@ _ROWS_PER_GATHER = 1024
 _VALUES_PER_PIECE = 2**24
 
 
-def of_weights(weights: Weights, unpacks_blocks: bool = False) -> str:
-  """Every parameter's bits. The table is too large, so `of_rows` covers the part that matters.
+def of_weights(weights: Weights) -> str:
+  """Every parameter's bits, mapped or not. `of_rows` covers the part of the table that matters."""
+  return _of_tensors(param_tensors(weights.params), unpacks_blocks=False)
 
-  Mapped and resident weights give the same digest. Older caches hold one of GGUF's blocks unpacked.
+
+def earlier_digests(weights: Weights) -> Iterator[str]:
+  """Those that earlier releases gave the same checkpoint.
+
+  They held GGUF's blocks unpacked, and did not look for a draft head in every place.
   """
-  tensors = sorted(param_tensors(weights.params).items())
+  tensors = param_tensors(weights.params)
+  if any(isinstance(tensor, BlockQuantised | Mapped) for tensor in tensors.values()):
+    yield _of_tensors(tensors, unpacks_blocks=True)
+  trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+  if len(trunk) < len(tensors):
+    yield _of_tensors(trunk, unpacks_blocks=True)
+
+
+def _of_tensors(named: dict[str, Any], unpacks_blocks: bool) -> str:
+  tensors = sorted(named.items())
   bar = tqdm(tensors, "hashing weights", unit="tensor", delay=5, leave=False)
   leaves = (leaf for _, tensor in bar for leaf in _leaves(tensor, unpacks_blocks))
   return _digest(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in leaves)

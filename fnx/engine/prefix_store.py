@@ -1,5 +1,6 @@
 """A prefix cache on disk: `prefixes.json`, and the arrays in an Orbax folder."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,7 +46,9 @@ def read(folder: Path, weights: Weights, backend: str) -> list[tuple[Prefix, boo
   index = parse_json_object((folder / _INDEX).read_bytes(), str(folder / _INDEX))
   check_version(folder, index.get("version"), _VERSION)
   foreign = FnxError(f"the prefix cache in {folder} was made with other weights or another dtype")
-  digests = (fingerprints.of_weights(weights, unpacks_blocks) for unpacks_blocks in (False, True))
+  digests = itertools.chain(
+    [fingerprints.of_weights(weights)], fingerprints.earlier_digests(weights)
+  )
   if not any(digest == index.get("weights") for digest in digests):
     raise foreign
 

@@ -1,5 +1,6 @@
 """The blocks of a layer. Those with a past keep it in plain lists."""
 
+import collections
 import math
 
 import numpy as np
@@ -19,20 +20,30 @@ def inject(module: Module, streams: np.ndarray, output: np.ndarray) -> np.ndarra
   return streams + np.outer(2 * sigmoid(gates / len(streams)), output)
 
 
-def mixture_of_experts(module: Module, x: np.ndarray) -> tuple[np.ndarray, float]:
-  """The output, and the margin by which routing was decided."""
-  logits = module.linear("gate", x)
-  chosen, margin = best(logits, module.config.num_experts_per_tok)
-  shares = softmax(logits[chosen]) if module.config.norm_topk_prob else softmax(logits)[chosen]
-  shared = module["shared_expert"]
-  out = shared.linear(
-    "down_proj", silu(shared.linear("gate_proj", x)) * shared.linear("up_proj", x)
-  )
-  out *= sigmoid(module.linear("shared_expert_gate", x))
-  for expert, share in zip(chosen, shares, strict=True):
-    gate, up = np.split(module.tensor("experts.gate_up_proj", expert) @ x, 2)
-    out += share * (module.tensor("experts.down_proj", expert) @ (silu(gate) * up))
-  return out, margin
+def mixture_of_experts(
+  module: Module, xs: list[np.ndarray]
+) -> tuple[list[np.ndarray], list[float]]:
+  """Each token's output, and the margin by which its routing was decided."""
+  outputs, margins = [], []
+  users = collections.defaultdict(list)  # by expert, so that each is read once
+  for x in xs:
+    logits = module.linear("gate", x)
+    chosen, margin = best(logits, module.config.num_experts_per_tok)
+    shares = softmax(logits[chosen]) if module.config.norm_topk_prob else softmax(logits)[chosen]
+    shared = module["shared_expert"]
+    hidden = silu(shared.linear("gate_proj", x)) * shared.linear("up_proj", x)
+    out = shared.linear("down_proj", hidden) * sigmoid(module.linear("shared_expert_gate", x))
+    outputs.append(out)
+    margins.append(margin)
+    for expert, share in zip(chosen, shares, strict=True):
+      users[expert].append((x, share, out))
+  for expert in sorted(users):
+    gate_up = module.tensor("experts.gate_up_proj", expert)
+    down = module.tensor("experts.down_proj", expert)
+    for x, share, out in users[expert]:
+      gate, up = np.split(gate_up @ x, 2)
+      out += share * (down @ (silu(gate) * up))
+  return outputs, margins
 
 
 class DeltaNet:

@@ -1,15 +1,18 @@
-"""The trunk and the draft head, fed one token at a time."""
+"""The trunk and the draft head, computed one token at a time."""
 
 import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from tqdm import tqdm
 
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_integer
 from fnx.reference import blocks
 from fnx.reference.maths import Module
 from fnx.reference.ngrams import PerLayerEmbedding
+
+_SCORED_IDS = 1024  # at a time, since the published lm_head takes 5 GB in float64
 
 
 class ReferenceDecoder:
@@ -38,20 +41,26 @@ class ReferenceDecoder:
 
   def step(self, token: int) -> np.ndarray:
     """Feeds one token, and returns the logits [V] for the next."""
-    streams = np.tile(self._embed(token), (self.config.hc_count, 1))
-    self.streams, narrowest = [], math.inf
-    for i, layer in enumerate(self._layers):
-      if i in self._ple:
-        streams = self._ple[i].step(streams, int(token))
-      streams, margin = layer.step(streams)
-      self.streams.append(streams)
-      narrowest = min(narrowest, margin)
-    self.margins.append(narrowest)
-    return self._logits(self._trunk, streams)
+    return self.score([token])[0]
 
   def score(self, tokens: Iterable[int]) -> np.ndarray:
-    """Feeds the tokens, and returns the logits [T, V] after each."""
-    return np.array([self.step(token) for token in tokens])
+    """Feeds the tokens, and returns the logits [T, V] after each.
+
+    They all pass one layer before the next, so that each weight is read and widened only once.
+    """
+    ids = list(tokens)
+    if not ids:
+      return np.array([])
+    streams = [np.tile(self._embed(token), (self.config.hc_count, 1)) for token in ids]
+    self.streams, narrowest = [], np.full(len(ids), math.inf)
+    for i, layer in enumerate(tqdm(self._layers, "reference", unit="layer", delay=5, leave=False)):
+      if i in self._ple:
+        streams = list(map(self._ple[i].step, streams, map(int, ids)))
+      streams, margins = layer.run(streams)
+      self.streams.append(streams[-1])
+      narrowest = np.minimum(narrowest, margins)
+    self.margins += narrowest.tolist()
+    return self._logits(self._trunk, streams)
 
   def draft_step(self, streams: np.ndarray, token: int) -> tuple[np.ndarray, np.ndarray]:
     """Appends a row to the draft head. Returns its logits [V] and its own streams [S, D]."""
@@ -63,8 +72,8 @@ class ReferenceDecoder:
       "fc_hidden", head.norm("pre_fc_norm_hidden", groups).reshape(streams.shape)
     )
     embedded = head.linear("fc_embedding", head.norm("pre_fc_norm_embedding", self._embed(token)))
-    streams, _ = self._head.step(hidden + embedded)
-    return self._logits(head, streams), streams
+    (streams,), _ = self._head.run([hidden + embedded])
+    return self._logits(head, [streams])[0], streams
 
   def first_near_tie(self, margin: float = 1e-5) -> int | None:
     """The first position whose routing or selection was decided by less than `margin`."""
@@ -74,11 +83,17 @@ class ReferenceDecoder:
     check_integer("a token id", token, 0, self.config.vocab_size - 1)
     return self._trunk.tensor("embed_tokens.weight", token)
 
-  def _logits(self, owner: Module, streams: np.ndarray) -> np.ndarray:
-    mixed = blocks.mix(owner["hyper_connection_mixer"], streams)
-    if self.config.tie_word_embeddings:
-      return self._trunk.linear("embed_tokens", mixed)
-    return self._root.linear("lm_head", mixed)
+  def _logits(self, owner: Module, streams: list[np.ndarray]) -> np.ndarray:
+    mixed = [blocks.mix(owner["hyper_connection_mixer"], own) for own in streams]
+    owner.widened.clear()
+    is_tied = self.config.tie_word_embeddings
+    matrix = self._trunk["embed_tokens"] if is_tied else self._root["lm_head"]
+    logits = np.empty((len(mixed), self.config.vocab_size))
+    for first in range(0, self.config.vocab_size, _SCORED_IDS):
+      ids = slice(first, first + _SCORED_IDS)
+      rows = matrix.tensor("weight", ids)
+      logits[:, ids] = [rows @ x for x in mixed]
+    return logits
 
 
 class _Layer:
@@ -88,10 +103,16 @@ class _Layer:
       blocks.DeltaNet(module["linear_attn"]) if linear else blocks.Attention(module["self_attn"])
     )
 
-  def step(self, streams: np.ndarray) -> tuple[np.ndarray, float]:
+  def run(self, streams: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each token's new streams, and the narrower of its two margins."""
     around = self.module["attn_hyper_connection"]
-    output, selection = self.mixer.step(blocks.mix(around, streams))
-    streams = blocks.inject(around, streams, output)
+    outputs, selection = zip(
+      *(self.mixer.step(blocks.mix(around, x)) for x in streams), strict=True
+    )
+    streams = [blocks.inject(around, *pair) for pair in zip(streams, outputs, strict=True)]
     around = self.module["mlp_hyper_connection"]
-    output, routing = blocks.mixture_of_experts(self.module["mlp"], blocks.mix(around, streams))
-    return blocks.inject(around, streams, output), min(selection, routing)
+    mixed = [blocks.mix(around, x) for x in streams]
+    routed, routing = blocks.mixture_of_experts(self.module["mlp"], mixed)
+    streams = [blocks.inject(around, *pair) for pair in zip(streams, routed, strict=True)]
+    self.module.widened.clear()
+    return streams, np.minimum(selection, routing)

@@ -16,12 +16,18 @@ class Module:
   config: Config
   tensors: Mapping[str, np.ndarray]
   prefix: str = ""
+  # Whole tensors, shared by a model's modules. Its owner clears them after each layer.
+  widened: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
   def __getitem__(self, name: str) -> "Module":
-    return Module(self.config, self.tensors, f"{self.prefix}{name}.")
+    return Module(self.config, self.tensors, f"{self.prefix}{name}.", self.widened)
 
-  def tensor(self, name: str, index: int | slice = slice(None)) -> np.ndarray:
-    return np.asarray(self.tensors[self.prefix + name][index], np.float64)
+  def tensor(self, name: str, index: int | slice | None = None) -> np.ndarray:
+    if index is not None:
+      return np.asarray(self.tensors[self.prefix + name][index], np.float64)
+    if self.prefix + name not in self.widened:
+      self.widened[self.prefix + name] = self.tensor(name, slice(None))
+    return self.widened[self.prefix + name]
 
   def linear(self, name: str, x: np.ndarray) -> np.ndarray:
     return x @ self.tensor(f"{name}.weight").T

@@ -1,15 +1,14 @@
 """Where a matrix's rows lie in a checkpoint's files, so that kernels can read them there."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import FileTensor, Tensor
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Extent:
+class Extent(NamedTuple):
   """Consecutive rows of stored tensors, whose bytes are those that the matrix has in memory.
 
   All axes of a tensor but the last count as rows.
@@ -23,6 +22,9 @@ class Extent:
   row_scale: Callable[[], float] | None = None  # reads the one that all these rows have
   rows_per_scale: int = 1  # FP8 stores a row of scales for each block of rows
   groups_per_scale: int = 1  # and its blocks are wider than a group, if the last one is cut short
+
+  def part(self, start: int, rows: int) -> "Extent":
+    return Extent(self.first + start, rows, *self[2:])
 
   @property
   def tensors(self) -> list[FileTensor]:
@@ -57,7 +59,7 @@ def cut(extents: Sequence[Extent], start: int, rows: int) -> Extents:
   for extent in extents:
     low, high = max(start, 0), min(start + rows, extent.rows)
     if low < high:
-      kept.append(dataclasses.replace(extent, first=extent.first + low, rows=high - low))
+      kept.append(extent.part(low, high - low))
     start -= extent.rows
   return tuple(kept)
 
@@ -65,11 +67,7 @@ def cut(extents: Sequence[Extent], start: int, rows: int) -> Extents:
 def by_expert(extents: Sequence[Extent], count: int, rows: int) -> list[Extents]:
   """Cuts a stack into its experts. It gives none unless each lies in equal parts of one form."""
   size = min([rows, *(extent.rows for extent in extents)])
-  parts = [
-    dataclasses.replace(extent, first=extent.first + start, rows=size)
-    for extent in extents
-    for start in range(0, extent.rows, size)
-  ]
+  parts = [extent.part(start, size) for extent in extents for start in range(0, extent.rows, size)]
   if rows % size or len(parts) * size != count * rows:
     return []
   if len({(part.rows_per_scale, part.groups_per_scale) for part in parts}) > 1:

@@ -7,7 +7,16 @@ import numpy as np
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.weights import compressed_tensors, foreign, fp8, mlx, nvfp4
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, stacked, take
+from fnx.weights.matrices import (
+  Matrix,
+  Tensors,
+  flat_shape,
+  interleaved,
+  peek,
+  reader,
+  stacked,
+  take,
+)
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name
 
 _QUANTISED = {
@@ -85,8 +94,7 @@ def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
     return _take(tensors, f"{switch}.{leaf}.weight", shape)
   if _has(tensors, f"{switch}.{parts[0]}"):
     stacks = [_take(tensors, f"{switch}.{part}.weight", (count, each, columns)) for part in parts]
-    pieces = [stack.cut(expert * each, each) for expert in range(count) for stack in stacks]
-    return stacked(pieces) if len(stacks) > 1 else stacks[0]
+    return interleaved(stacks, each) if len(stacks) > 1 else stacks[0]
   if not _has(tensors, f"{module}.0.{parts[0]}"):
     peek(tensors, name)
   names = (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in parts)

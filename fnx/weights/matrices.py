@@ -120,6 +120,22 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
   return Matrix(starts[-1], parts[0].columns, read, extents)
 
 
+def interleaved(parts: Sequence[Matrix], run: int) -> Matrix:
+  """`run` rows of each of these equal matrices in turn: each expert's gate, and then its up."""
+  whole, each = stacked(parts), parts[0].rows
+  starts = [part * each + first for first in range(0, each, run) for part in range(len(parts))]
+
+  def read(first: int, stop: int) -> Values:
+    pieces = []
+    for number in range(first // run, -(-stop // run)):
+      low, high = max(first - number * run, 0), min(stop - number * run, run)
+      pieces.append(whole.read(starts[number] + low, starts[number] + high))
+    return joined(pieces or [whole.empty])
+
+  extents = tuple(extent for start in starts for extent in cut(whole.extents, start, run))
+  return Matrix(whole.rows, whole.columns, read, extents)
+
+
 def peek(tensors: Tensors, name: str) -> Any:
   if name not in tensors:
     raise FnxError(f"tensor {name} is missing from the checkpoint")

@@ -4,20 +4,46 @@
 
 constexpr Index kTokensPerTask = 64;  // whose inputs stay in the second cache
 
-// Asks for the next tile's bytes while this one's are used, a little at each step.
+constexpr Index kFewTokens = 6;  // with which a product waits for the memory
+
+// Calls run(tile) for all of a task's rows. The memory is fastest when it is read in several long
+// streams, so for a few tokens a tile's rows lie far apart. For many, outputs are written together.
+template <class Run>
+FNX_INLINE void for_each_tile(const Form& form, const Task& task, const Run& run) {
+  const Index count = (task.stop - task.first + kLanes - 1) / kLanes;
+  const bool is_spread = task.tokens <= kFewTokens;
+  for (Index i = 0; i < count; ++i) {
+    const Index first = task.first + (is_spread ? i : i * kLanes);
+    run(Tile{form, task.part, first, is_spread ? count : 1, task.stop - 1, form.inputs / 32});
+  }
+}
+
+inline void write(const Tile& tile, Vec sums, float* out) {
+  if (tile.apart == 1) return store_some(out + tile.first, tile.last + 1 - tile.first, sums);
+  // Another tile may repeat the last row too, with the same result.
+  for (int lane = 0; lane < kLanes; ++lane) out[tile.row(lane)] = sums[lane];
+}
+
+// Asks for bytes before they are needed, a little at each step.
 template <class Format>
 struct Lookahead {
   const uint8_t* next;
+  const Index between_lanes;
+  const Index per_step;
+  int lane = 0;
 
   explicit Lookahead(const Tile& tile)
       : next(tile.part.data + tile.first * tile.form.row_bytes +
-             std::max<Index>(kLanes * tile.form.row_bytes, 4096)) {}
+             (tile.apart > 1 ? 512 : kLanes * tile.form.row_bytes)),
+        between_lanes(tile.apart > 1 ? tile.apart * tile.form.row_bytes : 64),
+        per_step(tile.apart > 1 ? Format::kStepBytes : kLanes * Format::kStepBytes) {}
 
   FNX_INLINE void step() {
-    constexpr int kBytes = kLanes * Format::kStepBytes;
+    constexpr int kLines = Format::kStepBytes > 32 ? kLanes : kLanes / 2;
 #pragma GCC unroll 16
-    for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next + at, 0, 2);
-    next += kBytes;
+    for (int i = 0; i < kLines; ++i) __builtin_prefetch(next + (lane + i) * between_lanes);
+    lane = (lane + kLines) % kLanes;
+    next += per_step;
   }
 };
 
@@ -67,7 +93,7 @@ inline float round_inputs(const float* x, Index count, Rounding rounding, Step* 
 template <class Format>
 struct IntegerProduct {
   static constexpr Index kMostTokens = kTokensPerTask;
-  static Index rows_per_tile(Index) { return kLanes; }
+  static Index rows_per_tile(Index) { return 4 * kLanes; }
   static Index input_bytes(const Form& form) { return form.inputs / 32 * sizeof(Step) + 16; }
 
   static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
@@ -81,13 +107,11 @@ struct IntegerProduct {
   static void run(const Form& form, const Task& task) {
     const Step* steps = reinterpret_cast<const Step*>(task.inputs);
     const float* units = reinterpret_cast<const float*>(steps + form.inputs / 32 * task.tokens);
-    for (Index row = task.first; row < task.stop; row += kLanes) {
-      const Tile tile = {form, task.part, row, task.stop - 1, form.inputs / 32};
+    for_each_tile(form, task, [&](const Tile& tile) {
       Vec sums[kMostTokens];
       (task.tokens == 1 ? sum_tile<true> : sum_tile<false>)(tile, steps, task.tokens, sums);
-      for (Index t = 0; t < task.tokens; ++t)
-        store_some(task.outputs(t) + row, task.stop - row, sums[t] * units[t]);
-    }
+      for (Index t = 0; t < task.tokens; ++t) write(tile, sums[t] * units[t], task.outputs(t));
+    });
   }
 
  private:
@@ -110,23 +134,31 @@ struct IntegerProduct {
         if (Format::kHasBias)
           offsets[half] = centre ? codes.biases[half] + offsets[half] : codes.biases[half];
       }
-      if (IsAlone) {
-        only_sum = add(only_sum, codes, offsets, *steps++);
-      } else {
-        for (Index t = 0; t < tokens; ++t) sums[t] = add(sums[t], codes, offsets, *steps++);
-      }
+      if (IsAlone) return add<1>(codes, offsets, &only_sum);
+      constexpr int kTogether = Format::kLargest == kSigned ? 4 : 1;
+      Index t = 0;
+      for (; t + kTogether <= tokens; t += kTogether) add<kTogether>(codes, offsets, sums + t);
+      for (; t < tokens; ++t) add<1>(codes, offsets, sums + t);
     }
 
-    FNX_INLINE Vec add(Vec sum, const Codes& codes, const Vec* offsets, const Step& step) const {
-      const Ints first = dot<Format::kLargest>(codes.quads, step, 0);
-      const Ints second = dot<Format::kLargest>(codes.quads + 4, step, 1);
-      const auto add_group = [&](Ints dots, int half) {
-        if (Format::kHasOffset)
-          sum = fused_multiply_add(offsets[half], splat(step.sums[half]), sum);
-        sum = fused_multiply_add(to_floats(dots), codes.scales[half], sum);
+    template <int Tokens>
+    FNX_INLINE void add(const Codes& codes, const Vec* offsets, Vec* own) {
+      Ints dots[Tokens] = {};
+      const auto add_group = [&](int half) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+        for (int t = 0; t < Tokens; ++t) {
+          Vec sum = own[t];
+          if (Format::kHasOffset)
+            sum = fused_multiply_add(offsets[half], splat(steps[t].sums[half]), sum);
+          own[t] = fused_multiply_add(to_floats(std::exchange(dots[t], Ints{})), codes.scales[half],
+                                      sum);
+        }
       };
-      is_split ? (add_group(first, 0), add_group(second, 1)) : add_group(first + second, 0);
-      return sum;
+      add_dots<Format::kLargest, Tokens>(codes.quads, steps, 0, dots);
+      if (is_split) add_group(0);
+      add_dots<Format::kLargest, Tokens>(codes.quads + 4, steps, 1, dots);
+      is_split ? add_group(1) : add_group(0);
+      steps += Tokens;
     }
   };
 
@@ -172,7 +204,7 @@ struct IntegerProduct {
 template <class Format>
 struct DecodedProduct {
   static constexpr Index kMostTokens = kTokensPerTask;
-  static Index rows_per_tile(Index) { return kLanes; }
+  static Index rows_per_tile(Index) { return 4 * kLanes; }
   static Index input_bytes(const Form& form) { return 4 * form.inputs; }
 
   static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
@@ -184,8 +216,7 @@ struct DecodedProduct {
   }
 
   static void run(const Form& form, const Task& task) {
-    for (Index row = task.first; row < task.stop; row += kLanes) {
-      const Tile tile = {form, task.part, row, task.stop - 1, form.inputs / 32};
+    for_each_tile(form, task, [&](const Tile& tile) {
       Vec sums[kMostTokens];
       std::fill_n(sums, task.tokens, Vec{});
       const float* x = reinterpret_cast<const float*>(task.inputs);
@@ -197,8 +228,7 @@ struct DecodedProduct {
         x += 32 * task.tokens;
       };
       Format::unpack(tile, use);
-      for (Index t = 0; t < task.tokens; ++t)
-        store_some(task.outputs(t) + row, task.stop - row, sums[t]);
-    }
+      for (Index t = 0; t < task.tokens; ++t) write(tile, sums[t], task.outputs(t));
+    });
   }
 };

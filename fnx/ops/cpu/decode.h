@@ -15,10 +15,7 @@ inline void round_to_bfloat16(float* values, Index count) {
 }
 
 inline void decode_levels(const Form& form, const uint8_t* bytes, float* out) {
-  if (form.levels == Levels::kFP8) {
-    for (Index k = 0; k < form.inputs; k += 64) __builtin_prefetch(bytes + k + 4096, 0, 2);
-    return widen(Float::kFP8, bytes, 0, form.inputs, out);
-  }
+  if (form.levels == Levels::kFP8) return widen(Float::kFP8, bytes, 0, form.inputs, out);
   const int centre = form.levels == Levels::kCentred ? 1 << (form.bits - 1) : 0;
   for (Index k = 0; k < form.inputs; ++k) {
     const Index byte = k * form.bits / 8, shift = k * form.bits % 8;
@@ -46,11 +43,19 @@ inline void decode(const Form& form, const Part& part, Index row, float* out) {
   widen(form.type, part.scales, first_scale, stored, scales);
   part.biases ? widen(form.type, part.biases, first_scale, stored, biases)
               : void(std::fill_n(biases, stored, 0.f));
-  decode_levels(form, bytes, out);
+  const bool is_vector_fp8 = form.levels == Levels::kFP8 && group % kLanes == 0;
+  if (!is_vector_fp8) decode_levels(form, bytes, out);
   const float row_scale = part.scale_of(row);
   for (Index g = 0; g < groups; ++g, out += group) {
     const Index own = form.groups_per_scale > 1 ? g / form.groups_per_scale : g;
-    const float scale = scales[own], bias = biases[own];
-    for (Index k = 0; k < group; ++k) out[k] = out[k] * scale * row_scale + bias;
+    const float scale = scales[own] * row_scale, bias = biases[own];
+    if (is_vector_fp8) {
+      for (Index k = 0; k < group; k += 64) __builtin_prefetch(bytes + g * group + k + 4096);
+      for (Index k = 0; k < group; k += kLanes)
+        store(out + k,
+              multiply_add(from_fp8(load_bytes(bytes + g * group + k)), splat(scale), splat(bias)));
+    } else {
+      for (Index k = 0; k < group; ++k) out[k] = out[k] * scale + bias;
+    }
   }
 }

@@ -81,9 +81,39 @@ void delta_rule(const Delta& d, const float* queries, const float* values, const
   });
 }
 
+constexpr Index kTokensInOnePass = 4;
+
+// For a few tokens the memory's own traffic is the cost, so it is read and written once, in order.
+inline void advance_in_one_pass(const Delta& d, const float* deltas, const int32_t* starts,
+                                const int32_t* stops, float* advanced) {
+  const Index size = d.key_width * d.value_width, width = d.value_width;
+  parallel(d.batch * d.heads, 4 * d.batch * d.heads * size, [&](Index task) {
+    const Index row = task / d.heads, start = std::max(starts[row], 0);
+    const Index count = std::min<Index>(stops[row], d.tokens) - start;
+    const auto at = [&](Index t) {
+      return (row * d.tokens + start + t) * d.heads + task % d.heads;
+    };
+    float decays[kTokensInOnePass];
+    for (Index t = 0; t < count; ++t) decays[t] = std::exp(d.log_decays[at(t)]);
+    for (Index k = 0; k < d.key_width; ++k) {
+      const float* from = d.memory + task * size + k * width;
+      float* to = advanced + task * size + k * width;
+      if (count <= 0 && from != to) std::copy_n(from, width, to);
+      for (Index t = 0; t < count; ++t, from = to) {
+        const Vec decay = splat(decays[t]), key = splat(d.keys[at(t) * d.key_width + k]);
+        const float* delta = deltas + at(t) * width;
+        for (Index i = 0; i < width; i += kLanes)
+          store(to + i, remember(load(from + i), decay, key, load(delta + i)));
+      }
+    }
+  });
+}
+
 // `advanced` may be the memory itself.
 void advance_memory(const Delta& d, const float* deltas, const int32_t* starts,
                     const int32_t* stops, float* advanced) {
+  if (d.tokens <= kTokensInOnePass && d.value_width % kLanes == 0)
+    return advance_in_one_pass(d, deltas, starts, stops, advanced);
   for_each_strip(d, [&](Index row, const auto& at, Index start, Index first, Index count,
                         Strip* memory) {
     for (Index t = std::max(starts[row], 0); t < std::min<Index>(stops[row], d.tokens); ++t) {

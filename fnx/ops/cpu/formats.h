@@ -6,19 +6,17 @@ struct Codes {
   Vec scales[2], biases[2];  // of each half; only the first unless the format is split
 };
 
-// `kLanes` rows of a part. Past the part's end, the last row is repeated.
+// `kLanes` rows of a part, `apart` from each other. Past the part's end, the last row is repeated.
 struct Tile {
   const Form& form;
   const Part& part;
-  Index first, last, steps;
+  Index first, apart, last, steps;
 
-  Index row(int lane) const { return std::min(first + lane, last); }
+  Index row(int lane) const { return std::min(first + lane * apart, last); }
 
-  Rows rows(const uint8_t* start, Index row_bytes, Index rows_per_line = 1) const {
+  Rows rows(const uint8_t* start, Index row_bytes) const {
     Rows found;
-    for (int lane = 0; lane < kLanes; ++lane)
-      found.at[lane] =
-          start + (rows_per_line > 1 ? row(lane) / rows_per_line : row(lane)) * row_bytes;
+    for (int lane = 0; lane < kLanes; ++lane) found.at[lane] = start + row(lane) * row_bytes;
     return found;
   }
 
@@ -39,6 +37,10 @@ FNX_INLINE Vec number(Words word, int shift, int bits) {
 
 FNX_INLINE Vec signed_byte(Words word, int byte) {
   return to_floats(Ints(word << (24 - 8 * byte)) >> 24);
+}
+
+FNX_INLINE Vec low_float16(Words word) {
+  return from_float16(__builtin_convertvector(word, Halves));
 }
 
 // GGUF keeps codes 0 to 15 in the low halves of 16 bytes, and 16 to 31 in the high halves.
@@ -71,11 +73,17 @@ struct SmallBlocks : Traits<(1 << Bits) - 1, HasBias ? 0 : 1 << (Bits - 1), HasB
     const Rows rows = tile.data();
     for (Index at = 0; at < tile.steps * Bytes; at += Bytes) {
       Codes codes = {};
-      codes.scales[0] = load_float16(rows, at);
-      if (HasBias) codes.biases[0] = load_float16(rows, at + 2);
+      Words head[4];
+      if (HasBias) {
+        load_quads(rows, at, head);
+        codes.scales[0] = low_float16(head[0]);
+        codes.biases[0] = low_float16(head[0] >> 16);
+      } else {
+        codes.scales[0] = load_float16(rows, at);
+      }
       load_nibbles(rows, at + Bytes - 16, codes);
       if (Bits == 5) {
-        const Words fifths = load_word(rows, at + Bytes - 20);
+        const Words fifths = HasBias ? head[1] : load_word(rows, at + 2);
         // The product copies four bits to each byte, each time shifted by one more.
         for (int i = 0; i < 8; ++i)
           codes.quads[i] |= (fifths >> 4 * i & 15) * 0x02040810 & 16 * kEachByte;
@@ -139,9 +147,9 @@ struct AffineK : Traits<(1 << Bits) - 1, 0, true, false, Bytes / 8> {
   FNX_INLINE static void unpack(const Tile& tile, Use& use) {
     const Rows rows = tile.data();
     for (Index at = 0; at < tile.steps / 8 * Bytes; at += Bytes) {
-      const Vec scale = load_float16(rows, at), minimum = -load_float16(rows, at + 2);
       Words head[4], fifths[8] = {};
       load_quads(rows, at, head);
+      const Vec scale = low_float16(head[0]), minimum = -low_float16(head[0] >> 16);
       const Words scales[] = {field(head[1], 0, 6), field(head[3], 0, 4) | field(head[1], 6, 2)
                                                                                << 4};
       const Words minima[] = {field(head[2], 0, 6), field(head[3], 4, 4) | field(head[2], 6, 2)
@@ -244,15 +252,24 @@ inline void load_factors(const Tile& tile, const uint8_t* stored, Vec* out) {
   const Form& form = tile.form;
   const Index groups = form.inputs / form.group, row_bytes = form.scale_bytes();
   if (!stored) return void(std::fill_n(out, groups, Vec{}));
-  const Rows rows = tile.rows(stored, row_bytes, form.rows_per_scale);
-  for (Index at = 0; at < kLanes * row_bytes; at += 64)
-    __builtin_prefetch(rows.at[0] + 2 * kLanes * row_bytes + at);
+  const Rows rows = tile.rows(stored, row_bytes);
+  for (const uint8_t* row : rows.at) {
+    const uint8_t* later = row + (tile.apart > 1 ? 2 : kLanes) * row_bytes;
+    for (Index at = 0; at < row_bytes; at += 64) __builtin_prefetch(later + at);
+  }
   Index g = 0;
-  for (; form.type == Float::kBF16 && g + 8 <= groups; g += 8) {  // the usual case, at less cost
+  for (; form.type == Float::kBF16 && g + 8 <= groups; g += 8) {  // several at once cost less
     Words pairs[4];
     load_quads(rows, 2 * g, pairs);
     for (int i = 0; i < 8; ++i)
       out[g + i] = Vec(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+  }
+  for (; form.float_bytes() == 1 && g + 16 <= groups; g += 16) {
+    Words fours[4];
+    load_quads(rows, g, fours);
+    for (int i = 0; i < 16; ++i)
+      out[g + i] =
+          from_narrow(form.type, __builtin_convertvector(fours[i / 4] >> i % 4 * 8 & 255, Halves));
   }
   for (; g < groups; ++g) {
     out[g] = form.float_bytes() == 4 ? Vec(load_word(rows, 4 * g))
@@ -361,7 +378,7 @@ bool with_format(const Form& form, const Run& run) {
     case Encoding::kPacked: break;
   }
   const bool fills_steps = form.inputs % 32 == 0 && (form.group == 16 || form.group % 32 == 0);
-  if (!fills_steps || form.levels == Levels::kFP8) return false;
+  if (!fills_steps || form.levels == Levels::kFP8 || form.rows_per_scale > 1) return false;
   if (form.levels == Levels::kFP4) return run(Packed<4, Levels::kFP4>{}), true;
   if (form.levels == Levels::kIQ4) return run(Packed<4, Levels::kIQ4>{}), true;
   switch (form.bits) {

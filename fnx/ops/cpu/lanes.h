@@ -165,6 +165,32 @@ FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
 #endif
 }
 
+// Adds that half's `dot` for each of `Tokens` steps.
+template <int kLargest, int Tokens>
+FNX_INLINE void add_dots(const Words* codes, const Step* steps, int half, Ints* sums) {
+#if FNX_AVX2 && !FNX_VNNI && !FNX_AVX512
+  if constexpr (kLargest == kSigned) {
+    // Codes and their magnitudes do not all fit 16 registers, so each meets every token in turn.
+    // The empty statements keep the compiler to that order.
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      __m256i signs = __m256i(codes[i]), magnitudes = _mm256_abs_epi8(signs);
+      asm("" : "+x"(signs), "+x"(magnitudes));
+#pragma GCC unroll 4
+      for (int t = 0; t < Tokens; ++t) {
+        const __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(steps[t].quads[4 * half + i]), signs);
+        const __m256i pairs = _mm256_maddubs_epi16(magnitudes, x);
+        sums[t] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi32(steps[t].multiples[half])));
+        if (Tokens > 1) asm volatile("" : "+x"(sums[t]));
+      }
+    }
+    return;
+  }
+#endif
+#pragma GCC unroll 4
+  for (int t = 0; t < Tokens; ++t) sums[t] += dot<kLargest>(codes, steps[t], half);
+}
+
 // The column at place k, where of every 8 the even ones come first.
 constexpr int interleaved(int k) { return k / 8 * 8 + k % 4 * 2 + k % 8 / 4; }
 

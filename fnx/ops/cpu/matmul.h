@@ -79,7 +79,7 @@ void multiply(const Product& p, const Method& method, std::vector<Pass>& passes)
     for (Index number = 0; number < form.parts; ++number) {
       const Part part = p.source.part(pass.matrix, number);
       for (Index first = 0, count; first < height; first += count) {
-        const Index share = left / (pass.tokens * 2 * thread_count());
+        const Index share = left / (pass.tokens * thread_count());
         count = std::min(round_up(share + 1, method.rows_per_tile(pass.tokens)), height - first);
         left -= count * pass.tokens;
         tasks.push_back({part, first, first + count, pass.tokens, inputs + pass.input_start,

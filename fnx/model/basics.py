@@ -104,3 +104,8 @@ def split_last(x: jax.Array, groups: int) -> jax.Array:
 
 def merge_last(x: jax.Array) -> jax.Array:
   return x.reshape(*x.shape[:-2], -1)
+
+
+def pick_tokens(streams: jax.Array, offsets: jax.Array) -> jax.Array:
+  """Of streams [B, T, S, D], those at offsets [B, N]."""
+  return jnp.take_along_axis(streams, offsets[..., None, None], axis=1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fnx import ops
 from fnx.errors import FnxError
-from fnx.model.basics import Part, small_normal
+from fnx.model.basics import Part, pick_tokens, small_normal
 from fnx.model.draft_head import DraftHead
 from fnx.model.hyper_connection import Mixer
 from fnx.model.layer import DecoderLayer
@@ -53,6 +53,7 @@ class FlashNext(Part):
     gather: Gather | None = None,
     counts: jax.Array | None = None,
     last_only: bool = False,
+    all_streams: bool = True,
   ) -> tuple[jax.Array, Trail]:
     """See `forward`."""
     batch, width = tokens.shape
@@ -66,16 +67,16 @@ class FlashNext(Part):
       rows_of = {layer - 1: rows[:, :, i] for i, layer in enumerate(self.config.ple_layer_ids)}
 
     streams = jnp.repeat(self.embed_tokens.embed(tokens)[:, :, None], self.config.hc_count, axis=2)
+    offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
     after_each, trails = [], []
     for i, layer in enumerate(self.layers):
-      streams, trail = layer(streams, state.layers[i], state.length, rows_of.get(i))
+      wanted = offsets if last_only and not all_streams and layer is self.layers[-1] else None
+      streams, trail = layer(streams, state.layers[i], state.length, rows_of.get(i), wanted)
       after_each.append(streams)
       trails.append(trail)
 
-    offsets = jnp.arange(width)[None]
-    if last_only:
-      offsets = jnp.maximum(counts - 1, 0)[:, None]
-      streams = jnp.take_along_axis(streams, offsets[..., None, None], axis=1)
+    if last_only and all_streams:
+      streams = pick_tokens(streams, offsets)
     logits = self.lm_head.score(self.hyper_connection_mixer(streams))
     # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
     sound = gathered[:, None] & state.has_room(offsets)

@@ -18,14 +18,18 @@ def forward(
   *,
   counts: jax.Array | None = None,
   last_only: bool = False,
+  all_streams: bool = True,
 ) -> tuple[jax.Array, Trail]:
   """Runs tokens [B, T] on top of `state`. Returns logits [B, T, V] and a trail for `commit`.
 
   Only a row's first counts [B] tokens are real; the rest is padding and reads no table row.
   With `last_only`, logits are [B, 1, V], for the last real token. They are NaN for a token past
-  the state's capacity, and for a row whose gather failed.
+  the state's capacity, and for a row whose gather failed. With `last_only` and without
+  `all_streams`, which a drafter needs, the last layer's experts run for that token alone.
   """
-  outputs: Any = model.apply({"params": params}, state, tokens, gather, counts, last_only)
+  outputs: Any = model.apply(
+    {"params": params}, state, tokens, gather, counts, last_only, all_streams
+  )
   return outputs
 
 

@@ -4,7 +4,7 @@ import jax
 from flax import linen as nn
 
 from fnx.model.attention import SparseAttention
-from fnx.model.basics import Part
+from fnx.model.basics import Part, pick_tokens
 from fnx.model.delta_net import GatedDeltaNet
 from fnx.model.hyper_connection import HyperConnection
 from fnx.model.moe import MixtureOfExperts
@@ -15,9 +15,17 @@ from fnx.model.state import DeltaState, LayerState, LayerTrail
 class DecoderLayer(Part):
   @nn.compact
   def __call__(
-    self, streams: jax.Array, state: LayerState, length: jax.Array, rows: jax.Array | None = None
+    self,
+    streams: jax.Array,
+    state: LayerState,
+    length: jax.Array,
+    rows: jax.Array | None = None,
+    wanted: jax.Array | None = None,
   ) -> tuple[jax.Array, LayerTrail]:
-    """`rows` are the n-gram rows of a PLE layer. The state's type says which mixer runs."""
+    """`rows` are the n-gram rows of a PLE layer. The state's type says which mixer runs.
+
+    With `wanted` [B, N], only the tokens at those offsets pass the experts, which keep no state.
+    """
     ple_window = None
     if rows is not None:
       streams, ple_window = self.child(PerLayerEmbedding, "ple")(streams, rows, state.ple_window)
@@ -31,6 +39,8 @@ class DecoderLayer(Part):
       streams, lambda x: mixer(x, state.mixer, *context)
     )
 
+    if wanted is not None:
+      streams = pick_tokens(streams, wanted)
     mlp = self.child(MixtureOfExperts, "mlp")
     streams, _ = self.child(HyperConnection, "mlp_hyper_connection")(
       streams, lambda x: (mlp(x), None)

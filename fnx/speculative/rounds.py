@@ -83,7 +83,14 @@ class Decoder:
   ) -> Context:
     """Feeds each row's first counts [B] of tokens [B, T]."""
     logits, trail = forward(
-      self.model, params, context.state, tokens, self.gather, counts=counts, last_only=True
+      self.model,
+      params,
+      context.state,
+      tokens,
+      self.gather,
+      counts=counts,
+      last_only=True,
+      all_streams=bool(self.drafter),
     )
     state = commit(context.state, trail, counts)
     return self._advanced(params, context, state, tokens, trail, counts, logits[:, 0])

@@ -2,26 +2,45 @@
 // the tokens pass. Each output adds up its steps in order, so neither the number of tokens nor the
 // number of lanes can change a bit.
 
-constexpr Index kTokensPerTask = 64;  // whose inputs stay in the second cache
+constexpr Index kTokensPerTask = 96;  // whose inputs stay in the second cache
 
 constexpr Index kFewTokens = 6;  // with which a product waits for the memory
 
-// Calls run(tile) for all of a task's rows. The memory is fastest when it is read in several long
-// streams, so for a few tokens a tile's rows lie far apart. For many, outputs are written together.
-template <class Run>
-FNX_INLINE void for_each_tile(const Form& form, const Task& task, const Run& run) {
-  const Index count = (task.stop - task.first + kLanes - 1) / kLanes;
-  const bool is_spread = task.tokens <= kFewTokens;
-  for (Index i = 0; i < count; ++i) {
-    const Index first = task.first + (is_spread ? i : i * kLanes);
-    run(Tile{form, task.part, first, is_spread ? count : 1, task.stop - 1, form.inputs / 32});
-  }
-}
+constexpr int kTilesTogether = 4;  // whose outputs fill whole cache lines
 
-inline void write(const Tile& tile, Vec sums, float* out) {
-  if (tile.apart == 1) return store_some(out + tile.first, tile.last + 1 - tile.first, sums);
-  // Another tile may repeat the last row too, with the same result.
-  for (int lane = 0; lane < kLanes; ++lane) out[tile.row(lane)] = sums[lane];
+// Calls sum_tile(tile, sums) for all of a task's rows, and writes out each token's sums times its
+// unit. The memory is fastest when it is read in several long streams, so for a few tokens a tile's
+// rows lie far apart.
+template <class SumTile>
+FNX_INLINE void for_each_tile(const Form& form, const Task& task, const float* units,
+                              const SumTile& sum_tile) {
+  const Index count = (task.stop - task.first + kLanes - 1) / kLanes;
+  Vec sums[kTilesTogether][kTokensPerTask];
+  const auto tile_at = [&](Index first, Index apart) {
+    return Tile{form, task.part, first, apart, task.stop - 1, form.inputs / 32};
+  };
+  if (task.tokens <= kFewTokens) {
+    for (Index i = 0; i < count; ++i) {
+      const Tile tile = tile_at(task.first + i, count);
+      sum_tile(tile, sums[0]);
+      for (Index t = 0; t < task.tokens; ++t) {
+        float* const out = task.outputs(t);
+        const Vec outputs = units ? sums[0][t] * units[t] : sums[0][t];
+        for (int lane = 0; lane < kLanes; ++lane) out[tile.row(lane)] = outputs[lane];
+      }
+    }
+    return;
+  }
+  for (Index start = 0; start < count; start += kTilesTogether) {
+    const Index tiles = std::min<Index>(kTilesTogether, count - start);
+    const auto row = [&](Index i) { return task.first + (start + i) * kLanes; };
+    for (Index i = 0; i < tiles; ++i) sum_tile(tile_at(row(i), 1), sums[i]);
+    for (Index t = 0; t < task.tokens; ++t) {
+      for (Index i = 0; i < tiles; ++i)
+        store_some(task.outputs(t) + row(i), task.stop - row(i),
+                   units ? sums[i][t] * units[t] : sums[i][t]);
+    }
+  }
 }
 
 // Asks for bytes before they are needed, a little at each step.
@@ -93,7 +112,7 @@ inline float round_inputs(const float* x, Index count, Rounding rounding, Step* 
 template <class Format>
 struct IntegerProduct {
   static constexpr Index kMostTokens = kTokensPerTask;
-  static Index rows_per_tile(Index) { return 4 * kLanes; }
+  static Index rows_per_tile(Index) { return kTilesTogether * kLanes; }
   static Index input_bytes(const Form& form) { return form.inputs / 32 * sizeof(Step) + 16; }
 
   static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
@@ -107,10 +126,8 @@ struct IntegerProduct {
   static void run(const Form& form, const Task& task) {
     const Step* steps = reinterpret_cast<const Step*>(task.inputs);
     const float* units = reinterpret_cast<const float*>(steps + form.inputs / 32 * task.tokens);
-    for_each_tile(form, task, [&](const Tile& tile) {
-      Vec sums[kMostTokens];
+    for_each_tile(form, task, units, [&](const Tile& tile, Vec* sums) {
       (task.tokens == 1 ? sum_tile<true> : sum_tile<false>)(tile, steps, task.tokens, sums);
-      for (Index t = 0; t < task.tokens; ++t) write(tile, sums[t] * units[t], task.outputs(t));
     });
   }
 
@@ -204,7 +221,7 @@ struct IntegerProduct {
 template <class Format>
 struct DecodedProduct {
   static constexpr Index kMostTokens = kTokensPerTask;
-  static Index rows_per_tile(Index) { return 4 * kLanes; }
+  static Index rows_per_tile(Index) { return kTilesTogether * kLanes; }
   static Index input_bytes(const Form& form) { return 4 * form.inputs; }
 
   static void prepare(const Form& form, const float* x, char* inputs, Index token, Index tokens) {
@@ -216,8 +233,7 @@ struct DecodedProduct {
   }
 
   static void run(const Form& form, const Task& task) {
-    for_each_tile(form, task, [&](const Tile& tile) {
-      Vec sums[kMostTokens];
+    for_each_tile(form, task, nullptr, [&](const Tile& tile, Vec* sums) {
       std::fill_n(sums, task.tokens, Vec{});
       const float* x = reinterpret_cast<const float*>(task.inputs);
       Lookahead<Format> lookahead(tile);
@@ -228,7 +244,6 @@ struct DecodedProduct {
         x += 32 * task.tokens;
       };
       Format::unpack(tile, use);
-      for (Index t = 0; t < task.tokens; ++t) write(tile, sums[t], task.outputs(t));
     });
   }
 };

@@ -149,7 +149,7 @@ class Programs:
             fn,
             donate_argnums=donate,
             out_shardings=self._everywhere,
-            compiler_options=_compiler_options(),
+            compiler_options=_compiler_options(name[0] == "round" and self.model.backend != "xla"),
           )
           # It also keeps `fn`, which holds the objects whose ids may be in the key.
           self._compiled[key] = jitted.lower(*args).compile(), jitted
@@ -175,9 +175,12 @@ class Programs:
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any]:
-  """The CPU's default order of ops takes twice the scratch memory. No bit depends on it."""
+def _compiler_options(is_round_on_kernels: bool) -> dict[str, Any]:
+  """No bit depends on these."""
+  # The CPU's default order of ops takes twice the scratch memory.
   options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+  if is_round_on_kernels:  # XLA's threads would have little to do but take cores from the kernels'
+    options["xla_cpu_multi_thread_eigen"] = False
   try:
     jax.jit(lambda: None).lower().compile(options)
   except jax.errors.JaxRuntimeError:  # XLA's options come and go

@@ -3,6 +3,8 @@
 import functools
 import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 from fnx import FnxError, ops
 from fnx.ops import backends
 from fnx.ops.cpu import build, library
-from tests.support import KERNELS_HERE, assert_same_bits
+from fnx.weights import save
+from tests.support import KERNELS_HERE, assert_same_bits, some_tokens, tiny_weights
 from tests.test_ops import normal
 from tests.test_quantised import BF16, FORMATS, coded
 
@@ -74,3 +77,39 @@ def test_a_kernel_works_under_vmap_and_refuses_shapes_that_do_not_match(backend)
   assert_same_bits(jax.vmap(matmul, (0, None))(x, weight), matmul(x, weight))
   with pytest.raises(FnxError, match=r"shape \[6, 16\] where it needs \[6, 15\]"):
     matmul(x, weight[:, 1:])
+
+
+@pytest.mark.skipif(len(KERNELS_HERE) < 2, reason="needs more than the portable kernels")
+def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
+  offered = [isa for isa in library.ISAS if library.loaded().fnx_supports(isa.encode())]
+  assert library.supported() == offered
+  monkeypatch.setattr(library, "_agrees", functools.cache(library._agrees.__wrapped__))
+  monkeypatch.setattr(library.loaded(), "fnx_check", lambda isa: b"attention")
+  assert library.supported() == ["portable"]
+  assert "part from the portable ones in attention" in caplog.text
+
+
+@pytest.mark.skipif(not KERNELS_HERE, reason="needs the kernels")
+def test_a_second_process_finds_every_program_on_disk(tmp_path):
+  save(tiny_weights(), tmp_path / "model")
+  np.save(tmp_path / "ids.npy", some_tokens(4))
+  command = [sys.executable, "-m", "fnx", "generate", "--model=model", "--tokens=ids.npy"]
+  environment = os.environ | {
+    "JAX_ENABLE_COMPILATION_CACHE": "true",
+    "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
+  }
+  first, second = (
+    subprocess.run(
+      [*command, "--max_tokens=3", "--depth=0"],
+      cwd=tmp_path,
+      env=environment,
+      capture_output=True,
+      text=True,
+      check=True,
+    )
+    for _ in range(2)
+  )
+  assert "CACHE MISS" in first.stderr and "CACHE MISS" not in second.stderr
+  assert "cache hit for 'jit_prefill'" in second.stderr and first.stdout == second.stdout

@@ -21,9 +21,11 @@ from fnx.model import FlashNext, forward, initial_state
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
 from fnx.storage.extents import spans
-from fnx.storage.files import CAN_ADVISE
-from fnx.weights import Checkpoint, random_weights, read, save
+from fnx.storage.files import CAN_ADVISE, OpenFile
+from fnx.storage.lazy import FileTensor
+from fnx.weights import Checkpoint, random_weights, read, residence, save
 from fnx.weights.checkpoint import nbytes
+from fnx.weights.matrices import Matrix
 from fnx.weights.tree import expert_files
 from tests import gguf_packs
 from tests.quantised_packs import CONFIG, write_pack
@@ -223,3 +225,16 @@ def test_what_cannot_be_mapped_is_refused(gguf_model):
         model, weights.params, initial_state(model, 1, 4), tokens, HostGather(weights.table)
       )
     )
+
+
+@pytest.mark.parametrize("backend", BACKENDS_HERE[:2])
+def test_an_expert_past_four_gibibytes_comes_back_right(backend, tmp_path):
+  values, start = np.arange(2 * 3 * 16, dtype=np.float32).reshape(2, 3, 16), 2**32 + 12
+  with (tmp_path / "sparse").open("wb") as file:
+    file.seek(start)
+    file.write(values.tobytes())
+  matrix = Matrix.of(FileTensor(OpenFile(tmp_path / "sparse"), start, (6, 16), np.float32), 6, 16)
+  path = "experts", "down_proj"
+  stack = residence.map_experts({path: matrix}, {path: values.shape}, values.dtype)[path]
+  found = ops.expert_matmul(np.ones((1, 16), np.float32), np.array([1]), stack, backend=backend)
+  np.testing.assert_array_equal(found[0], values[1].sum(1))

@@ -71,6 +71,8 @@ struct SmallBlocks : Traits<(1 << Bits) - 1, HasBias ? 0 : 1 << (Bits - 1), HasB
   template <class Use>
   FNX_INLINE static void unpack(const Tile& tile, Use& use) {
     const Rows rows = tile.data();
+    uint32_t spreader = 0x02040810;
+    asm("" : "+r"(spreader));  // or the compiler turns each product into six slower instructions
     for (Index at = 0; at < tile.steps * Bytes; at += Bytes) {
       Codes codes = {};
       Words head[4];
@@ -86,7 +88,7 @@ struct SmallBlocks : Traits<(1 << Bits) - 1, HasBias ? 0 : 1 << (Bits - 1), HasB
         const Words fifths = HasBias ? head[1] : load_word(rows, at + 2);
         // The product copies four bits to each byte, each time shifted by one more.
         for (int i = 0; i < 8; ++i)
-          codes.quads[i] |= (fifths >> 4 * i & 15) * 0x02040810 & 16 * kEachByte;
+          codes.quads[i] |= (fifths >> 4 * i & 15) * spreader & 16 * kEachByte;
       }
       use(codes);
     }
@@ -184,7 +186,7 @@ struct Q6_K : Traits<63, 32, false, true, 27> {
       load_quads(rows, at + 192, scales);
       for (int i = 0; i < 4; ++i) load_32_bytes(rows, at + 32 * i, low[i]);
       for (int i = 0; i < 2; ++i) load_32_bytes(rows, at + 128 + 32 * i, high[i]);
-#pragma GCC unroll 1
+#pragma GCC unroll 8
       for (int s = 0; s < 8; ++s) {
         Codes codes = {};
         for (int half = 0; half < 2; ++half)

@@ -53,7 +53,7 @@ struct Part {
 // Where a stack's matrices are: in memory already, or on their way from a disk.
 struct Source {
   virtual Part part(Index matrix, Index number) const = 0;
-  virtual void request(const std::vector<Index>& /*matrices*/) {}
+  virtual void request(const std::vector<Index>& /*matrices, in order*/) {}
   // Waits until one of these has arrived, and takes out all that have.
   virtual std::vector<Index> arrived(std::vector<Index>& matrices) {
     return std::exchange(matrices, {});

@@ -21,6 +21,7 @@ namespace {
 // They mostly sleep. Enough of them keep a disk's queue full while the first expert is multiplied.
 constexpr int kReaders = 16;
 constexpr Index kAdvisedBytes = 128 << 10;  // Linux may drop what one call asks for beyond this
+[[maybe_unused]] constexpr Index kHugePage = 2 << 20;
 const Index kPage = sysconf(_SC_PAGESIZE);
 
 // Touching a page that a file has lost raises SIGBUS. The handler swaps that file's whole mapping
@@ -94,6 +95,13 @@ class File {
     if (start == MAP_FAILED) return;
     guard_ = guard(bytes = static_cast<uint8_t*>(start), opened.size);
     madvise(bytes, opened.size, MADV_RANDOM);  // an expert's neighbours are of no use
+#ifdef MADV_POPULATE_READ
+    bulk_view_ = mmap(nullptr, opened.size, PROT_READ, MAP_SHARED, opened.descriptor, 0);
+    for (int advice : {MADV_RANDOM, MADV_HUGEPAGE}) {
+      if (bulk_view_ == MAP_FAILED || !madvise(bulk_view_, opened.size, advice)) continue;
+      munmap(std::exchange(bulk_view_, MAP_FAILED), opened.size);
+    }
+#endif
     // Linux claims that every page of another user's file is in memory.
     struct stat status;
     tells_residence_ =
@@ -106,6 +114,7 @@ class File {
     if (!bytes) return;
     guard_->start = nullptr;
     munmap(bytes, opened_.size);
+    if (bulk_view_ != MAP_FAILED) munmap(bulk_view_, opened_.size);
   }
 
   bool has_faulted() const { return guard_->has_faulted; }
@@ -127,6 +136,16 @@ class File {
 #endif
     return !mincore(start, size, flags.data()) &&
            std::all_of(flags.begin(), flags.end(), [](int flag) { return flag & 1; });
+  }
+
+  // Huge pages cost the OS a fraction of the time, but bring the span's neighbours with them.
+  void read_in_bulk([[maybe_unused]] const Span& span) const {
+#ifdef MADV_POPULATE_READ
+    if (bulk_view_ == MAP_FAILED) return;
+    const Index stop = span.start + span.size;
+    for (Index at = span.start / kHugePage * kHugePage; at < stop; at += kHugePage)
+      madvise(static_cast<char*>(bulk_view_) + at, kPage, MADV_POPULATE_READ);
+#endif
   }
 
   void queue_read(const Span& span) const {
@@ -152,13 +171,15 @@ class File {
 
   const Opened opened_;
   Guard* guard_ = nullptr;
+  void* bulk_view_ = MAP_FAILED;
   bool tells_residence_ = false;
 };
 
 struct StoredPart {
   Span spans[3];  // data, scales and biases; empty where a format has none
   float row_scale;
-  bool is_on_its_way;
+  bool is_on_its_way = false;
+  bool is_among_wanted = false;  // whether the experts beside it are being read too
 };
 
 }  // namespace
@@ -174,7 +195,7 @@ class Mapping {
     for (std::thread& reader : readers_) reader.join();
   }
 
-  void request(Index number) {
+  void request(Index number, bool is_among_wanted) {
     StoredPart& part = parts[number];
     const auto is_in_memory = [&](const Span& span) {
       return !span.size || files[span.file].is_in_memory(span);
@@ -185,6 +206,7 @@ class Mapping {
     if (std::all_of(part.spans, part.spans + 3, is_in_memory)) return;
     lock.lock();
     part.is_on_its_way = true;
+    part.is_among_wanted = is_among_wanted;
     queue_.push_back(&part);
     if (readers_.size() < kReaders) readers_.emplace_back(&Mapping::read, this);
     queued_.notify_one();
@@ -203,7 +225,9 @@ class Mapping {
       if (is_closing_) return;
       StoredPart& part = *queue_.front();
       queue_.pop_front();
+      const bool is_in_bulk = part.is_among_wanted;
       lock.unlock();
+      if (is_in_bulk) files[part.spans[0].file].read_in_bulk(part.spans[0]);
       for (const auto step : {&File::queue_read, &File::wait_for}) {
         for (const Span& span : part.spans) {
           if (span.size) (files[span.file].*step)(span);
@@ -231,15 +255,19 @@ Part MappedStack::part(Index matrix, Index number) const {
 }
 
 void MappedStack::request(const std::vector<Index>& matrices) {
-  for (Index matrix : matrices) {
-    for (Index i = 0; i < own_.each; ++i) requested_.push_back(own_.first + matrix * own_.each + i);
+  for (const Parts& parts : {own_, next_}) {
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const bool is_among_wanted =
+          i && i + 1 < matrices.size() && matrices[i + 1] - matrices[i - 1] == 2;
+      for (Index number = 0; number < parts.each; ++number)
+        mapping_->request(parts.first + matrices[i] * parts.each + number, is_among_wanted);
+    }
   }
-  for (Index number : requested_) {
-    mapping_->request(number);
-    for (const Span& span : mapping_->parts[number].spans) mapping_->bytes += span.size;
-  }
   for (Index matrix : matrices) {
-    for (Index i = 0; i < next_.each; ++i) mapping_->request(next_.first + matrix * next_.each + i);
+    for (Index number = 0; number < own_.each; ++number) {
+      used_.push_back(own_.first + matrix * own_.each + number);
+      for (const Span& span : mapping_->parts[used_.back()].spans) mapping_->bytes += span.size;
+    }
   }
 }
 
@@ -263,7 +291,7 @@ std::vector<Index> MappedStack::arrived(std::vector<Index>& matrices) {
 
 bool MappedStack::was_intact() const {
   std::vector<bool> is_checked(mapping_->files.size());
-  for (Index number : requested_) {
+  for (Index number : used_) {
     for (const Span& span : mapping_->parts[number].spans) {
       if (!span.size || is_checked[span.file]) continue;
       if (!mapping_->files[span.file].is_intact()) return false;
@@ -301,7 +329,7 @@ extern "C" int fnx_map(int number, int file_count, int part_count, const void* f
   }
   for (int i = 0; i < part_count; ++i) {
     const Span* own = static_cast<const Span*>(spans) + 3 * i;
-    mapping->parts.push_back({{own[0], own[1], own[2]}, row_scales[i], false});
+    mapping->parts.push_back({{own[0], own[1], own[2]}, row_scales[i]});
   }
   std::lock_guard<std::mutex> lock(registry_mutex);
   registry[number] = mapping;

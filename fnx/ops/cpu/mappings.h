@@ -33,7 +33,7 @@ class MappedStack final : public Source {
 
   const std::shared_ptr<Mapping> mapping_;
   const Parts own_, next_;
-  std::vector<Index> requested_;
+  std::vector<Index> used_;  // parts
 };
 
 }  // namespace fnx

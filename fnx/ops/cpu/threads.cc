@@ -13,7 +13,7 @@ namespace fnx {
 namespace {
 
 constexpr Index kLeastSharedWork = 100'000;
-constexpr std::chrono::microseconds kSpin(500);
+constexpr std::chrono::microseconds kSpin(2500);  // longer than Python takes between two steps
 
 std::atomic<int> wanted_threads{1};
 

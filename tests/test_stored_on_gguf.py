@@ -1,0 +1,44 @@
+"""What was stored on a GGUF base, while its blocks were still unpacked at load and since."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import fnx
+from fnx.engine import fingerprints, prefix_store
+from fnx.weights import read
+from tests import gguf_packs
+from tests.support import FIXTURES
+
+BASE = FIXTURES / "gguf/m.gguf"
+
+
+@pytest.mark.parametrize("weights", ["resident", "mapped"])
+def test_a_prefix_cache_opens_and_is_to_be_rebuilt(weights):
+  entries = prefix_store.read(FIXTURES / "prefixes_v1_gguf", read(BASE, weights=weights), "xla")
+  assert [(x.tokens.tolist(), is_current) for x, is_current in entries] == [
+    ([3, 1, 4, 1, 5], False)
+  ]
+
+
+def test_it_opens_beside_a_head_that_was_not_looked_for_but_not_for_other_weights(tmp_path):
+  for folder in ("Q4_K", "MTP"):
+    (tmp_path / folder).mkdir()
+  gguf_packs.write(tmp_path / "MTP/m.gguf")
+  (tmp_path / "MTP/m.gguf").unlink()
+  weights = read(shutil.copy(BASE, tmp_path / "Q4_K/m-Q4_K.gguf"))
+  assert weights.config.mtp_num_hidden_layers
+  assert len(prefix_store.read(FIXTURES / "prefixes_v1_gguf", weights, "xla")) == 1
+  with pytest.raises(fnx.FnxError, match="other weights"):
+    prefix_store.read(FIXTURES / "prefixes_v1_gguf", read(FIXTURES / "tuned_v1_gguf"), "xla")
+
+
+def test_a_tuned_model_opens():
+  base, tuned = (read(source).tensors() for source in (BASE, FIXTURES / "tuned_v1_gguf"))
+  changed = [name for name in base if not np.array_equal(base[name], tuned[name])]
+  assert changed and all(".ple." in name for name in changed)
+
+
+def test_the_third_orbax_format_still_opens_with_the_same_blocks():
+  assert fingerprints.of_weights(read(FIXTURES / "orbax_v3")) == fingerprints.of_weights(read(BASE))

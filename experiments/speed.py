@@ -34,8 +34,7 @@ _PEERS = {
   **{f"llama-{name}": ("llama_cpp",) for name in _GGUF_FILES},
   **{f"fnx-{name}": ("llama_cpp",) for name in _GGUF_FILES[1:]},  # it writes their files
 }
-# All at once would not fit in 24 GiB.
-_ON_REQUEST = ("fnx-inexact", "fnx-xla", "fnx-bf16-drafts", "fnx-4bit-drafts", "transformers")
+_ON_REQUEST = ("fnx-inexact", "fnx-xla")
 _runner: list[runners.Runner] = []  # in each engine's process
 
 
@@ -124,7 +123,10 @@ def ratios(trials: dict[str, harness.Trial]) -> list[dict[str, Any]]:
   return rows
 
 
-def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
+def time_together(
+  paths: dict[str, Path], prompts: np.ndarray, steps: int
+) -> tuple[dict[str, harness.Trial], float]:
+  """Each engine's trial, and the memory's bytes a second meanwhile."""
   threads, context = _THREADS.value, multiprocessing.get_context("spawn")
   with contextlib.ExitStack() as stack:
 
@@ -136,12 +138,24 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
     arms = {name: arm(name) for name in tqdm(paths, "starting", leave=False)}
     arms["memory"] = lambda _: {"bytes_s": bandwidth(threads)}
     trials = harness.alternate(arms, len(prompts) // 2, "timing")
-  rate, length = trials.pop("memory").median("bytes_s"), prompts.shape[1]
-  rows = [
-    summary(name, trial, length, bytes_per_token(paths[name]) / rate)
-    for name, trial in trials.items()
-  ]
-  tables = {"engines": rows, "ratios": ratios(trials), "memory": [{"read_gb_s": rate / 1e9}]}
+  rate = trials.pop("memory").median("bytes_s")
+  return trials, rate
+
+
+def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
+  """One model's engines at a time, since all of them would not fit in 24 GiB."""
+  threads, length = _THREADS.value, prompts.shape[1]
+  trials: dict[str, harness.Trial] = {}
+  rows, rates = [], []
+  for model in dict.fromkeys(path.stem for path in paths.values()):
+    own = {name: path for name, path in paths.items() if path.stem == model}
+    timed, rate = time_together(own, prompts, steps)
+    trials |= timed
+    rows += [
+      summary(n, trial, length, bytes_per_token(own[n]) / rate) for n, trial in timed.items()
+    ]
+    rates.append({"model": model, "read_gb_s": rate / 1e9})
+  tables = {"engines": rows, "ratios": ratios(trials), "memory": rates}
   report.publish(
     {name: table for name, table in tables.items() if table}, prompt_tokens=length, threads=threads
   )

@@ -33,8 +33,8 @@ from tests.support import BACKENDS_HERE, KERNELS_HERE, assert_same_bits, both_dt
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="mapping is for the CPU")
 needs_kernels = pytest.mark.skipif(not KERNELS_HERE, reason="needs the kernels")
-IN_PLACE = ("gguf", "fp8", "nvfp4", "bf16", "f16", "f32")
-CONVERTED = ("mlx", "transposed", "orbax")  # this MLX pack's gate and up differ in their widths
+IN_PLACE = ("gguf", "fp8", "nvfp4", "mlx", "bf16", "f16", "f32")
+CONVERTED = ("transposed", "orbax")
 
 
 def write(layout, folder):
@@ -95,6 +95,20 @@ def test_mlx_experts_of_one_width_are_read_in_place(tmp_path, caplog):
   both = (stacks(weights)["gate_up_proj"] for weights in (mapped, resident))
   assert_same_bits(*(ops.expert_matmul(x, experts, stack) for stack in both))
   assert "converted" not in caplog.text
+
+
+def test_gate_and_up_keep_their_own_types_and_sizes(tmp_path, monkeypatch, caplog):
+  monkeypatch.setattr(gguf_packs, "TYPES", {"ffn_up_exps": "Q6_K"} | gguf_packs.TYPES)
+  write("gguf", tmp_path)
+  mapped, resident = (
+    stacks(read(tmp_path, weights=w))["gate_up_proj"] for w in ("mapped", "resident")
+  )
+  assert nbytes(resident) == 4 * 32 * (144 + 210) and "converted" not in caplog.text
+  x, experts = np.random.default_rng(0).normal(size=(4, 256)).astype(np.float32), np.arange(4)
+  found = ops.expert_matmul(x, experts, mapped)
+  assert_same_bits(found, ops.expert_matmul(x, experts, resident))
+  np.testing.assert_allclose(found, np.einsum("NI,NOI->NO", x, np.asarray(resident)), atol=0.05)
+  np.testing.assert_allclose(np.asarray(mapped[2]), np.asarray(resident)[2], atol=1e-7)
 
 
 def test_a_mapped_model_gives_the_same_logits_and_tokens_and_counts_its_reads(gguf_model):
@@ -234,7 +248,7 @@ def test_an_expert_past_four_gibibytes_comes_back_right(backend, tmp_path):
     file.seek(start)
     file.write(values.tobytes())
   matrix = Matrix.of(FileTensor(OpenFile(tmp_path / "sparse"), start, (6, 16), np.float32), 6, 16)
-  path = "experts", "down_proj"
-  stack = residence.map_experts({path: matrix}, {path: values.shape}, values.dtype)[path]
+  piece = residence.Piece(("experts", "down_proj"), matrix, values.shape)
+  stack = residence.map_experts([piece], values.dtype)[piece]
   found = ops.expert_matmul(np.ones((1, 16), np.float32), np.array([1]), stack, backend=backend)
   np.testing.assert_array_equal(found[0], values[1].sum(1))

@@ -40,7 +40,8 @@ def run(values: flags.FlagValues) -> None:
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
   config, found = checkpoint.config, checkpoint.found
   by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-  for leaf in traverse_util.flatten_dict(checkpoint.shapes()).values():
+  parameters = traverse_util.flatten_dict(checkpoint.shapes()).values()
+  for leaf in (part for whole in parameters for part in getattr(whole, "parts", [whole])):
     name = leaf.dtype.name
     if isinstance(leaf, BlockQuantised):
       name = leaf.gguf_type

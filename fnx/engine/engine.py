@@ -78,7 +78,9 @@ def load(
     weights=weights,
   )
   planned.check()
-  weights = "mapped" if planned.mapped else "resident"
+  # The plan may be for one token, so where the size is the machine's, loading keeps a margin too.
+  if planned.mapped or device_bytes:
+    weights = "mapped" if planned.mapped else "resident"
   loaded = checkpoint.load(mesh=devices, table_options=table_options, weights=weights)
   return Engine(loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend)
 

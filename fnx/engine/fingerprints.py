@@ -17,8 +17,7 @@ from fnx.ops.cpu.build import library_name
 from fnx.ops.mapped import Mapped
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
-from fnx.storage.block_quantised import BlockQuantised
-from fnx.storage.quantised import Quantised
+from fnx.storage.quantised import Quantised, UnpackedOnDemand
 from fnx.weights import Weights
 from fnx.weights.tree import param_tensors
 
@@ -37,7 +36,7 @@ def earlier_digests(weights: Weights) -> Iterator[str]:
   They held GGUF's blocks unpacked, and did not look for a draft head in every place.
   """
   tensors = param_tensors(weights.params)
-  if any(isinstance(tensor, BlockQuantised | Mapped) for tensor in tensors.values()):
+  if any(isinstance(tensor, UnpackedOnDemand | Mapped) for tensor in tensors.values()):
     yield _of_tensors(tensors, unpacks_blocks=True)
   trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
   if len(trunk) < len(tensors):

@@ -14,6 +14,7 @@ from fnx.ops.cpu import calls
 from fnx.ops.loops import map_rows, pad_rows, row, sealed_loop
 from fnx.ops.mapped import Mapped
 from fnx.ops.weights import Split, Weight, dense
+from fnx.storage.concatenated import Concatenated
 from fnx.storage.quantised import Quantised
 
 # Rows per exact product. XLA's one-row bfloat16 product is ten times slower than this, a wider
@@ -87,6 +88,11 @@ def expert_matmul(
   x may be [..., 1, in] for experts [..., K]. `next_stack` is about to meet the same experts, so
   if it is mapped, their reads are queued too.
   """
+  if isinstance(stack, Concatenated):
+    product = functools.partial(expert_matmul, x, experts, exact=exact, backend=backend)
+    successors = *stack.parts[1:], next_stack
+    outputs = [product(a, next_stack=b) for a, b in zip(stack.parts, successors, strict=True)]
+    return jnp.concatenate(outputs, axis=-1)
   if not isinstance(stack, Mapped):
     return _resident_experts(x, experts, stack, exact=exact, backend=backend)
   # Outside a jit of its own, whose cache would keep the files open for ever.

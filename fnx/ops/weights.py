@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from fnx.ops.loops import map_rows
 from fnx.ops.mapped import Mapped
 from fnx.storage.block_quantised import BlockQuantised
+from fnx.storage.concatenated import Concatenated
 from fnx.storage.quantised import INTEGER_LEVELS, LEAVES, Quantised
 
 jax.tree_util.register_dataclass(Quantised, LEAVES, ("format", "dtype"))
@@ -20,6 +21,9 @@ jax.tree_util.register_pytree_with_keys(
   BlockQuantised,
   lambda x: ([(jax.tree_util.GetAttrKey("blocks"), x.blocks)], (x.gguf_type, x.runs, x.dtype)),
   lambda static, leaves: BlockQuantised(next(iter(leaves)), *static),
+)
+jax.tree_util.register_pytree_node(
+  Concatenated, lambda x: (x.parts, None), lambda _, parts: Concatenated(*parts)
 )
 
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 import numpy as np
 
 from fnx.storage import affine, gguf_blocks
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.quantised import Format, Quantised, UnpackedOnDemand
 
 
-class BlockQuantised(Quantised):
-  """Its one array is `blocks`, uint8 [..., out, bytes]. Codes and scales are unpacked on demand.
+class BlockQuantised(UnpackedOnDemand):
+  """Its one array is `blocks`, uint8 [..., out, bytes].
 
   Blocks cannot be cut, so a matrix whose columns are stored in another order keeps that order:
   of equal runs of columns, run i is stored at place `runs[i]`.
@@ -19,10 +19,6 @@ class BlockQuantised(Quantised):
   blocks: Any
   gguf_type: str
   runs: tuple[int, ...]
-
-  def __new__(cls, *_: Any, **fields: Any) -> Any:
-    # `dataclasses.replace` passes codes and scales, which need not fit in blocks any more.
-    return Quantised(**fields) if "codes" in fields else super().__new__(cls)
 
   def __init__(
     self, blocks: Any, gguf_type: str, runs: tuple[int, ...] = (), dtype: Any = np.float32
@@ -48,11 +44,6 @@ class BlockQuantised(Quantised):
   @property
   def kind(self) -> tuple[Any, ...]:
     return self.gguf_type, self.runs
-
-  codes = property(lambda self: self.unpacked().codes)
-  scales = property(lambda self: self.unpacked().scales)
-  biases = property(lambda self: self.unpacked().biases)
-  row_scales = None
 
   def with_leaves(self, **leaves: Any) -> Self:
     return type(self)(leaves["blocks"], self.gguf_type, self.runs, self.dtype)

@@ -104,6 +104,19 @@ class Quantised:
     return np.asarray(values.reshape(self.shape), dtype)
 
 
+class UnpackedOnDemand(Quantised):
+  """Held in some other form, which is unpacked when its codes or scales are asked for."""
+
+  def __new__(cls, *_: Any, **fields: Any) -> Any:
+    # `dataclasses.replace` passes codes and scales, which need not fit that form any more.
+    return Quantised(**fields) if "codes" in fields else super().__new__(cls)
+
+  codes = property(lambda self: self.unpacked().codes)
+  scales = property(lambda self: self.unpacked().scales)
+  biases = property(lambda self: self.unpacked().biases)
+  row_scales = property(lambda self: self.unpacked().row_scales)
+
+
 Values = np.ndarray | Quantised
 
 

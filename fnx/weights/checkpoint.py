@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from flax import traverse_util
 from jax.sharding import Mesh
 from tqdm import tqdm
 
@@ -91,24 +90,22 @@ class Checkpoint:
 
   def shapes(self) -> Params:
     """The parameter tree that `load` gives, with shapes and dtypes in place of arrays."""
-    stored, shapes = self._stored | self._tuned, param_shapes(self.config)
-    leaves = {path: sharding.described(stored[path], shapes[path], self.dtype) for path in shapes}
-    return traverse_util.unflatten_dict(leaves)
+    pieces = residence.pieces(self._stored | self._tuned, param_shapes(self.config))
+    return residence.tree_of({x: sharding.described(x.matrix, x.shape, self.dtype) for x in pieces})
 
   def table(self, options: TableOptions | None = None) -> Table:
     return _table(self.found, self.config, options)
 
   def sizes(self, weights: str, devices: int = 1) -> tuple[int, int]:
     """The parameters' bytes on each device, and those left in files, "resident" or "mapped"."""
-    stored, held, left = self._stored | self._tuned, 0, 0
-    for path, shape in param_shapes(self.config).items():
-      matrix = stored[path]
-      if weights == "mapped" and residence.is_mappable(path):
-        left += nbytes(sharding.described(matrix, shape, matrix.empty.dtype))
+    held = left = 0
+    for piece in residence.pieces(self._stored | self._tuned, param_shapes(self.config), devices):
+      if weights == "mapped" and residence.is_mappable(piece.path):
+        left += nbytes(sharding.described(piece.matrix, piece.shape, piece.matrix.empty.dtype))
       else:
-        dtype = self._held_dtype(path, matrix, shape, weights)
-        size = nbytes(sharding.described(matrix, shape, dtype))
-        held += size // sharding.shares(path, shape, devices)
+        dtype = piece.held_dtype(self.dtype, weights)
+        size = nbytes(sharding.described(piece.matrix, piece.shape, dtype))
+        held += size // sharding.shares(piece.path, piece.shape, devices)
     return held, left
 
   def load(
@@ -127,27 +124,19 @@ class Checkpoint:
     count = devices.size if devices else 1
     fits = self.sizes("resident", count)[0] <= _MOST_RESIDENT * residence.device_size()
     weights = residence.choose(weights, fits, count)
-    shapes, matrices = param_shapes(self.config), self.matrices()
+    pieces = residence.pieces(self.matrices(), param_shapes(self.config), count)
     table = self.table(table_options)
-    params: dict[TreePath, Any] = {}
+    loaded: dict[residence.Piece, Any] = dict.fromkeys(pieces)
     if weights == "mapped":
-      params.update(residence.map_experts(matrices, shapes, self.dtype))
+      loaded.update(residence.map_experts(pieces, self.dtype))
     total = self.sizes(weights)[0]
     with tqdm(desc="loading", total=total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
-      for path, shape in shapes.items():
-        if path not in params:
-          dtype = self._held_dtype(path, matrices[path], shape, weights)
-          held = jax.block_until_ready(sharding.place(path, matrices[path], shape, dtype, devices))
-          params[path] = held if dtype == self.dtype else Narrow(held, self.dtype)
-          bar.update(nbytes(held))
-    tree = traverse_util.unflatten_dict(params)
-    return Weights(self.config, tree, table, self.files, self.found.vision)
-
-  def _held_dtype(
-    self, path: TreePath, matrix: Matrix, shape: tuple[int, ...], weights: str
-  ) -> np.dtype:
-    is_narrow = weights == "mapped" and residence.stays_narrow(path, matrix, shape, self.dtype)
-    return matrix.empty.dtype if is_narrow else self.dtype
+      for piece in (piece for piece in pieces if loaded[piece] is None):
+        dtype = piece.held_dtype(self.dtype, weights)
+        held = sharding.place(piece.path, piece.matrix, piece.shape, dtype, devices)
+        loaded[piece] = held if dtype == self.dtype else Narrow(held, self.dtype)
+        bar.update(nbytes(jax.block_until_ready(held)))
+    return Weights(self.config, residence.tree_of(loaded), table, self.files, self.found.vision)
 
 
 def read(

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import traverse_util
 from tqdm import tqdm
 
 from fnx.errors import FnxError, check_choice, check_integer
@@ -16,7 +15,7 @@ from fnx.ple import Table, TableOptions
 from fnx.ple.codecs import Affine, Codec, Floats
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.quantised import Quantised
-from fnx.weights import sharding, store
+from fnx.weights import residence, sharding, store
 from fnx.weights.checkpoint import Checkpoint
 from fnx.weights.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name, table_tensors
@@ -59,13 +58,14 @@ def convert(
   tensors = table_tensors(table, None if keeps_table else _table_codec(table, bits, dtype))
 
   def read_params() -> Any:
-    flat = {
-      path: sharding.read_share(
-        matrices[path], sharding.described(matrices[path], shape, dtype), 0, 1
+    pieces = residence.pieces(matrices, shapes)
+    held = {
+      piece: sharding.read_share(
+        piece.matrix, sharding.described(piece.matrix, piece.shape, dtype), 0, 1
       )
-      for path, shape in tqdm(shapes.items(), "reading", unit="tensor", delay=2, leave=False)
+      for piece in tqdm(pieces, "reading", unit="tensor", delay=2, leave=False)
     }
-    return traverse_util.unflatten_dict(flat)
+    return residence.tree_of(held)
 
   if layout == "safetensors":
     for path, shape in shapes.items():

@@ -30,6 +30,7 @@ class Matrix:
   columns: int
   read: Callable[[int, int], Values]
   extents: Extents = ()
+  parts: tuple["Matrix", ...] = ()  # of differing formats, which `read` widens to a common one
 
   @classmethod
   def of(cls, tensor: Tensor, rows: int, columns: int) -> "Matrix":
@@ -133,7 +134,9 @@ def interleaved(parts: Sequence[Matrix], run: int) -> Matrix:
     return joined(pieces or [whole.empty])
 
   extents = tuple(extent for start in starts for extent in cut(whole.extents, start, run))
-  return Matrix(whole.rows, whole.columns, read, extents)
+  samples = [part.empty for part in parts]
+  are_mixed = all(isinstance(each, Quantised) for each in samples) and not are_alike(samples)
+  return Matrix(whole.rows, whole.columns, read, extents, tuple(parts) if are_mixed else ())
 
 
 def peek(tensors: Tensors, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 The table stays in safetensors files, because it is read by row and Orbax can only load it.
 Version 2 adds quantised parameters, each a group of arrays whose format is in the marker.
-Version 3 adds GGUF's blocks, and scales that are powers of two.
+Version 3 adds GGUF's blocks, scales that are powers of two, and experts of two formats.
 """
 
 import dataclasses
@@ -19,26 +19,34 @@ from fnx.model import Params
 from fnx.ops.mapped import Mapped
 from fnx.ops.weights import Narrow
 from fnx.storage.block_quantised import BlockQuantised
+from fnx.storage.concatenated import Concatenated
 from fnx.storage.lazy import Lazy
 from fnx.storage.quantised import LEAVES, Format, Quantised
 from fnx.weights import orbax_tree
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, reader
+from fnx.weights.matrices import Matrix, Tensors, flat_shape, interleaved, reader
 from fnx.weights.tree import TreePath, on_host, published_name
 
 MARKER, PARAMS = "fnx_format.json", "params"
 _PLAIN, _QUANTISED, _BLOCKS = 1, 2, 3
 _LEAVES = (*LEAVES, "blocks")
+_HALVES = "gate_half", "up_half"  # in place of a gate_up_proj of two formats
 _FP8, _POWERS_OF_TWO = "float8_e4m3fn", "float8_e8m0fnu"
 
 
 def write_params(folder: Path, params: Params) -> None:
   """It writes the lowest version that holds the parameters, so that older releases open it too."""
-  flat = {path: _whole(on_host(leaf)) for path, leaf in traverse_util.flatten_dict(params).items()}
+  flat = {}
+  for path, leaf in traverse_util.flatten_dict(params).items():
+    if isinstance(leaf, Concatenated):
+      flat |= {(*path[:-1], half): _whole(x) for half, x in zip(_HALVES, leaf.parts, strict=True)}
+    else:
+      flat[path] = _whole(leaf)
   coded = {path: leaf for path, leaf in flat.items() if isinstance(leaf, Quantised)}
   for path, leaf in coded.items():  # Orbax has no FP8
     flat[path] = leaf.map(lambda x: x.view(np.uint8) if x.itemsize == 1 else x).leaves
   formats = {published_name(path): _format_of(leaf) for path, leaf in coded.items()}
   is_new = any(format_.keys() & {"gguf_type", "scales"} for format_ in formats.values())
+  is_new |= any(path[-1] in _HALVES for path in flat)
   version = _BLOCKS if is_new else _QUANTISED if coded else _PLAIN
   marker: dict[str, Any] = {"layout": "orbax", "version": version}
   if coded:
@@ -48,7 +56,8 @@ def write_params(folder: Path, params: Params) -> None:
 
 
 def _whole(parameter: Any) -> Any:
-  return parameter[:] if isinstance(parameter, Mapped | Narrow) else parameter
+  held = on_host(parameter)
+  return held[:] if isinstance(held, Mapped | Narrow) else held
 
 
 def _format_of(weight: Quantised) -> dict[str, Any]:
@@ -66,7 +75,7 @@ def read_params(folder: Path) -> Tensors:
   stores = orbax_tree.open_arrays(folder, PARAMS, marker.get("sizes", {}))
 
   # An array is one chunk, so it is read whole. One parameter's are kept while it is loaded.
-  @functools.lru_cache(maxsize=1)
+  @functools.lru_cache(maxsize=len(_HALVES))
   def parameter(path: TreePath) -> dict[TreePath, np.ndarray]:
     return {key: read() for key, (_, _, read) in stores.items() if key[: len(path)] == path}
 
@@ -85,6 +94,11 @@ def read_params(folder: Path) -> Tensors:
       )
     except (KeyError, TypeError, ValueError) as error:
       raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
+  for key, (shape, _, _) in stores.items():
+    halves = [published_name((*key[:-2], half)) for half in _HALVES]
+    if key[-2] in _HALVES and halves[0] in tensors:
+      parts = [tensors.pop(half) for half in halves]
+      tensors[published_name((*key[:-2], "gate_up_proj"))] = interleaved(parts, shape[1])
   return tensors
 
 

@@ -1,5 +1,7 @@
 """Whether the routed experts are loaded ("resident") or stay in their files ("mapped")."""
 
+import collections
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -9,9 +11,12 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
+from flax import traverse_util
 
 from fnx.errors import FnxError, check_choice
+from fnx.model import Params
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
+from fnx.storage.concatenated import Concatenated
 from fnx.weights.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
 
@@ -44,17 +49,45 @@ def is_mappable(path: TreePath) -> bool:
   return path[-2] == "experts"
 
 
-def stays_narrow(path: TreePath, matrix: Matrix, shape: tuple[int, ...], dtype: np.dtype) -> bool:
-  """Beside mapped experts, bfloat16 matrices are not widened: in float32 they would take 20 GB."""
-  is_bfloat16 = isinstance(matrix.empty, np.ndarray) and matrix.empty.dtype == ml_dtypes.bfloat16
-  return dtype == np.float32 and is_bfloat16 and is_matrix(path, shape)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Piece:
+  """What is held in one format: a parameter, or the gate or up half of experts of two formats."""
+
+  path: TreePath
+  matrix: Matrix
+  shape: tuple[int, ...]
+
+  def held_dtype(self, dtype: np.dtype, weights: str) -> np.dtype:
+    """Beside mapped experts, bfloat16 matrices are not widened: in float32 they take 20 GB."""
+    empty = self.matrix.empty
+    is_bfloat16 = isinstance(empty, np.ndarray) and empty.dtype == ml_dtypes.bfloat16
+    stays_narrow = weights == "mapped" and is_bfloat16 and is_matrix(self.path, self.shape)
+    return empty.dtype if stays_narrow else dtype
 
 
-def map_experts(
-  matrices: Mapping[TreePath, Matrix], shapes: Mapping[TreePath, tuple[int, ...]], dtype: np.dtype
-) -> dict[TreePath, Mapped]:
-  paths = list(filter(is_mappable, shapes))
-  stacks = [StoredStack(shapes[p], matrices[p].read, matrices[p].extents) for p in paths]
+def pieces(
+  matrices: Mapping[TreePath, Matrix], shapes: Mapping[TreePath, tuple[int, ...]], devices: int = 1
+) -> list[Piece]:
+  found = []
+  for path, shape in shapes.items():
+    if (parts := matrices[path].parts) and devices == 1:
+      found += [Piece(path, part, (shape[0], shape[1] // len(parts), shape[2])) for part in parts]
+    else:
+      found.append(Piece(path, matrices[path], shape))
+  return found
+
+
+def tree_of(held: Mapping[Piece, Any]) -> Params:
+  by_path = collections.defaultdict(list)
+  for piece, value in held.items():
+    by_path[piece.path].append(value)
+  flat = {path: Concatenated(*parts) if parts[1:] else parts[0] for path, parts in by_path.items()}
+  return traverse_util.unflatten_dict(flat)
+
+
+def map_experts(pieces: list[Piece], dtype: np.dtype) -> dict[Piece, Mapped]:
+  experts = [piece for piece in pieces if is_mappable(piece.path)]
+  stacks = [StoredStack(piece.shape, piece.matrix.read, piece.matrix.extents) for piece in experts]
   if converted := sum(not stack.experts for stack in stacks):
     logging.getLogger("fnx").warning(
       "%d of %d stacks of experts are stored in a form that is converted at each use, which is"
@@ -63,4 +96,4 @@ def map_experts(
       len(stacks),
     )
   files = ExpertFiles(stacks)
-  return {path: Mapped(files, index, dtype) for index, path in enumerate(paths)}
+  return {piece: Mapped(files, index, dtype) for index, piece in enumerate(experts)}

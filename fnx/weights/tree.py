@@ -87,7 +87,7 @@ def table_prefixes(config: Config) -> list[str]:
 
 def expert_files(params: Params) -> list[ExpertFiles]:
   """Those that any mapped experts lie in."""
-  stacks = traverse_util.flatten_dict(params).values()
+  stacks = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Mapped))
   return list(dict.fromkeys(stack.files for stack in stacks if isinstance(stack, Mapped)))
 
 

@@ -98,7 +98,7 @@ def test_a_second_process_finds_every_program_on_disk(tmp_path):
     "JAX_ENABLE_COMPILATION_CACHE": "true",
     "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
+    "JAX_LOG_COMPILES": "true",
   }
   first, second = (
     subprocess.run(
@@ -111,5 +111,6 @@ def test_a_second_process_finds_every_program_on_disk(tmp_path):
     )
     for _ in range(2)
   )
-  assert "CACHE MISS" in first.stderr and "CACHE MISS" not in second.stderr
+  found = [run.stderr.count("Persistent compilation cache hit") for run in (first, second)]
+  assert found == [0, second.stderr.count("Finished XLA compilation")]
   assert "cache hit for 'jit_prefill'" in second.stderr and first.stdout == second.stdout

@@ -15,6 +15,7 @@ from tests import stored_packs as packs
 from tests.hub_server import Hub
 from tests.quantised_packs import assert_values
 from tests.stored_packs import assert_same, values
+from tests.support import assert_same_bits
 
 SHARDS = ["model-1.safetensors", "model-2.safetensors", "model-mtp.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -67,6 +68,14 @@ def large(names):
 def printed(capsys, *arguments):
   main([*arguments, "--json"])
   return json.loads(capsys.readouterr().out) | {"path": None}
+
+
+@pytest.mark.parametrize("source", ["owner/st", "owner/gguf:Q8_0"])
+def test_downloaded_experts_can_be_mapped(hub, source):
+  both = [read(source, weights=choice) for choice in ("mapped", "resident")]
+  stacks = [weights.params["layers_0"]["mlp"]["experts"]["down_proj"] for weights in both]
+  x = np.ones((2, stacks[0].shape[2]), np.float32)
+  assert_same_bits(*(fnx.ops.expert_matmul(x, np.arange(2), stack) for stack in stacks))
 
 
 def test_only_the_shards_of_the_index_are_fetched_and_only_once(hub):

@@ -19,6 +19,7 @@ class BlockQuantised(UnpackedOnDemand):
   blocks: Any
   gguf_type: str
   runs: tuple[int, ...]
+  row_scales = None
 
   def __init__(
     self, blocks: Any, gguf_type: str, runs: tuple[int, ...] = (), dtype: Any = np.float32

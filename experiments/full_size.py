@@ -27,6 +27,7 @@ from absl import flags
 
 import fnx
 from experiments import harness, published_gguf, report, runners
+from experiments.published import PUBLISHED
 from fnx.engine import plan
 from fnx.weights import PRESETS, Checkpoint, residence
 
@@ -231,7 +232,7 @@ def model(config: fnx.Config) -> Iterator[tuple[Path, int]]:
 def main() -> None:
   if unknown := set(_CHOSEN.value) - set(_PARTS):
     raise fnx.FnxError(f"{min(unknown)} is no part; choose from {', '.join(_PARTS)}")
-  config, weights, context, length, steps = published_gguf.PUBLISHED, "auto", 4096, 512, 32
+  config, weights, context, length, steps = PUBLISHED, "auto", 4096, 512, 32
   if report.QUICK.value:
     config = dataclasses.replace(PRESETS["tiny"], ple_embed_dim=512, hidden_size=512)
     weights, context, length, steps = "mapped", 64, 32, 4

@@ -23,18 +23,9 @@ from experiments.models import UD_TYPES
 from fnx import Config
 from fnx.ple import ngram_hashes
 from fnx.storage import gguf_blocks
-from fnx.weights import PRESETS, gguf_export, gguf_names
+from fnx.weights import gguf_export, gguf_names
 from fnx.weights.tree import TRUNK, param_shapes, published_name
 
-PUBLISHED = dataclasses.replace(
-  PRESETS["slice"],
-  layer_types=PRESETS["slice"].layer_types * 12,
-  num_experts=512,
-  vocab_size=248_320,
-  eos_token_id=248_044,
-  ngram_vocab_size_base=20_000_000,
-  split_ngram_parts=128,
-)
 TABLE_ROWS = 4096  # that are written
 _TYPES = {
   r"blk\.2\.ffn_(gate|up)_exps": "Q5_K",

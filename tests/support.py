@@ -29,7 +29,8 @@ def _runs_here(backend):
 
 
 BACKENDS_HERE = [name for name in ops.BACKENDS if name not in ("auto", "cpu") and _runs_here(name)]
-KERNELS_HERE = BACKENDS_HERE[1:]
+KERNELS_HERE = [name for name in BACKENDS_HERE if name != "xla"]
+CPU_KERNELS_HERE = [name for name in KERNELS_HERE if name.startswith("cpu")]
 every_backend = pytest.mark.parametrize("backend", BACKENDS_HERE)
 # The inexact forms, and the exact ones of each back end.
 every_form = pytest.mark.parametrize(
@@ -128,8 +129,8 @@ class Stepper:
 
 
 @functools.cache
-def stepper(dtype):
-  return Stepper(tiny_weights(dtype))
+def stepper(dtype, backend):
+  return Stepper(tiny_weights(dtype), backend=backend)
 
 
 def live_parts(state, row=0, block=TINY.indexer_compress_ratio):

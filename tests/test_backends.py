@@ -11,10 +11,16 @@ import numpy as np
 import pytest
 
 from fnx import FnxError, ops
-from fnx.ops import backends
+from fnx.ops import backend as backends
 from fnx.ops.cpu import build, library
 from fnx.weights import save
-from tests.support import KERNELS_HERE, assert_same_bits, some_tokens, tiny_weights
+from tests.support import (
+  CPU_KERNELS_HERE,
+  KERNELS_HERE,
+  assert_same_bits,
+  some_tokens,
+  tiny_weights,
+)
 from tests.test_ops import normal
 from tests.test_quantised import BF16, FORMATS, coded
 
@@ -45,7 +51,7 @@ def test_without_a_compiler_it_uses_xla_and_says_so_unless_asked_by_name(
     ops.resolve_backend("cpu-avx512")
 
 
-@pytest.mark.parametrize("backend", KERNELS_HERE)
+@pytest.mark.parametrize("backend", CPU_KERNELS_HERE)
 def test_the_number_of_threads_changes_no_bit(backend, request):
   request.addfinalizer(lambda: ops.set_threads(library._default_threads()))
   x, experts = normal(150, 576), np.random.default_rng(0).integers(3, size=150)
@@ -79,7 +85,7 @@ def test_a_kernel_works_under_vmap_and_refuses_shapes_that_do_not_match(backend)
     matmul(x, weight[:, 1:])
 
 
-@pytest.mark.skipif(len(KERNELS_HERE) < 2, reason="needs more than the portable kernels")
+@pytest.mark.skipif(len(CPU_KERNELS_HERE) < 2, reason="needs more than the portable kernels")
 def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
   offered = [isa for isa in library.ISAS if library.loaded().fnx_supports(isa.encode())]
   assert library.supported() == offered
@@ -89,7 +95,7 @@ def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
   assert "part from the portable ones in attention" in caplog.text
 
 
-@pytest.mark.skipif(not KERNELS_HERE, reason="needs the kernels")
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the kernels")
 def test_a_second_process_finds_every_program_on_disk(tmp_path):
   save(tiny_weights(), tmp_path / "model")
   np.save(tmp_path / "ids.npy", some_tokens(4))

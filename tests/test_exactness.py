@@ -19,16 +19,18 @@ from tests.support import (
 
 TOKENS, OTHER = some_tokens(48), some_tokens(48, seed=1)
 WINDOW = 9
+and_on_xla = pytest.mark.parametrize("backend", ["auto", "xla"])
 
 
 @functools.cache
-def serial(dtype):
-  return stepper(dtype).serial(TOKENS)
+def serial(dtype, backend):
+  return stepper(dtype, backend).serial(TOKENS)
 
 
+@and_on_xla
 @both_dtypes
-def test_a_prompt_split_at_any_point_gives_the_serial_logits_and_state(dtype):
-  run, (expected, states) = stepper(dtype), serial(dtype)
+def test_a_prompt_split_at_any_point_gives_the_serial_logits_and_state(dtype, backend):
+  run, (expected, states) = stepper(dtype, backend), serial(dtype, backend)
   for split in range(25):
     first, state = run.feed(run.start(), TOKENS[:24], kept=split)
     second, state = run.feed(state, TOKENS[split : split + 24])
@@ -37,9 +39,10 @@ def test_a_prompt_split_at_any_point_gives_the_serial_logits_and_state(dtype):
     assert_same_state(state, states[split + 24])
 
 
+@and_on_xla
 @both_dtypes
-def test_rejected_drafts_leave_no_trace_in_any_part_of_the_state(dtype):
-  run, (expected, states) = stepper(dtype), serial(dtype)
+def test_rejected_drafts_leave_no_trace_in_any_part_of_the_state(dtype, backend):
+  run, (expected, states) = stepper(dtype, backend), serial(dtype, backend)
   for length in range(12, 16):
     for kept in range(WINDOW + 1):
       state, end = states[length], length
@@ -52,10 +55,14 @@ def test_rejected_drafts_leave_no_trace_in_any_part_of_the_state(dtype):
       assert_same_bits(run.feed(state, TOKENS[end : end + WINDOW])[0][0], expected[end:][:WINDOW])
 
 
+@and_on_xla
 @both_dtypes
-def test_rows_of_different_lengths_equal_their_solo_runs_at_another_capacity(dtype):
-  run = stepper(dtype)
-  rows, solos = (TOKENS, OTHER, TOKENS), (serial(dtype), run.serial(OTHER), serial(dtype))
+def test_rows_of_different_lengths_equal_their_solo_runs_at_another_capacity(dtype, backend):
+  run = stepper(dtype, backend)
+  rows, solos = (
+    (TOKENS, OTHER, TOKENS),
+    (serial(dtype, backend), run.serial(OTHER), serial(dtype, backend)),
+  )
   state, ends = run.start(batch=3, capacity=1031), np.zeros(3, int)
   for kept in ([5, 2, 0], [3, 5, 1], [5, 5, 0], [0, 5, 4], [2, 5, 5], [5, 1, 5]):
     logits, state = run.feed(
@@ -67,22 +74,24 @@ def test_rows_of_different_lengths_equal_their_solo_runs_at_another_capacity(dty
     ends += kept
 
 
+@and_on_xla
 @both_dtypes
-def test_a_scan_that_closes_over_the_weights_gives_the_same_bits(dtype):
-  run = stepper(dtype)
+def test_a_scan_that_closes_over_the_weights_gives_the_same_bits(dtype, backend):
+  run = stepper(dtype, backend)
 
   def step(state, pair):
     logits, trail = forward(run.model, run.weights.params, state, pair[None], run.gather)
     return commit(state, trail, 2), logits[0]
 
   state, logits = jax.jit(lambda: jax.lax.scan(step, run.start(), TOKENS.reshape(-1, 2)))()
-  assert_same_bits(logits.reshape(48, -1), serial(dtype)[0])
-  assert_same_state(state, serial(dtype)[1][-1])
+  assert_same_bits(logits.reshape(48, -1), serial(dtype, backend)[0])
+  assert_same_state(state, serial(dtype, backend)[1][-1])
 
 
+@and_on_xla
 @both_dtypes
-def test_a_rollback_equals_never_having_gone_on(dtype):
-  run, (expected, states) = stepper(dtype), serial(dtype)
+def test_a_rollback_equals_never_having_gone_on(dtype, backend):
+  run, (expected, states) = stepper(dtype, backend), serial(dtype, backend)
   saved = checkpoint(states[14])
   state = states[14]
   for _ in range(2):  # a checkpoint can be used again
@@ -92,7 +101,7 @@ def test_a_rollback_equals_never_having_gone_on(dtype):
 
 
 def test_a_checkpoint_survives_donation_and_does_not_grow_with_the_context():
-  run, (_, states) = stepper("float32"), serial("float32")
+  run, (_, states) = stepper("float32", "auto"), serial("float32", "auto")
   state = jax.tree.map(jnp.copy, states[14])
   saved = checkpoint(state)
   donated = jax.jit(lambda state: state.replace(length=state.length + 3), donate_argnums=0)(state)
@@ -105,9 +114,10 @@ def test_a_checkpoint_survives_donation_and_does_not_grow_with_the_context():
   assert size(64) == size(4096)
 
 
+@and_on_xla
 @both_dtypes
-def test_what_lies_past_the_length_is_never_read(dtype):
-  run, (expected, states) = stepper(dtype), serial(dtype)
+def test_what_lies_past_the_length_is_never_read(dtype, backend):
+  run, (expected, states) = stepper(dtype, backend), serial(dtype, backend)
   attention = states[13].layers[1].mixer
   nan = 0x7FC0 if dtype == "bfloat16" else np.nan
   poisoned = attention.replace(
@@ -121,22 +131,22 @@ def test_what_lies_past_the_length_is_never_read(dtype):
 
 
 def test_the_recurrent_state_stays_float32_in_bfloat16():
-  memory = np.asarray(serial("bfloat16")[1][-1].layers[0].mixer.memory)
+  memory = np.asarray(serial("bfloat16", "auto")[1][-1].layers[0].mixer.memory)
   assert memory.dtype == np.float32
   assert (memory != memory.astype(jnp.bfloat16).astype(np.float32)).mean() > 0.9
 
 
 def test_a_token_past_the_capacity_gets_nan_logits():
-  run, (_, states) = stepper("float32"), serial("float32")
+  run, (_, states) = stepper("float32", "auto"), serial("float32", "auto")
   logits, _ = run.feed(states[48], OTHER[:24])
   assert np.isfinite(logits[0]).all(-1).tolist() == [True] * 16 + [False] * 8
 
 
 @pytest.mark.parametrize("bad", [-1, 67])
 def test_a_row_whose_gather_fails_does_not_disturb_the_others(bad):
-  run = stepper("float32")
+  run = stepper("float32", "auto")
   tokens = np.array([TOKENS[:5], [1, 2, bad, 3, 4], TOKENS[:5]], np.int32)
   logits, _ = run.feed(run.start(batch=3, capacity=1031), tokens)
   assert np.isnan(logits[1]).all()
   assert f"token id {bad}" in str(run.gather.errors[1])
-  assert_same_bits(logits[2], serial("float32")[0][:5])
+  assert_same_bits(logits[2], serial("float32", "auto")[0][:5])

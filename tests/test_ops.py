@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from fnx import ops
-from tests.support import assert_same_bits, both_dtypes, every_backend, every_form
+from fnx.ops.xla.backend import Xla
+from fnx.speculative import Sampling
+from tests.support import BACKENDS_HERE, assert_same_bits, both_dtypes, every_backend, every_form
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -167,3 +169,84 @@ def test_norms_and_gated_means_are_right_and_have_the_same_bits_for_a_lone_token
   assert_same_bits(norm(x[1:, 4:5]), np.asarray(norm(x))[1:, 4:5])
   assert_same_bits(mean(gates[1:, 4:5], x[1:, 4:5]), np.asarray(mean(gates, x))[1:, 4:5])
   assert np.isnan(mean(gates * np.nan, x)).all()
+
+
+@every_backend
+@both_dtypes
+def test_products_that_share_an_input_have_the_bits_of_lone_ones(backend, dtype):
+  x = normal(2, 3, 1100)
+  weights = [normal(outputs, 1100, dtype=dtype) for outputs in (1, 40, 17, 5, 3)]
+  weights.insert(2, normal(9, 1100, dtype="float16"))
+  for found, weight in zip(ops.matmuls(x, weights, backend=backend), weights, strict=True):
+    assert_same_bits(found, ops.matmul(x, weight, backend=backend))
+
+
+@every_backend
+def test_many_routed_rows_have_the_bits_of_a_few(backend):
+  x, stack = normal(130, 1, 70), normal(300, 150, 70, dtype="bfloat16")
+  experts = np.random.default_rng(0).choice([0, 7, 299], (130, 3), p=[0.8, 0.01, 0.19])
+  whole = np.asarray(ops.expert_matmul(x, experts, stack, backend=backend))
+  assert_same_bits(ops.expert_matmul(x[-9:], experts[-9:], stack, backend=backend), whole[-9:])
+  rounded = x.astype(stack.dtype).astype(float)
+  expected = np.einsum("NI,NKOI->NKO", rounded[:, 0], stack[experts].astype(float))
+  np.testing.assert_allclose(whole, expected, atol=1e-4)
+
+
+@every_backend
+def test_attention_gives_a_token_the_same_bits_alone_and_among_many(backend):
+  queries, (keys, values) = normal(1, 70, 10, 264), normal(2, 1, 300, 2, 264)
+  blocks, positions = np.tile(np.arange(10, 46), (1, 70, 1)), 230 + np.arange(70)[None]
+  attend = functools.partial(ops.sparse_attention, block=4, backend=backend)
+  whole = np.asarray(attend(queries, keys, values, blocks, positions))
+  alone = attend(queries[:, -2:-1], keys, values, blocks[:, -2:-1], positions[:, -2:-1])
+  assert_same_bits(alone, whole[:, -2:-1])
+  plain = attend(queries, keys, values, blocks, positions, exact=False)
+  np.testing.assert_allclose(whole, plain, atol=1e-5)
+
+
+@every_form
+@both_dtypes
+def test_the_convolution_follows_its_window(form, dtype):
+  x, window, taps = normal(2, 5, 70), normal(2, 6, 70), normal(70, 4, dtype=dtype)
+  outputs, trail = ops.causal_conv(x, window, taps, 2, **form)
+  assert_same_bits(trail, np.concatenate([window, x], axis=1))
+  sums = sum(taps[:, i].astype(float) * np.asarray(trail)[:, 2 * i :][:, :5] for i in range(4))
+  np.testing.assert_allclose(outputs, sums / (1 + np.exp(-sums)), atol=1e-5)
+
+
+@every_form
+@both_dtypes
+def test_a_cache_takes_rounded_values_and_drops_those_past_its_end(form, dtype):
+  cache, values = np.zeros((2, 4, 3, 5), ops.cache_dtype(dtype)), normal(2, 2, 3, 5)
+  written = ops.read_cache(
+    ops.write_cache(jnp.array(cache), np.array([[0, 1], [3, 4]]), values, **form)
+  )
+  expected, rounded = np.zeros(cache.shape, np.float32), values.astype(jnp.dtype(dtype))
+  expected[0, :2], expected[1, 3] = rounded[0], rounded[1, 0]
+  assert_same_bits(written, expected)
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS_HERE if "cuda" in name])
+@pytest.mark.parametrize("size", [67, 9000])
+def test_the_sampling_kernel_draws_the_tokens_that_xla_does(backend, size):
+  settings = [
+    {"temperature": 0, "presence_penalty": 9},
+    {"temperature": 1},
+    {"temperature": 2, "top_k": 20, "top_p": 0.8, "presence_penalty": 1},
+    {"temperature": 3, "top_k": 1},
+    {"temperature": 3, "top_k": 1500},
+    {"temperature": 2, "top_p": 0.5},
+    {"temperature": 2, "top_p": 0},
+    {"temperature": 2, "min_p": 0.3},
+  ]
+  rows = [Sampling.of(seed=seed, **each) for seed, each in enumerate(settings)]
+  sampling = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
+  logits = 2 * normal(len(rows), 4, size)
+  logits[:, 1] = np.round(logits[:, 1])  # ties, some of them between -0 and 0
+  logits[:, 2, ::2] = -np.inf
+  logits[:, 3] += 20 * (np.arange(size) % 1024 < 19)  # the best crowd into a few threads
+  arguments = logits, np.tile(np.arange(4), (len(rows), 1)), logits > 3, sampling
+  tokens, confidences = jax.jit(functools.partial(ops.draw, backend=backend))(*arguments)
+  expected_tokens, expected_confidences = jax.jit(Xla().draw)(*arguments)
+  np.testing.assert_array_equal(tokens, expected_tokens)
+  np.testing.assert_allclose(confidences, expected_confidences, rtol=1e-4)

@@ -13,7 +13,7 @@ from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.quantised import Format, Quantised
 from tests.gguf_packs import random_blocks
-from tests.support import KERNELS_HERE, assert_same_bits
+from tests.support import CPU_KERNELS_HERE, KERNELS_HERE, assert_same_bits
 from tests.test_quantised import BF16, FP8, coded
 
 SHAPE = 3, 37, 768
@@ -55,11 +55,11 @@ def test_products_are_right_and_ignore_the_row_count(name):
       alone = ops.matmul(x[77:78], weight[experts[77]], backend=backend)
       assert_same_bits(alone, outputs[-1][77:78])
     if dtype == BF16 and name not in ("fp8", "g24"):  # integer products agree on every processor
-      for output in outputs:
+      for output in outputs[: len(CPU_KERNELS_HERE)]:
         assert_same_bits(output, outputs[0])
 
 
-@pytest.mark.parametrize("backend", KERNELS_HERE)
+@pytest.mark.parametrize("backend", CPU_KERNELS_HERE)
 @pytest.mark.parametrize(("bits", "byte"), [(4, 255), (5, 255), (6, 255), (8, 0), (8, 255)])
 def test_the_largest_codes_and_inputs_do_not_overflow(bits, byte, backend):
   weight = coded((8, 64), Format(bits, 64, "centred"), BF16, False, False).astype(BF16)

@@ -31,7 +31,7 @@ counts = st.integers(0, WINDOW)
 @functools.cache
 def serial(tokens):
   """The logits after the last of `tokens`, and the state, fed one token a step."""
-  run = stepper("float32")
+  run = stepper("float32", "auto")
   if not tokens:
     return None, run.start(capacity=64)
   return run.feed(serial(tokens[:-1])[1], np.int32(tokens[-1]))
@@ -40,7 +40,7 @@ def serial(tokens):
 @jax.jit
 def verify_and_keep(params, state, window, counts, kept):
   """Returns the logits, and the state that each strategy leaves."""
-  run = stepper("float32")
+  run = stepper("float32", "auto")
 
   def decode(state, counts):
     return forward(run.model, params, state, window, run.gather, counts=counts)
@@ -63,7 +63,7 @@ class Lineages(RuleBasedStateMachine):
 
   def __init__(self):
     super().__init__()
-    self.run = stepper("float32")
+    self.run = stepper("float32", "auto")
     self.this, self.other = (Sequence((), serial(())[1]) for _ in range(2))
 
   def check_logits(self, sequence, window, logits):

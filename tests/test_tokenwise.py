@@ -70,6 +70,27 @@ def test_what_the_kernels_lack_runs_in_xla(fn, backend):
   assert loops_in(lambda *args: ops.tokenwise(fn, *args, backend=backend), *inputs()) == 1
 
 
+WIDE_FUNCTIONS = {
+  "by rows": lambda x, y: (jax.nn.softmax(x) * y, x.sum(-1)),
+  "by columns": lambda x, y: (x * jax.nn.sigmoid(y[:6, None])).sum(0) + y,
+  "halves": lambda x, y: jnp.concatenate([x[:, 600:] * 2, jnp.exp(x[:, :600])], -1) + y,
+  "entangled": lambda x, y: (x + y).reshape(12, 600)[:, :300].sum(0) + (y * y).sum(),
+  "narrow constants": lambda x, y: x * jnp.asarray(NARROW).astype(jnp.float32) + (y > NARROW),
+}
+NARROW = np.linspace(-1, 1, 1200).astype(jnp.bfloat16)
+
+
+@every_kernel
+@pytest.mark.parametrize("name", WIDE_FUNCTIONS)
+def test_wide_functions_are_right_however_a_token_is_cut_into_parts(name, backend):
+  generator = np.random.default_rng(0)
+  args = [generator.normal(size=(1, 2, *shape)).astype("f4") for shape in ((6, 1200), (1200,))]
+  found = ops.tokenwise(WIDE_FUNCTIONS[name], *args, backend=backend)
+  expected = jax.vmap(jax.vmap(WIDE_FUNCTIONS[name]))(*args)
+  for each, wanted in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+    np.testing.assert_allclose(each, wanted, rtol=1e-5, atol=1e-4)
+
+
 @every_kernel
 def test_nan_and_infinity_pass_as_in_xla(backend):
   x = np.float32([[[np.nan, np.inf, -np.inf, -200, 200, 0]]])
@@ -82,7 +103,7 @@ def test_nan_and_infinity_pass_as_in_xla(backend):
   )
 
 
-@pytest.mark.parametrize("backend", KERNELS_HERE[:1])
+@pytest.mark.parametrize("backend", [*KERNELS_HERE[:1], *KERNELS_HERE[-1:]])
 def test_the_stock_model_needs_no_loop(backend):
   weights = tiny_weights()
   model, tokens = FlashNext(weights.config, backend=backend), np.zeros((1, 3), np.int32)

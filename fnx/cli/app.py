@@ -23,6 +23,7 @@ from fnx.cli import (
   train,
 )
 from fnx.errors import FnxError
+from fnx.weights.residence import claim_most_of_a_gpu
 
 _COMMANDS = {
   "generate": generate,
@@ -48,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Python would hold Ctrl-C back during a compilation, or raise it inside the host callback.
     # Every file that fnx writes survives a kill.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    claim_most_of_a_gpu()
   try:
     _dispatch(list(argv))
     sys.stdout.flush()

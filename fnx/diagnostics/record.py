@@ -78,7 +78,7 @@ def _step(
     return commit(state, trail, tokens.shape[1]), trail
 
   trunk, trail = run(trunk, "lm_head", tokens, lambda *_: (rows, jnp.ones(1, bool)))
-  found[TRUNK + "embed_tokens"] = ops.embed(params["embed_tokens"]["weight"], tokens)
+  found[TRUNK + "embed_tokens"] = ops.embed(params["embed_tokens"]["weight"], tokens, **model.form)
   if model.config.mtp_num_hidden_layers:
     head, _ = run(head, "mtp.lm_head", trail.streams[-1], window[:, 1:], method=FlashNext.draft)
   return (trunk, head), found

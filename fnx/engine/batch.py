@@ -3,12 +3,14 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from fnx.engine.adaptive import DepthChooser
 from fnx.engine.prefill import Prefill, Setup
+from fnx.engine.programs import Queued
 from fnx.engine.requests import Intake, Prompt, Request
 from fnx.engine.seats import Seats
 from fnx.engine.ticket import Job, Ticket
@@ -18,6 +20,12 @@ from fnx.speculative import Cursor
 DEEPEST = 15
 # With adaptive depth, drafting stops once a draft's chance of being reached and kept falls to this.
 _MIN_CONFIDENCE = 0.1
+
+
+class _Round(NamedTuple):
+  step: Queued
+  depth: int
+  jobs: dict[int, Job]  # by row
 
 
 class Batch:
@@ -30,6 +38,7 @@ class Batch:
     self._waiting: collections.deque[Job] = collections.deque()
     self._prefill: Prefill | None = None
     self._seats = Seats(setup.programs, setup.decoder)
+    self._ahead: _Round | None = None  # queued, with its tokens still unread
 
   def submit(
     self,
@@ -87,6 +96,10 @@ class Batch:
         self._round()
       for job in present:
         job.seconds["compile_s"] += programs.compile_s - compiled_before
+      if self._ahead and any(job.done for job in (*before, *present)):
+        programs.finish()  # the queued round may still read their rows of the table
+        if all(job.done for job in self._ahead.jobs.values()):
+          self._ahead = None
       for job in (*before, *present):
         job.settle()
       return bool(self._waiting or self._prefill or self._seats.jobs)
@@ -135,27 +148,49 @@ class Batch:
 
   def _round(self) -> None:
     setup, seats = self._setup, self._seats
-    wishes = [(job.acceptance, job.request.depth) for job in seats.jobs.values()]
-    depth = max(limit for _, limit in wishes)
+    current = self._ahead or self._queue_round()
+    self._ahead = self._queue_round(current.depth + 1) if self._may_run_ahead(current) else None
+    setup.programs.finish(current.step)
+    ran = current.step.ran
+    assert ran
+    emitted = jax.device_get(ran.outputs[2])
     if self._chooser:
-      depth = self._chooser.choose(seats.width, wishes)
-    seats.make_room(depth)
-    sources = {row: job.rows for row, job in seats.jobs.items()}
-    ran = setup.programs.round(
-      setup.decoder, setup.params, seats.context, seats.cursor, depth, sources
-    )
-    seats.context, seats.cursor, emitted = ran.outputs
-    emitted = jax.device_get(emitted)
-    if self._chooser:
-      self._chooser.record(seats.width, depth, ran.seconds)
+      self._chooser.record(seats.width, current.depth, ran.seconds)
 
-    for row, job in seats.jobs.items():
-      if job.done:  # cancelled since the round began
+    seat_of = {job: row for row, job in seats.jobs.items()}  # rows may have moved since
+    for row, job in current.jobs.items():
+      if job.done:  # cancelled, or finished in the round before
         continue
       job.rounds += 1
       job.charge("decode_s", ran)
       job.deliver(emitted, ran, row)
-      job.acceptance.record(int(emitted.count[row]) - 1, min(depth, job.request.depth))
-      if job.finish_reason and not job.error:
-        setup.remember(np.concatenate([job.request.prompt, job.tokens[:-1]]), seats.context, row)
+      job.acceptance.record(int(emitted.count[row]) - 1, min(current.depth, job.request.depth))
+      # A round leaves a row that has ended as it is, but the device knows of no cancelling.
+      is_overtaken = self._ahead and job.finish_reason == "cancelled"
+      if job.finish_reason and not job.error and not is_overtaken:
+        fed = np.concatenate([job.request.prompt, job.tokens[:-1]])
+        setup.remember(fed, seats.context, seat_of[job])
     seats.release_finished()
+
+  def _queue_round(self, unread: int = 0) -> _Round:
+    """A row may hold up to `unread` tokens that its job has not seen yet."""
+    setup, seats = self._setup, self._seats
+    wishes = [(job.acceptance, job.request.depth) for job in seats.jobs.values()]
+    depth = max(limit for _, limit in wishes)
+    if self._chooser:
+      depth = self._chooser.choose(seats.width, wishes)
+    seats.make_room(unread + depth)
+    sources = {row: job.rows for row, job in seats.jobs.items()}
+    step = setup.programs.round(
+      setup.decoder, setup.params, seats.context, seats.cursor, depth, sources
+    )
+    seats.context, seats.cursor, _ = step.outputs
+    return _Round(step, depth, dict(seats.jobs))
+
+  def _may_run_ahead(self, current: _Round) -> bool:
+    """A GPU would idle while the host reads tokens. Adaptive depth and traces need them first."""
+    programs = self._setup.programs
+    if not programs.backend.is_remote or self._chooser or programs.recorder:
+      return False
+    jobs = self._seats.jobs.values()
+    return any(len(job.tokens) + current.depth + 1 < job.request.max_tokens for job in jobs)

@@ -97,7 +97,8 @@ class Engine:
     backend: str = "auto",
   ) -> None:
     self.weights, self.config = weights, weights.config
-    self.model = FlashNext(weights.config, weights.dtype, backend=resolve_backend(backend))
+    self._backend = resolve_backend(backend)
+    self.model = FlashNext(weights.config, weights.dtype, backend=self._backend)
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
     self._intake = Intake(weights)
     self._programs = Programs(self.model, weights)
@@ -116,6 +117,7 @@ class Engine:
   @contextlib.contextmanager
   def record_memory(self) -> Iterator[Trace]:
     """A trace of the device buffers that the calls inside the `with` allocate and release."""
+    self._programs.finish()
     self._programs.recorder = recorder = Recorder()
     try:
       yield recorder.trace
@@ -128,6 +130,7 @@ class Engine:
     if not all(getattr(table.config, name) == getattr(self.config, name) for name in HASH_SETTINGS):
       raise FnxError("this table belongs to a model with another hash or row width")
     with self._programs.turn:
+      self._programs.finish()
       self.weights = dataclasses.replace(self.weights, table=table)
       self._programs.gather.table = table
       self._intake.weights = self.weights
@@ -249,13 +252,13 @@ class Engine:
 
   def save_prefixes(self, folder: Folder) -> None:
     """An interrupted save leaves the folder's previous contents."""
-    prefix_store.write(Path(folder).expanduser(), self.weights, self.model.backend, self.prefixes)
+    prefix_store.write(Path(folder).expanduser(), self.weights, self._backend, self.prefixes)
 
   def load_prefixes(self, folder: Folder) -> None:
     """Adds saved entries to the cache. One whose numerics differ is rebuilt from its tokens."""
     if not self.prefixes.budget:
       raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
-    entries = prefix_store.read(Path(folder).expanduser(), self.weights, self.model.backend)
+    entries = prefix_store.read(Path(folder).expanduser(), self.weights, self._backend)
     for prefix, is_current in tqdm(entries, "opening prefixes", delay=5, leave=False):
       if is_current:
         self.prefixes.add(prefix)

@@ -13,7 +13,7 @@ import jaxlib
 import numpy as np
 from tqdm import tqdm
 
-from fnx.ops.cpu.build import library_name
+from fnx.ops import find_backend
 from fnx.ops.mapped import Mapped
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
@@ -92,7 +92,7 @@ def of_numerics(weights: Weights, backend: str) -> str:
   facts = (
     weights.config,
     backend,
-    library_name(),
+    find_backend(backend).build,
     jax.__version__,
     jaxlib.__version__,
     os.environ.get("XLA_FLAGS"),

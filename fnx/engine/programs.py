@@ -1,8 +1,10 @@
 """Compiled programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
+import collections
 import ctypes
 import dataclasses
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -16,8 +18,7 @@ from tqdm import tqdm
 
 from fnx.engine.recorder import Recorder
 from fnx.model import FlashNext, Params, State, commit, forward
-from fnx.ops.cpu import library
-from fnx.ops.cpu.host_calls import HostFunction
+from fnx.ops import Backend, find_backend
 from fnx.ops.mapped import ExpertFiles, Reads
 from fnx.ple import HostGather, Prefetcher, Table
 from fnx.speculative import Context, Cursor, Decoder
@@ -41,21 +42,28 @@ class Ran:
   expert_files: Sequence[ExpertFiles]
 
 
-class _SingleGather(HostGather):
+@dataclasses.dataclass(eq=False)
+class Queued:
+  """A step that the device may still be running. Later steps can take its outputs already."""
+
+  outputs: Any
+  seconds: float  # that the host has spent on it
+  scratch_bytes: Callable[[], int]
+  ran: Ran | None = None
+
+
+class SingleGather(HostGather):
   """Each program gathers once and uses the rows, so a pure callback runs exactly once too.
 
   An effect would make JAX dispatch every call in Python, at a cost for each parameter.
   """
 
-  def __init__(self, table: Table, mesh: Mesh | None) -> None:
+  def __init__(self, table: Table, mesh: Mesh | None, backend: Backend) -> None:
     super().__init__(table, mesh)
-    is_native = jax.default_backend() == "cpu" and library.is_built()
-    self._native = HostFunction(self._on_host) if is_native else None
+    self._host_function = backend.host_function(self._on_host)
 
-  def _callback(self, on_host: Any, results: Any, *arguments: jax.Array) -> Any:  # type: ignore[override]
-    if self._native:
-      return self._native(results, *arguments)
-    return jax.pure_callback(on_host, results, *arguments)
+  def _callback(self, results: Any, *arguments: jax.Array) -> Any:
+    return self._host_function(results, *arguments)
 
 
 class Programs:
@@ -64,13 +72,16 @@ class Programs:
   def __init__(self, model: FlashNext, weights: Weights) -> None:
     mesh = weights.mesh
     self.model = model
-    self.gather = _SingleGather(weights.table, mesh)
+    self.backend = find_backend(model.backend)
+    self.gather = SingleGather(weights.table, mesh, self.backend)
     self._expert_files = expert_files(weights.params)
     self._everywhere: Any = mesh and NamedSharding(mesh, PartitionSpec())
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
     self.turn = threading.RLock()  # threads take turns, because they share the gather's books
     self._compiled: dict[Hashable, tuple[Any, Any]] = {}
+    self._queue: collections.deque[Queued] = collections.deque()
+    self._reads_so_far = Reads()
 
   def __len__(self) -> int:
     return len(self._compiled)
@@ -98,7 +109,8 @@ class Programs:
 
   def begin(self, context: Context, cursor: Cursor) -> Ran:
     arguments = context.logits, context.state.length, cursor
-    return self._run(("sampling",), Decoder.begin, *arguments, donate=())
+    begin = functools.partial(Decoder.begin, backend=self.model.backend)
+    return self._run(("sampling",), begin, *arguments, donate=())
 
   def round(
     self,
@@ -108,10 +120,29 @@ class Programs:
     cursor: Cursor,
     depth: int,
     rows: RowSources,
-  ) -> Ran:
+  ) -> Queued:
+    """It does not wait; `finish` does."""
     name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
     one_round = functools.partial(decoder.round, depth=depth)
-    return self._run(name, one_round, params, context, cursor, rows=rows)
+    return self._enqueue(name, one_round, params, context, cursor, rows=rows)
+
+  def finish(self, step: Queued | None = None) -> None:
+    """Waits for the steps up to this one, or for all, and gives each its `ran`."""
+    with self.turn:
+      while self._queue and not (step and step.ran):
+        queued = self._queue.popleft()
+        began = time.perf_counter()
+        # The next step may have consumed the first output, which is the context.
+        jax.block_until_ready(queued.outputs[1:] if self._queue else queued.outputs)
+        seconds = queued.seconds + time.perf_counter() - began
+        if self.recorder:
+          self.recorder.after(queued.scratch_bytes(), _length(queued.outputs))
+        before, self._reads_so_far = self._reads_so_far, self._expert_reads()
+        reads = self._reads_so_far - before
+        errors = dict(self.gather.errors)
+        queued.ran = Ran(queued.outputs, seconds, errors, reads, self._expert_files)
+      if not self._queue:
+        self.gather.prefetchers = {}
 
   def score(self, params: Params, state: State, *piece: np.ndarray, rows: Prefetcher) -> Ran:
     return self._run(("score",), self._score, params, state, *piece, rows={0: rows})
@@ -128,14 +159,22 @@ class Programs:
       return leaf
     return jax.make_array_from_callback(leaf.shape, self._everywhere, lambda _: np.array(leaf))
 
-  def _run(
+  def _run(self, *args: Any, **options: Any) -> Ran:
+    with self.turn:
+      self.finish()
+      step = self._enqueue(*args, **options)
+      self.finish()
+    assert step.ran
+    return step.ran
+
+  def _enqueue(
     self,
     name: tuple[Any, ...],
     fn: Callable[..., Any],
     *args: Any,
     donate: tuple[int, ...] = (1,),
     rows: RowSources | None = None,
-  ) -> Ran:
+  ) -> Queued:
     if self._everywhere:
       args = jax.tree.map(self._on_every_device, args)
     # Of an engine's parameters, only the draft vocabulary's shape can vary.
@@ -149,41 +188,39 @@ class Programs:
             fn,
             donate_argnums=donate,
             out_shardings=self._everywhere,
-            compiler_options=_compiler_options(name[0] == "round" and self.model.backend != "xla"),
+            compiler_options=_compiler_options(self.backend, name[0] == "round"),
           )
           # It also keeps `fn`, which holds the objects whose ids may be in the key.
           self._compiled[key] = jitted.lower(*args).compile(), jitted
         _return_freed_memory()
         self.compile_s += time.perf_counter() - began
-      self.gather.prefetchers = rows or {}
-      self.gather.errors.clear()
+      if self.gather.prefetchers != (rows or {}):  # queued steps share them
+        self.finish()
+      if not self._queue:
+        self.gather.prefetchers = rows or {}
+        self.gather.errors.clear()
+        self._reads_so_far = self._expert_reads()
       if self.recorder:
         self.recorder.before()
       program, jitted = self._compiled[key]
-      read_before = self._expert_reads()
       began = time.perf_counter()
-      outputs = jax.block_until_ready(jitted(*args))  # it finds `program`, and has the faster path
+      outputs = jitted(*args)  # it finds `program`, and has the faster path
       seconds = time.perf_counter() - began
-      self.gather.prefetchers = {}
-      if self.recorder:
-        self.recorder.after(program.memory_analysis().temp_size_in_bytes, _length(outputs))
-      reads = self._expert_reads() - read_before
-      return Ran(outputs, seconds, dict(self.gather.errors), reads, self._expert_files)
+      step = Queued(outputs, seconds, lambda: program.memory_analysis().temp_size_in_bytes)
+      self._queue.append(step)
+      return step
 
   def _expert_reads(self) -> Reads:
     return sum((files.reads for files in self._expert_files), Reads())
 
 
 @functools.cache
-def _compiler_options(is_round_on_kernels: bool) -> dict[str, Any]:
-  """No bit depends on these."""
-  # The CPU's default order of ops takes twice the scratch memory.
-  options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-  if is_round_on_kernels:  # XLA's threads would have little to do but take cores from the kernels'
-    options["xla_cpu_multi_thread_eigen"] = False
+def _compiler_options(backend: Backend, is_round: bool) -> dict[str, Any]:
+  options = backend.compiler_options(is_round)
   try:
     jax.jit(lambda: None).lower().compile(options)
   except jax.errors.JaxRuntimeError:  # XLA's options come and go
+    logging.getLogger("fnx").warning("XLA refuses one of the options %s, so none is set.", options)
     return {}
   return options
 

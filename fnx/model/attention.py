@@ -24,20 +24,20 @@ class SparseAttention(Part):
     positions = length[:, None] + jnp.arange(x.shape[1])
     rope = functools.partial(rotate, config)
 
-    def project(name: str, heads: int, width: int) -> jax.Array:
-      return split_last(self.linear(name, x, heads * width), heads)
-
-    queries, gates = jnp.split(project("q_proj", heads, 2 * config.head_dim), 2, axis=-1)
-    keys = project("k_proj", key_heads, config.head_dim)
-    values = project("v_proj", key_heads, config.head_dim)
+    key_width = key_heads * config.head_dim
+    gated, keys, values = self.linears(
+      x, q_proj=2 * heads * config.head_dim, k_proj=key_width, v_proj=key_width
+    )
+    queries, gates = jnp.split(split_last(gated, heads), 2, axis=-1)
+    keys, values = split_last(keys, key_heads), split_last(values, key_heads)
     queries = self.tokenwise(rope, self.norm("q_norm", queries), positions)
     keys = self.tokenwise(rope, self.norm("k_norm", keys), positions)
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
     blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
     trail = AttentionState(
-      keys=ops.write_cache(state.keys, positions, keys),
-      values=ops.write_cache(state.values, positions, values),
+      keys=ops.write_cache(state.keys, positions, keys, **self.form),
+      values=ops.write_cache(state.values, positions, values, **self.form),
       pooled=pooled,
       window=window,
     )
@@ -78,7 +78,7 @@ class Indexer(Part):
     keys = self.tokenwise(rope, keys, touched * block)
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
-    pooled = ops.write_cache(state.pooled, touched, keys)
+    pooled = ops.write_cache(state.pooled, touched, keys, **self.form)
     budget = config.indexer_budget // block
     blocks = ops.select_blocks(queries, pooled, positions, block=block, budget=budget, **self.form)
     self.sow("intermediates", "selection", (queries, pooled, blocks))

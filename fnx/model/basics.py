@@ -21,15 +21,14 @@ class Part(nn.Module):
   config: Config
   dtype: DTypeLike = jnp.float32
   exact: bool = True
-  backend: str = "auto"
+  backend: ops.Choice = "auto"
 
   @property
   def form(self) -> dict[str, Any]:
     """The keywords that pick an op's code."""
-    return {
-      "exact": self.exact,
-      "backend": ops.resolve_backend(self.backend) if self.exact else "xla",
-    }
+    backend = self.backend if self.exact else "xla"
+    named = ops.resolve_backend(backend) if isinstance(backend, str) else backend
+    return {"exact": self.exact, "backend": named}
 
   @nn.nowrap
   def child(self, kind: type["Part"], name: str | None = None, **fields: Any) -> Any:
@@ -49,7 +48,14 @@ class Part(nn.Module):
 
   @nn.nowrap
   def linear(self, name: str, x: jax.Array, features: int) -> jax.Array:
-    return self.child(Linear, name, features=features)(x)
+    return self.linears(x, **{name: features})[0]
+
+  @nn.nowrap
+  def linears(self, x: jax.Array, **features: int) -> list[jax.Array]:
+    """Several projections of one input, by name. On a GPU they are one launch."""
+    layers = [self.child(Linear, name, shape=(n, x.shape[-1])) for name, n in features.items()]
+    products = ops.matmuls(x, [layer.matrix for layer in layers], **self.form)
+    return [layer(x, product) for layer, product in zip(layers, products, strict=True)]
 
   @nn.nowrap
   def norm(self, name: str, x: jax.Array, *, per_stream: bool = False) -> jax.Array:
@@ -57,12 +63,14 @@ class Part(nn.Module):
 
 
 class Linear(Part):
-  features: int = 0
+  shape: tuple[int, ...] = ()  # [out, in]
 
-  @nn.compact
-  def __call__(self, x: jax.Array) -> jax.Array:
-    weight = self.weight("weight", small_normal, self.features, x.shape[-1])
-    return ops.matmul(x, weight, **self.form)
+  def setup(self) -> None:
+    self.matrix = self.weight("weight", small_normal, *self.shape)
+
+  def __call__(self, x: jax.Array, product: jax.Array) -> jax.Array:
+    """The product passes through this call, where Flax's tools can capture or change it."""
+    return product
 
 
 class RMSNorm(Part):
@@ -74,7 +82,7 @@ class RMSNorm(Part):
   def __call__(self, x: jax.Array) -> jax.Array:
     groups = x.shape[-2] if self.per_stream else 1
     weight = self.weight("weight", nn.initializers.zeros, groups * x.shape[-1])
-    offset = weight.astype(jnp.float32).reshape(x.shape[-2:] if self.per_stream else -1)
+    offset = weight.reshape(x.shape[-2:] if self.per_stream else -1)
     return ops.rms_norm(x, offset, self.config.rms_norm_eps, **self.form)
 
 
@@ -88,14 +96,7 @@ class CausalConv(Part):
   def __call__(self, x: jax.Array, window: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Maps x [B, T, D], which follows window [B, W, D], to outputs and a trail [B, W + T, D]."""
     weight = self.weight("weight", nn.initializers.normal(0.3), x.shape[-1], 1, self.width)
-    taps = weight[:, 0].T.astype(jnp.float32)
-    trail = jnp.concatenate([window, x], axis=1)
-    views = [trail[:, i * self.dilation :][:, : x.shape[1]] for i in range(self.width)]
-
-    def convolve(inputs: list[jax.Array]) -> jax.Array:
-      return jax.nn.silu(sum(taps[i] * past for i, past in enumerate(inputs)))
-
-    return self.tokenwise(convolve, views), trail
+    return ops.causal_conv(x, window, weight[:, 0], self.dilation, **self.form)
 
 
 def split_last(x: jax.Array, groups: int) -> jax.Array:

@@ -21,38 +21,38 @@ class GatedDeltaNet(Part):
     key_width = key_heads * config.linear_key_head_dim
     value_width = heads * config.linear_value_head_dim
 
+    qkv, a, b, output_gate = self.linears(
+      x,
+      in_proj_qkv=2 * key_width + value_width,
+      in_proj_a=heads,
+      in_proj_b=heads,
+      in_proj_z=value_width,
+    )
     conv = self.child(CausalConv, "conv1d", width=config.linear_conv_kernel_dim)
-    qkv, window = conv(self.linear("in_proj_qkv", x, 2 * key_width + value_width), state.window)
-    queries, keys, values = jnp.split(qkv, [key_width, 2 * key_width], axis=-1)
+    qkv, window = conv(qkv, state.window)
+    log_rate = self.weight("A_log", _log_uniform(1, 16), heads)
+    step_bias = self.weight("dt_bias", _log_uniform(0.001, 0.1), heads)
 
-    def unit_heads(query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-      query, key = (
-        _unit_length(split_last(query, key_heads)),
-        _unit_length(split_last(key, key_heads)),
+    def by_head(qkv: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, ...]:
+      query, key, value = jnp.split(qkv, [key_width, 2 * key_width])
+      query = _unit_length(split_last(query, key_heads)) * config.linear_key_head_dim**-0.5
+      key = _unit_length(split_last(key, key_heads))
+      # Neighbouring value heads share a query and a key.
+      query, key = (jnp.concatenate([each] * (heads // key_heads), -1) for each in (query, key))
+      log_decay = -jnp.exp(log_rate.astype(jnp.float32)) * jax.nn.softplus(a + step_bias)
+      return (
+        *(each.reshape(heads, -1) for each in (query, key, value)),
+        log_decay,
+        jax.nn.sigmoid(b),
       )
-      return query * config.linear_key_head_dim**-0.5, key
 
-    queries, keys = (
-      jnp.repeat(shared, heads // key_heads, axis=2)
-      for shared in self.tokenwise(unit_heads, queries, keys)
-    )
-
-    log_rate = self.weight("A_log", _log_uniform(1, 16), heads).astype(jnp.float32)
-    step_bias = self.weight("dt_bias", _log_uniform(0.001, 0.1), heads).astype(jnp.float32)
-
-    def gates(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-      return -jnp.exp(log_rate) * jax.nn.softplus(a + step_bias), jax.nn.sigmoid(b)
-
-    log_decays, betas = self.tokenwise(
-      gates, self.linear("in_proj_a", x, heads), self.linear("in_proj_b", x, heads)
-    )
+    queries, keys, values, log_decays, betas = self.tokenwise(by_head, qkv, a, b)
     outputs, deltas = ops.delta_rule(
-      state.memory, queries, keys, split_last(values, heads), log_decays, betas, **self.form
+      state.memory, queries, keys, values, log_decays, betas, **self.form
     )
-    output_gate = split_last(self.linear("in_proj_z", x, value_width), heads)
-    outputs = merge_last(self.child(GatedNorm, "norm")(outputs, output_gate))
-    trail = DeltaTrail(window, keys, deltas, log_decays, self.form["backend"])
-    return self.linear("out_proj", outputs, config.hidden_size), trail
+    outputs = self.child(GatedNorm, "norm")(outputs, split_last(output_gate, heads))
+    trail = DeltaTrail(window, keys, deltas, log_decays, ops.memory_writer(self.form["backend"]))
+    return self.linear("out_proj", merge_last(outputs), config.hidden_size), trail
 
 
 class GatedNorm(Part):
@@ -60,7 +60,7 @@ class GatedNorm(Part):
 
   @nn.compact
   def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
-    scale = self.weight("weight", nn.initializers.ones, x.shape[-1]).astype(jnp.float32)
+    scale = self.weight("weight", nn.initializers.ones, x.shape[-1])
     activation = jax.nn.sigmoid if self.config.output_gate_type == "sigmoid" else jax.nn.silu
     eps = self.config.rms_norm_eps
     return self.tokenwise(lambda x, gate: ops.unit_rms(x, eps) * scale * activation(gate), x, gate)

@@ -30,7 +30,7 @@ class Vocabulary(Part):
     )
 
   def embed(self, tokens: jax.Array) -> jax.Array:
-    return ops.embed(self.matrix, tokens)
+    return ops.embed(self.matrix, tokens, **self.form)
 
   def score(self, x: jax.Array) -> jax.Array:
     return ops.matmul(x, self.matrix, **self.form)

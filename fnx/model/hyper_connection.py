@@ -15,7 +15,9 @@ class Mixer(Part):
 
   @nn.compact
   def __call__(self, streams: jax.Array) -> jax.Array:
-    return _mix(self, self.norm("hc_norm", streams, per_stream=True))
+    normed = self.norm("hc_norm", streams, per_stream=True)
+    low = self.linear("input_mix_weight_down", merge_last(normed), self.config.hc_lowrank)
+    return _mix(self, normed, low)
 
 
 class HyperConnection(Part):
@@ -26,8 +28,10 @@ class HyperConnection(Part):
     """Runs `block` on the mixed streams. Returns the new streams and the block's trail."""
     count = self.config.hc_count
     normed = self.norm("hc_norm", streams, per_stream=True)
-    output, trail = block(_mix(self, normed))
-    gates = self.linear("block_inject_weight", merge_last(normed), count)
+    low, gates = self.linears(
+      merge_last(normed), input_mix_weight_down=self.config.hc_lowrank, block_inject_weight=count
+    )
+    output, trail = block(_mix(self, normed, low))
 
     def inject(streams: jax.Array, output: jax.Array, gates: jax.Array) -> jax.Array:
       return streams + 2 * jax.nn.sigmoid(gates / count)[:, None] * output[None]
@@ -35,9 +39,8 @@ class HyperConnection(Part):
     return self.tokenwise(inject, streams, output, gates), trail
 
 
-def _mix(part: Part, normed: jax.Array) -> jax.Array:
-  count, flat = part.config.hc_count, merge_last(normed)
-  low = part.linear("input_mix_weight_down", flat, part.config.hc_lowrank)
+def _mix(part: Part, normed: jax.Array, low: jax.Array) -> jax.Array:
+  count, width = normed.shape[-2:]
   low = part.tokenwise(lambda low: jax.nn.silu(low / count), low)
-  gates = split_last(part.linear("input_mix_weight_up", low, flat.shape[-1]), count)
+  gates = split_last(part.linear("input_mix_weight_up", low, count * width), count)
   return ops.gated_mean(gates, normed, **part.form)

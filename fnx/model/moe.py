@@ -20,7 +20,7 @@ class MixtureOfExperts(Part):
       shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
       return shares / shares.sum() if config.norm_topk_prob else shares, experts
 
-    logits = self.linear("gate", x, config.num_experts)
+    logits, shared_gate = self.linears(x, gate=config.num_experts, shared_expert_gate=1)
     shares, experts = self.tokenwise(route, logits)
     self.sow("intermediates", "routing", (logits, experts))
 
@@ -32,7 +32,7 @@ class MixtureOfExperts(Part):
 
     routed = self.child(Experts, "experts")(x, experts)
     shared = self.child(SharedExpert, "shared_expert")(x)
-    return self.tokenwise(combine, shares, routed, self.linear("shared_expert_gate", x, 1), shared)
+    return self.tokenwise(combine, shares, routed, shared_gate, shared)
 
 
 class Experts(Part):
@@ -51,7 +51,7 @@ class SharedExpert(Part):
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     inner = self.config.shared_expert_intermediate_size
-    gate, up = self.linear("gate_proj", x, inner), self.linear("up_proj", x, inner)
+    gate, up = self.linears(x, gate_proj=inner, up_proj=inner)
     return self.linear("down_proj", self.tokenwise(_swiglu, gate, up), x.shape[-1])
 
 

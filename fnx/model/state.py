@@ -1,5 +1,7 @@
 """What the model remembers, what a call would change, and `commit`, which joins the two."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -21,11 +23,11 @@ class DeltaTrail(struct.PyTreeNode):
   keys: jax.Array  # [B, T, H, key width]
   deltas: jax.Array  # [B, T, H, value width]
   log_decays: jax.Array  # [B, T, H]
-  backend: str = struct.field(pytree_node=False, default="auto")  # the commit must round alike
+  # It comes with the writes, since a commit must round as the forward pass did.
+  write: Callable[..., jax.Array] = struct.field(pytree_node=False)
 
   def written(self, memory: jax.Array, stop: jax.Array, start: jax.Array | int = 0) -> jax.Array:
-    writes = self.keys, self.deltas, self.log_decays
-    return ops.advance_memory(memory, *writes, stop, start, backend=self.backend)
+    return self.write(memory, self.keys, self.deltas, self.log_decays, stop, start)
 
 
 class AttentionState(struct.PyTreeNode):

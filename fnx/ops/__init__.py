@@ -1,19 +1,23 @@
 """The primitives whose bits must not depend on shape. All of the model's arithmetic is in one.
 
+Each op has one entry point here, which hands it to a back end: `xla`, `cpu` or `cuda`.
 Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K experts per token.
 """
 
 # ruff: noqa: F401 (the other ops are for the model, and may change with the kernels)
 from fnx.ops.attention import sparse_attention
-from fnx.ops.backends import BACKENDS, resolve_backend
+from fnx.ops.backend import BACKENDS, Backend, Choice, find_backend, resolve_backend
 from fnx.ops.cache import cache_dtype, read_cache, write_cache
+from fnx.ops.convolution import causal_conv
 from fnx.ops.cpu.library import set_threads
-from fnx.ops.delta import advance_memory, delta_rule
-from fnx.ops.loops import tokenwise
-from fnx.ops.matmul import expert_matmul, matmul
+from fnx.ops.delta import advance_memory, delta_rule, memory_writer
+from fnx.ops.embedding import embed
+from fnx.ops.matmul import expert_matmul, matmul, matmuls
+from fnx.ops.sampling import draw
 from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.streams import gated_mean, rms_norm, unit_rms
-from fnx.ops.weights import Split, Weight, embed, is_encoded
+from fnx.ops.tokenwise import tokenwise
+from fnx.ops.weights import Split, Weight, is_encoded
 from fnx.storage.quantised import Quantised
 
 __all__ = [

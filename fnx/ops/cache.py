@@ -8,17 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from fnx.ops.backend import Choice, find_backend
+from fnx.ops.shapes import check_shapes
+
 
 def cache_dtype(dtype: DTypeLike) -> DTypeLike:
   return jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
 
 
-def write_cache(cache: jax.Array, slots: jax.Array, values: jax.Array) -> jax.Array:
+def write_cache(
+  cache: jax.Array,
+  slots: jax.Array,
+  values: jax.Array,
+  *,
+  exact: bool = True,
+  backend: Choice = "auto",
+) -> jax.Array:
   """Stores values [B, T, ...] at slots [B, T] of cache [B, C, ...]; slots past C are dropped."""
-  if cache.dtype == jnp.uint16:
-    values = lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.uint16)
-  rows = jnp.arange(len(cache))[:, None]
-  return cache.at[rows, slots].set(values, mode="drop", unique_indices=True)
+  each = len(cache), slots.shape[-1]
+  check_shapes("the cache", (slots, each), (values, (*each, *cache.shape[2:])))
+  return find_backend(backend, exact).write_cache(cache, slots, values)
 
 
 def read_cache(stored: jax.Array) -> jax.Array:

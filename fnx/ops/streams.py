@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.backends import isa_for
-from fnx.ops.cpu import calls
-from fnx.ops.loops import tokenwise
+from fnx.ops.backend import Choice, find_backend
+from fnx.ops.shapes import check_shapes
 
 
 def unit_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -14,18 +13,20 @@ def unit_rms(x: jax.Array, eps: float) -> jax.Array:
 
 
 def rms_norm(
-  x: jax.Array, offsets: jax.Array, eps: float, *, exact: bool = True, backend: str = "auto"
+  x: jax.Array, offsets: jax.Array, eps: float, *, exact: bool = True, backend: Choice = "auto"
 ) -> jax.Array:
   """Normalises the last axis of x [B, T, ...], and scales it by 1 + offsets [D] or [S, D]."""
-  if isa := isa_for(backend, exact):
-    return calls.rms_norm(isa, x, offsets, eps)
-  return tokenwise(lambda x: unit_rms(x, eps) * (1 + offsets), x, exact=exact)
+  check_shapes("rms_norm", (offsets, x.shape[-offsets.ndim :]))
+  offsets = offsets.reshape(-1, x.shape[-1])
+  rows = x.reshape(-1, *offsets.shape).astype(jnp.float32)
+  return find_backend(backend, exact).rms_norm(rows, offsets, eps).reshape(x.shape)
 
 
 def gated_mean(
-  gates: jax.Array, x: jax.Array, *, exact: bool = True, backend: str = "auto"
+  gates: jax.Array, x: jax.Array, *, exact: bool = True, backend: Choice = "auto"
 ) -> jax.Array:
   """The mean over the streams of sigmoid(gates) * x, both [B, T, S, D]."""
-  if isa := isa_for(backend, exact):
-    return calls.gated_mean(isa, gates, x)
-  return tokenwise(lambda gates, x: (jax.nn.sigmoid(gates) * x).mean(0), gates, x, exact=exact)
+  check_shapes("gated_mean", (gates, x.shape))
+  *tokens, count, width = x.shape
+  rows = (array.reshape(-1, count, width) for array in (gates, x))
+  return find_backend(backend, exact).gated_mean(*rows).reshape(*tokens, width)

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from fnx.ops.loops import map_rows
 from fnx.ops.mapped import Mapped
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.concatenated import Concatenated
@@ -128,26 +127,3 @@ def _unpacked(packed: jax.Array, bits: int) -> jax.Array:
     spill = runs[..., byte + 1] << 8 if shift + bits > 8 else 0
     codes.append((runs[..., byte] | spill) >> shift & 2**bits - 1)
   return jnp.stack(codes, axis=-1)
-
-
-def embed(weight: Weight, ids: jax.Array) -> jax.Array:
-  """The float32 rows ids [...] of weight [N, D]. An id outside it gives NaN."""
-
-  def widened(row: Quantised) -> jax.Array:
-    return dense(row).astype(jnp.float32)  # XLA would copy a bfloat16 array for each row written
-
-  def own_rows(share: Any, first: jax.Array | int, ids: jax.Array, fill: float) -> jax.Array:
-    # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
-    share, ids = lax.optimization_barrier((share, ids))
-    rows = jax.tree.map(lambda x: jnp.take(x, ids.ravel() - first, 0, mode="clip"), share)
-    rows = map_rows(widened, rows) if isinstance(rows, Quantised) else dense(rows)
-    rows = rows.reshape(*ids.shape, -1)
-    is_own = (ids >= first) & (ids < first + share.shape[0])
-    return jnp.where(is_own[..., None], rows.astype(jnp.float32), fill)
-
-  if not isinstance(weight, Split):
-    return own_rows(weight, 0, ids, jnp.nan)
-  rows = weight.on_each_device(
-    lambda share, first, axes, ids: lax.psum(own_rows(share, first, ids, 0), axes), ids
-  )
-  return jnp.where(((ids >= 0) & (ids < weight.shape[0]))[..., None], rows, jnp.nan)

@@ -2,6 +2,7 @@
 
 import collections
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
+from fnx.ops.host_calls import require_host_device
 from fnx.ple.counters import Counters
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
@@ -23,9 +25,6 @@ class HostGather:
   A row with an entry in `prefetchers` reads through that, and is counted there.
   On a `mesh`, one device of each process calls back, and shares the rows with the others.
   """
-
-  # Not a pure callback: XLA may drop one of those, or merge two, and the counters would show it.
-  _callback = staticmethod(io_callback)
 
   def __init__(self, table: Table, mesh: Mesh | None = None) -> None:
     self.table, self._mesh = table, mesh
@@ -62,7 +61,12 @@ class HostGather:
       jax.ShapeDtypeStruct(self._rows_shape(tokens.shape), np.float32),
       jax.ShapeDtypeStruct(counts.shape, bool),
     )
-    return self._callback(self._on_host, results, tokens, counts)
+    return self._callback(results, tokens, counts)
+
+  def _callback(self, results: Any, *arguments: jax.Array) -> Any:
+    require_host_device()
+    # Not a pure callback: XLA may drop one of those, or merge two, and the counters would show it.
+    return io_callback(self._on_host, results, *arguments)
 
   def _rows_shape(self, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
     config, (batch, width) = self.table.config, tokens_shape

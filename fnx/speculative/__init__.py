@@ -4,12 +4,13 @@ Axes: B batch, T tokens, V vocabulary.
 """
 
 from fnx.model import commit
+from fnx.ops.sampling import sampling_noise
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import Chain, Drafter, DraftRequest, Proposal
 from fnx.speculative.lookup import LookupDrafter
 from fnx.speculative.mtp import MtpDrafter, with_draft_vocabulary
 from fnx.speculative.rounds import Context, Cursor, Decoder, Emitted
-from fnx.speculative.sampling import Sampling, sample, sampling_noise
+from fnx.speculative.sampling import Sampling, sample
 from fnx.speculative.strategies import RecurrentSlots, Replay, Strategy, TrailCommit, Verified
 
 __all__ = [

@@ -1,6 +1,7 @@
 """Drafting with the model's own head."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -79,7 +80,11 @@ class MtpDrafter:
 
     saved, blank = checkpoint(memory.head), jnp.zeros((len(request.token), request.depth))
     start = 0, memory.head, memory.streams, request.token, Proposal(blank.astype(jnp.int32), blank)
-    _, head, _, _, proposal = lax.while_loop(wanted, step, start)
+    if ops.find_backend(self.model.backend).is_remote:  # asking whether to go on would cost more
+      end = functools.reduce(lambda carry, _: step(carry), range(request.depth), start)
+    else:
+      end = lax.while_loop(wanted, step, start)
+    _, head, _, _, proposal = end
     # Rows made from the head's own streams are dropped even if their tokens are accepted.
     return proposal, memory.replace(head=rollback(head, saved))
 

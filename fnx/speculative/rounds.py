@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from fnx import ops
 from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
 from fnx.speculative.drafters import Drafter, DraftRequest
 from fnx.speculative.sampling import Sampling, sample, sample_with_confidence
@@ -96,9 +97,11 @@ class Decoder:
     return self._advanced(params, context, state, tokens, trail, counts, logits[:, 0])
 
   @staticmethod
-  def begin(logits: jax.Array, length: jax.Array, cursor: Cursor) -> tuple[Cursor, Emitted]:
+  def begin(
+    logits: jax.Array, length: jax.Array, cursor: Cursor, backend: ops.Choice = "auto"
+  ) -> tuple[Cursor, Emitted]:
     """Emits each row's first token, from the logits and the length that its prompt left."""
-    draws = sample(logits[:, None], length[:, None], cursor.seen[:, None], cursor.sampling)
+    draws = sample(logits[:, None], length[:, None], cursor.seen[:, None], cursor.sampling, backend)
     wanted = (cursor.remaining > 0)[:, None]
     return _emit(cursor, logits[:, None], draws, wanted, jnp.zeros_like(length))
 
@@ -113,7 +116,8 @@ class Decoder:
       params, context.state, window, jnp.minimum(cursor.remaining, drafted + 1)
     )
     positions = context.state.length[:, None] + 1 + offsets
-    draws = sample(logits, positions, _seen_before_each(cursor.seen, drafts), cursor.sampling)
+    seen = _seen_before_each(cursor.seen, drafts)
+    draws = sample(logits, positions, seen, cursor.sampling, self.model.backend)
 
     # A draw counts if every draft before it equalled the target's draw and was not a stop.
     leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(cursor.stops, drafts, axis=1)
@@ -137,7 +141,7 @@ class Decoder:
     def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
       seen, position = _seen_before_each(cursor.seen, drafts)[:, step], length + 1 + step
       one_step = logits[:, None], position[:, None], seen[:, None]
-      token, confidence = sample_with_confidence(*one_step, cursor.sampling)
+      token, confidence = sample_with_confidence(*one_step, cursor.sampling, self.model.backend)
       return token[:, 0], confidence[:, 0]
 
     limit = jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth))

@@ -4,19 +4,16 @@ A position's token therefore does not depend on how the position was reached, an
 uses the same noise agrees with the target as often as their distributions allow.
 """
 
+import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 
 from fnx import ops
 from fnx.errors import check_integer, check_number
 
-# A top-k up to this size spares sorting the whole vocabulary.
-_SHORTLIST = 64
 _LARGEST_FLOAT = 1e30
 
 
@@ -58,73 +55,31 @@ class Sampling(struct.PyTreeNode):
     )
 
 
-def sampling_noise(seed: jax.Array, position: jax.Array | int, vocab_size: int) -> jax.Array:
-  """Gumbel noise [V] for the token at `position`. `seed` is one row of `Sampling.seed`."""
-  key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-  with jax.threefry_partitionable(True):  # an id's noise is then the same at any vocabulary size
-    return jax.random.gumbel(key, (vocab_size,), jnp.float32, mode="low")
-
-
-@jax.jit
+@functools.partial(jax.jit, static_argnames="backend")
 def sample(
-  logits: jax.Array, positions: jax.Array, seen: jax.Array, sampling: Sampling
+  logits: jax.Array,
+  positions: jax.Array,
+  seen: jax.Array,
+  sampling: Sampling,
+  backend: ops.Choice = "auto",
 ) -> jax.Array:
   """Draws the tokens [B, T] at `positions` from logits [B, T, V]. `seen` ids are penalised.
 
   The order is penalty, temperature, top-k, top-p, min-p. Ties go to the lower id.
   """
-  return sample_with_confidence(logits, positions, seen, sampling)[0]
+  return sample_with_confidence(logits, positions, seen, sampling, backend)[0]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="backend")
 def sample_with_confidence(
-  logits: jax.Array, positions: jax.Array, seen: jax.Array, sampling: Sampling
+  logits: jax.Array,
+  positions: jax.Array,
+  seen: jax.Array,
+  sampling: Sampling,
+  backend: ops.Choice = "auto",
 ) -> tuple[jax.Array, jax.Array]:
   """Also says how clearly each token won, from 0 to 1: its probability once the noise is added.
 
   The target adds the same noise, so this predicts agreement better than a plain probability.
   """
-  per_token = jax.tree.map(lambda x: jnp.repeat(x[:, None], logits.shape[1], axis=1), sampling)
-  return ops.tokenwise(_sample_one, logits, positions, seen, per_token)
-
-
-def _sample_one(
-  logits: jax.Array, position: jax.Array, seen: jax.Array, sampling: Sampling
-) -> tuple[jax.Array, jax.Array]:
-  logits, is_sampled = (
-    jnp.where(seen, logits - sampling.presence_penalty, logits),
-    sampling.temperature > 0,
-  )
-
-  def add_noise() -> jax.Array:
-    scores = (logits - logits.max()) / sampling.temperature
-    allowed = _in_nucleus(scores, sampling) & (jnp.exp(scores) >= sampling.min_p)
-    return jnp.where(
-      allowed, scores + sampling_noise(sampling.seed, position, len(logits)), -jnp.inf
-    )
-
-  scores = lax.cond(is_sampled, add_noise, lambda: logits)
-  behind = (scores - scores.max()) * jnp.where(is_sampled, sampling.temperature, 1)
-  return jnp.argmax(scores).astype(jnp.int32), 1 / jnp.exp(behind).sum()
-
-
-def _in_nucleus(scores: jax.Array, sampling: Sampling) -> jax.Array:
-  """Which ids pass top-k and then top-p. The best always does."""
-  size = len(scores)
-  top_k = jnp.where(sampling.top_k > 0, sampling.top_k, size)
-
-  def among_best(count: int) -> jax.Array:
-    best, ids = lax.top_k(scores, count)
-    rank = jnp.arange(count)
-    mass = jnp.cumsum(jnp.where(rank < top_k, jnp.exp(best), 0))
-    ahead = jnp.concatenate([jnp.zeros(1, mass.dtype), mass[:-1]])
-    needed = (rank == 0) | (ahead < sampling.top_p * mass[-1]) | (sampling.top_p >= 1)
-    return jnp.zeros(size, bool).at[ids].set(needed & (rank < top_k))
-
-  unfiltered = (top_k >= size) & (sampling.top_p >= 1)
-  branches = (
-    lambda: jnp.ones(size, bool),
-    lambda: among_best(min(_SHORTLIST, size)),
-    lambda: among_best(size),
-  )
-  return lax.switch(jnp.where(unfiltered, 0, jnp.where(top_k <= _SHORTLIST, 1, 2)), branches)
+  return ops.draw(logits, positions, seen, sampling, backend=backend)

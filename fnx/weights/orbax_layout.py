@@ -35,7 +35,7 @@ _FP8, _POWERS_OF_TWO = "float8_e4m3fn", "float8_e8m0fnu"
 
 def write_params(folder: Path, params: Params) -> None:
   """It writes the lowest version that holds the parameters, so that older releases open it too."""
-  flat = {}
+  flat: dict[Any, Any] = {}
   for path, leaf in traverse_util.flatten_dict(params).items():
     if isinstance(leaf, Concatenated):
       flat |= {(*path[:-1], half): _whole(x) for half, x in zip(_HALVES, leaf.parts, strict=True)}

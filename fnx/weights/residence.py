@@ -21,6 +21,7 @@ from fnx.weights.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
 
 CHOICES = ("auto", "resident", "mapped")
+GPU_SHARE = 0.95  # of a card. JAX takes 0.75, which the 4-bit model exceeds on 80 GB.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -33,6 +34,12 @@ def choose(weights: str, fits: bool, devices: int) -> str:
   if weights == "auto":
     return "mapped" if can_map and not fits else "resident"
   return weights
+
+
+def claim_most_of_a_gpu() -> None:
+  """For fnx's own processes, before JAX starts. A share that the user has set stands."""
+  if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to be given both names
+    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_SHARE))
 
 
 def device_size() -> int:

@@ -25,14 +25,15 @@ def random_weights(config: Config, *, seed: int = 0, dtype: str = "bfloat16") ->
 
   shapes = sorted(param_shapes(config).items())
   params = {
-    path: jax.device_put(draw(shape, *_distribution(path, shape)))
+    path: jax.device_put(draw(shape, *distribution(path, shape)))
     for path, shape in tqdm(shapes, "drawing", unit="tensor", delay=2, leave=False)
   }
   shards = [[draw(hash_.table_shape, 0, 1)] for hash_ in ngram_hashes(config)]
   return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
 
 
-def _distribution(path: TreePath, shape: tuple[int, ...]) -> tuple[float, float]:
+def distribution(path: TreePath, shape: tuple[int, ...]) -> tuple[float, float]:
+  """The mean and the spread."""
   if path[-1] == "dt_bias":
     return -2.0, 1.0  # slow decay, so that a fault in the recurrent state lasts
   if path[-2:] == ("norm", "weight"):

@@ -42,7 +42,8 @@ class BuildError(Exception):
 
 def library_name() -> str:
   """It names the sources, so a library never outlives an edit."""
-  paths = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc"), Path(__file__)])
+  paths = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc"), *SOURCES.parent.glob("*.h")])
+  paths.append(Path(__file__))
   digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
   return f"kernels-{platform.machine()}-{digest[:16]}.so"
 

@@ -1,4 +1,4 @@
-// From XLA's buffers to the kernels. `calls.py` has checked the shapes.
+// From XLA's buffers to the kernels. The ops' entry points have checked the shapes.
 #include <algorithm>
 #include <atomic>
 #include <cmath>

@@ -8,10 +8,9 @@ import os
 import jax
 
 from fnx.errors import FnxError, check_integer
-from fnx.ops.cpu import build
+from fnx.ops.cpu import ISAS, build
 from fnx.storage.files import cache_folder
 
-ISAS = ("avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")  # the best first
 _HANDLERS = (
   "fnx_matmul",
   "fnx_mapped_matmul",

@@ -4,16 +4,12 @@ XLA picks fusions, summation orders and fused multiply-adds by shape. So each ex
 over pieces of one fixed shape: the number of tokens changes only how often the body runs.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-from fnx.ops.backends import isa_for
-from fnx.ops.cpu import translation
 
 
 def sealed_loop(start: Any, stop: Any, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
@@ -55,24 +51,3 @@ def map_rows(fn: Callable[..., Any], *args: Any) -> Any:
   args = jax.tree.map(with_spare, args)
   filled = sealed_loop(0, count, lambda i, out: put_row(out, i, traced(*row(args, i))), blank)
   return jax.tree.map(lambda y: y[:count], filled)
-
-
-def tokenwise(fn: Callable[..., Any], *args: Any, exact: bool = True, backend: str = "xla") -> Any:
-  """Maps `fn`, written for one token, over the leading [B, T] of `args`.
-
-  With `exact`, a token's result has the same bits at any B and T. Without it this is `vmap`.
-  The kernels run `fn` if they have instructions for all that it does. Otherwise XLA loops over it.
-  """
-  if not exact:
-    return jax.vmap(jax.vmap(fn))(*args)
-  batch, tokens = jax.tree.leaves(args)[0].shape[:2]
-  flat = jax.tree.map(lambda x: x.reshape(batch * tokens, *x.shape[2:]), args)
-  mapped = _map_tokens(isa_for(backend), fn, *flat)
-  return jax.tree.map(lambda y: y.reshape(batch, tokens, *y.shape[1:]), mapped)
-
-
-def _map_tokens(isa: str | None, fn: Callable[..., Any], *args: Any) -> Any:
-  if isa:
-    with contextlib.suppress(translation.Untranslatable):
-      return translation.map_tokens(isa, fn, *args)
-  return map_rows(fn, *args)

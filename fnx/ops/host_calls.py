@@ -1,11 +1,10 @@
-"""Calling Python from a compiled program, through the kernels' library.
+"""Calling Python from a compiled program, through a library of kernels.
 
 On jax 0.10.2 a program that holds one of JAX's own callbacks is never kept on disk. One that holds
 this call is, since all that it knows of the function is a number.
 """
 
 import ctypes
-import functools
 import itertools
 import logging
 import weakref
@@ -15,27 +14,40 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnx.ops.cpu import library
+from fnx.errors import FnxError
 
 _numbers = itertools.count()
 _functions: "weakref.WeakValueDictionary[int, HostFunction]" = weakref.WeakValueDictionary()
 
 
+def require_host_device() -> None:
+  """JAX's own callbacks put their arguments on the CPU, even when the program runs elsewhere."""
+  try:
+    jax.devices("cpu")
+  except RuntimeError as error:
+    raise FnxError(
+      "JAX's callbacks need its CPU platform too; set JAX_PLATFORMS=cuda,cpu"
+    ) from error
+
+
 class HostFunction:
   """A pure function of NumPy arrays. Programs can call it for as long as this object lives."""
 
-  def __init__(self, function: Callable[..., Sequence[np.ndarray]]) -> None:
+  def __init__(
+    self, function: Callable[..., Sequence[np.ndarray]], library: ctypes.CDLL, target: str
+  ) -> None:
     self._function = function
+    self._target = target
     self._number = next(_numbers)
     self._dtypes: list[np.dtype] = []  # of the arguments and then the results
     self._argument_count = 0
     _functions[self._number] = self
-    _install_dispatcher()
+    library.fnx_set_host_dispatcher(_dispatch)
 
   def __call__(self, results: Sequence[jax.ShapeDtypeStruct], *arguments: jax.Array) -> Any:
     self._dtypes = [array.dtype for array in arguments] + [result.dtype for result in results]
     self._argument_count = len(arguments)
-    call = jax.ffi.ffi_call("fnx_call_host", results)
+    call = jax.ffi.ffi_call(self._target, results)
     return tuple(call(*arguments, function=np.int64(self._number)))
 
   def run(self, described: Any) -> None:
@@ -61,8 +73,3 @@ def _dispatch(number: int, described: Any) -> bool:
     logging.getLogger("fnx").exception("A call from a compiled program failed.")
     return False
   return True
-
-
-@functools.cache
-def _install_dispatcher() -> None:
-  library.loaded().fnx_set_host_dispatcher(_dispatch)

@@ -1,7 +1,7 @@
-"""Runs a function that is written for one token in JAX on the kernels, as `tokenwise.h` defines.
+"""Turns a function that is written for one token in JAX into instructions for the kernels.
 
-XLA would compile a loop for each use of the function, which takes most of a deep model's compile
-time, and would run it on one thread. Here its jaxpr becomes a list of vector instructions.
+XLA would compile a loop for each use of the function. That takes most of a deep model's compile
+time, runs on one thread of a CPU, and makes a GPU wait for the host at every token.
 """
 
 import dataclasses
@@ -10,20 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-# In the order of `Op`. Most are named as JAX's primitives are.
-_OPS = (
-  *("copy", "from_integer", "add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign"),
-  *("eq", "ne", "lt", "le", "select_n", "sqrt", "rsqrt", "exp", "logistic", "log1p", "sin", "cos"),
-  *("reduce_sum", "reduce_max", "top_k"),
+from fnx.ops.instructions import (
+  CONSTANTS,
+  ELEMENTWISE,
+  FIRST_OPERAND,
+  SCRATCH,
+  Instruction,
+  Memory,
+  Program,
+  View,
 )
-_ELEMENTWISE = _OPS[: _OPS.index("reduce_sum")]
+
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
-_SCRATCH, _CONSTANTS, _FIRST_OPERAND = 0, 1, 2  # buffers
-_ALIGNMENT = 16  # floats in a cache line
 
 
 class Untranslatable(Exception):
@@ -33,7 +36,7 @@ class Untranslatable(Exception):
 @dataclasses.dataclass(eq=False)
 class _Memory:
   size: int
-  buffer: int = _SCRATCH
+  buffer: int = SCRATCH
   start: int = 0
 
 
@@ -59,12 +62,13 @@ class _View:
     shape = *self.shape[:axis], size, *self.shape[axis + 1 :]
     return _View(self.memory, shape, self.strides, self.offset + start * self.strides[axis])
 
-  def encoded(self) -> list[int]:
+  def frozen(self, numbers: dict[_Memory, int]) -> View:
     steps = (0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True))
     row_stride, column_stride = (0, 0, *steps)[-2:]
     if len(self.shape) > 2 or column_stride > 1:
       raise Untranslatable
-    return [self.memory.buffer, self.memory.start + self.offset, row_stride, column_stride]
+    number = numbers.setdefault(self.memory, len(numbers))
+    return View(number, self.offset, row_stride, column_stride)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,51 +78,56 @@ class _Instruction:
   views: tuple[_View, ...]  # the output, and then the inputs
   kept: int = 0
 
-  def encoded(self) -> list[int]:
-    views = (*self.views, *self.views[:1] * 3)[:4]
+  def frozen(self, numbers: dict[_Memory, int]) -> Instruction:
     rows, columns = (1, 1, *self.shape)[-2:]
-    return [_OPS.index(self.op), rows, columns, self.kept, *(n for v in views for n in v.encoded())]
+    views = tuple(view.frozen(numbers) for view in self.views)
+    return Instruction(self.op, rows, columns, self.kept, views)
 
 
-def map_tokens(isa: str, fn: Callable[..., Any], *args: Any) -> Any:
-  """Maps `fn` over the first axis of `args`, or raises `Untranslatable`."""
+@dataclasses.dataclass(frozen=True)
+class Translated:
+  program: Program
+  constants: np.ndarray
+  operands: list[Any]  # float32, int32 or bfloat16, which is widened as it is read
+  mapped_count: int  # these first operands have a row for each token, and the rest are shared
+  results: list[jax.ShapeDtypeStruct]
+  structure: Any  # of the results
+
+
+def translate(fn: Callable[..., Any], *args: Any) -> Translated:
+  """For mapping `fn` over the first axis of `args`. It may raise `Untranslatable`."""
   arrays = jax.tree.leaves(args)
   one_token = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
   traced, results = jax.make_jaxpr(fn, return_shape=True)(*one_token)
   operands = [*arrays, *traced.consts]
-  program = _Program()
-  variables = [*traced.jaxpr.invars, *traced.jaxpr.constvars]
-  views = [program.operand(i, variable.aval) for i, variable in enumerate(variables)]
-  outputs = program.run(traced.jaxpr, views[len(arrays) :], views[: len(arrays)])
   shapes, structure = jax.tree.flatten(results)
+  if any(shape.dtype == jnp.bfloat16 for shape in shapes):
+    raise Untranslatable
+  translator = _Translator()
+  variables = [*traced.jaxpr.invars, *traced.jaxpr.constvars]
+  views = [translator.operand(i, variable.aval) for i, variable in enumerate(variables)]
+  outputs = translator.run(traced.jaxpr, views[len(arrays) :], views[: len(arrays)])
   for i, (view, shape) in enumerate(zip(outputs, shapes, strict=True)):
-    program.write(view, program.operand(len(operands) + i, shape))
-  scratch_size = program.place_scratch()
-  call = jax.ffi.ffi_call(
-    "fnx_tokenwise",
-    [jax.ShapeDtypeStruct((len(arrays[0]), *x.shape), x.dtype) for x in shapes],
-    vmap_method="sequential",
+    translator.write(view, translator.operand(len(operands) + i, shape))
+  return Translated(
+    program=translator.program(),
+    constants=np.array(translator.constants, np.float32),
+    operands=operands,
+    mapped_count=len(arrays),
+    results=[jax.ShapeDtypeStruct((len(arrays[0]), *x.shape), x.dtype) for x in shapes],
+    structure=structure,
   )
-  mapped = call(
-    *operands,
-    isa=isa,
-    instructions=np.array([n for step in program.instructions for n in step.encoded()], np.int32),
-    constants=np.array(program.constants, np.float32),
-    scratch_size=np.int64(scratch_size),
-    mapped_count=np.int64(len(arrays)),
-  )
-  return jax.tree.unflatten(structure, mapped)
 
 
-class _Program:
+class _Translator:
   def __init__(self) -> None:
     self.instructions: list[_Instruction] = []
     self.constants = [0.0]  # an attribute cannot be empty
 
   def operand(self, number: int, array: Any) -> _View:
-    if array.dtype not in (np.float32, np.int32) or not array.size:
+    if array.dtype not in (np.float32, np.int32, jnp.bfloat16) or not array.size:
       raise Untranslatable
-    return _View.whole(_Memory(array.size, _FIRST_OPERAND + number), array.shape)
+    return _View.whole(_Memory(array.size, FIRST_OPERAND + number), array.shape)
 
   def run(self, jaxpr: Any, constants: list[_View], arguments: list[_View]) -> list[_View]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
@@ -134,23 +143,15 @@ class _Program:
   def write(self, view: _View, output: _View) -> None:
     """A result that fills its own scratch is computed in the output's place instead."""
     memory = view.memory
-    if memory.buffer == _SCRATCH and view.is_contiguous and memory.size == output.memory.size:
+    if memory.buffer == SCRATCH and view.is_contiguous and memory.size == output.memory.size:
       memory.buffer = output.memory.buffer
     else:
       self._emit("copy", output, view)
 
-  def place_scratch(self) -> int:
-    """Reuses the room of values that are no longer needed, so that it stays in cache."""
-    uses = [(i, view.memory) for i, step in enumerate(self.instructions) for view in step.views]
-    last_use = {memory: i for i, memory in uses}
-    placed: list[_Memory] = []
-    for i, memory in uses:
-      if memory.buffer == _SCRATCH and memory not in placed:
-        for other in sorted((m for m in placed if last_use[m] >= i), key=lambda m: m.start):
-          if memory.start + memory.size > other.start:
-            memory.start = -(-(other.start + other.size) // _ALIGNMENT) * _ALIGNMENT
-        placed.append(memory)
-    return max((memory.start + memory.size for memory in placed), default=0)
+  def program(self) -> Program:
+    numbers: dict[_Memory, int] = {}
+    instructions = tuple(step.frozen(numbers) for step in self.instructions)
+    return Program(instructions, tuple(Memory(x.size, x.buffer, x.start) for x in numbers))
 
   def _translate(self, equation: Any, inputs: list[_View]) -> list[_View]:
     name, params = equation.primitive.name, equation.params
@@ -170,7 +171,7 @@ class _Program:
       name, inputs = _MIRRORED[name], inputs[::-1]
     if name == "square":
       name, inputs = "mul", inputs * 2
-    if name in _ELEMENTWISE and len(inputs) <= 3:
+    if name in ELEMENTWISE and len(inputs) <= 3:
       return [self._emit(name, _new(shape), *inputs)]
     if name in ("reduce_sum", "reduce_max") and len(params["axes"]) == 1 and all(inputs[0].shape):
       return [self._reduced(name, inputs[0], params["axes"][0], shape)]
@@ -234,7 +235,7 @@ class _Program:
     array = np.asarray(value)
     if array.dtype.kind == "i":  # by its bits, as the kernels hold integers
       array = array.astype(np.int32).view(np.float32)
-    memory = _Memory(array.size, _CONSTANTS, len(self.constants))
+    memory = _Memory(array.size, CONSTANTS, len(self.constants))
     self.constants += list(array.astype(np.float32).ravel())
     return _View.whole(memory, array.shape)
 

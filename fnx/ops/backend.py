@@ -1,0 +1,156 @@
+"""What a back end is, and finding one by name. Each keeps the contract, and has bits of its own.
+
+Every folder of this package is a back end. Its `__init__.py` gives the `NAMES` that ask for it, and
+the JAX `PLATFORM` on which "auto" tries it, if any. Its `backend.py` has `find(name)`.
+"""
+
+import abc
+import functools
+import importlib
+import logging
+import os
+import pkgutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax import Array
+
+from fnx.errors import FnxError, check_choice
+
+
+class Backend(abc.ABC):
+  """The ops. Their entry points have checked the shapes, and say what each one computes.
+
+  A back end is a static argument of programs, so equal ones must compare and hash alike.
+  """
+
+  @property
+  @abc.abstractmethod
+  def name(self) -> str: ...
+
+  @property
+  @abc.abstractmethod
+  def build(self) -> str:
+    """Changes with whatever can change a bit, fnx's Python and XLA aside."""
+
+  @property
+  @abc.abstractmethod
+  def is_remote(self) -> bool:
+    """Whether it runs apart from the host, so that a loop on data has to wait for the host."""
+
+  @abc.abstractmethod
+  def compiler_options(self, is_round: bool) -> dict[str, Any]: ...
+
+  @abc.abstractmethod
+  def host_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a pure function of NumPy arrays. Programs call it with (result shapes, *arguments)."""
+
+  @abc.abstractmethod
+  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
+    """Maps x [N, in] through each weight [out, in]."""
+
+  @abc.abstractmethod
+  def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
+    """Maps x [N, in] through the matrices ids [N, K] of a stack, giving [N * K, out]."""
+
+  @abc.abstractmethod
+  def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
+    """The same bits for a stack that stays in its files."""
+
+  @abc.abstractmethod
+  def decode(self, rows: Any) -> Array:
+    """The float32 values of quantised rows [N, D]."""
+
+  @abc.abstractmethod
+  def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
+    """Maps `fn` over the first axis of `args`."""
+
+  @abc.abstractmethod
+  def rms_norm(self, x: Array, offsets: Array, eps: float) -> Array:
+    """x is [N, S, D], and offsets [S, D]."""
+
+  @abc.abstractmethod
+  def gated_mean(self, gates: Array, x: Array) -> Array:
+    """Both are [N, S, D]."""
+
+  @abc.abstractmethod
+  def causal_conv(self, x: Array, window: Array, taps: Array, dilation: int) -> Any: ...
+
+  @abc.abstractmethod
+  def write_cache(self, cache: Array, slots: Array, values: Array) -> Array: ...
+
+  @abc.abstractmethod
+  def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
+    """`tokens` are the queries, keys, values, log decays and betas."""
+
+  @abc.abstractmethod
+  def advance_memory(self, memory: Array, *writes: Array, start: Array, stop: Array) -> Array:
+    """`writes` are the keys, deltas and log decays."""
+
+  @abc.abstractmethod
+  def select_blocks(
+    self, queries: Array, pooled: Array, positions: Array, block: int, budget: int
+  ) -> Array: ...
+
+  @abc.abstractmethod
+  def sparse_attention(
+    self, queries: Array, keys: Array, values: Array, blocks: Array, positions: Array, block: int
+  ) -> Array: ...
+
+  @abc.abstractmethod
+  def draw(
+    self, logits: Array, positions: Array, seen: Array, settings: Any
+  ) -> tuple[Array, Array]: ...
+
+
+Choice = str | Backend
+
+_FOLDERS = [
+  importlib.import_module(f"{__package__}.{module.name}")
+  for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+  if module.ispkg
+]
+_FOLDER_OF = {name: folder.__name__ for folder in _FOLDERS for name in folder.NAMES}
+BACKENDS = ("auto", *sorted(_FOLDER_OF, key=lambda name: name != "xla"))
+
+
+def resolve_backend(name: str = "auto") -> str:
+  """The full name of what would run. A back end that was asked for by name runs or raises.
+
+  "auto" is $FNX_BACKEND, or else the kernels for JAX's device if they work, or else "xla".
+  """
+  return find_backend(name).name
+
+
+def find_backend(choice: Choice, exact: bool = True) -> Backend:
+  if not exact:
+    return importlib.import_module(f"{__package__}.xla.plain").Plain()
+  if isinstance(choice, Backend):
+    return choice
+  name = (os.environ.get("FNX_BACKEND") or choice) if choice == "auto" else choice
+  check_choice("the back end", name, BACKENDS)
+  return _best() if name == "auto" else _named(name)
+
+
+def require_platform(name: str, platform: str) -> None:
+  if jax.default_backend() != platform:
+    raise FnxError(
+      f"the back end {name} runs on a {platform.upper()}, but JAX runs on {jax.default_backend()}"
+    )
+
+
+def _named(name: str) -> Backend:
+  return importlib.import_module(f"{_FOLDER_OF[name]}.backend").find(name)
+
+
+@functools.cache
+def _best() -> Backend:
+  for folder in _FOLDERS:
+    if jax.default_backend() == folder.PLATFORM:
+      try:
+        return _named(folder.NAMES[0])
+      except FnxError as error:
+        logging.getLogger("fnx").warning("Using XLA, which is many times slower: %s.", error)
+  return _named("xla")

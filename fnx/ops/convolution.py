@@ -1,0 +1,27 @@
+"""A depthwise convolution over time, then SiLU."""
+
+import jax
+
+from fnx.ops.backend import Choice, find_backend
+from fnx.ops.shapes import check_shapes
+
+
+def causal_conv(
+  x: jax.Array,
+  window: jax.Array,
+  taps: jax.Array,
+  dilation: int,
+  *,
+  exact: bool = True,
+  backend: Choice = "auto",
+) -> tuple[jax.Array, jax.Array]:
+  """Maps x [B, T, D], which follows window [B, W, D], to outputs and a trail [B, W + T, D].
+
+  Of a channel's taps [D, N], the first meets the oldest input.
+  """
+  batch, _, channels = x.shape
+  span = (taps.shape[-1] - 1) * dilation
+  check_shapes(
+    "the convolution", (window, (batch, span, channels)), (taps, (channels, taps.shape[-1]))
+  )
+  return find_backend(backend, exact).causal_conv(x, window, taps, dilation)

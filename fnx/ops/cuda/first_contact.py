@@ -1,0 +1,207 @@
+"""The first time that the kernels meet a kind of card, each is compared with its XLA form."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnx.errors import FnxError, one_line
+from fnx.ops.backend import Backend
+from fnx.ops.xla.plain import Plain
+from fnx.storage import gguf_blocks
+from fnx.storage.block_quantised import BlockQuantised
+from fnx.storage.files import cache_folder
+from fnx.storage.quantised import Format, Quantised
+from fnx.storage.staging import replacing_file
+
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+_COLUMNS = 1024  # enough for two splits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+  """run(backend, shared, *rows) gives arrays with a row for each of those of `rows`.
+
+  There are enough rows that a kernel shares out their work in another way than a lone row's.
+  """
+
+  name: str
+  run: Callable[..., Any]
+  shared: Any
+  rows: tuple[Any, ...]
+  tolerance: float = 1e-4  # of the largest value
+  shared_for_xla: Any = None  # if that differs
+
+
+class _Settings(NamedTuple):
+  temperature: jax.Array
+  top_k: jax.Array
+  top_p: jax.Array
+  min_p: jax.Array
+  presence_penalty: jax.Array
+  seed: jax.Array
+
+
+def require_agreement(backend: Backend, device_kind: str) -> None:
+  """Raises if a kernel is wrong on this kind of card. The outcome is kept on disk."""
+  digest = hashlib.sha256(f"{backend.build} {device_kind}".encode()).hexdigest()
+  path = cache_folder() / f"first-contact-{digest[:16]}.txt"
+  if not path.exists():
+    logging.getLogger("fnx").warning("Checking the CUDA kernels on the %s, once.", device_kind)
+    # The caller may be tracing a program, which another thread is not.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+      fault = pool.submit(first_fault, backend).result()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_file(path) as file:
+      file.write(fault.encode())
+  if fault := path.read_text():
+    raise FnxError(f"on the {device_kind}, {fault}; delete {path} to check again")
+
+
+def first_fault(backend: Backend) -> str:
+  """Empty if every kernel gives XLA's values, and gives a lone row the same bits."""
+  for probe in _probes():
+    try:
+      fault = _fault(probe, backend)
+    except jax.errors.JaxRuntimeError as error:
+      if "RESOURCE_EXHAUSTED" in str(error):  # which says nothing of the kernel
+        raise FnxError(f"the CUDA kernels could not be checked: {one_line(error)}") from error
+      fault = f"fails to run ({one_line(error)})"
+    if fault:
+      return f"the CUDA kernel for {probe.name} {fault}"
+  return ""
+
+
+def _fault(probe: _Probe, backend: Backend) -> str:
+  def results(backend: Backend, shared: Any, *rows: np.ndarray) -> list[np.ndarray]:
+    found = jax.jit(functools.partial(probe.run, backend))(shared, *rows)
+    return [np.asarray(array) for array in jax.tree.leaves(found)]
+
+  whole = results(backend, probe.shared, *probe.rows)
+  alone = results(backend, probe.shared, *(x[-1:] for x in probe.rows))
+  plain = results(Plain(), probe.shared_for_xla or probe.shared, *probe.rows)
+  for found, one, expected in zip(whole, alone, plain, strict=True):
+    error = np.abs(found.astype(float) - expected).max()
+    if not error <= probe.tolerance * np.abs(expected).max():
+      return "differs from XLA"
+    if one.tobytes() != found[-1:].tobytes():
+      return "gives a row other bits when it is alone"
+  return ""
+
+
+def _probes() -> Iterator[_Probe]:
+  generator = np.random.default_rng(0)
+
+  def normal(*shape: int) -> np.ndarray:
+    return generator.standard_normal(shape, np.float32)
+
+  for dtype, tolerance in ((np.dtype(np.float32), 1e-4), (_BFLOAT16, 2e-3)):
+    weights = [weight.astype(dtype) for weight in _every_format(generator)]
+    # NumPy decodes them for XLA, which would take long to compile each format.
+    values = [np.concatenate([np.asarray(weight, np.float32) for weight in weights]).astype(dtype)]
+    yield _Probe(
+      f"{dtype} products", _products, weights, (normal(70, _COLUMNS),), tolerance, values
+    )
+    routed = normal(200, 96), generator.integers(3, size=(200, 2), dtype=np.int32)
+    yield _Probe(f"{dtype} experts", _experts, normal(3, 20, 96).astype(dtype), routed)
+  rows = Quantised.of(normal(5, 128), 4, 64)
+  yield _Probe("embeddings", lambda backend, _, rows: backend.decode(rows), None, (rows,))
+  streams = normal(3, 4, 600), normal(3, 4, 600)
+  yield _Probe("norms and stream mixing", _streams, normal(4, 600), streams)
+  yield _Probe("tokenwise functions", _tokenwise, None, streams)
+  yield _Probe("the convolution", _convolution, normal(70, 4), (normal(2, 5, 70), normal(2, 6, 70)))
+  tokens = *normal(2, 2, 11, 3, 40) / 7, normal(2, 11, 3, 50), -np.abs(normal(2, 11, 3))
+  yield _Probe("the delta rule", _delta_rule, None, (normal(2, 3, 40, 50), *tokens))
+  positions = generator.integers(100, 2400, (140, 1), np.int32)
+  # Small integers have exact scores, and many ties.
+  index = np.round(2 * normal(140, 1, 4, 16)), positions
+  yield _Probe("block selection", _selection, np.round(2 * normal(1, 600, 16)), index, 0)
+  queries = normal(140, 1, 6, 16), positions // 8
+  yield _Probe("attention and its cache", _attention, normal(2, 1, 300, 2, 16), queries)
+  temperatures = np.array([0, 1, 1, 1], np.float32)
+  settings = (
+    temperatures,
+    np.array([0, 0, 2000, 20], np.int32),
+    np.array([1, 0.9, 1, 0.9], np.float32),
+  )
+  yield _Probe("sampling", _sampling, None, (3 * normal(4, 1, 3000), *settings))
+
+
+def _every_format(generator: np.random.Generator) -> list[Any]:
+  """Matrices whose values have about one size."""
+  values = generator.standard_normal((19, _COLUMNS), np.float32)
+  weights: list[Any] = [values, *(Quantised.of(values, bits, 64) for bits in (2, 3, 4, 5, 6, 8))]
+  for format_, scale in ((Format(8, 128, "fp8"), 0.01), (Format(4, 16, "fp4"), 0.3)):
+    codes = generator.integers(256, size=(19, _COLUMNS * format_.bits // 8), dtype=np.uint8) & 0xFE
+    scales = np.full((19, _COLUMNS // format_.group), scale, np.float32)
+    weights.append(Quantised(codes, scales, None, None, format_))
+  for gguf_type in gguf_blocks.LOSSLESS:
+    columns, size = gguf_blocks.block_size(gguf_type)
+    blocks = generator.integers(256, size=(400 * _COLUMNS // columns, size), dtype=np.uint8)
+    blocks[:, 1::2] &= 0xBF  # so that no float16 is huge, or NaN
+    largest = np.abs(gguf_blocks.decode(gguf_type, blocks)).max(1)
+    chosen = np.argsort(np.abs(largest - 3))[: 19 * _COLUMNS // columns]
+    weights.append(BlockQuantised(blocks[chosen].reshape(19, -1), gguf_type))
+  return weights
+
+
+def _products(backend: Backend, weights: list[Any], x: jax.Array) -> jax.Array:
+  return jnp.concatenate(backend.matmuls(x, weights), axis=1)
+
+
+def _experts(backend: Backend, stack: Any, x: jax.Array, ids: jax.Array) -> jax.Array:
+  return backend.expert_matmul(x, ids, stack).reshape(len(x), -1)
+
+
+def _streams(backend: Backend, offsets: jax.Array, x: jax.Array, gates: jax.Array) -> Any:
+  return backend.rms_norm(x, offsets, 1e-6), backend.gated_mean(gates, x)
+
+
+def _tokenwise(backend: Backend, _: None, x: jax.Array, y: jax.Array) -> Any:
+  def in_parts(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jax.nn.softmax(x) * jnp.cos(y) + jax.nn.silu(x) * jax.nn.softplus(y)
+
+  return backend.map_tokens(in_parts, x, y), backend.map_tokens(lambda x: jax.lax.top_k(x[0], 5), x)
+
+
+def _convolution(backend: Backend, taps: jax.Array, x: jax.Array, window: jax.Array) -> Any:
+  return backend.causal_conv(x, window, taps, 2)
+
+
+def _delta_rule(backend: Backend, _: None, memory: jax.Array, *tokens: jax.Array) -> Any:
+  keys, log_decays = tokens[1], tokens[3]
+  outputs, deltas = backend.delta_rule(memory, *tokens, jnp.exp(log_decays))
+  start = jnp.zeros(len(memory), np.int32)
+  return outputs, backend.advance_memory(
+    memory, keys, deltas, log_decays, start=start, stop=start + 9
+  )
+
+
+def _selection(
+  backend: Backend, pooled: jax.Array, queries: jax.Array, positions: jax.Array
+) -> Any:
+  as_tokens = queries.swapaxes(0, 1), pooled, positions.T
+  return backend.select_blocks(*as_tokens, 4, 20)[0]
+
+
+def _attention(
+  backend: Backend, cached: jax.Array, queries: jax.Array, positions: jax.Array
+) -> Any:
+  slots = jnp.arange(cached.shape[2])[None]
+  keys, values = (backend.write_cache(jnp.zeros(x.shape, np.uint16), slots, x) for x in cached)
+  blocks = jnp.tile(jnp.arange(50), (1, len(queries), 1))
+  return backend.sparse_attention(queries.swapaxes(0, 1), keys, values, blocks, positions.T, 4)[0]
+
+
+def _sampling(backend: Backend, _: None, logits: jax.Array, *given: jax.Array) -> Any:
+  temperature, top_k, top_p = given
+  seed = jnp.ones((len(logits), 2), np.uint32)
+  settings = _Settings(temperature, top_k, top_p, temperature / 1000, temperature, seed)
+  return backend.draw(logits, top_k[:, None], logits > 6, settings)

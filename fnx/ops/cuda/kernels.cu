@@ -1,0 +1,93 @@
+// Launching the kernels. nvcc compiles this for a card, and a C++ compiler for the emulator.
+#include <atomic>
+#include <cstring>
+
+#include "attention.h"
+#include "delta.h"
+#include "launch.h"
+#include "products.h"
+#include "sampling.h"
+#include "selection.h"
+#include "streams.h"
+#include "tokenwise.h"
+
+namespace fnx::cuda {
+
+constexpr size_t kMostSharedBytes = 48 * 1024;  // that every card gives without being asked
+
+#ifdef FNX_EMULATED
+
+template <class Which>
+std::string start(const Which& kernel, unsigned blocks, unsigned first_counter, void*) {
+  return emulator::run(blocks, Which::kBlockSize, kernel.shared_bytes(), [&](void* shared) {
+    kernel(Block{shared, first_counter});
+  });
+}
+
+std::string copy(void* to, const void* from, size_t bytes, void*) {
+  std::memcpy(to, from, bytes);
+  return {};
+}
+
+std::string wait_for(void*) { return {}; }
+
+#else
+
+template <class Which>
+__global__ void __launch_bounds__(Which::kBlockSize, Which::kResident)
+    run(const __grid_constant__ Which kernel, unsigned first_counter) {
+  extern __shared__ __align__(128) char shared[];
+  kernel(Block{shared, first_counter});
+}
+
+std::string said(cudaError_t error) { return error ? cudaGetErrorString(error) : ""; }
+
+template <class Which>
+std::string start(const Which& kernel, unsigned blocks, unsigned first_counter, void* stream) {
+  run<<<blocks, Which::kBlockSize, kernel.shared_bytes(), cudaStream_t(stream)>>>(kernel,
+                                                                                  first_counter);
+  return said(cudaGetLastError());
+}
+
+std::string copy(void* to, const void* from, size_t bytes, void* stream) {
+  return said(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStream_t(stream)));
+}
+
+std::string wait_for(void* stream) { return said(cudaStreamSynchronize(cudaStream_t(stream))); }
+
+#endif
+
+std::atomic<unsigned> next_counter;
+
+template <class Which>
+std::string launch_as(const void* arguments, size_t bytes, unsigned blocks, void* stream) {
+  Which kernel;
+  if (bytes != sizeof kernel) return "its arguments have the wrong size";
+  std::memcpy(static_cast<void*>(&kernel), arguments, bytes);
+  if (kernel.shared_bytes() > kMostSharedBytes) return "these shapes need too much shared memory";
+  return blocks ? start(kernel, blocks, next_counter.fetch_add(blocks), stream) : "";
+}
+
+std::string launch(std::string_view kernel, const void* arguments, size_t bytes, unsigned blocks,
+                   void* stream) {
+#define FNX_KERNEL(Which) \
+  if (kernel == #Which) return launch_as<Which>(arguments, bytes, blocks, stream)
+  FNX_KERNEL(NarrowProducts);
+  FNX_KERNEL(WideProducts);
+  FNX_KERNEL(Float32Products);
+  FNX_KERNEL(Group);
+  FNX_KERNEL(Decode);
+  FNX_KERNEL(Tokenwise);
+  FNX_KERNEL(RmsNorm);
+  FNX_KERNEL(GatedMean);
+  FNX_KERNEL(CausalConv);
+  FNX_KERNEL(WriteCache);
+  FNX_KERNEL(DeltaRule);
+  FNX_KERNEL(AdvanceMemory);
+  FNX_KERNEL(SelectBlocks);
+  FNX_KERNEL(Attention);
+  FNX_KERNEL(Draw);
+  return "there is no such kernel";
+}
+
+}  // namespace fnx::cuda

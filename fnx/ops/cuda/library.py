@@ -1,0 +1,36 @@
+"""Loading a build of the kernels, and registering it with XLA."""
+
+import ctypes
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+
+import jax
+
+from fnx.ops.cuda import build
+from fnx.storage.files import cache_folder
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+  path: Path
+  functions: ctypes.CDLL
+
+  def target(self, handler: str) -> str:
+    """XLA's name for a handler. It names the build, so a program on disk never outlives an edit."""
+    return f"fnx_{handler}_{self.path.stem.replace('-', '_')}"
+
+
+@functools.cache
+def load(target: str, sources: Path = build.SOURCES) -> Library:
+  path = cache_folder() / build.library_name(target, sources)
+  if not path.exists():
+    logging.getLogger("fnx").warning("Compiling the CUDA kernels (%s), once.", target)
+    build.build(target, path.parent, sources)
+  library = Library(path, ctypes.CDLL(str(path)))
+  platform = "cpu" if target in (build.EMULATED, build.SANITISED) else "CUDA"
+  for handler in ("launch", "call_host"):
+    capsule = jax.ffi.pycapsule(getattr(library.functions, f"fnx_{handler}"))
+    jax.ffi.register_ffi_target(library.target(handler), capsule, platform=platform)
+  return library

@@ -1,0 +1,109 @@
+// Block scores and their top-k. A top-k is exact, so how the blocks are shared out changes nothing.
+#pragma once
+
+#include "matches.h"
+#include "ranks.h"
+
+namespace fnx::cuda {
+
+// Pooled keys are [batch, blocks, width], and queries [batch, tokens, heads, width].
+// Each of a token's `parts` scans a range, and the last to arrive merges their `partials`.
+struct SelectBlocks : Kernel {
+  const float* queries;
+  Floats pooled;
+  const int32_t* positions;
+  int32_t* out;
+  Rank* partials;
+  int tokens, heads, width, blocks, block_size, budget, parts, room;
+  float scale;
+
+  size_t shared_bytes() const {
+    const int staged = (heads + kHeads - 1) / kHeads * padded(width);
+    return staged * sizeof(float4) + sizeof(Tally) + room * sizeof(Rank);
+  }
+
+  // The best so far, in position order, and the candidates after them.
+  struct Best {
+    Tally& tally;
+    Rank* ranks;
+    int count;
+
+    FNX_DEVICE void keep(int budget) {
+      __syncthreads();
+      if (count <= budget) return;
+      const Rank floor = floor_for(budget, tally, [&](const auto& take) {
+        for (int i = thread(); i < count; i += kThreads) take(ranks[i], 1);
+      });
+      for (int first = 0, kept = 0; first < count; first += kThreads) {
+        const bool is_kept = first + thread() < count && ranks[first + thread()] >= floor;
+        const Rank own = is_kept ? ranks[first + thread()] : 0;
+        const Sums sums = running_sum(is_kept, tally.each);
+        if (is_kept) ranks[kept + sums.before] = own;
+        kept += sums.total;
+      }
+      count = budget;
+      __syncthreads();
+    }
+  };
+
+  FNX_DEVICE void operator()(Block block) const {
+    const Index token = blockIdx.x / parts;
+    const int part = blockIdx.x % parts;
+    const int finished = min((positions[token] + 1) / block_size, blocks);
+    if (finished <= budget) {
+      for (int i = thread(); !part && i < budget; i += kThreads) out[token * budget + i] = i;
+      return;
+    }
+    const int span = max(pieces(finished, parts), budget), used = pieces(finished, span);
+    if (part >= used) return;
+
+    float4* staged = &block.as<float4>();
+    for (int head = 0; head < heads; head += kHeads) {
+      stage_queries(queries + (token * heads + head) * width, heads - head, width,
+                    staged + head / kHeads * padded(width));
+    }
+    Tally* tally = reinterpret_cast<Tally*>(staged + pieces(heads, kHeads) * padded(width));
+    Best best = {*tally, reinterpret_cast<Rank*>(tally + 1), 0};
+    __syncthreads();
+    scan(token, part * span, min((part + 1) * span, finished), staged, best);
+    if (used > 1) {
+      for (int i = thread(); i < best.count; i += kThreads)
+        partials[Index(blockIdx.x) * budget + i] = best.ranks[i];
+      if (!block.is_last(blockIdx.x - part, used)) return;
+      best.count = 0;
+      for (int other = 0; other < used; ++other) {
+        const int count = min(budget, finished - other * span);
+        if (best.count + count > room) best.keep(budget);
+        for (int i = thread(); i < count; i += kThreads)
+          best.ranks[best.count + i] = __ldcg(partials + (token * parts + other) * budget + i);
+        best.count += count;
+      }
+      best.keep(budget);
+    }
+    for (int i = thread(); i < budget; i += kThreads)
+      out[token * budget + i] = id_of(best.ranks[i]);
+  }
+
+  FNX_DEVICE void scan(Index token, int begin, int end, const float4* staged, Best& best) const {
+    for (int first = begin; first < end; first += kKeys) {
+      if (best.count + kKeys > room) best.keep(budget);
+      const int id = first + thread() / kKeyLanes;
+      float score = 0;
+      for (int group = 0; group < pieces(heads, kHeads); ++group) {
+        float matches[kHeads];
+        const Index row = token / tokens * blocks + min(id, end - 1);
+        match(staged + group * padded(width), pooled, row, width, matches);
+#pragma unroll
+        for (int head = 0; head < kHeads; ++head)
+          if (group * kHeads + head < heads) score += larger(matches[head], 0);
+      }
+      score *= scale;
+      if (id < end && thread() % kKeyLanes == 0)
+        best.ranks[best.count + id - first] = rank_of(score > 0 ? score : 0, id);
+      best.count += min(kKeys, end - first);
+    }
+    best.keep(budget);
+  }
+};
+
+}  // namespace fnx::cuda

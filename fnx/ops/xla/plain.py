@@ -1,0 +1,42 @@
+"""`exact=False`: each op in the form that XLA runs best, and that has gradients."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fnx.ops.weights import dense
+from fnx.ops.xla import attention, delta, products, selection
+from fnx.ops.xla.backend import Xla
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain(Xla):
+  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
+    return [products.dot(x, dense(weight)) for weight in weights]
+
+  def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
+    return products.in_a_batch_of_tiles(x, ids, stack)
+
+  def decode(self, rows: Any) -> Array:
+    return dense(rows).astype(jnp.float32)
+
+  def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
+    return jax.vmap(fn)(*args)
+
+  def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
+    return jax.vmap(delta.chunk_by_chunk)(memory, *tokens)
+
+  def select_blocks(
+    self, queries: Array, pooled: Array, positions: Array, block: int, budget: int
+  ) -> Array:
+    form = selection.at_once if pooled.shape[1] <= selection.PAGE else selection.in_pages
+    return form(queries, pooled, positions, block, budget)
+
+  def sparse_attention(
+    self, queries: Array, keys: Array, values: Array, blocks: Array, positions: Array, block: int
+  ) -> Array:
+    return attention.at_once(queries, keys, values, blocks, positions, block)

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+LAYERS ?= 48
 
-.PHONY: demo test lint emulated parity full-size speed gpu-check bundled
+.PHONY: demo test lint emulated parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -17,7 +18,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 emulated: $(VENV)/.installed-dev
-	$(BIN)/pytest tests/emulated
+	$(BIN)/pytest -n 2 tests/emulated
 
 parity: $(VENV)/.installed-parity
 	$(BIN)/pytest parity
@@ -27,6 +28,11 @@ full-size: $(VENV)/.installed-dev
 
 speed: $(VENV)/.installed-peers
 	$(BIN)/python -m experiments.speed --out=runs/speed
+
+# In an environment of its own, since JAX complains of its CUDA plugin wherever there is no GPU.
+gpu-plan:
+	$(MAKE) VENV=$(VENV)-plan $(VENV)-plan/.installed-plan
+	$(VENV)-plan/bin/python -m experiments.gpu_plan --layers=$(LAYERS) --out=runs/gpu-plan
 
 gpu-check: $(VENV)/.installed-dev $(VENV)/.installed-cuda
 	$(BIN)/python -m experiments.gpu_check --out=runs/gpu-check

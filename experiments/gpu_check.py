@@ -12,19 +12,21 @@ from absl import flags
 
 from experiments import report
 
-_ANY_DEVICE = flags.DEFINE_bool("any_device", False, "Run without a GPU too, on the XLA back end.")
+_EMULATED = flags.DEFINE_bool("emulated", False, "Rehearse on the emulator; it implies --quick.")
 _MINUTES = flags.DEFINE_float("minutes", 7.5, "A step that runs past this is stopped, and fails.")
-_SUITE = ["tests/test_ops.py", "tests/test_quantised.py"]
+_SUITE = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
 _DEVICE = (
   "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind, 'jax', jax.__version__)"
 )
+_FIRST_CONTACT = "import fnx; print(fnx.ops.resolve_backend())"
 
 
-def run(name: str, arguments: list[str], deadline: float) -> dict[str, Any]:
+def run(name: str, arguments: list[str], deadline: float, is_alone: bool = True) -> dict[str, Any]:
   print(f"Running {name}.", file=sys.stderr)
   began = time.monotonic()
-  # The steps share the GPU, so none may claim it all.
-  environment = os.environ | {"FNX_BACKEND": "xla", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+  environment = os.environ | {"FNX_BACKEND": "cuda-emulated" if _EMULATED.value else "cuda"}
+  if not is_alone:
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
   try:
     done = subprocess.run(
       [sys.executable, *arguments],
@@ -45,16 +47,20 @@ def run(name: str, arguments: list[str], deadline: float) -> dict[str, Any]:
 def main() -> None:
   out, deadline = Path(str(report.OUT.value)), time.monotonic() + 60 * _MINUTES.value
   device = " ".join(run("JAX", ["-c", _DEVICE], deadline)["output"])
-  if not (device.startswith("gpu") or _ANY_DEVICE.value):
+  if not (device.startswith("gpu") or _EMULATED.value):
     sys.exit(f"JAX sees no GPU, only: {device}. Install the `cuda` extra.")
+  steps = [run("building and first contact", ["-c", _FIRST_CONTACT], deadline)]
   untimed = {
-    "fnx check": ["-m", "fnx", "check"],
-    "the back-end suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE],
+    "the contract": ["-m", "fnx", "check"],
+    "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda or products_are"],
   }
   with concurrent.futures.ThreadPoolExecutor() as pool:
-    steps = list(pool.map(run, untimed, untimed.values(), [deadline] * len(untimed)))
-  speed = ["-m", "experiments.speed", f"--out={out / 'speed'}", "--engines=fnx-bf16", "--repeats=1"]
-  steps.append(run("the benchmark", speed + ["--quick"] * report.QUICK.value, deadline))
+    steps += pool.map(lambda name: run(name, untimed[name], deadline, is_alone=False), untimed)
+  for name, flag in (("speed", "--exact"), ("speed with exact=False", "--noexact")):
+    arguments = ["-m", "experiments.gpu_speed", flag, f"--out={out / flag.strip('-')}"]
+    steps.append(
+      run(name, arguments + ["--quick"] * (report.QUICK.value or _EMULATED.value), deadline)
+    )
 
   sections = [
     f"## {step['step']}: {step['outcome']}, {step['seconds']:.0f} s\n\n```\n"

@@ -35,15 +35,20 @@ def run(experiment: Callable[[], None]) -> None:
   app.run(main)
 
 
+def show(rows: list[dict[str, Any]]) -> None:
+  """Prints a table's scalar columns."""
+  columns = [name for name, value in rows[0].items() if not isinstance(value, list)]
+  cells = [columns] + [[_show(row[name]) for name in columns] for row in rows]
+  widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+  print()
+  for line in cells:
+    print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
 def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
-  """Prints each table's scalar columns, and writes everything to results.json."""
+  """Shows each table, and writes everything to results.json."""
   for rows in tables.values():
-    columns = [name for name, value in rows[0].items() if not isinstance(value, list)]
-    cells = [columns] + [[_show(row[name]) for name in columns] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print()
-    for line in cells:
-      print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    show(rows)
   machine = {
     "jax": jax.__version__,
     "backend": jax.default_backend(),

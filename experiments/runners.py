@@ -1,9 +1,11 @@
 """The engines that `experiments.speed` times. Each lives in a process of its own."""
 
+import concurrent.futures
 import ctypes
 import functools
 import itertools
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,9 +15,10 @@ from typing import Any
 import gguf
 import jax
 import numpy as np
+from flax import traverse_util
 
 import fnx
-from fnx.model import commit, forward, initial_state
+from fnx.model import Params, commit, forward, initial_state
 from fnx.ple import HostGather
 
 WINDOW, BATCH = 4, 8
@@ -27,6 +30,26 @@ def timed(run: Callable[[], Any]) -> float:
   began = time.perf_counter()
   run()
   return time.perf_counter() - began
+
+
+def bandwidth(threads: int) -> float:
+  """Bytes a second that a plain reduction reads from the device's memory."""
+  if jax.default_backend() != "cpu":
+    array, total = jax.numpy.ones(2**28), jax.jit(jax.numpy.sum)
+    return array.nbytes / min(timed(lambda: total(array).block_until_ready()) for _ in range(9))
+  parts = [np.ones(2**30 // threads, np.uint8) for _ in range(threads)]
+  with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+    return 2**30 / min(timed(lambda: list(pool.map(np.max, parts))) for _ in range(5))
+
+
+def bytes_per_token(config: fnx.Config, params: Params) -> float:
+  """Of the weights that one token reads."""
+  total = 0.0
+  for keys, leaf in traverse_util.flatten_dict(params).items():
+    share = config.num_experts_per_tok / config.num_experts if "experts" in keys else 1
+    if keys[0] not in ("mtp", "embed_tokens"):
+      total += share * sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(leaf))
+  return total
 
 
 class Runner:

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import functools
 import importlib.util
-import math
 import multiprocessing
 import os
 import statistics
@@ -13,10 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from absl import flags
-from flax import traverse_util
 from tqdm import tqdm
 
 import fnx
@@ -71,29 +68,6 @@ def measure(prompt: np.ndarray, steps: int) -> dict[str, float]:
   return _runner[0].basics(prompt, steps) | _runner[0].extras(prompt, steps)
 
 
-def bandwidth(threads: int) -> float:
-  """Bytes a second that a plain reduction reads from the device's memory."""
-  if jax.default_backend() != "cpu":
-    array, total = jax.numpy.ones(2**28), jax.jit(jax.numpy.sum)
-    return array.nbytes / min(
-      runners.timed(lambda: total(array).block_until_ready()) for _ in range(9)
-    )
-  parts = [np.ones(2**30 // threads, np.uint8) for _ in range(threads)]
-  with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-    return 2**30 / min(runners.timed(lambda: list(pool.map(np.max, parts))) for _ in range(5))
-
-
-def bytes_per_token(path: Path) -> float:
-  """Of the weights that one token reads, as fnx would hold them."""
-  checkpoint = Checkpoint(path)
-  config, total = checkpoint.config, 0.0
-  for keys, leaf in traverse_util.flatten_dict(checkpoint.shapes()).items():
-    share = config.num_experts_per_tok / config.num_experts if "experts" in keys else 1
-    if keys[0] not in ("mtp", "embed_tokens"):
-      total += share * sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(leaf))
-  return total
-
-
 def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> dict[str, Any]:
   def scaled(key: str, scale: Callable[[float], float]) -> float | None:
     return scale(trial.median(key)) if key in trial.passes[0] else None
@@ -136,7 +110,7 @@ def time_together(
       return lambda number: pool.submit(measure, prompts[number], steps).result() | costs
 
     arms = {name: arm(name) for name in tqdm(paths, "starting", leave=False)}
-    arms["memory"] = lambda _: {"bytes_s": bandwidth(threads)}
+    arms["memory"] = lambda _: {"bytes_s": runners.bandwidth(threads)}
     trials = harness.alternate(arms, len(prompts) // 2, "timing")
   rate = trials.pop("memory").median("bytes_s")
   return trials, rate
@@ -151,9 +125,10 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
     own = {name: path for name, path in paths.items() if path.stem == model}
     timed, rate = time_together(own, prompts, steps)
     trials |= timed
-    rows += [
-      summary(n, trial, length, bytes_per_token(own[n]) / rate) for n, trial in timed.items()
-    ]
+    for name, trial in timed.items():
+      checkpoint = Checkpoint(own[name])
+      token_bytes = runners.bytes_per_token(checkpoint.config, checkpoint.shapes())
+      rows.append(summary(name, trial, length, token_bytes / rate))
     rates.append({"model": model, "read_gb_s": rate / 1e9})
   tables = {"engines": rows, "ratios": ratios(trials), "memory": rates}
   report.publish(

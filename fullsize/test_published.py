@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
+from experiments import published
 from fnx.model import FlashNext, initial_params
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
 from fnx.weights import Checkpoint
@@ -39,6 +40,17 @@ def test_every_text_tensor_has_its_place_in_the_tree(name, tmp_path):
   assert shapes == {p: x for p, x in shapes_of_all_48_layers().items() if has_head or p[0] != "mtp"}
   (table,) = checkpoint.found.rows
   assert (len(table), table.codec.width) == (320_001_536, 160)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("mlx_4bit_g64", "mlx"), ("fp8", "fp8")])
+def test_the_gpu_plan_has_the_arrays_of_the_published_layout(name, layout, tmp_path):
+  manifests.write(name, tmp_path)
+  checkpoint = Checkpoint(tmp_path)
+  found, planned = (
+    [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
+    for tree in (checkpoint.shapes(), published.shapes(checkpoint.config, layout))
+  )
+  assert found == planned
 
 
 @pytest.mark.parametrize("program", ["prefill", "decode", "verify"])

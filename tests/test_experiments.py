@@ -1,7 +1,9 @@
+import jax
 import numpy as np
 import pytest
 
-from experiments import harness, ple_structure
+from experiments import gpu_plan, harness, offline_h100, ple_structure
+from fnx import ops
 
 
 def test_arms_alternate_and_share_the_number_of_each_pass():
@@ -34,3 +36,26 @@ def test_the_structure_probe_finds_what_was_planted_and_nothing_in_noise():
   assert planted["duplicates"] >= 0.25 and planted["neighbour_cos"] > 0.9
   assert abs(noise["neighbour_cos"]) < 0.02 and planted["pq_loss"] < noise["pq_loss"] / 4
   assert min(planted["zstd"], planted["xz"]) > 2 > 1.2 > max(noise["zstd"], noise["xz"])
+
+
+def test_the_gpu_plan_multiplies_loops_out_and_refuses_one_that_waits_for_the_host():
+  def work(fn):
+    return offline_h100.count_work(jax.jit(fn).lower(np.ones((2, 3, 9), "f4")).compile().as_text())
+
+  def repeated(times):
+    return work(lambda x: jax.lax.fori_loop(0, times, lambda _, x: jax.numpy.sin(x), x))
+
+  assert work(jax.numpy.sin) == {"launches": 1, "host_syncs": 0}
+  assert repeated(200)["launches"] - repeated(100)["launches"] >= 100
+  assert not repeated(100)["host_syncs"]
+  looped = work(lambda x: ops.tokenwise(jax.numpy.tanh, x))
+  assert (looped["waiting_loops"], looped["host_syncs"]) == (1, 2)
+
+  sound = {"waiting_loops": 0, "host_syncs": 1, "fits": True, "xla_kernels": []}
+  assert not gpu_plan.faults({"decode": sound}, [])
+  assert "waits for the host" in gpu_plan.faults({"decode": sound | looped}, [])[0]
+  said = (
+    "Compiling entry function '_ZN3fnx4cuda3runINS0_4DrawEEEvT_j' for 'sm_90'\n"
+    "  8 bytes stack frame, 4 bytes spill stores, 12 bytes spill loads\nUsed 64 registers"
+  )
+  assert gpu_plan.faults({}, offline_h100.resources(said)) == ["Draw spills registers"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fnx.ops.cpu import build
-from tests.support import KERNELS_HERE
+from tests.support import CPU_KERNELS_HERE
 
 HERE = Path(__file__).parent
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -54,7 +54,7 @@ def test_neon_agrees_under_qemu_and_is_found_only_where_there_are_dot_products(
 
 
 @pytest.mark.skipif(
-  not (Path("/usr/include/simde").is_dir() and "cpu-avx2" in KERNELS_HERE),
+  not (Path("/usr/include/simde").is_dir() and "cpu-avx2" in CPU_KERNELS_HERE),
   reason="needs libsimde-dev and AVX2",
 )
 def test_avx512_and_vnni_agree_on_simde_and_a_wrong_instruction_is_caught(tmp_path):

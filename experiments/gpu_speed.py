@@ -1,0 +1,126 @@
+"""How fast is the published size on this card? Its random 4-bit weights are made on the device."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import flags
+from flax import traverse_util
+from tqdm import tqdm
+
+import fnx
+from experiments import published, report, runners
+from fnx.model import commit, forward, initial_state
+from fnx.ops import Quantised
+from fnx.ple import HostGather, Table, ngram_hashes
+from fnx.weights import PRESETS, Weights, residence, synthetic
+from fnx.weights.tree import TreePath
+
+_EXACT = flags.DEFINE_bool("exact", True, "Without it, time only decoding with exact=False.")
+_SPARE_BYTES = 5 * 2**30
+_CODE_MEAN, _CODE_SPREAD = 7.5, 4.6  # of random 4-bit codes
+
+
+def fitting_config() -> fnx.Config:
+  """A smaller card gets fewer experts, of which a token reads as many. The table is cut down."""
+  config = dataclasses.replace(published.PUBLISHED, ngram_vocab_size_base=20_000)
+  room = residence.device_size() - _SPARE_BYTES
+  while _bytes(published.shapes(config, "mlx")) > room:
+    if config.num_experts // 2 < config.num_experts_per_tok:
+      raise fnx.FnxError("this card is too small for the published model's dense weights")
+    config = dataclasses.replace(config, num_experts=config.num_experts // 2)
+  return config
+
+
+def random_weights(config: fnx.Config) -> Weights:
+  def drawn(seed: int, path: TreePath, like: Any) -> Any:
+    key = jax.random.key(seed)
+    mean, spread = synthetic.distribution(path, like.shape)
+    if not isinstance(like, Quantised):
+      return (mean + spread * jax.random.normal(key, like.shape)).astype(like.dtype)
+    scale = spread / _CODE_SPREAD
+    return like.with_leaves(
+      codes=jax.random.bits(key, like.codes.shape, np.uint8),
+      scales=jnp.full(like.scales.shape, scale, like.scales.dtype),
+      biases=jnp.full(like.scales.shape, -_CODE_MEAN * scale, like.scales.dtype),
+    )
+
+  shapes = traverse_util.flatten_dict(published.shapes(config, "mlx"))
+  params = {
+    path: jax.block_until_ready(drawn(seed, path, like))
+    for seed, (path, like) in enumerate(tqdm(shapes.items(), "drawing", leave=False))
+  }
+  generator = np.random.default_rng(0)
+  shards = [[generator.standard_normal(x.table_shape, np.float32)] for x in ngram_hashes(config)]
+  return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
+
+
+def time_engine(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str, float]:
+  def generate(depth: int) -> Any:
+    return engine.generate(prompt, count + 1, depth, 0.0, stop_tokens=[])
+
+  results: list[Any] = []
+  generate(0)  # it compiles
+  whole_s = statistics.median(runners.timed(lambda: results.append(generate(0))) for _ in range(3))
+  prefill_s = statistics.median(result.prefill_s for result in results)
+  generate(3)
+  drafted = generate(3)
+  if drafted.tokens != results[0].tokens:
+    raise fnx.FnxError("drafted and serial decoding gave different tokens")
+  return {
+    "prefill_tok_s": len(prompt) / prefill_s,
+    "decode_tok_s": count / (whole_s - prefill_s),
+    "round_of_4_ms": 1e3 * drafted.decode_s / drafted.rounds,
+  }
+
+
+def time_inexact(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str, float]:
+  """Its prefill would widen every expert, for which the card has no room."""
+  model = engine.model.clone(exact=False)
+  gather = HostGather(engine.weights.table)
+
+  @functools.partial(jax.jit, donate_argnums=1)
+  def step(params: Any, state: Any, token: jax.Array) -> Any:
+    logits, trail = forward(model, params, state, token, gather)
+    return commit(state, trail, 1), logits.argmax(-1)
+
+  carried = [initial_state(model, 1, 1024), jnp.array(prompt[None, :1], np.int32)]
+
+  def advance() -> None:
+    carried[:] = jax.block_until_ready(step(engine.weights.params, *carried))
+
+  return {"decode_tok_s": 1 / statistics.median(runners.timed(advance) for _ in range(count))}
+
+
+def _bytes(tree: Any) -> int:
+  return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def main() -> None:
+  residence.claim_most_of_a_gpu()
+  config, length, count = PRESETS["tiny"], 32, 4
+  if not report.QUICK.value:
+    config, length, count = fitting_config(), 512, 128
+  rate = runners.bandwidth(1)
+  engine = fnx.Engine(random_weights(config))
+  prompt = np.random.default_rng(0).integers(config.vocab_size, size=length)
+  speeds = (time_engine if _EXACT.value else time_inexact)(engine, prompt, count)
+  token_bytes = runners.bytes_per_token(config, engine.weights.params)
+  row = {
+    "backend": engine.model.backend if _EXACT.value else "exact=False",
+    "layers": len(config.layer_types),
+    "experts": config.num_experts,
+    **speeds,
+    "read_gb_s": rate / 1e9,
+    "bandwidth_share": speeds["decode_tok_s"] * token_bytes / rate,
+  }
+  report.publish({"speed": [row]})
+
+
+if __name__ == "__main__":
+  report.run(main)

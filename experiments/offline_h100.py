@@ -1,0 +1,109 @@
+"""Compiling for an H100 with no device, and counting what the compiled program would launch."""
+
+import collections
+import functools
+import operator
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+import fnx
+from fnx.ops.cuda import build
+
+MEMORY_BYTES = 84_942_979_072
+# The figures are those of XLA's `h100_sxm.txtpb`. Below CUDA 12.3, XLA forms fewer graphs.
+_DESCRIPTION = f"""
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: {MEMORY_BYTES}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 12 }}
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+_FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
+_CALLERS = "while", "conditional", "call"
+# These give the PTX.
+DUMP_OPTIONS: dict[str, Any] = {"xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": ".*"}
+
+
+def cards(count: int) -> list[jax.Device]:
+  try:
+    found = topologies.get_topology_desc(
+      "h100", "cuda", target_config=_DESCRIPTION, topology=f"1x1x{count}"
+    )
+  except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+    raise fnx.FnxError(f"this needs JAX's CUDA plugin, from the `plan` extra: {error}") from error
+  return found.devices
+
+
+def count_work(hlo: str) -> collections.Counter[str]:
+  """The "launches", "host_syncs" and "waiting_loops" of one run of a compiled program's text.
+
+  A loop whose trips XLA knows is multiplied out. Any other waits for the host before each trip and
+  after the last, and counts as one trip. A conditional waits once, and its longest branch counts.
+  """
+  computations = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S))
+
+  def work_of(computation: str) -> collections.Counter[str]:
+    work: collections.Counter[str] = collections.Counter()
+    for opcode, rest in re.findall(r" = .*? ([a-z-]+)\((.*)", computations[computation]):
+      called = re.findall(r"%([\w.-]+)", rest.partition("),")[2].partition("metadata=")[0])
+      inner = [work_of(name) for name in called] if opcode in _CALLERS else []
+      if opcode == "while" and (trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)):
+        work.update({kind: int(trips[1]) * n for kind, n in inner[-1].items()})
+      elif opcode == "while":
+        work += inner[0] + inner[0] + inner[1] + collections.Counter(host_syncs=2, waiting_loops=1)
+      elif opcode == "conditional":
+        work += functools.reduce(operator.or_, inner) + collections.Counter(host_syncs=1)
+      elif opcode == "call":
+        work += inner[0]
+      elif opcode not in _FREE and not opcode.endswith("-done"):
+        work.update(launches=1, host_syncs=int('target="fnx_call_host' in rest))
+    return work
+
+  return work_of(re.findall(r"^ENTRY %(\S+)", hlo, re.M)[0])
+
+
+def count_graphs(dump: Path) -> int:
+  """XLA writes this file only if it has formed any."""
+  files = dump.glob("*thunk_sequence_after_thunk_passes.txt")
+  return sum(len(re.findall(r"^ *\d+: kCommandBuffer", x.read_text(), re.M)) for x in files)
+
+
+def resources(log: str) -> list[dict[str, Any]]:
+  """Of each kernel, from what `ptxas -v` said."""
+  pattern = (
+    r"Compiling entry function '(?:_ZN3fnx4cuda3runINS0_\d+)?(\w+?)(?:EEEv\w*)?'.*?"
+    r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads.*?"
+    r"Used (\d+) registers"
+  )
+  return [
+    {
+      "kernel": name,
+      "registers": int(registers),
+      "stack_bytes": int(stack),
+      "spilled_bytes": int(stores) + int(loads),
+    }
+    for name, stack, stores, loads, registers in sorted(re.findall(pattern, log, re.S))
+  ]
+
+
+def resources_of_xla(dump: Path) -> list[dict[str, Any]]:
+  """Of the kernels that XLA generated for a program."""
+  ptxas: Any = build.find_nvcc().with_name("ptxas")
+  commands = (
+    [ptxas, "-v", "-arch=sm_90a", ptx, "-o", dump / "cubin"] for ptx in dump.glob("*.ptx")
+  )
+  runs = (subprocess.run(each, capture_output=True, text=True, check=True) for each in commands)
+  return resources("".join(run.stderr for run in runs))

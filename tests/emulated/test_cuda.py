@@ -1,0 +1,190 @@
+"""The CUDA kernels on the emulator: in a whole model, under AddressSanitizer, and with faults."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import fnx
+from fnx import ops
+from fnx.cli import main
+from fnx.diagnostics import check_contract, check_reference
+from fnx.engine.programs import Programs
+from fnx.ops import backend as backends
+from fnx.ops.cuda import backend as cuda
+from fnx.ops.cuda import build, first_contact
+from tests.support import BACKENDS_HERE, some_tokens, tiny_weights
+
+pytestmark = pytest.mark.skipif("cuda-emulated" not in BACKENDS_HERE, reason="needs the emulator")
+
+RACE = "tokenwise.h", "      __syncthreads();\n", "      if (!i) __syncthreads();\n"
+OVERRUN = "streams.h", "if (token >= tokens) return;", "if (item() > Index(tokens) * width) return;"
+WRONG_SUM = "streams.h", "(mean + epsilon)", "(mean + epsilon + 0.01f)"
+OVERRUNNING = """
+import sys, pathlib, numpy as np
+from fnx import ops
+from fnx.ops.cuda.backend import Cuda
+x = np.ones((1, 1, 2, 30), np.float32)
+ops.gated_mean(x, x, backend=Cuda("sanitised", pathlib.Path(sys.argv[1]))).block_until_ready()
+"""
+
+
+@pytest.fixture(scope="module")
+def faulty_sources(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("ops")
+  shutil.copy(build.SOURCES.parent / "vocabulary.h", folder)
+  sources = shutil.copytree(build.SOURCES, folder / "cuda")
+  for name, right, wrong in (RACE, OVERRUN, WRONG_SUM):
+    text = (sources / name).read_text()
+    assert text.count(right) == 1
+    (sources / name).write_text(text.replace(right, wrong))
+  return sources
+
+
+def under_sanitiser(*arguments, **environment):
+  compiler = os.environ.get("CXX", "c++").split()
+  # The sanitiser must find the C++ library when it starts, and Python would load it later.
+  libraries = [
+    subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+    for name in ("libasan.so", "libstdc++.so")
+  ]
+  if not os.path.isabs(libraries[0]):
+    pytest.skip("needs GCC's AddressSanitizer")
+  environment |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+  command = [sys.executable, *arguments]
+  return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_the_ops_pass_under_the_sanitiser_with_the_lanes_in_reverse():
+  suite = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
+  chosen = "cuda or products_are_right"
+  done = under_sanitiser("-m", "pytest", "-qx", *suite, "-k", chosen, FNX_EMULATED_ORDER="reversed")
+  assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+def test_a_planted_overrun_is_caught(faulty_sources):
+  done = under_sanitiser("-c", OVERRUNNING, str(faulty_sources))
+  assert done.returncode and "heap-buffer-overflow" in done.stderr and "GatedMean" in done.stderr
+
+
+def test_a_planted_race_is_caught_in_reverse_order(faulty_sources, monkeypatch):
+  x = np.ones((1, 1, 200), np.float32)
+
+  def is_right(sources):
+    backend = cuda.Cuda(build.EMULATED, sources)
+    return (np.asarray(ops.tokenwise(lambda x: x / x.sum(), x, backend=backend)) == x / 200).all()
+
+  assert is_right(faulty_sources)  # forwards, the lane that writes happens to run first
+  monkeypatch.setenv("FNX_EMULATED_ORDER", "reversed")
+  assert not is_right(faulty_sources) and is_right(build.SOURCES)
+
+
+def test_first_contact_passes_the_kernels_and_is_not_repeated(monkeypatch, tmp_path):
+  backend = ops.find_backend("cuda-emulated")
+  monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+  jax.jit(lambda: first_contact.require_agreement(backend, "Emulator"))()
+  monkeypatch.setattr(first_contact, "first_fault", lambda _: "it ran again")
+  first_contact.require_agreement(backend, "Emulator")
+  with pytest.raises(fnx.FnxError, match="on the Other card, it ran again"):
+    first_contact.require_agreement(backend, "Other card")
+
+
+def test_first_contact_finds_a_kernel_whose_bits_follow_the_row_count():
+  @dataclasses.dataclass(frozen=True)
+  class Varying(cuda.Cuda):
+    def matmuls(self, x, weights):
+      return [out * (1 + 2e-7 * (len(x) > 1)) for out in super().matmuls(x, weights)]
+
+  fault = first_contact.first_fault(Varying(build.EMULATED))
+  assert fault.endswith("float32 products gives a row other bits when it is alone")
+
+
+def test_a_card_on_which_a_kernel_is_wrong_gets_xla_unless_cuda_was_asked_for(
+  faulty_sources, monkeypatch, tmp_path, caplog
+):
+  faulty = cuda.Cuda(build.EMULATED, faulty_sources)
+  assert faulty.build
+  card = types.SimpleNamespace(compute_capability="9.0", device_kind="Mock card")
+  monkeypatch.delenv("FNX_BACKEND", raising=False)
+  monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+  monkeypatch.setattr(jax, "local_devices", lambda: [card])
+  monkeypatch.setattr(cuda, "_for_card", cuda._for_card.__wrapped__)
+  monkeypatch.setattr(cuda, "Cuda", lambda target: {"sm_90": faulty}[target])
+  monkeypatch.setattr(backends, "_best", functools.cache(backends._best.__wrapped__))
+  assert ops.resolve_backend() == "xla"
+  assert "kernel for norms and stream mixing differs from XLA" in caplog.text
+  with pytest.raises(fnx.FnxError, match="norms and stream mixing"):
+    ops.resolve_backend("cuda")
+  card.compute_capability = "7.5"
+  with pytest.raises(fnx.FnxError, match="need sm_80 or later"):
+    ops.resolve_backend("cuda")
+
+
+def test_fnx_check_passes_on_the_tiny_preset_in_4_bits(tmp_path, capsys):
+  main(["init", "--preset=tiny", f"--out={tmp_path}/a"])
+  main(
+    [
+      "convert",
+      f"--model={tmp_path}/a",
+      f"--out={tmp_path}/b",
+      "--layout=orbax",
+      "--bits=4",
+      "--group_size=32",
+    ]
+  )
+  main(["check", f"--model={tmp_path}/b", "--backend=cuda-emulated", "--noreference"])
+  printed = capsys.readouterr().out
+  assert "cuda-emulated" in printed and printed.count("pass  rule") == 8
+
+
+@pytest.mark.parametrize("backend", ["cuda-emulated", "xla"])
+def test_the_contract_holds_on_odd_shapes(backend):
+  outcomes = [
+    *check_contract(tiny_weights("bfloat16"), backend),
+    check_reference(tiny_weights("float32"), backend),
+  ]
+  assert len(outcomes) == 9 and not [each for each in outcomes if not each.passed]
+
+
+def test_the_next_round_is_queued_before_tokens_are_read_and_nothing_else_changes(monkeypatch):
+  engine = fnx.Engine(tiny_weights(), backend="cuda-emulated", prefix_budget=2**30)
+  prompt, events, queue_round = some_tokens(9), [], Programs.round
+  monkeypatch.setattr(Programs, "round", lambda *args: events.append("round") or queue_round(*args))
+
+  def generate(**settings):
+    engine.prefixes.clear()
+    return engine.generate(prompt, 8, 0, 2.0, **{"stop_tokens": []} | settings)
+
+  expected = generate(on_tokens=lambda _: events.append("read"))
+  assert events == ["read", "round", *["round", "read"] * 6, "read"]
+  # Other work between two rounds does not disturb the one that is queued, or its counters.
+  disturbed = generate(on_tokens=lambda _: engine.score(prompt))
+  assert (disturbed.tokens, disturbed.ngram_rows) == (expected.tokens, expected.ngram_rows)
+
+  end = expected.tokens.index(expected.tokens[3]) + 1
+  assert generate(stop_tokens=[expected.tokens[3]]).tokens == expected.tokens[:end]
+  resumed = engine.generate([*prompt, *expected.tokens[:end]], 2, 0, 2.0, stop_tokens=[])
+  assert resumed.tokens == expected.tokens[end : end + 2]
+  assert resumed.cached_tokens == len(prompt) + end - 1
+
+  # The device has run on past a request that its own callback cancels, so that state is not saved.
+  engine.prefixes.clear()
+  ticket = engine.batch(1, drafter=None).submit(
+    prompt,
+    8,
+    0,
+    2.0,
+    stop_tokens=[],
+    on_tokens=lambda _: len(ticket.tokens) == 3 and ticket.cancel(),
+  )
+  assert ticket.result().tokens == expected.tokens[:3]
+  again = engine.generate([*prompt, *expected.tokens[:3]], 2, 0, 2.0, stop_tokens=[])
+  assert again.tokens == expected.tokens[3:5]

@@ -33,8 +33,7 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
 _CALLERS = "while", "conditional", "call"
-# These give the PTX.
-DUMP_OPTIONS: dict[str, Any] = {"xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": ".*"}
+DUMP_OPTIONS = {"xla_dump_emitter_re": "ptx"}
 
 
 def cards(count: int) -> list[jax.Device]:
@@ -106,4 +105,6 @@ def resources_of_xla(dump: Path) -> list[dict[str, Any]]:
     [ptxas, "-v", "-arch=sm_90a", ptx, "-o", dump / "cubin"] for ptx in dump.glob("*.ptx")
   )
   runs = (subprocess.run(each, capture_output=True, text=True, check=True) for each in commands)
-  return resources("".join(run.stderr for run in runs))
+  if not (found := resources("".join(run.stderr for run in runs))):
+    raise fnx.FnxError("XLA dumped no PTX, so its kernels' spills cannot be counted")
+  return found

@@ -52,8 +52,13 @@ class Part(nn.Module):
 
   @nn.nowrap
   def linears(self, x: jax.Array, **features: int) -> list[jax.Array]:
-    """Several projections of one input, by name. On a GPU they are one launch."""
-    layers = [self.child(Linear, name, shape=(n, x.shape[-1])) for name, n in features.items()]
+    """Several projections of one input, by name."""
+    layers = (self.child(Linear, name, shape=(n, x.shape[-1])) for name, n in features.items())
+    return self.project(x, *layers)
+
+  @nn.nowrap
+  def project(self, x: jax.Array, *layers: "Linear") -> list[jax.Array]:
+    """On a GPU, they are all one launch."""
     products = ops.matmuls(x, [layer.matrix for layer in layers], **self.form)
     return [layer(x, product) for layer, product in zip(layers, products, strict=True)]
 

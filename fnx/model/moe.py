@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax import lax
 
 from fnx import ops
-from fnx.model.basics import Part, small_normal
+from fnx.model.basics import Linear, Part, small_normal
 
 
 class MixtureOfExperts(Part):
@@ -20,7 +20,14 @@ class MixtureOfExperts(Part):
       shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
       return shares / shares.sum() if config.norm_topk_prob else shares, experts
 
-    logits, shared_gate = self.linears(x, gate=config.num_experts, shared_expert_gate=1)
+    shared_expert = self.child(SharedExpert, "shared_expert")
+    logits, shared_gate, *shared_inputs = self.project(
+      x,
+      self.child(Linear, "gate", shape=(config.num_experts, config.hidden_size)),
+      self.child(Linear, "shared_expert_gate", shape=(1, config.hidden_size)),
+      shared_expert.gate_proj,
+      shared_expert.up_proj,
+    )
     shares, experts = self.tokenwise(route, logits)
     self.sow("intermediates", "routing", (logits, experts))
 
@@ -31,8 +38,7 @@ class MixtureOfExperts(Part):
       return functools.reduce(jnp.add, shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
 
     routed = self.child(Experts, "experts")(x, experts)
-    shared = self.child(SharedExpert, "shared_expert")(x)
-    return self.tokenwise(combine, shares, routed, shared_gate, shared)
+    return self.tokenwise(combine, shares, routed, shared_gate, shared_expert(*shared_inputs))
 
 
 class Experts(Part):
@@ -48,11 +54,15 @@ class Experts(Part):
 
 
 class SharedExpert(Part):
-  @nn.compact
-  def __call__(self, x: jax.Array) -> jax.Array:
-    inner = self.config.shared_expert_intermediate_size
-    gate, up = self.linears(x, gate_proj=inner, up_proj=inner)
-    return self.linear("down_proj", self.tokenwise(_swiglu, gate, up), x.shape[-1])
+  def setup(self) -> None:
+    shape = self.config.shared_expert_intermediate_size, self.config.hidden_size
+    self.gate_proj = self.child(Linear, shape=shape)
+    self.up_proj = self.child(Linear, shape=shape)
+    self.down_proj = self.child(Linear, shape=shape[::-1])
+
+  def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+    """The caller has made the first two projections, together with the router's."""
+    return self.project(self.tokenwise(_swiglu, gate, up), self.down_proj)[0]
 
 
 def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:

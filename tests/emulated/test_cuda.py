@@ -117,6 +117,7 @@ def test_a_card_on_which_a_kernel_is_wrong_gets_xla_unless_cuda_was_asked_for(
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
   monkeypatch.setattr(jax, "local_devices", lambda: [card])
   monkeypatch.setattr(cuda, "_for_card", cuda._for_card.__wrapped__)
+  monkeypatch.setattr(type(faulty.library), "load_onto", lambda *_: None)
   monkeypatch.setattr(cuda, "Cuda", lambda target: {"sm_90": faulty}[target])
   monkeypatch.setattr(backends, "_best", functools.cache(backends._best.__wrapped__))
   assert ops.resolve_backend() == "xla"

@@ -203,6 +203,8 @@ def _for_card() -> Cuda:
   if not capability.isdecimal() or int(capability) < 80:
     raise FnxError(f"the CUDA kernels need sm_80 or later, and cannot run on {device.device_kind}")
   backend = Cuda(f"sm_{capability}")
+  for each in jax.local_devices():
+    backend.library.load_onto(each)
   first_contact.require_agreement(backend, device.device_kind)
   return backend
 

@@ -68,10 +68,10 @@ std::string launch_as(const void* arguments, size_t bytes, unsigned blocks, void
   return blocks ? start(kernel, blocks, next_counter.fetch_add(blocks), stream) : "";
 }
 
-std::string launch(std::string_view kernel, const void* arguments, size_t bytes, unsigned blocks,
-                   void* stream) {
-#define FNX_KERNEL(Which) \
-  if (kernel == #Which) return launch_as<Which>(arguments, bytes, blocks, stream)
+// Calls use(kernel, name) for each kernel.
+template <class Use>
+void for_each_kernel(const Use& use) {
+#define FNX_KERNEL(Which) use(Which{}, #Which)
   FNX_KERNEL(NarrowProducts);
   FNX_KERNEL(WideProducts);
   FNX_KERNEL(Float32Products);
@@ -87,7 +87,28 @@ std::string launch(std::string_view kernel, const void* arguments, size_t bytes,
   FNX_KERNEL(SelectBlocks);
   FNX_KERNEL(Attention);
   FNX_KERNEL(Draw);
-  return "there is no such kernel";
+}
+
+std::string launch(std::string_view wanted, const void* arguments, size_t bytes, unsigned blocks,
+                   void* stream) {
+  std::string error = "there is no such kernel";
+  for_each_kernel([&](auto kernel, std::string_view name) {
+    if (name == wanted) error = launch_as<decltype(kernel)>(arguments, bytes, blocks, stream);
+  });
+  return error;
 }
 
 }  // namespace fnx::cuda
+
+#ifndef FNX_EMULATED
+// CUDA would load a kernel at its first launch, which may fall within the recording of a graph.
+// Returns what went wrong, or null.
+extern "C" __attribute__((visibility("default"))) const char* fnx_load_kernels(int device) {
+  cudaError_t error = cudaSetDevice(device);
+  fnx::cuda::for_each_kernel([&](auto kernel, const char*) {
+    cudaFuncAttributes unused;
+    if (!error) error = cudaFuncGetAttributes(&unused, fnx::cuda::run<decltype(kernel)>);
+  });
+  return error ? cudaGetErrorString(error) : nullptr;
+}
+#endif

@@ -1,13 +1,16 @@
 """Loading a build of the kernels, and registering it with XLA."""
 
+import concurrent.futures
 import ctypes
 import dataclasses
 import functools
 import logging
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from fnx.errors import FnxError
 from fnx.ops.cuda import build
 from fnx.storage.files import cache_folder
 
@@ -20,6 +23,14 @@ class Library:
   def target(self, handler: str) -> str:
     """XLA's name for a handler. It names the build, so a program on disk never outlives an edit."""
     return f"fnx_{handler}_{self.path.stem.replace('-', '_')}"
+
+  def load_onto(self, device: Any) -> None:
+    self.functions.fnx_load_kernels.restype = ctypes.c_char_p
+    # In a thread of its own, since it changes that thread's current card.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+      error = pool.submit(self.functions.fnx_load_kernels, device.local_hardware_id).result()
+    if error:
+      raise FnxError(f"the CUDA kernels do not load on the {device.device_kind}: {error.decode()}")
 
 
 @functools.cache

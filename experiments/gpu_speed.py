@@ -23,7 +23,6 @@ from fnx.weights.tree import TreePath
 
 _EXACT = flags.DEFINE_bool("exact", True, "Without it, time only decoding with exact=False.")
 _SPARE_BYTES = 5 * 2**30
-_CODE_MEAN, _CODE_SPREAD = 7.5, 4.6  # of random 4-bit codes
 
 
 def fitting_config() -> fnx.Config:
@@ -43,11 +42,11 @@ def random_weights(config: fnx.Config) -> Weights:
     mean, spread = synthetic.distribution(path, like.shape)
     if not isinstance(like, Quantised):
       return (mean + spread * jax.random.normal(key, like.shape)).astype(like.dtype)
-    scale = spread / _CODE_SPREAD
+    scale = spread / like.format.table.std()
     return like.with_leaves(
       codes=jax.random.bits(key, like.codes.shape, np.uint8),
       scales=jnp.full(like.scales.shape, scale, like.scales.dtype),
-      biases=jnp.full(like.scales.shape, -_CODE_MEAN * scale, like.scales.dtype),
+      biases=jnp.full(like.scales.shape, -like.format.table.mean() * scale, like.scales.dtype),
     )
 
   shapes = traverse_util.flatten_dict(published.shapes(config, "mlx"))

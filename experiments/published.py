@@ -31,15 +31,17 @@ def with_layers(count: int) -> Config:
 
 
 def shapes(config: Config, layout: str) -> Params:
-  """In "mlx" every matrix has 4 bits in groups of 64. In "fp8" only the experts are quantised."""
+  """In "mlx", routers have 8 bits and other matrices 4. In "fp8" only experts are quantised."""
 
   def of(path: TreePath, shape: tuple[int, ...]) -> Any:
     def each(columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
       return jax.ShapeDtypeStruct((*shape[:-1], shape[-1] // columns), dtype)
 
     if layout == "mlx" and is_matrix(path, shape) and shape[-1] % 64 == 0:
+      bits = 8 if path[-2] in ("gate", "shared_expert_gate") else 4
       factors = each(64, BFLOAT16)
-      return Quantised(each(2, np.uint8), factors, factors, None, Format(4, 64), BFLOAT16)
+      codes = each(8 // bits, np.uint8)
+      return Quantised(codes, factors, factors, None, Format(bits, 64), BFLOAT16)
     if layout == "fp8" and "experts" in path:
       format_ = Format(8, 128, "fp8")
       return Quantised(each(1, np.uint8), each(128, BFLOAT16), None, None, format_, BFLOAT16)

@@ -60,7 +60,7 @@ def test_neon_agrees_under_qemu_and_is_found_only_where_there_are_dot_products(
 def test_avx512_and_vnni_agree_on_simde_and_a_wrong_instruction_is_caught(tmp_path):
   def on_simde(isa, name, *changes):
     macros = [flag for flag in X86[isa] if flag.startswith("-D") and flag not in X86["avx2"]]
-    header = "-w", "-include", str(HERE / "simde_avx512.h")
+    header = "-w", "-Wno-psabi", "-include", str(HERE / "simde_avx512.h")
     return ["kernels.cc", "-Og", f"-DFNX_ISA={name}", *header, *X86["avx2"], *macros, *changes]
 
   isas = ["avxvnni", "avx512", "avx512vnni"]

@@ -190,7 +190,7 @@ def find(name: str) -> Cuda:
     require_platform(name, "cpu")
     is_watched = hasattr(ctypes.CDLL(None), "__asan_init")  # AddressSanitizer was preloaded
     target = build.SANITISED if is_watched else build.EMULATED
-    library.load(target)
+    library.load(target, build.SOURCES)  # or raise now
     return Cuda(target)
   require_platform(name, "gpu")
   return _for_card()

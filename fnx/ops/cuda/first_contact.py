@@ -119,7 +119,7 @@ def _probes() -> Iterator[_Probe]:
   yield _Probe("the convolution", _convolution, normal(70, 4), (normal(2, 5, 70), normal(2, 6, 70)))
   tokens = *normal(2, 2, 11, 3, 40) / 7, normal(2, 11, 3, 50), -np.abs(normal(2, 11, 3))
   yield _Probe("the delta rule", _delta_rule, None, (normal(2, 3, 40, 50), *tokens))
-  positions = generator.integers(100, 2400, (140, 1), np.int32)
+  positions = np.arange(100, 2340, 16, dtype=np.int32)[:, None]
   # Small integers have exact scores, and many ties.
   index = np.round(2 * normal(140, 1, 4, 16)), positions
   yield _Probe("block selection", _selection, np.round(2 * normal(1, 600, 16)), index, 0)

@@ -34,7 +34,7 @@ class Library:
 
 
 @functools.cache
-def load(target: str, sources: Path = build.SOURCES) -> Library:
+def load(target: str, sources: Path) -> Library:
   path = cache_folder() / build.library_name(target, sources)
   if not path.exists():
     logging.getLogger("fnx").warning("Compiling the CUDA kernels (%s), once.", target)

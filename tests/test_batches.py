@@ -8,6 +8,7 @@ import pytest
 
 import fnx
 from fnx.engine import rows
+from fnx.ops.xla.backend import Xla
 from fnx.ple import Table
 from fnx.speculative import Decoder, MtpDrafter
 from tests.support import assert_same_state, some_tokens, tiny_engine
@@ -21,6 +22,12 @@ REQUESTS = [
   {"prompt": some_tokens(5, 5), "max_tokens": 30, "temperature": 9.0, "presence_penalty": 1.0},
 ]
 REQUESTS = [{"stop_tokens": [], **request} for request in REQUESTS]
+
+
+@pytest.fixture(autouse=True, params=["in turn", "a round ahead"])
+def as_on_a_gpu(request, monkeypatch):
+  if request.param == "a round ahead":
+    monkeypatch.setattr(Xla, "is_remote", True)
 
 
 def outcome(result):

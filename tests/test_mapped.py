@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from fnx.reference import ReferenceDecoder
 from fnx.storage.extents import spans
 from fnx.storage.files import CAN_ADVISE, OpenFile
 from fnx.storage.lazy import FileTensor
-from fnx.weights import Checkpoint, random_weights, read, residence, save
+from fnx.weights import Checkpoint, random_weights, read, residence, save, write_gguf
 from fnx.weights.checkpoint import nbytes
 from fnx.weights.matrices import Matrix
 from fnx.weights.tree import expert_files
@@ -134,6 +135,20 @@ def test_float32_keeps_bfloat16_matrices_narrow_and_the_reference_reads_in_place
   assert_same_bits(*(ops.matmul(x, matrix, backend="xla") for matrix in head))
   expected = ReferenceDecoder(CONFIG, mapped.weights.tensors()).score(prompt)
   np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_the_reference_command_takes_the_stored_values_and_rounds_none(tmp_path):
+  model, tokens, out = (tmp_path / name for name in ("m.gguf", "tokens.npy", "out.npy"))
+  write_gguf(random_weights(CONFIG), model)
+  reader = gguf.GGUFReader(model, "r+")
+  for tensor in (x for x in reader.tensors if "norm" in x.name):
+    tensor.data[...] *= np.float32(1.001)  # no bfloat16 holds these
+  reader.data.flush()
+  np.save(tokens, some_tokens(3))
+  main(["score", f"--model={model}", f"--tokens={tokens}", f"--out={out}", "--reference"])
+  stored = read(model, dtype="float32")
+  expected = ReferenceDecoder(stored.config, stored.tensors()).score(some_tokens(3))
+  np.testing.assert_allclose(np.load(out), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "orbax"])

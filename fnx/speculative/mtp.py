@@ -27,7 +27,7 @@ def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   )
   if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
     raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
-  rows = jax.jit(ops.embed)(matrix, ids).astype(matrix.dtype)
+  rows = jax.jit(functools.partial(ops.embed, backend="xla"))(matrix, ids).astype(matrix.dtype)
   return {**params, DRAFT_VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
 
 

@@ -43,7 +43,7 @@ Vec for_each_lane(Vec x, const Change& change) {
 }
 
 // As in XLA, a NaN on either side gives NaN.
-inline Vec larger(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
+inline Vec larger(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
 
 inline float sum_of(const float* x, Index count) {
   Vec sums[4] = {};

@@ -23,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
   out = inputs.output_file(values, "OUT.npy")
   if values.reference and not values.dtype:
-    values.dtype = "float32"  # the default would round a GGUF's float32 norms and routers
+    values["dtype"].parse("float32")  # the default would round a GGUF's float32 norms and routers
   engine, tokens = inputs.open_model_and_prompt(values, needs_head=False, score=True)
   logits = (
     _reference(engine, tokens) if values.reference else engine.score(tokens, chunk=values.chunk)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import statistics
 from typing import Any
 
@@ -19,6 +18,7 @@ from fnx.model import commit, forward, initial_state
 from fnx.ops import Quantised
 from fnx.ple import HostGather, Table, ngram_hashes
 from fnx.weights import PRESETS, Weights, residence, synthetic
+from fnx.weights.checkpoint import nbytes
 from fnx.weights.tree import TreePath
 
 _EXACT = flags.DEFINE_bool("exact", True, "Without it, time only decoding with exact=False.")
@@ -29,7 +29,7 @@ def fitting_config() -> fnx.Config:
   """A smaller card gets fewer experts, of which a token reads as many. The table is cut down."""
   config = dataclasses.replace(published.PUBLISHED, ngram_vocab_size_base=20_000)
   room = residence.device_size() - _SPARE_BYTES
-  while _bytes(published.shapes(config, "mlx")) > room:
+  while nbytes(published.shapes(config, "mlx")) > room:
     if config.num_experts // 2 < config.num_experts_per_tok:
       raise fnx.FnxError("this card is too small for the published model's dense weights")
     config = dataclasses.replace(config, num_experts=config.num_experts // 2)
@@ -94,10 +94,6 @@ def time_inexact(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str
     carried[:] = jax.block_until_ready(step(engine.weights.params, *carried))
 
   return {"decode_tok_s": 1 / statistics.median(runners.timed(advance) for _ in range(count))}
-
-
-def _bytes(tree: Any) -> int:
-  return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import itertools
 import logging
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from flax import traverse_util
 import fnx
 from fnx.model import Params, commit, forward, initial_state
 from fnx.ple import HostGather
+from fnx.weights.checkpoint import nbytes
 
 WINDOW, BATCH = 4, 8
 
@@ -48,7 +48,7 @@ def bytes_per_token(config: fnx.Config, params: Params) -> float:
   for keys, leaf in traverse_util.flatten_dict(params).items():
     share = config.num_experts_per_tok / config.num_experts if "experts" in keys else 1
     if keys[0] not in ("mtp", "embed_tokens"):
-      total += share * sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(leaf))
+      total += share * nbytes(leaf)
   return total
 
 

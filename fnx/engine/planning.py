@@ -58,11 +58,10 @@ class Plan:
     if not self.fits:
       parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
       hint = "; JAX takes only $XLA_CLIENT_MEM_FRACTION of a GPU, by default 0.75"
+      hint = hint if jax.default_backend() == "gpu" else ""
       raise FnxError(
         f"this run needs {self.total / 2**30:.2f} GiB ({parts}), but the device has"
-        f" {self.device / 2**30:.2f} GiB; --device_gib overrides that size"
-        + hint
-        * (jax.default_backend() == "gpu")
+        f" {self.device / 2**30:.2f} GiB; --device_gib overrides that size{hint}"
       )
 
 

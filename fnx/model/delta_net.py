@@ -51,7 +51,8 @@ class GatedDeltaNet(Part):
       state.memory, queries, keys, values, log_decays, betas, **self.form
     )
     outputs = self.child(GatedNorm, "norm")(outputs, split_last(output_gate, heads))
-    trail = DeltaTrail(window, keys, deltas, log_decays, ops.memory_writer(self.form["backend"]))
+    write = ops.memory_writer(ops.find_backend(self.form["backend"]))
+    trail = DeltaTrail(window, keys, deltas, log_decays, write)
     return self.linear("out_proj", merge_last(outputs), config.hidden_size), trail
 
 

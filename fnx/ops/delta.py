@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Backend, Choice, find_backend
 from fnx.ops.shapes import check_shapes
 
 
@@ -52,7 +52,7 @@ def advance_memory(
 
 
 @functools.cache
-def memory_writer(backend: Choice) -> Callable[..., jax.Array]:
+def memory_writer(backend: Backend) -> Callable[..., jax.Array]:
   """`advance_memory` on one back end. It is always the same object, so a pytree may hold it."""
   return functools.partial(advance_memory, backend=backend)
 

@@ -21,10 +21,10 @@ emulated: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/emulated
 
 parity: $(VENV)/.installed-parity
-	$(BIN)/pytest parity
+	$(BIN)/pytest tests/parity
 
 full-size: $(VENV)/.installed-dev
-	$(BIN)/pytest fullsize --durations=0
+	$(BIN)/pytest tests/fullsize --durations=0
 
 speed: $(VENV)/.installed-peers
 	$(BIN)/python -m experiments.speed --out=runs/speed

@@ -31,11 +31,13 @@ def write_regions(folder: Path, config: fnx.Config, *, sparse: bool = False) -> 
   """A random 4-bit table in MTPLX's three regions, or with `sparse` a hole of that size."""
   rows, width = ngram_hashes(config)[0].table_shape
   regions = {"weight": ("U32", width // 8, 4), "scales": ("BF16", width // 32, 2)}
-  header, end = {}, 0
+  header = {}
+  end = 0
   for name, (dtype, count, size) in {**regions, "biases": regions["scales"]}.items():
     offsets = [end, end := end + rows * count * size]
     header[f"ngram.{name}"] = {"dtype": dtype, "shape": [rows, count], "data_offsets": offsets}
-  text, generator = json.dumps(header).encode(), np.random.default_rng(0)
+  text = json.dumps(header).encode()
+  generator = np.random.default_rng(0)
   text += b" " * (-len(text) % 8)
   folder.mkdir(parents=True, exist_ok=True)
   with (folder / "ngram-table.safetensors").open("wb") as file:
@@ -136,7 +138,8 @@ def resident_share(path: Path) -> float:
   """By mincore, which touches no page."""
   data = np.memmap(path, np.uint8, "r")
   pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
-  address, out = ctypes.c_void_p(data.ctypes.data), ctypes.c_void_p(pages.ctypes.data)
+  address = ctypes.c_void_p(data.ctypes.data)
+  out = ctypes.c_void_p(pages.ctypes.data)
   if ctypes.CDLL(None, use_errno=True).mincore(address, ctypes.c_size_t(len(data)), out):
     raise OSError(ctypes.get_errno(), f"mincore failed on {path}")
   return float((pages & 1).mean())

@@ -104,7 +104,8 @@ def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
       own = [
         row for row in rows if row["temperature"] == temperature and row["arm"] in ("serial", "mtp")
       ]
-      depths, deepest = [row["depth"] for row in own], own[-1]["survival"]
+      depths = [row["depth"] for row in own]
+      deepest = own[-1]["survival"]
       survival.plot(range(1, len(deepest) + 1), deepest, "o-", label=f"temperature {temperature}")
       per_round.plot(depths, [row["tokens_per_round"] for row in own], "o-")
       speed.plot(depths, [row["speed_up"] for row in own], "o-")
@@ -121,7 +122,8 @@ def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-  engine, arms = fnx.load(), plan(report.QUICK.value)
+  engine = fnx.load()
+  arms = plan(report.QUICK.value)
   prompts = held_out_prompts(engine, 4 if report.QUICK.value else 32)
   runs = {arm.name: functools.partial(arm.run, engine, prompts) for arm in arms}
   trials = harness.alternate(runs, len(prompts) // 2, "decoding")

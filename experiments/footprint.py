@@ -20,8 +20,10 @@ _GIB = 2**30
 
 def memory(path: Path, context: int, batch: int) -> dict[str, Any]:
   checkpoint = Checkpoint(path)
-  planned, engine = plan(checkpoint, context, batch), fnx.load(checkpoint)
-  loaded, running = report.peak_memory(), engine.batch(batch)
+  planned = plan(checkpoint, context, batch)
+  engine = fnx.load(checkpoint)
+  loaded = report.peak_memory()
+  running = engine.batch(batch)
   prompts = np.random.default_rng(0).integers(engine.config.vocab_size, size=(batch, context - 16))
   tickets = [running.submit(prompt, 16, stop_tokens=[]) for prompt in prompts]
   running.run()
@@ -50,7 +52,8 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
     f"--tokens={folder}/prompt.npy",
     "--max_tokens=1",
   ]
-  environment, rows = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}, []
+  environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
+  rows = []
   environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as in its own cache
   for start in ("first", "second", "third"):
     began = time.perf_counter()
@@ -58,7 +61,8 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
       command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as run:
       assert run.stdout
-      printed, seconds = run.stdout.read(1), time.perf_counter() - began
+      printed = run.stdout.read(1)
+      seconds = time.perf_counter() - began
       _, errors = run.communicate()
     if not printed:
       raise fnx.FnxError(f"fnx generate failed: {errors.decode().splitlines()[-1]}")

@@ -43,7 +43,8 @@ _WARMING_STEPS = 4
 def checks(path: Path) -> list[dict[str, Any]]:
   """The ends of the largest tensors, against what the `gguf` library reads and decodes."""
   weights = Checkpoint(path, dtype="float32").load(weights="mapped")
-  config, params = weights.config, weights.params
+  config = weights.config
+  params = weights.params
   files = sorted(path.parent.glob("*.gguf"))[1:]  # the first has only the metadata
   stored = {tensor.name: tensor for file in files for tensor in gguf.GGUFReader(file).tensors}
   generator: Any = np.random.default_rng(0)
@@ -100,7 +101,8 @@ def command(path: Path, flags_: list[str]) -> list[dict[str, Any]]:
 
 def memory(path: Path, context: int, weights: str) -> list[dict[str, Any]]:
   """The peak of all but file pages, from loading to the end of a drafted reply."""
-  peak, done = 0, threading.Event()
+  peak = 0
+  done = threading.Event()
 
   def watch() -> None:
     nonlocal peak
@@ -232,10 +234,17 @@ def model(config: fnx.Config) -> Iterator[tuple[Path, int]]:
 def main() -> None:
   if unknown := set(_CHOSEN.value) - set(_PARTS):
     raise fnx.FnxError(f"{min(unknown)} is no part; choose from {', '.join(_PARTS)}")
-  config, weights, context, length, steps = PUBLISHED, "auto", 4096, 512, 32
+  config = PUBLISHED
+  weights = "auto"
+  context = 4096
+  length = 512
+  steps = 32
   if report.QUICK.value:
     config = dataclasses.replace(PRESETS["tiny"], ple_embed_dim=512, hidden_size=512)
-    weights, context, length, steps = "mapped", 64, 32, 4
+    weights = "mapped"
+    context = 64
+    length = 32
+    steps = 4
   with model(config) as (path, experts):
     written = published_gguf.written_bytes(config, experts)
     tables: dict[str, Any] = {

@@ -34,18 +34,18 @@ def run(name: str, arguments: list[str], deadline: float, is_alone: bool = True)
       capture_output=True,
       timeout=max(deadline - began, 0.1),
     )
-    outcome, output = (
-      "FAIL" if done.returncode else "pass",
-      done.stdout + done.stderr[-2000:] * bool(done.returncode),
-    )
+    outcome = "FAIL" if done.returncode else "pass"
+    output = done.stdout + done.stderr[-2000:] * bool(done.returncode)
   except subprocess.TimeoutExpired as stopped:
-    outcome, output = "FAIL: out of time", stopped.stdout or b""
+    outcome = "FAIL: out of time"
+    output = stopped.stdout or b""
   lines = output.decode(errors="replace").splitlines()
   return {"step": name, "outcome": outcome, "seconds": time.monotonic() - began, "output": lines}
 
 
 def main() -> None:
-  out, deadline = Path(str(report.OUT.value)), time.monotonic() + 60 * _MINUTES.value
+  out = Path(str(report.OUT.value))
+  deadline = time.monotonic() + 60 * _MINUTES.value
   device = " ".join(run("JAX", ["-c", _DEVICE], deadline)["output"])
   if not (device.startswith("gpu") or _EMULATED.value):
     sys.exit(f"JAX sees no GPU, only: {device}. Install the `cuda` extra.")

@@ -26,7 +26,9 @@ from fnx.weights import sharding
 from fnx.weights.residence import GPU_SHARE
 
 _LAYERS = flags.DEFINE_integer("layers", 48, "Of the published model; --quick is 4.", 4, 48)
-_CONTEXT, _CHUNK, _DEPTH = 32_768, 512, 3
+_CONTEXT = 32_768
+_CHUNK = 512
+_DEPTH = 3
 # By name: the program, the layout and the number of cards.
 _PLANS = {
   "decode": ("decode", "mlx", 1),
@@ -49,7 +51,8 @@ def compiled(
   step: Any = functools.partial(decoder.round, depth=_DEPTH if decoder.drafter else 0)
   inputs: Any = [Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, _DEPTH)]
   if program == "prefill":
-    step, inputs = decoder.prefill, [np.zeros((1, _CHUNK), np.int32), np.zeros(1, np.int32)]
+    step = decoder.prefill
+    inputs = [np.zeros((1, _CHUNK), np.int32), np.zeros(1, np.int32)]
   context = jax.eval_shape(functools.partial(decoder.start, 1, _CONTEXT))
   arguments = _spread(published.shapes(config, layout), mesh), *_on([context, *inputs], mesh)
   jitted = jax.jit(step, donate_argnums=1, out_shardings=NamedSharding(mesh, PartitionSpec()))

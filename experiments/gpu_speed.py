@@ -98,9 +98,13 @@ def time_inexact(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str
 
 def main() -> None:
   residence.claim_most_of_a_gpu()
-  config, length, count = PRESETS["tiny"], 32, 4
+  config = PRESETS["tiny"]
+  length = 32
+  count = 4
   if not report.QUICK.value:
-    config, length, count = fitting_config(), 512, 128
+    config = fitting_config()
+    length = 512
+    count = 128
   rate = runners.bandwidth(1)
   engine = fnx.Engine(random_weights(config))
   prompt = np.random.default_rng(0).integers(config.vocab_size, size=length)

@@ -34,7 +34,8 @@ def prefills(lengths: list[int], yarn: bool) -> list[dict[str, Any]]:
     )
   engine = fnx.Engine(weights, prefix_budget=2**29, prefix_grid=2**30)
   text = np.concatenate([engine.encode(text) for text in held_out_documents(*standard_library())])
-  tokens, results = np.resize(text, lengths[-1]), []
+  tokens = np.resize(text, lengths[-1])
+  results = []
   for length in lengths:
     result = engine.generate(tokens[:length], 1, 0, chunk=_CHUNK)
     results.append(
@@ -52,8 +53,10 @@ def prefills(lengths: list[int], yarn: bool) -> list[dict[str, Any]]:
 
 def decode_steps(preset: str, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
   """The caches hold random values, so that every token selects blocks from all over them."""
-  weights, generator = random_weights(PRESETS[preset]), np.random.default_rng(0)
-  model, gather = fnx.Engine(weights).model, HostGather(weights.table)
+  weights = random_weights(PRESETS[preset])
+  generator = np.random.default_rng(0)
+  model = fnx.Engine(weights).model
+  gather = HostGather(weights.table)
 
   @functools.partial(jax.jit, donate_argnums=1)
   def step(params: Any, state: Any, token: jax.Array) -> Any:
@@ -95,7 +98,8 @@ def decode_steps(preset: str, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-  quick, parts = report.QUICK.value, _PARTS.value
+  quick = report.QUICK.value
+  parts = _PARTS.value
   if not parts or set(parts) - {"plain", "yarn", "decode"}:
     raise fnx.FnxError("--parts takes some of plain, yarn and decode")
   plans = {

@@ -19,7 +19,8 @@ from fnx.train import standard_library
 from fnx.weights import read_table
 
 _TEXT = flags.DEFINE_string("text", None, "A UTF-8 file; else Python's standard library.")
-_DEPTH, _PROMPT = 3, 64
+_DEPTH = 3
+_PROMPT = 64
 
 
 def hit_rates(engine: fnx.Engine, folder: Path) -> list[dict[str, Any]]:
@@ -34,7 +35,8 @@ def hit_rates(engine: fnx.Engine, folder: Path) -> list[dict[str, Any]]:
   tokens = np.array(engine.tokenizer.encode(text))
   if (count := min(len(tokens) // 2, 2000 if quick else 32_000)) < 16:
     raise fnx.FnxError("--text must hold at least 32 tokens")
-  corpus, read = tokens[:-count], tokens[-count:]
+  corpus = tokens[:-count]
+  read = tokens[-count:]
 
   # The published table's size and row width, so that collisions and bytes are the real ones.
   config = dataclasses.replace(engine.config, ple_embed_dim=2560, ngram_vocab_size_base=20_000_000)
@@ -44,7 +46,8 @@ def hit_rates(engine: fnx.Engine, folder: Path) -> list[dict[str, Any]]:
   for mib in tqdm((1, 4) if quick else (1, 4, 16, 64, 256), "cache sizes", leave=False):
     row: dict[str, Any] = {"cache_mib": mib}
     for name, hotness in (("empty", False), ("seeded", folder / "seed.npy")):
-      options, counters = TableOptions(cache_bytes=mib * 2**20, hotness=hotness), Counters()
+      options = TableOptions(cache_bytes=mib * 2**20, hotness=hotness)
+      counters = Counters()
       with read_table(folder, table_options=options) as table:
         for ids in np.array_split(table.hashes[0].row_ids(read), len(read) // (_DEPTH + 1)):
           table.records(ids.ravel(), counters)
@@ -64,10 +67,13 @@ class Recorder(Table):
 
 def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
   """While a round is verified, the head drafts on as if all of it will be accepted."""
-  table, params = Recorder(engine.config, engine.weights.table.stored), engine.weights.params
+  table = Recorder(engine.config, engine.weights.table.stored)
+  params = engine.weights.params
   decoder = Decoder(engine.model, HostGather(table), MtpDrafter(engine.model))
-  one_round, prefill = jax.jit(decoder.round, static_argnums=3), jax.jit(decoder.prefill)
-  deep, stops = 2 * _DEPTH + 1, np.zeros(engine.config.vocab_size, bool)
+  one_round = jax.jit(decoder.round, static_argnums=3)
+  prefill = jax.jit(decoder.prefill)
+  deep = 2 * _DEPTH + 1
+  stops = np.zeros(engine.config.vocab_size, bool)
 
   def rows_of(outputs: Any, skip: int = 0) -> set[int]:
     jax.block_until_ready(outputs)
@@ -77,7 +83,8 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
   prompts = held_out_prompts(engine, 2 if report.QUICK.value else 24, _PROMPT)
   for seed, prompt in enumerate(tqdm(prompts, "guessing", leave=False)):
     context = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
-    seen, guess = rows_of(context), None
+    seen = rows_of(context)
+    guess = None
     cursor = Cursor.of(Sampling.of(temperature=0.7, seed=seed), stops, 400, _DEPTH)
     cursor, _ = decoder.begin(context.logits, context.state.length, cursor)
     for _ in range(40):
@@ -86,9 +93,12 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
       context, cursor, _ = one_round(params, context, cursor, deep)
       rows = rows_of(context)
       if guess is not None:
-        needed, hits = needed + len(rows), hits + len(rows & guess)
-        new, new_hits = new + len(rows - seen), new_hits + len(rows & guess - seen)
-      seen, guess = seen | rows, next_guess
+        needed = needed + len(rows)
+        hits = hits + len(rows & guess)
+        new = new + len(rows - seen)
+        new_hits = new_hits + len(rows & guess - seen)
+      seen = seen | rows
+      guess = next_guess
   return [
     {"next_round": "all rows", "guessed_percent": 100 * hits / needed},
     {"next_round": "rows not read before", "guessed_percent": 100 * new_hits / new},

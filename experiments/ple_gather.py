@@ -25,7 +25,8 @@ def fresh_threads(rows: np.ndarray) -> Gather:
   """TensorFold's first design: new threads for each call, each copying its share."""
 
   def gather(ids: np.ndarray) -> np.ndarray:
-    out, count = np.empty((len(ids), rows.shape[1]), np.uint8), min(128, len(ids) // 4)
+    out = np.empty((len(ids), rows.shape[1]), np.uint8)
+    count = min(128, len(ids) // 4)
     step = len(ids) // count
     shares = [
       (ids[at : at + step], 0, out[at : at + step], "clip") for at in range(0, len(ids), step)
@@ -52,7 +53,8 @@ def arm(gather: Gather, size: int, rows: int, prepare: Callable[[np.ndarray], An
   def run(_: int) -> dict[str, float]:
     calls = generator.integers(rows, size=(min(_ROWS_PER_TURN // size, 48), size))
     prepare(calls)
-    seconds, before = [], disk.page_ins()
+    seconds = []
+    before = disk.page_ins()
     for ids in calls:
       began = time.perf_counter()
       gather(ids)
@@ -93,7 +95,8 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
     files.table("records", read_ahead=False) as parked,
     files.table("records") as queued,
   ):
-    start, width = len(mapping) - rows.nbytes, rows.shape[1]
+    start = len(mapping) - rows.nbytes
+    width = rows.shape[1]
 
     def one_by_one(ids: np.ndarray) -> list[bytes]:
       return [os.pread(file.fileno(), width, start + i * width) for i in ids.tolist()]
@@ -117,9 +120,11 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
 
 
 def warm(files: disk.Disk) -> list[dict[str, Any]]:
-  prewarmed, (_, rows) = files.table("records", prewarm=True), disk.mapped_records(files)
+  prewarmed = files.table("records", prewarm=True)
+  _, rows = disk.mapped_records(files)
   rows.ravel()[:: mmap.PAGESIZE].max()  # the baseline's mapping is populated too
-  cached, results = files.table("records", cache_bytes=2**28), []
+  cached = files.table("records", cache_bytes=2**28)
+  results = []
   missing = files.table("records", cache_bytes=2**28, prewarm=True)
   for table in (cached, missing):  # as in a long run, the caches' own memory is in use already
     table.records(np.arange(0, len(rows), 311))

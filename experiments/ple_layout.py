@@ -30,7 +30,9 @@ def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
           len(table.stored[0]), size=(50, _ROUND_ROWS)
         )
         files.evict(layout)
-        counters, seconds, before = Counters(), [], disk.page_ins()
+        counters = Counters()
+        seconds = []
+        before = disk.page_ins()
         for ids in rounds:
           began = time.perf_counter()
           table.records(ids, counters)
@@ -58,8 +60,10 @@ def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
 
 def decoding(files: disk.Disk, preset: str, tokens: int, repeats: int) -> list[dict[str, Any]]:
   """Serial decoding, so that the rows of one token are all that a step can queue."""
-  engine, warm = files.engine(preset), files.table("padded", preset, prewarm=True)
-  prompt, hotness = np.arange(8), files.folder / "hotness.npy"
+  engine = files.engine(preset)
+  warm = files.table("padded", preset, prewarm=True)
+  prompt = np.arange(8)
+  hotness = files.folder / "hotness.npy"
   replies: dict[int, list[int]] = {}
 
   def generate(table: Table, seed: int) -> fnx.Generation:
@@ -133,7 +137,8 @@ def published_size(folder: Path, tokens: int) -> dict[str, Any]:
       file.seek(start + 80 * row)
       file.write(row.to_bytes(8, "little"))
 
-  before, right = report.peak_memory(), True
+  before = report.peak_memory()
+  right = True
   with read_table(folder) as table:
     for at in range(0, tokens, 512):
       table.gather(text[at : at + 514])

@@ -37,7 +37,8 @@ def main() -> None:
   quick = report.QUICK.value
   chunk, lengths = (64, [256, 512]) if quick else (256, [512, 2048, 8192, 32_768])
   if _SLICE.value:
-    chunk, lengths = 64, [256]
+    chunk = 64
+    lengths = [256]
   results: list[dict[str, Any]] = []
   with disk.tables() as files:
     # A frontier at every chunk's end, as far as the plan of checkpoints allows.

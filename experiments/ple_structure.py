@@ -27,7 +27,8 @@ def sample(table: Table, rows: int) -> tuple[np.ndarray, Affine]:
   """Records from all over the first PLE layer. Floats are probed as 4-bit codes."""
   if not table.stored:
     raise fnx.FnxError("this model has no n-gram table")
-  codec, size = table.stored[0].codec, int(table.hashes[0].sizes.sum())
+  codec = table.stored[0].codec
+  size = int(table.hashes[0].sizes.sum())
   runs = np.linspace(0, size // _RUN - 1, min(rows, size) // _RUN, dtype=int)
   if len(runs) < 2:
     raise fnx.FnxError(f"a table of {size} rows is too small to probe")
@@ -52,7 +53,8 @@ def planted(rows: int, width: int) -> np.ndarray:
 
 
 def probe(records: np.ndarray, codec: Affine) -> dict[str, Any]:
-  (codes, scales, biases), values = codec.fields(records), codec.decode(records).astype(np.float64)
+  codes, scales, biases = codec.fields(records)
+  values = codec.decode(records).astype(np.float64)
   unit = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-30)
   svd = _shares(np.linalg.svd(values - values.mean(0), compute_uv=False) ** 2)
   dct = _shares((scipy.fft.dct(values, norm="ortho") ** 2).sum(0))
@@ -86,7 +88,8 @@ def _entropy(symbols: np.ndarray) -> float:
 
 def _product_quantisation_loss(values: np.ndarray) -> float:
   """The share of the variance lost with 256 centroids per 4 values, on rows not fitted."""
-  generator, error = np.random.default_rng(0), 0.0
+  generator = np.random.default_rng(0)
+  error = 0.0
   fitted, judged = np.array_split(generator.permutation(values)[:16_384], 2)
   for start in range(0, values.shape[1], 4):
     part = slice(start, start + 4)

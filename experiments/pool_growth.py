@@ -42,7 +42,8 @@ def peak_mib(trace: Trace, policy: str, growth: float = 2) -> int:
 
 def worst_waste(growth: float) -> float:
   """Over one slowly growing buffer: the most bytes reserved beyond it, per byte of it."""
-  pool, worst = Pool("pow2_always", growth=growth), 0.0
+  pool = Pool("pow2_always", growth=growth)
+  worst = 0.0
   for nbytes in np.geomspace(1, 2**36, 2000 if report.QUICK.value else 20_000, dtype=int).tolist():
     pool.release(pool.alloc(nbytes))
     worst = max(worst, pool.reserved / nbytes - 1) if nbytes > _MIB else 0
@@ -94,7 +95,8 @@ def draw(
 
 
 def main() -> None:
-  traces, peaks = workloads(), list[dict[str, Any]]()
+  traces = workloads()
+  peaks = list[dict[str, Any]]()
   for name, trace in traces.items():
     published = zip(_POLICIES, _PUBLISHED.get(name, (None, None)), strict=False)
     peaks.append(

@@ -23,7 +23,8 @@ from experiments.models import UD_TYPES
 from fnx import Config
 from fnx.ple import ngram_hashes
 from fnx.storage import gguf_blocks
-from fnx.weights import gguf_export, gguf_names
+from fnx.weights.formats.gguf import export as gguf_export
+from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.tree import TRUNK, param_shapes, published_name
 
 TABLE_ROWS = 4096  # that are written

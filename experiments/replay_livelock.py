@@ -24,17 +24,22 @@ from fnx.ple import HostGather
 from fnx.speculative import checkpoint, rollback
 
 _NOISE = flags.DEFINE_float("noise", 0, "Simulated shape dependence, for the inexact arms.", 0)
-_DEPTH, _SPAN, _NEW_TOKENS, _CAPACITY = 3, 64, 12, 96
+_DEPTH = 3
+_SPAN = 64
+_NEW_TOKENS = 12
+_CAPACITY = 96
 _STALL_RESTORES = 50  # of one checkpoint with no output, after which a request counts as stuck
 
-_save, _restore = jax.jit(checkpoint), jax.jit(rollback)
+_save = jax.jit(checkpoint)
+_restore = jax.jit(rollback)
 
 
 class Target:
   """Greedy decoding with a program for each batch width, as in an engine that does not pad."""
 
   def __init__(self, engine: fnx.Engine, exact: bool) -> None:
-    model, gather = engine.model.clone(exact=exact), HostGather(engine.weights.table)
+    model = engine.model.clone(exact=exact)
+    gather = HostGather(engine.weights.table)
 
     def step(params: Params, state: State, tokens: jax.Array, kept: jax.Array) -> Any:
       logits, trail = forward(model, params, state, tokens[None], gather)
@@ -42,7 +47,8 @@ class Target:
 
     self.noise = 0.0 if exact else _NOISE.value
     self.blank = initial_state(model, 1, _CAPACITY)
-    self._params, self._step = engine.weights.params, jax.jit(step)
+    self._params = engine.weights.params
+    self._step = jax.jit(step)
 
   def feed(self, state: State, tokens: Any, kept: int | None = None) -> tuple[State, np.ndarray]:
     """Commits all the tokens, or the first `kept`. Returns the logits after each."""
@@ -85,10 +91,13 @@ def lookup(text: list[int]) -> list[int]:
 
 
 def speculate(target: Target, state: State, prompt: list[int], reverify: bool) -> Run:
-  run, futile = Run(), 0
+  run = Run()
+  futile = 0
   while len(run.tokens) < _NEW_TOKENS and not run.stalled:
-    text, restores_before = prompt + run.tokens, run.restores
-    window, saved = [text[-1], *lookup(text)], _save(state)
+    text = prompt + run.tokens
+    restores_before = run.restores
+    window = [text[-1], *lookup(text)]
+    saved = _save(state)
     state, logits = target.feed(state, window)
     best = logits.argmax(-1).tolist()
     kept = next((i + 1 for i in range(_DEPTH) if window[i + 1] != best[i]), _DEPTH + 1)
@@ -98,7 +107,8 @@ def speculate(target: Target, state: State, prompt: list[int], reverify: bool) -
       state, logits = target.feed(_restore(state, saved), window[:kept])
       if reverify and logits.argmax(-1).tolist() != new:
         run.restores += 1
-        state, new = _restore(state, saved), []
+        state = _restore(state, saved)
+        new = []
     run.tokens = (run.tokens + new)[:_NEW_TOKENS]
     futile = 0 if new else futile + run.restores - restores_before
     run.stalled = futile >= _STALL_RESTORES

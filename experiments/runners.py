@@ -21,7 +21,8 @@ from fnx.model import Params, commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.weights.checkpoint import nbytes
 
-WINDOW, BATCH = 4, 8
+WINDOW = 4
+BATCH = 8
 
 Seconds = dict[str, float]  # "prefill" is a whole prompt's; the others are one step's
 
@@ -35,7 +36,8 @@ def timed(run: Callable[[], Any]) -> float:
 def bandwidth(threads: int) -> float:
   """Bytes a second that a plain reduction reads from the device's memory."""
   if jax.default_backend() != "cpu":
-    array, total = jax.numpy.ones(2**28), jax.jit(jax.numpy.sum)
+    array = jax.numpy.ones(2**28)
+    total = jax.jit(jax.numpy.sum)
     return array.nbytes / min(timed(lambda: total(array).block_until_ready()) for _ in range(9))
   parts = [np.ones(2**30 // threads, np.uint8) for _ in range(threads)]
   with concurrent.futures.ThreadPoolExecutor(threads) as pool:
@@ -175,13 +177,17 @@ class Transformers(Runner):
     with torch.inference_mode():
       ids = torch.tensor(tokens, device=self.device)
       out = self.model(ids, cache=self.cache, use_cache=True, logits_to_keep=int(last_only))
-      self.cache, _ = out.cache, out.logits.cpu()
+      self.cache = out.cache
+      _ = out.logits.cpu()
 
 
 class LlamaCpp(Runner):
   def __init__(self, path: Path, threads: int, repacks: bool = True) -> None:
     """Repacking copies the weights into memory, so it must be off for a file that is larger."""
-    self.api, self.threads, self.context, self.rows = llama_api(), threads, None, 0
+    self.api = llama_api()
+    self.threads = threads
+    self.context = None
+    self.rows = 0
     params = self.api.llama_model_default_params()
     params.use_extra_bufts = repacks
     self.model = self.api.llama_model_load_from_file(bytes(path), params)
@@ -193,7 +199,8 @@ class LlamaCpp(Runner):
     if self.context:
       self.api.llama_free(self.context)
     params = self.api.llama_context_default_params()
-    params.n_ctx, params.n_seq_max = 1024 * batch, batch
+    params.n_ctx = 1024 * batch
+    params.n_seq_max = batch
     params.n_threads = params.n_threads_batch = self.threads
     self.context = self.api.llama_init_from_model(self.model, params)
     self.length = 0
@@ -201,10 +208,13 @@ class LlamaCpp(Runner):
   def feed(self, tokens: np.ndarray, last_only: bool) -> None:
     batch = self.batch
     for i, ((row, offset), token) in enumerate(np.ndenumerate(tokens)):
-      batch.token[i], batch.pos[i] = token, self.length + offset
-      batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+      batch.token[i] = token
+      batch.pos[i] = self.length + offset
+      batch.n_seq_id[i] = 1
+      batch.seq_id[i][0] = row
       batch.logits[i] = not last_only or i + 1 == tokens.size
-    batch.n_tokens, self.length = tokens.size, self.length + tokens.shape[1]
+    batch.n_tokens = tokens.size
+    self.length = self.length + tokens.shape[1]
     if status := self.api.llama_decode(self.context, batch):
       raise fnx.FnxError(f"llama_decode failed with status {status}")
     self.api.llama_synchronize(self.context)

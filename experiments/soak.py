@@ -49,7 +49,8 @@ def main() -> None:
   goal = 1000 if report.QUICK.value else 100_000
   engine = fnx.load(prefix_budget=16 * 2**20, prefix_grid=16)
   plain = fnx.Engine(engine.weights)
-  generator, prompts = np.random.default_rng(0), held_out_prompts(engine, 12)
+  generator = np.random.default_rng(0)
+  prompts = held_out_prompts(engine, 12)
   totals = dict.fromkeys(("requests", "tokens", "accepted", "cached", "differing", "stalls"), 0)
   memory = []
   modes = itertools.cycle(_MODES[:1] if report.QUICK.value else _MODES)

@@ -101,7 +101,8 @@ def time_together(
   paths: dict[str, Path], prompts: np.ndarray, steps: int
 ) -> tuple[dict[str, harness.Trial], float]:
   """Each engine's trial, and the memory's bytes a second meanwhile."""
-  threads, context = _THREADS.value, multiprocessing.get_context("spawn")
+  threads = _THREADS.value
+  context = multiprocessing.get_context("spawn")
   with contextlib.ExitStack() as stack:
 
     def arm(name: str) -> harness.Arm:
@@ -118,9 +119,11 @@ def time_together(
 
 def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
   """One model's engines at a time, since all of them would not fit in 24 GiB."""
-  threads, length = _THREADS.value, prompts.shape[1]
+  threads = _THREADS.value
+  length = prompts.shape[1]
   trials: dict[str, harness.Trial] = {}
-  rows, rates = [], []
+  rows = []
+  rates = []
   for model in dict.fromkeys(path.stem for path in paths.values()):
     own = {name: path for name, path in paths.items() if path.stem == model}
     timed, rate = time_together(own, prompts, steps)

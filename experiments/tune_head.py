@@ -35,7 +35,8 @@ def tokens_per_round(results: list[fnx.Generation]) -> float:
 
 def main() -> None:
   """The text is the prose of Python's language reference, which the bundled model never saw."""
-  quick, base = report.QUICK.value, fnx.load()
+  quick = report.QUICK.value
+  base = fnx.load()
   # Topics quote one another, so repeated paragraphs are dropped before the text is split.
   paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
   tokens = base.encode("\n\n".join(paragraphs))

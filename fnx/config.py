@@ -9,7 +9,8 @@ from fnx.errors import FnxError, check_choice, check_integer, check_number
 
 __all__ = ["Config", "Rope"]
 
-LINEAR, SPARSE = "linear_attention", "full_attention"
+LINEAR = "linear_attention"
+SPARSE = "full_attention"
 _SPARSE_ALIASES = ("indexed_attention", "qwen_sparse_attention")
 # Keys that change the maths in ways that fnx lacks, with the one value that each may hold.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
@@ -227,7 +228,8 @@ def _read_fields(published: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_layer_types(text: Mapping[str, Any]) -> tuple[str, ...]:
-  count, interval = text.get("num_hidden_layers"), text.get("full_attention_interval", 4)
+  count = text.get("num_hidden_layers")
+  interval = text.get("full_attention_interval", 4)
   if "layer_types" not in text:
     check_integer("num_hidden_layers", count, 1, _MOST_LAYERS)
     check_integer("full_attention_interval", interval, 1)

@@ -8,7 +8,8 @@ import pytest
 
 from fnx import FnxError
 from fnx.model import FlashNext, forward_draft, initial_draft_state
-from fnx.weights import Checkpoint, head_norms, norms, read, save, tuned
+from fnx.weights import Checkpoint, head_norms, norms, read, save
+from fnx.weights.formats import tuned
 from fnx.weights.matrices import Matrix
 from fnx.weights.tree import param_shapes
 from tests import stored_packs as packs

@@ -9,8 +9,8 @@ from fnx.engine import Tokenizer
 from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import of_gguf
 from fnx.weights import Checkpoint, random_weights, read, save, write_gguf
-from fnx.weights.gguf_layout import _merged, _open_parts
-from fnx.weights.gguf_small_files import SmallFiles
+from fnx.weights.formats.gguf.layout import _merged, _open_parts
+from fnx.weights.formats.gguf.small_files import SmallFiles
 from tests.support import SHARED, TINY, needs_shared, tiny
 
 PACK = SHARED / "packs/gguf"

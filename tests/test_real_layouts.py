@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from fnx import FnxError
-from fnx.ple import codecs, pack
+from fnx.ple import pack
+from fnx.ple.formats import codecs
 from fnx.weights import Checkpoint, read, read_table, save
 from tests import stored_packs as packs
 from tests.quantised_packs import CONFIG, FP8, affine

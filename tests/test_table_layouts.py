@@ -15,7 +15,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from fnx import FnxError
-from fnx.ple import Counters, TableOptions, ngram_hashes, pack, packing, provenance, stored
+from fnx.ple import Counters, TableOptions, ngram_hashes, pack
+from fnx.ple.formats import packing, provenance, stored
 from fnx.storage import files, staging
 from fnx.weights import random_weights, read, read_table, save
 from tests.support import FIXTURES, SHARED, assert_same_bits, needs_shared, some_tokens, tiny

@@ -74,7 +74,8 @@ def _dispatch(argv: list[str]) -> None:
     raise FnxError(f"unknown command {name!r}; choose from {', '.join(_COMMANDS)}")
 
   # A registry of its own, so that fnx's flags never collide with a researcher's.
-  command, values = _COMMANDS[argv[0]], flags.FlagValues()
+  command = _COMMANDS[argv[0]]
+  values = flags.FlagValues()
   command.define_flags(values)
   values.set_gnu_getopt()
   flags.DEFINE_bool("help", False, "Show these flags.", values, short_name="h")

@@ -4,7 +4,7 @@ from absl import flags
 
 from fnx.cli import inputs
 from fnx.weights import convert
-from fnx.weights.store import LAYOUTS
+from fnx.weights.save import LAYOUTS
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -12,7 +12,8 @@ from fnx.reference import ReferenceDecoder, reference_draw
 from fnx.speculative import Sampling, sampling_noise
 
 _PROMPT = "class Cache:\n    def __init__(self"
-_TOKENS, _TEMPERATURE = 128, 0.7
+_TOKENS = 128
+_TEMPERATURE = 0.7
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -23,7 +24,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
   engine = fnx.load(dtype="float32")
   text = _PROMPT if values.prompt is None else values.prompt
-  prompt, sampling = engine.encode(text), Sampling.of(seed=values.seed)
+  prompt = engine.encode(text)
+  sampling = Sampling.of(seed=values.seed)
   settings = {"max_tokens": _TOKENS, "temperature": _TEMPERATURE, "seed": values.seed}
 
   print(f"The bundled model: float32, temperature {_TEMPERATURE}, 3 drafts per round.\n")
@@ -35,7 +37,8 @@ def run(values: flags.FlagValues) -> None:
   print(f"serial decoding:   {_verdict(drafted.tokens, serial.tokens)}", flush=True)
 
   reference = ReferenceDecoder(engine.config, engine.weights.tensors())
-  logits, expected = reference.score(prompt)[-1], []
+  logits = reference.score(prompt)[-1]
+  expected = []
   for position in range(len(prompt), len(prompt) + len(drafted.tokens)):
     noise = np.asarray(sampling_noise(sampling.seed[0], position, len(logits)))
     expected.append(reference_draw(logits, noise, temperature=_TEMPERATURE))

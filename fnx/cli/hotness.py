@@ -39,7 +39,8 @@ def run(values: flags.FlagValues) -> None:
   if out.suffix != ".npy":
     raise FnxError(f"--out must name a .npy file, not {values.out}")
   found = sources.find(values.model)
-  config, files = found.config, found.files
+  config = found.config
+  files = found.files
   if not config.ple_layer_ids:
     raise FnxError("this model has no n-gram table")
   documents = _token_rows(values.tokens) if values.tokens else _texts(values, files, out)
@@ -62,7 +63,8 @@ def _token_rows(path: str) -> Iterator[np.ndarray]:
 def _texts(values: flags.FlagValues, files: Mapping[str, bytes], out: Path) -> Iterator[np.ndarray]:
   if "tokenizer.json" not in files:
     raise FnxError("this checkpoint has no tokenizer.json, so the corpus must be --tokens")
-  tokenizer, data = Tokenizer(files), Path(values.data).expanduser()
+  tokenizer = Tokenizer(files)
+  data = Path(values.data).expanduser()
   recipe = Recipe(include=tuple(values.include), exclude=tuple(values.exclude or ()))
   paths = [data] if data.is_file() else corpus.list_files(data, recipe, skip=out)
   size = sum(path.stat().st_size for path in paths)

@@ -12,7 +12,7 @@ from fnx.cli import inputs
 from fnx.config import LINEAR
 from fnx.errors import FnxError
 from fnx.ops import Quantised
-from fnx.ple import codecs
+from fnx.ple.formats import codecs
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.weights import Checkpoint, sources
 from fnx.weights.checkpoint import nbytes
@@ -38,7 +38,8 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-  config, found = checkpoint.config, checkpoint.found
+  config = checkpoint.config
+  found = checkpoint.found
   by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
   parameters = traverse_util.flatten_dict(checkpoint.shapes()).values()
   for leaf in (part for whole in parameters for part in getattr(whole, "parts", [whole])):

@@ -26,7 +26,8 @@ def run(values: flags.FlagValues) -> None:
     raise FnxError("give --out=FILE")
   table = read_table(values.model, table_options=TableOptions(cache_bytes=0, hotness=False))
   pack(table, values.out, bits=values.bits, group_size=values.group_size, pad=values.pad)
-  rows, size = sum(map(len, table.stored)), Path(values.out).expanduser().stat().st_size
+  rows = sum(map(len, table.stored))
+  size = Path(values.out).expanduser().stat().st_size
   print(
     f"Wrote and checked {rows:,} rows in {size:,} bytes. Use them with --table={values.out}",
     file=sys.stderr,

@@ -9,7 +9,7 @@ import numpy as np
 from fnx.diagnostics.traces import layer_of, place
 from fnx.errors import FnxError, check_number
 
-Trace = Mapping[str, np.ndarray]
+Activations = Mapping[str, np.ndarray]
 
 # Each kind of choice, and the name of the scores that decide it.
 _CHOICES = {".gate.experts": ".gate", ".indexer.blocks": ".indexer.scores"}
@@ -32,7 +32,7 @@ class Comparison:
   ignored: list[str]  # names in one trace only, or outside the format
 
 
-def compare_traces(a: Trace, b: Trace, *, tolerance: float = 1e-4) -> Comparison:
+def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -> Comparison:
   """The earliest position that differs, and there the first name in the order of computation.
 
   A position's error is its largest difference, divided by its largest magnitude if that is over 1.
@@ -44,10 +44,12 @@ def compare_traces(a: Trace, b: Trace, *, tolerance: float = 1e-4) -> Comparison
   if not names:
     raise FnxError("the traces share no activation; see docs/porting.md for the names")
 
-  length, first = np.size(a["tokens"]), None
+  length = np.size(a["tokens"])
+  first = None
   by_layer: dict[str, np.ndarray] = {}
   for name in names:
-    ours, theirs = _rows(a, name), _rows(b, name)
+    ours = _rows(a, name)
+    theirs = _rows(b, name)
     if ours.shape != theirs.shape:
       raise FnxError(f"{name} has shape {list(a[name].shape)} and {list(b[name].shape)}")
     if name.endswith((*_CHOICES, ".row_ids")):
@@ -65,9 +67,10 @@ def compare_traces(a: Trace, b: Trace, *, tolerance: float = 1e-4) -> Comparison
   return Comparison(first, by_layer, names, sorted({*a, *b} - {*names, "tokens"}))
 
 
-def _rows(trace: Trace, name: str) -> np.ndarray:
+def _rows(trace: Activations, name: str) -> np.ndarray:
   """[positions, values], whatever axes the writer kept. Choices are sets, so they are sorted."""
-  count, array = np.size(trace["tokens"]) - name.startswith("mtp."), trace[name]
+  count = np.size(trace["tokens"]) - name.startswith("mtp.")
+  array = trace[name]
   if not count:
     return np.zeros((0, 1))
   if array.size % count or not array.size:
@@ -84,7 +87,9 @@ def _errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.abs(ours - theirs).max(1) / scale, nan=np.inf, posinf=np.inf)
 
 
-def _explain(a: Trace, b: Trace, name: str, position: int, tolerance: float) -> Divergence:
+def _explain(
+  a: Activations, b: Activations, name: str, position: int, tolerance: float
+) -> Divergence:
   ours, theirs = (_rows(trace, name)[position] for trace in (a, b))
   if name.endswith(".row_ids"):
     head = int((ours != theirs).argmax())
@@ -98,7 +103,8 @@ def _explain(a: Trace, b: Trace, name: str, position: int, tolerance: float) -> 
 
   only_a, only_b = (np.setdiff1d(*pair).astype(int) for pair in ((ours, theirs), (theirs, ours)))
   detail = f"A chose {only_a.tolist()} where B chose {only_b.tolist()}"
-  scores_name, swapped = name.removesuffix(suffix) + _CHOICES[suffix], [*only_a, *only_b]
+  scores_name = name.removesuffix(suffix) + _CHOICES[suffix]
+  swapped = [*only_a, *only_b]
   scored = next((trace for trace in (a, b) if scores_name in trace), None)
   if scored is None:
     return Divergence(name, position, False, f"{detail}; neither trace has {scores_name}")
@@ -112,11 +118,12 @@ def _explain(a: Trace, b: Trace, name: str, position: int, tolerance: float) -> 
 
 
 def _unrecorded_tie(
-  a: Trace, b: Trace, compared: list[str], found: Divergence, tolerance: float
+  a: Activations, b: Activations, compared: list[str], found: Divergence, tolerance: float
 ) -> Divergence | None:
   """A near-tie, known to one trace only, between the last name that agreed and `found`."""
   index = compared.index(found.name)
-  after, before = place(compared[index - 1]) if index else (), place(found.name)
+  after = place(compared[index - 1]) if index else ()
+  before = place(found.name)
   for trace, suffix in itertools.product((a, b), _CHOICES):
     for name in trace:
       scores_name = name.removesuffix(suffix) + _CHOICES[suffix]

@@ -60,11 +60,13 @@ def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]
       2, f"drafted = serial, sampled, {rollback} rollback", seen == serial, _drafts(result)
     )
 
-  shorter, common = prompt[:-5], {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED}
+  shorter = prompt[:-5]
+  common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED}
   _, solo = drafted(shorter, **_SAMPLED)
   engine.prefixes.clear()
   batch = engine.batch(2, drafter=drafter)
-  first, second = batch.submit(prompt, **common), batch.submit(shorter, **common)
+  first = batch.submit(prompt, **common)
+  second = batch.submit(shorter, **common)
   same = (observe(prompt, first.result()), observe(shorter, second.result())) == (serial, solo)
   yield Outcome(1, "batched = solo", same, f"prompts of {len(prompt)} and {len(shorter)} tokens")
 

@@ -25,7 +25,7 @@ from fnx.weights.tree import TRUNK, published_name, table_prefixes
 # Block scores grow with the square of the length.
 _LONGEST = 16_384
 
-Found = dict[str, jax.Array]
+Activations = dict[str, jax.Array]
 
 
 def record_trace(
@@ -33,10 +33,13 @@ def record_trace(
 ) -> dict[str, np.ndarray]:
   """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1."""
   check_integer("chunk", chunk, 1)
-  tokens, model, table = engine.encode(prompt), engine.model, engine.weights.table
+  tokens = engine.encode(prompt)
+  model = engine.model
+  table = engine.weights.table
   if len(tokens) > _LONGEST:
     raise FnxError(f"a trace holds at most {_LONGEST} tokens, not {len(tokens)}")
-  config, width = model.config, width_for(len(tokens), chunk)
+  config = model.config
+  width = width_for(len(tokens), chunk)
   started = with_blank_history(config, tokens)
   rows = table.gather(started)
   trace = {"tokens": tokens}
@@ -46,7 +49,8 @@ def record_trace(
 
   step = jax.jit(functools.partial(_step, model), donate_argnums=1)
   states = initial_state(model, 1, len(tokens)), initial_draft_state(model, 1, len(tokens))
-  rows, pieces = np.pad(rows, [(0, width), (0, 0), (0, 0)]), collections.defaultdict(list)
+  rows = np.pad(rows, [(0, width), (0, 0), (0, 0)])
+  pieces = collections.defaultdict(list)
   for start in tqdm(range(0, len(tokens), width), "tracing", unit="chunk", delay=5, leave=False):
     window = padded(tokens[start : start + width + 1], width + 1)[0]
     states, found = step(engine.weights.params, states, window, rows[None, start : start + width])
@@ -59,10 +63,11 @@ def record_trace(
 
 def _step(
   model: FlashNext, params: Params, states: tuple[State, State], window: jax.Array, rows: jax.Array
-) -> tuple[tuple[State, State], Found]:
+) -> tuple[tuple[State, State], Activations]:
   """`window` has one token more than the step feeds, for the draft head to look ahead to."""
-  (trunk, head), tokens = states, window[:, :-1]
-  found: Found = {}
+  trunk, head = states
+  tokens = window[:, :-1]
+  found: Activations = {}
 
   def run(state: State, logits_name: str, *args: Any, **options: Any) -> Any:
     (logits, trail), sown = model.apply(
@@ -84,7 +89,9 @@ def _step(
   return (trunk, head), found
 
 
-def _name_notes(model: FlashNext, notes: dict[tuple[str, ...], Any], length: jax.Array) -> Found:
+def _name_notes(
+  model: FlashNext, notes: dict[tuple[str, ...], Any], length: jax.Array
+) -> Activations:
   found = {}
   for (*path, kind), (value, *_) in notes.items():
     name = published_name(tuple(path)) if path else ""

@@ -6,7 +6,7 @@ from fnx.engine.generation import Generation
 from fnx.engine.planning import Plan, plan
 from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.ticket import Ticket
-from fnx.engine.tokenizer import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 
 __all__ = [
   "Batch",

@@ -34,7 +34,10 @@ class Batch:
   def __init__(
     self, intake: Intake, setup: Setup, width: int, chooser: DepthChooser | None
   ) -> None:
-    self._intake, self._setup, self._width, self._chooser = intake, setup, width, chooser
+    self._intake = intake
+    self._setup = setup
+    self._width = width
+    self._chooser = chooser
     self._waiting: collections.deque[Job] = collections.deque()
     self._prefill: Prefill | None = None
     self._seats = Seats(setup.programs, setup.decoder)
@@ -133,9 +136,11 @@ class Batch:
       return
     if not prefill.finished:
       prefill.step()
-    job, request = prefill.job, prefill.job.request
+    job = prefill.job
+    request = prefill.job.request
     if prefill.finished and not job.done:
-      self._prefill, threshold = None, _MIN_CONFIDENCE if self._chooser else 0.0
+      self._prefill = None
+      threshold = _MIN_CONFIDENCE if self._chooser else 0.0
       cursor = Cursor.of(
         request.sampling, request.stops, request.max_tokens, request.depth, threshold
       )
@@ -147,7 +152,8 @@ class Batch:
         self._seats.join(job, prefill.context, cursor, prefill.capacity)
 
   def _round(self) -> None:
-    setup, seats = self._setup, self._seats
+    setup = self._setup
+    seats = self._seats
     current = self._ahead or self._queue_round()
     self._ahead = self._queue_round(current.depth + 1) if self._may_run_ahead(current) else None
     setup.programs.finish(current.step)
@@ -174,7 +180,8 @@ class Batch:
 
   def _queue_round(self, unread: int = 0) -> _Round:
     """A row may hold up to `unread` tokens that its job has not seen yet."""
-    setup, seats = self._setup, self._seats
+    setup = self._setup
+    seats = self._seats
     wishes = [(job.acceptance, job.request.depth) for job in seats.jobs.values()]
     depth = max(limit for _, limit in wishes)
     if self._chooser:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import check_integer, parse_json_object
+from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint, Weights
 
 _GENERATION = "generation_config.json"

@@ -25,7 +25,6 @@ from fnx.engine.progress import token_bar
 from fnx.engine.recorder import Recorder
 from fnx.engine.requests import Intake, Prompt
 from fnx.engine.ticket import failure
-from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
 from fnx.memory.size_classes import capacity_for, width_for
@@ -34,10 +33,12 @@ from fnx.ops import resolve_backend
 from fnx.ple import Prefetcher, Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
 from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
+from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint, Weights, save
 from fnx.weights.sharding import make_mesh
 
-CHUNK, PREFIX_GRID = 512, 2048
+CHUNK = 512
+PREFIX_GRID = 2048
 SCORE_CHUNK = 64  # a step's logits are [chunk, V]
 
 Folder = str | os.PathLike[str]
@@ -68,7 +69,8 @@ def load(
   if isinstance(given, Checkpoint) and options:
     raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
   checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
-  devices, backend = make_mesh(mesh), resolve_backend(backend)
+  devices = make_mesh(mesh)
+  backend = resolve_backend(backend)
   planned = plan(
     checkpoint,
     context,
@@ -96,7 +98,8 @@ class Engine:
     prefix_grid: int = PREFIX_GRID,
     backend: str = "auto",
   ) -> None:
-    self.weights, self.config = weights, weights.config
+    self.weights = weights
+    self.config = weights.config
     self._backend = resolve_backend(backend)
     self.model = FlashNext(weights.config, weights.dtype, backend=self._backend)
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
@@ -202,7 +205,8 @@ class Engine:
     if adaptive and self.weights.mesh and jax.process_count() > 1:
       raise FnxError("adaptive depth follows timings, on which several processes would disagree")
     name, chosen = speculation.choose_drafter(self.model, drafter)
-    strategy, params = speculation.choose_strategy(rollback), self.weights.params
+    strategy = speculation.choose_strategy(rollback)
+    params = self.weights.params
     if isinstance(draft_vocab, int | np.integer):
       check_integer("draft_vocab", draft_vocab, 1, self.config.vocab_size)
       draft_vocab = np.arange(draft_vocab)
@@ -223,10 +227,8 @@ class Engine:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
     ids = self.encode(tokens)
-    out, width = (
-      np.empty((len(ids), self.config.vocab_size), np.float32),
-      width_for(len(ids), chunk),
-    )
+    out = np.empty((len(ids), self.config.vocab_size), np.float32)
+    width = width_for(len(ids), chunk)
     pieces = Pieces(ids, Prefetcher(self.weights.table), width, [len(ids)])
     state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
 

@@ -107,12 +107,14 @@ def plan(
     sizes = model.sizes
     dtype = model.dtype.name
 
-  width, network = power_of_two(batch), FlashNext(config, np.dtype(dtype))
+  width = power_of_two(batch)
+  network = FlashNext(config, np.dtype(dtype))
   decoder = Decoder(
     network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
   )
   one_row = nbytes(jax.eval_shape(functools.partial(decoder.start, 1, capacity_for(context))))
-  recurrent, window = _recurrent_bytes(config), width * (depth + 1)
+  recurrent = _recurrent_bytes(config)
+  window = width * (depth + 1)
   copies = (
     {"trail": 0, "replay": 1, "slots": 5}[rollback] if depth else 0
   )  # slots falls back on replay
@@ -154,11 +156,9 @@ def _recurrent_bytes(config: Config) -> int:
 
 def _trail_bytes(config: Config) -> int:
   """Of one token: every DeltaNet layer's convolution input, key, delta and decay."""
-  heads, key, value = (
-    config.linear_num_value_heads,
-    config.linear_key_head_dim,
-    config.linear_value_head_dim,
-  )
+  heads = config.linear_num_value_heads
+  key = config.linear_key_head_dim
+  value = config.linear_value_head_dim
   layer = 2 * config.linear_num_key_heads * key + heads * (2 * value + key + 1)
   return _FLOAT * (layer * config.layer_types.count(LINEAR) + config.hc_count * config.hidden_size)
 

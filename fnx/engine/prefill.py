@@ -40,7 +40,8 @@ class Setup:
   def announce(self, job: Job) -> None:
     """Starts the gather for a waiting request's first piece."""
     if not job.announced:
-      job.announced, prompt = True, job.request.prompt
+      job.announced = True
+      prompt = job.request.prompt
       saved = self.prefixes.longest(prompt, self.drafter_name)
       start = len(saved.tokens) if saved else 0
       if frontiers := self.frontiers(len(prompt), start):
@@ -50,8 +51,10 @@ class Setup:
 
 class Prefill:
   def __init__(self, setup: Setup, job: Job) -> None:
-    self._setup, self.job = setup, job
-    prompt, self.capacity = job.request.prompt, capacity_of(job)
+    self._setup = setup
+    self.job = job
+    prompt = job.request.prompt
+    self.capacity = capacity_of(job)
     if saved := setup.prefixes.longest(prompt, setup.drafter_name):
       job.cached_tokens = len(saved.tokens)
       self.context = jax.device_put(rows.fit(setup.decoder, saved.arrays, self.capacity))
@@ -68,7 +71,9 @@ class Prefill:
 
   def step(self) -> None:
     """Feeds one piece."""
-    setup, job, prompt = self._setup, self.job, self.job.request.prompt
+    setup = self._setup
+    job = self.job
+    prompt = self.job.request.prompt
     start = job.cached_tokens + job.prefilled_tokens
     stop, piece = self._pieces.take(start)
     ran = setup.programs.prefill(setup.decoder, setup.params, self.context, *piece, rows=job.rows)

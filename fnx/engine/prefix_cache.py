@@ -29,7 +29,8 @@ class PrefixCache:
   def __init__(self, budget: int, grid: int) -> None:
     check_integer("prefix_budget", budget, 0)
     check_integer("prefix_grid", grid, 1)
-    self.budget, self.grid = budget, grid
+    self.budget = budget
+    self.grid = grid
     self._entries: collections.OrderedDict[tuple[str, bytes], Prefix] = collections.OrderedDict()
 
   def __len__(self) -> int:

@@ -10,9 +10,11 @@ from fnx.engine.prefix_cache import Prefix
 from fnx.errors import FnxError, check_version, parse_json_object
 from fnx.storage import staging
 from fnx.weights import Weights
-from fnx.weights.orbax_tree import read_tree, write_tree
+from fnx.weights.formats.orbax_tree import read_tree, write_tree
 
-_INDEX, _ARRAYS, _VERSION = "prefixes.json", "entries", 1
+_INDEX = "prefixes.json"
+_ARRAYS = "entries"
+_VERSION = 1
 
 
 def holds_prefixes(folder: Path) -> bool:
@@ -27,7 +29,9 @@ def holds_prefixes(folder: Path) -> bool:
 
 def write(folder: Path, weights: Weights, backend: str, prefixes: Iterable[Prefix]) -> None:
   holds_prefixes(folder)
-  numerics, entries, tree = fingerprints.of_numerics(weights, backend), [], {}
+  numerics = fingerprints.of_numerics(weights, backend)
+  entries = []
+  tree = {}
   for i, prefix in enumerate(prefixes):
     rows = fingerprints.of_rows(weights.table, prefix.tokens)
     entries.append({"drafter": prefix.drafter, "numerics": numerics, "table_rows": rows})
@@ -52,7 +56,8 @@ def read(folder: Path, weights: Weights, backend: str) -> list[tuple[Prefix, boo
   if not any(digest == index.get("weights") for digest in digests):
     raise foreign
 
-  numerics, found = fingerprints.of_numerics(weights, backend), []
+  numerics = fingerprints.of_numerics(weights, backend)
+  found = []
   try:
     tree = read_tree(folder, _ARRAYS, index["sizes"]) if index["entries"] else {}
     for i, entry in enumerate(index["entries"]):

@@ -137,7 +137,8 @@ class Programs:
         seconds = queued.seconds + time.perf_counter() - began
         if self.recorder:
           self.recorder.after(queued.scratch_bytes(), _length(queued.outputs))
-        before, self._reads_so_far = self._reads_so_far, self._expert_reads()
+        before = self._reads_so_far
+        self._reads_so_far = self._expert_reads()
         reads = self._reads_so_far - before
         errors = dict(self.gather.errors)
         queued.ran = Ran(queued.outputs, seconds, errors, reads, self._expert_files)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from fnx.engine.defaults import default_stop_tokens, sampling_defaults, unapplied_settings
-from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, check_integer
 from fnx.speculative import Sampling
-from fnx.weights import Checkpoint, Weights, unapplied
+from fnx.text.tokenizer import Tokenizer
+from fnx.weights import Checkpoint, Weights
+from fnx.weights.formats import unapplied
 
 Prompt = str | Sequence[int] | np.ndarray
 
@@ -27,7 +28,8 @@ class Request:
 
 class Intake:
   def __init__(self, weights: Weights | Checkpoint) -> None:
-    self.weights, self.config = weights, weights.config
+    self.weights = weights
+    self.config = weights.config
     self._has_warned = False
 
   @functools.cached_property

@@ -24,7 +24,8 @@ class Seats:
   """The width is a power of two, which bounds the number of programs. Spare rows emit nothing."""
 
   def __init__(self, programs: Programs, decoder: Decoder) -> None:
-    self._programs, self._decoder = programs, decoder
+    self._programs = programs
+    self._decoder = decoder
     self.jobs: dict[int, Job] = {}  # by row
     self.width = self.capacity = 0
     self.context: Any = None
@@ -34,28 +35,35 @@ class Seats:
     if self.jobs:
       self._reseat([*self._seated(), (job, context, cursor)])
     else:
-      self.jobs, self.width, self.context, self.cursor = {0: job}, 1, context, cursor
+      self.jobs = {0: job}
+      self.width = 1
+      self.context = context
+      self.cursor = cursor
       self.capacity = capacity
 
   def make_room(self, depth: int) -> None:
     """Moves up to the next size class if a round of this depth could need it."""
     needed = max(capacity_of(job, ahead=depth) for job in self.jobs.values())
     if needed > self.capacity:
-      self.context, self.capacity = self._programs.grow(self._decoder, self.context, needed), needed
+      self.context = self._programs.grow(self._decoder, self.context, needed)
+      self.capacity = needed
 
   def release_finished(self) -> None:
     if not any(job.done for job in self.jobs.values()):
       return
     self.jobs = {row: job for row, job in self.jobs.items() if not job.done}
     if not self.jobs:
-      self.width, self.context, self.cursor = 0, None, None
+      self.width = 0
+      self.context = None
+      self.cursor = None
     elif power_of_two(len(self.jobs)) < self.width:
       self._reseat(self._seated())
     else:
       self._silence_spare_rows()
 
   def _seated(self) -> list[tuple[Job, Context, Cursor]]:
-    context, cursor = self.context, self.cursor
+    context = self.context
+    cursor = self.cursor
     return [(job, rows.take(context, i), rows.take(cursor, i)) for i, job in self.jobs.items()]
 
   def _reseat(self, members: list[tuple[Job, Context, Cursor]]) -> None:

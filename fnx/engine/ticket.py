@@ -9,11 +9,11 @@ from fnx.engine.adaptive import Acceptance
 from fnx.engine.generation import Generation
 from fnx.engine.programs import Ran
 from fnx.engine.requests import Request
-from fnx.engine.tokenizer import Tokenizer
 from fnx.errors import FnxError, one_line
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters, Prefetcher, Table
 from fnx.speculative import Emitted
+from fnx.text.tokenizer import Tokenizer
 
 
 def failure(position: int, ran: Ran, row: int = 0) -> FnxError:
@@ -34,7 +34,8 @@ class Job:
   """The batch's books on a request."""
 
   def __init__(self, request: Request, tokenizer: Tokenizer | None, table: Table) -> None:
-    self.request, self._tokenizer = request, tokenizer
+    self.request = request
+    self._tokenizer = tokenizer
     self.tokens: list[int] = []
     self.finish_reason: str | None = None
     self.error: Exception | None = None
@@ -66,7 +67,8 @@ class Job:
     self.expert_reads += ran.expert_reads
 
   def deliver(self, emitted: Emitted, ran: Ran, row: int = 0) -> None:
-    request, new = self.request, emitted.tokens[row, : emitted.count[row]].tolist()
+    request = self.request
+    new = emitted.tokens[row, : emitted.count[row]].tolist()
     self.tokens += new
     self.drafted += int(emitted.drafted[row])
     if emitted.failed[row]:
@@ -101,7 +103,9 @@ class Ticket:
   """The caller's handle on a request that was submitted to a `Batch`."""
 
   def __init__(self, job: Job, step: Callable[[], bool], turn: AbstractContextManager) -> None:
-    self._job, self._step, self._turn = job, step, turn
+    self._job = job
+    self._step = step
+    self._turn = turn
 
   @property
   def tokens(self) -> list[int]:

@@ -118,9 +118,11 @@ class Pool:
       size = nbytes
       if self.reserved + size > self.limit:
         raise OutOfMemory(f"{nbytes} bytes do not fit: {self.live} of {self.limit} are in use")
-    address, self._next_address = self._next_address, self._next_address + size
+    address = self._next_address
+    self._next_address = self._next_address + size
     self._addresses.add(address)
-    self.reserved, self.misses = self.reserved + size, self.misses + 1
+    self.reserved = self.reserved + size
+    self.misses = self.misses + 1
     self.peak = max(self.peak, self.reserved)
     return size, address
 

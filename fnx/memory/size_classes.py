@@ -3,7 +3,8 @@
 import math
 
 SMALLEST_CAPACITY = 1024
-_SMALLEST_WIDTH, _NARROW = 16, 64
+_SMALLEST_WIDTH = 16
+_NARROW = 64
 
 
 def power_of_two(at_least: int) -> int:

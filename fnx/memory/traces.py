@@ -12,7 +12,8 @@ from fnx.errors import FnxError, check_integer, check_version, parse_json_object
 from fnx.memory.pool import Pool
 from fnx.storage.staging import replacing_file
 
-_VERSION_KEY, _VERSION = "fnx_memory_trace_version", 1
+_VERSION_KEY = "fnx_memory_trace_version"
+_VERSION = 1
 
 
 @dataclasses.dataclass
@@ -44,7 +45,8 @@ class Trace:
 
   def replay(self, pool: Pool) -> list[tuple[int, int]]:
     """Returns each step's tokens, and the bytes that the pool had reserved by its end."""
-    blocks, curve = [], []
+    blocks = []
+    curve = []
     for kind, value in self.events:
       if kind == "alloc":
         blocks.append(pool.alloc(value))
@@ -60,7 +62,8 @@ class Trace:
 
   @classmethod
   def load(cls, path: str | os.PathLike[str]) -> Self:
-    stored, trace = parse_json_object(Path(path).expanduser().read_bytes(), str(path)), cls()
+    stored = parse_json_object(Path(path).expanduser().read_bytes(), str(path))
+    trace = cls()
     if not isinstance(stored.get("events"), list) or _VERSION_KEY not in stored:
       raise FnxError(f"{path} is not a memory trace")
     check_version(path, stored[_VERSION_KEY], _VERSION)
@@ -77,7 +80,8 @@ class Trace:
 def prefill_trace(config: Config, turns: int | Sequence[int], micro_batch: int) -> Trace:
   """What a llama.cpp fork's sparse attention asks for, as turns of these lengths are prefilled."""
   check_integer("micro_batch", micro_batch, 1)
-  trace, keys = Trace(), 0
+  trace = Trace()
+  keys = 0
   for turn in turns if isinstance(turns, Sequence) else [turns]:
     check_integer("the length of a turn", turn, 1)
     for start in range(0, turn, micro_batch):
@@ -92,8 +96,12 @@ def prefill_trace(config: Config, turns: int | Sequence[int], micro_batch: int) 
 
 def _buffers(config: Config, keys: int, queries: int) -> tuple[int, ...]:
   """Every attention layer asks for the same seven, so one layer's stand for all."""
-  selected, groups = config.indexer_budget + config.indexer_compress_ratio - 1, -(-queries // 4)
+  selected = config.indexer_budget + config.indexer_compress_ratio - 1
+  groups = -(-queries // 4)
   packed = 2 * config.head_dim * config.num_key_value_heads * keys
-  block_ids, masks, counts = 16 * groups * selected, 8 * groups * selected, 4 * groups
-  sorted_rows, flags = 4 * queries * selected, 4 * queries
+  block_ids = 16 * groups * selected
+  masks = 8 * groups * selected
+  counts = 4 * groups
+  sorted_rows = 4 * queries * selected
+  flags = 4 * queries
   return packed, packed, block_ids, masks, counts, sorted_rows, flags

@@ -20,7 +20,8 @@ class SparseAttention(Part):
   ) -> tuple[jax.Array, AttentionState]:
     """The trail is the state with all T tokens appended; what lies past a length is never read."""
     config = self.config
-    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    heads = config.num_attention_heads
+    key_heads = config.num_key_value_heads
     positions = length[:, None] + jnp.arange(x.shape[1])
     rope = functools.partial(rotate, config)
 
@@ -29,7 +30,8 @@ class SparseAttention(Part):
       x, q_proj=2 * heads * config.head_dim, k_proj=key_width, v_proj=key_width
     )
     queries, gates = jnp.split(split_last(gated, heads), 2, axis=-1)
-    keys, values = split_last(keys, key_heads), split_last(values, key_heads)
+    keys = split_last(keys, key_heads)
+    values = split_last(values, key_heads)
     queries = self.tokenwise(rope, self.norm("q_norm", queries), positions)
     keys = self.tokenwise(rope, self.norm("k_norm", keys), positions)
     self.sow("intermediates", "queries_and_keys", (queries, keys))
@@ -56,7 +58,8 @@ class Indexer(Part):
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the selected blocks, the cache of pooled keys, and the trail of raw keys."""
     config = self.config
-    block, heads = config.indexer_compress_ratio, config.indexer_n_heads
+    block = config.indexer_compress_ratio
+    heads = config.indexer_n_heads
     rope = functools.partial(rotate, config)
 
     # The indexer learns from a loss of its own, which must not reshape the trunk.

@@ -17,7 +17,8 @@ class GatedDeltaNet(Part):
   @nn.compact
   def __call__(self, x: jax.Array, state: DeltaState) -> tuple[jax.Array, DeltaTrail]:
     config = self.config
-    heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+    heads = config.linear_num_value_heads
+    key_heads = config.linear_num_key_heads
     key_width = key_heads * config.linear_key_head_dim
     value_width = heads * config.linear_value_head_dim
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from fnx.model.basics import Part, merge_last
-from fnx.model.hyper_connection import Mixer
+from fnx.model.hyper_connection import StreamReducer
 from fnx.model.layer import DecoderLayer
 from fnx.model.state import LayerTrail, State
 
@@ -29,4 +29,4 @@ class DraftHead(Part):
     config = dataclasses.replace(self.config, num_experts=experts)
     layer = DecoderLayer(config, self.dtype, self.exact, self.backend, name="layers_0")
     streams, trail = layer(streams, state.layers[0], state.length)
-    return self.child(Mixer, "hyper_connection_mixer")(streams), streams, trail
+    return self.child(StreamReducer, "hyper_connection_mixer")(streams), streams, trail

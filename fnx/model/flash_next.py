@@ -10,7 +10,7 @@ from fnx import ops
 from fnx.errors import FnxError
 from fnx.model.basics import Part, pick_tokens, small_normal
 from fnx.model.draft_head import DraftHead
-from fnx.model.hyper_connection import Mixer
+from fnx.model.hyper_connection import StreamReducer
 from fnx.model.layer import DecoderLayer
 from fnx.model.state import State, Trail
 
@@ -42,7 +42,7 @@ class FlashNext(Part):
   def setup(self) -> None:
     self.embed_tokens = self.child(Vocabulary)
     self.layers = [self.child(DecoderLayer) for _ in self.config.layer_types]
-    self.hyper_connection_mixer = self.child(Mixer)
+    self.hyper_connection_mixer = self.child(StreamReducer)
     self.lm_head = self.embed_tokens if self.config.tie_word_embeddings else self.child(Vocabulary)
     self.mtp = self.child(DraftHead)
 
@@ -59,7 +59,8 @@ class FlashNext(Part):
     batch, width = tokens.shape
     counts = jnp.full(batch, width) if counts is None else jnp.asarray(counts)
     history = jnp.concatenate([state.history, tokens], axis=1)
-    rows_of, gathered = {}, jnp.ones(batch, bool)
+    rows_of = {}
+    gathered = jnp.ones(batch, bool)
     if self.config.ple_layer_ids:
       if gather is None:
         raise FnxError("this model has PLE layers, so it needs a gather function")
@@ -68,7 +69,8 @@ class FlashNext(Part):
 
     streams = jnp.repeat(self.embed_tokens.embed(tokens)[:, :, None], self.config.hc_count, axis=2)
     offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
-    after_each, trails = [], []
+    after_each = []
+    trails = []
     for i, layer in enumerate(self.layers):
       wanted = offsets if last_only and not all_streams and layer is self.layers[-1] else None
       streams, trail = layer(streams, state.layers[i], state.length, rows_of.get(i), wanted)

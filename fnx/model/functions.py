@@ -55,7 +55,8 @@ def forward_draft(
 
 def initial_params(model: FlashNext, key: jax.Array) -> Params:
   """Float32 parameters to start training from. The n-gram table is not among them."""
-  config, tokens = model.config, jnp.zeros((1, 1), jnp.int32)
+  config = model.config
+  tokens = jnp.zeros((1, 1), jnp.int32)
   rows = jnp.zeros((1, 1, len(config.ple_layer_ids), config.ple_embed_dim))
 
   def touch_every_part(model: FlashNext) -> None:

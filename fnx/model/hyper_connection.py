@@ -10,7 +10,7 @@ from fnx import ops
 from fnx.model.basics import Part, merge_last, split_last
 
 
-class Mixer(Part):
+class StreamReducer(Part):
   """Reduces streams [B, T, S, D] to [B, T, D]."""
 
   @nn.compact

@@ -32,9 +32,11 @@ class DecoderLayer(Part):
 
     context: tuple[jax.Array, ...]
     if isinstance(state.mixer, DeltaState):
-      mixer, context = self.child(GatedDeltaNet, "linear_attn"), ()
+      mixer = self.child(GatedDeltaNet, "linear_attn")
+      context = ()
     else:
-      mixer, context = self.child(SparseAttention, "self_attn"), (length,)
+      mixer = self.child(SparseAttention, "self_attn")
+      context = (length,)
     streams, mixer_trail = self.child(HyperConnection, "attn_hyper_connection")(
       streams, lambda x: mixer(x, state.mixer, *context)
     )

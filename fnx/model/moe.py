@@ -45,7 +45,9 @@ class Experts(Part):
   @nn.compact
   def __call__(self, x: jax.Array, experts: jax.Array) -> jax.Array:
     """Maps x [B, T, D] through experts [B, T, K], giving [B, T, K, D]."""
-    count, inner, width = self.config.num_experts, self.config.moe_intermediate_size, x.shape[-1]
+    count = self.config.num_experts
+    inner = self.config.moe_intermediate_size
+    width = x.shape[-1]
     gate_up = self.weight("gate_up_proj", small_normal, count, 2 * inner, width)
     down = self.weight("down_proj", small_normal, count, width, inner)
     hidden = ops.expert_matmul(x[:, :, None], experts, gate_up, next_stack=down, **self.form)

@@ -14,7 +14,8 @@ class PerLayerEmbedding(Part):
   ) -> tuple[jax.Array, jax.Array]:
     """Adds rows [B, T, ple_embed_dim] to the streams. Also returns the convolution's trail."""
     config = self.config
-    count, width = config.hc_count, config.hidden_size
+    count = config.hc_count
+    width = config.hidden_size
     keys = split_last(self.linear("key_proj", rows, count * width), count)
     keys = self.norm("norm_key", keys, per_stream=True)
     queries = self.norm("norm_query", streams, per_stream=True)

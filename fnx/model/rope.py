@@ -11,16 +11,19 @@ from fnx.config import Config, Rope
 
 def rotate(config: Config, x: jax.Array, position: jax.Array) -> jax.Array:
   """Rotates the leading channels of one token's x [..., D]."""
-  rope, frequencies = config.rope_parameters, _frequencies(config)
+  rope = config.rope_parameters
+  frequencies = _frequencies(config)
   angles = position.astype(jnp.float32) * frequencies
-  cos, sin = jnp.cos(angles) * _amplitude(rope), jnp.sin(angles) * _amplitude(rope)
+  cos = jnp.cos(angles) * _amplitude(rope)
+  sin = jnp.sin(angles) * _amplitude(rope)
   first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
   return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _frequencies(config: Config) -> np.ndarray:
   """Rounded to float32 at each step, as in transformers: a long position magnifies one ulp."""
-  rope, width = config.rope_parameters, config.rotary_dim
+  rope = config.rope_parameters
+  width = config.rotary_dim
   exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
   periods = (float(rope.rope_theta) ** exponents.astype(np.float64)).astype(np.float32)
   if rope.rope_type == "default":
@@ -30,10 +33,13 @@ def _frequencies(config: Config) -> np.ndarray:
     period = rope.original_max_position_embeddings / (2 * math.pi * times)
     return width / 2 * math.log(period, rope.rope_theta)
 
-  low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+  low = pair_that_turns(rope.beta_fast)
+  high = pair_that_turns(rope.beta_slow)
   if rope.truncate:
-    low, high = math.floor(low), math.ceil(high)
-  low, high = max(low, 0), min(high, width - 1)
+    low = math.floor(low)
+    high = math.ceil(high)
+  low = max(low, 0)
+  high = min(high, width - 1)
   pairs = np.arange(len(periods), dtype=np.float32)
   unscaled = 1 - np.clip((pairs - low) / ((high - low) or 0.001), 0, 1)
   return 1 / (rope.factor * periods) * (1 - unscaled) + 1 / periods * unscaled

@@ -120,11 +120,9 @@ def commit(state: State, trail: Trail, kept: jax.Array | int) -> State:
 
 def _empty_delta(model: Part, batch: int) -> DeltaState:
   config = model.config
-  heads, key, value = (
-    config.linear_num_value_heads,
-    config.linear_key_head_dim,
-    config.linear_value_head_dim,
-  )
+  heads = config.linear_num_value_heads
+  key = config.linear_key_head_dim
+  value = config.linear_value_head_dim
   channels = 2 * config.linear_num_key_heads * key + heads * value
   return DeltaState(
     memory=jnp.zeros((batch, heads, key, value), jnp.float32),
@@ -133,8 +131,10 @@ def _empty_delta(model: Part, batch: int) -> DeltaState:
 
 
 def _empty_attention(model: Part, batch: int, capacity: int) -> AttentionState:
-  config, stored = model.config, ops.cache_dtype(model.dtype)
-  block, index_width = config.indexer_compress_ratio, config.indexer_head_dim
+  config = model.config
+  stored = ops.cache_dtype(model.dtype)
+  block = config.indexer_compress_ratio
+  index_width = config.indexer_head_dim
   shape = (batch, capacity, config.num_key_value_heads, config.head_dim)
   return AttentionState(
     keys=jnp.zeros(shape, stored),

@@ -63,11 +63,19 @@ def form(shape: tuple[int, ...], stored: Any, dtype: Any, parts: Extents = ()) -
 
   `parts` are those of one expert of a mapped stack.
   """
-  encoding, format_, data, floats = "plain", Format(0, 1), stored, stored.dtype
+  encoding = "plain"
+  format_ = Format(0, 1)
+  data = stored
+  floats = stored.dtype
   if isinstance(stored, BlockQuantised):
-    encoding, data, floats = stored.gguf_type, stored.blocks, np.dtype(np.float16)
+    encoding = stored.gguf_type
+    data = stored.blocks
+    floats = np.dtype(np.float16)
   elif isinstance(stored, Quantised):
-    encoding, format_, data, floats = "packed", stored.format, stored.codes, stored.scales.dtype
+    encoding = "packed"
+    format_ = stored.format
+    data = stored.codes
+    floats = stored.scales.dtype
   fields = (
     *(1, *shape)[-3:],
     data.shape[-1] * data.dtype.itemsize,

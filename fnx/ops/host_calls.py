@@ -52,7 +52,8 @@ class HostFunction:
 
   def run(self, described: Any) -> None:
     """Each buffer is described by its address, its size in bytes, its rank and its shape."""
-    buffers, at = [], 0
+    buffers = []
+    at = 0
     for dtype in self._dtypes:
       address, size, rank = described[at : at + 3]
       memory = (ctypes.c_char * size).from_address(address)

@@ -154,9 +154,11 @@ class _Translator:
     return Program(instructions, tuple(Memory(x.size, x.buffer, x.start) for x in numbers))
 
   def _translate(self, equation: Any, inputs: list[_View]) -> list[_View]:
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     dtypes = [atom.aval.dtype for atom in equation.invars]
-    shape, dtype = equation.outvars[0].aval.shape, equation.outvars[0].aval.dtype
+    shape = equation.outvars[0].aval.shape
+    dtype = equation.outvars[0].aval.dtype
     if name in _CALLS:
       inner = params[_CALLS[name]]
       return self.run(inner.jaxpr, list(map(self._constant, inner.consts)), inputs)
@@ -168,9 +170,11 @@ class _Translator:
     if np.int32 in dtypes or dtype not in (np.float32, np.bool_):
       raise Untranslatable
     if name in _MIRRORED:
-      name, inputs = _MIRRORED[name], inputs[::-1]
+      name = _MIRRORED[name]
+      inputs = inputs[::-1]
     if name == "square":
-      name, inputs = "mul", inputs * 2
+      name = "mul"
+      inputs = inputs * 2
     if name in ELEMENTWISE and len(inputs) <= 3:
       return [self._emit(name, _new(shape), *inputs)]
     if name in ("reduce_sum", "reduce_max") and len(params["axes"]) == 1 and all(inputs[0].shape):
@@ -206,7 +210,8 @@ class _Translator:
     if name == "split":
       return _pieces(inputs[0], params["axis"], params["sizes"])
     if name == "concatenate":
-      whole, axis = _new(shapes[0]), params["dimension"]
+      whole = _new(shapes[0])
+      axis = params["dimension"]
       sizes = [x.shape[axis] for x in inputs]
       for piece, x in zip(_pieces(whole, axis, sizes), inputs, strict=True):
         self._emit("copy", piece, x)

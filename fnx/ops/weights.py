@@ -121,7 +121,8 @@ def dense(weight: Any) -> jax.Array:
 def _unpacked(packed: jax.Array, bits: int) -> jax.Array:
   """A run of bytes holds a whole number of codes, and a code spans at most two bytes."""
   run = np.lcm(bits, 8) // 8
-  runs, codes = packed.reshape(*packed.shape[:-1], -1, run).astype(jnp.int32), []
+  runs = packed.reshape(*packed.shape[:-1], -1, run).astype(jnp.int32)
+  codes = []
   for start in range(0, 8 * run, bits):
     byte, shift = divmod(start, 8)
     spill = runs[..., byte + 1] << 8 if shift + bits > 8 else 0

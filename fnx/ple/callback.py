@@ -27,7 +27,8 @@ class HostGather:
   """
 
   def __init__(self, table: Table, mesh: Mesh | None = None) -> None:
-    self.table, self._mesh = table, mesh
+    self.table = table
+    self._mesh = mesh
     self.counters: dict[int, Counters] = collections.defaultdict(Counters)
     self.errors: dict[int, Exception] = {}
     self.prefetchers: dict[int, Prefetcher] = {}
@@ -35,10 +36,8 @@ class HostGather:
   def __call__(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
     if self._mesh is None:
       return self._call_back(tokens, counts)
-    axes, hosts = (
-      self._mesh.axis_names,
-      [device.process_index for device in self._mesh.devices.flat],
-    )
+    axes = self._mesh.axis_names
+    hosts = [device.process_index for device in self._mesh.devices.flat]
     callers = np.array([hosts.index(host) for host in hosts])
 
     def idle(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -69,7 +68,8 @@ class HostGather:
     return io_callback(self._on_host, results, *arguments)
 
   def _rows_shape(self, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
-    config, (batch, width) = self.table.config, tokens_shape
+    config = self.table.config
+    batch, width = tokens_shape
     return batch, width - (config.ngram_size - 1), len(config.ple_layer_ids), config.ple_embed_dim
 
   def _on_host(self, tokens: jax.Array, counts: jax.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -79,13 +79,16 @@ class HostGather:
     for i, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
       if not count:
         continue
-      prefetcher, real, began = self.prefetchers.get(i), window[: span + count], time.perf_counter()
+      prefetcher = self.prefetchers.get(i)
+      real = window[: span + count]
+      began = time.perf_counter()
       counters = prefetcher.counters if prefetcher else self.counters[i]
       try:
         rows[i, :count] = (
           prefetcher.gather(real) if prefetcher else self.table.gather(real, counters)
         )
       except Exception as error:
-        succeeded[i], self.errors[i] = False, error
+        succeeded[i] = False
+        self.errors[i] = error
       counters.ngram_blocked_s += time.perf_counter() - began
     return rows, succeeded

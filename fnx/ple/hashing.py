@@ -48,11 +48,13 @@ class NgramHash:
 
     The history of a new sequence is `eos_token_id`, repeated.
     """
-    config, tokens = self.config, np.asarray(tokens, np.int64)
+    config = self.config
+    tokens = np.asarray(tokens, np.int64)
     outside = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
     if outside.size:
       raise FnxError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
-    span, end = config.ngram_size - 1, tokens.shape[-1]
+    span = config.ngram_size - 1
+    end = tokens.shape[-1]
     mixed = tokens[..., span:] * self.multipliers[0]
     cut_off = np.zeros(mixed.shape, bool)
     by_order = []

@@ -19,7 +19,8 @@ _TOKENS_AT_ONCE = 2**16
 
 def rank_rows(config: Config, documents: Iterable[np.ndarray]) -> np.ndarray:
   """The rows that the documents' tokens read, the most often read first."""
-  hashes, span = ngram_hashes(config), config.ngram_size - 1
+  hashes = ngram_hashes(config)
+  span = config.ngram_size - 1
   starts = np.cumsum([0, *(hash_.table_shape[0] for hash_ in hashes)])
   counts = np.zeros(starts[-1], np.uint32)
   for document in documents:

@@ -12,7 +12,7 @@ from fnx.ple.table import Table
 
 
 @dataclasses.dataclass
-class _Piece:
+class _Hint:
   """One background gather, whose tokens from `start` to `stop` are still held."""
 
   rows: Future[np.ndarray]
@@ -28,39 +28,42 @@ class Prefetcher:
   """
 
   def __init__(self, table: Table, counters: Counters | None = None) -> None:
-    self.table, self.counters = table, Counters() if counters is None else counters
+    self.table = table
+    self.counters = Counters() if counters is None else counters
     self._span = table.config.ngram_size - 1
-    self._tokens = np.zeros(0, np.int64)  # a history, then the tokens of all the pieces
-    self._pieces: collections.deque[_Piece] = collections.deque()
+    self._tokens = np.zeros(0, np.int64)  # a history, then the tokens of all the hints
+    self._hints: collections.deque[_Hint] = collections.deque()
 
   def hint(self, tokens: np.ndarray) -> None:
     """Starts to gather the tokens that are not held yet. Held ones that diverge are dropped."""
-    shared, wanted = self._shared(tokens), len(tokens) - self._span
+    shared = self._shared(tokens)
+    wanted = len(tokens) - self._span
     if shared == wanted:
       return
     self._keep(shared)
-    self._tokens, counters = np.array(tokens), Counters()
+    self._tokens = np.array(tokens)
+    counters = Counters()
     task = functools.partial(self.table.gather, self._tokens[shared:], counters)
-    self._pieces.append(_Piece(self.table._background.submit(task), counters, 0, wanted - shared))
+    self._hints.append(_Hint(self.table._background.submit(task), counters, 0, wanted - shared))
 
   def gather(self, tokens: np.ndarray) -> np.ndarray:
     """Claims the held rows that `tokens` begin with, and reads the rest."""
-    shared, claimed, rows = self._shared(tokens), 0, []
+    shared = self._shared(tokens)
+    claimed = 0
+    rows = []
     while claimed < shared:
-      piece = self._pieces[0]
-      if piece.rows.exception():  # the fault may lie past these tokens; if not, it recurs below
+      hint = self._hints[0]
+      if hint.rows.exception():  # the fault may lie past these tokens; if not, it recurs below
         self._keep(0)
         break
-      self._charge(piece)
-      count = min(piece.stop - piece.start, shared - claimed)
-      rows.append(piece.rows.result()[piece.start : piece.start + count])
-      claimed, piece.start, self._tokens = (
-        claimed + count,
-        piece.start + count,
-        self._tokens[count:],
-      )
-      if piece.start == piece.stop:
-        self._pieces.popleft()
+      self._charge(hint)
+      count = min(hint.stop - hint.start, shared - claimed)
+      rows.append(hint.rows.result()[hint.start : hint.start + count])
+      claimed = claimed + count
+      hint.start = hint.start + count
+      self._tokens = self._tokens[count:]
+      if hint.start == hint.stop:
+        self._hints.popleft()
     if not rows or claimed < len(tokens) - self._span:
       if rows:
         self._keep(0)  # the sequence has taken another way
@@ -80,16 +83,17 @@ class Prefetcher:
   def _keep(self, count: int) -> None:
     """Drops the held tokens after the first `count`."""
     config = self.table.config
-    while self._pieces and (excess := len(self._tokens) - self._span - count) > 0:
-      piece = self._pieces[-1]
-      dropped = min(excess, piece.stop - piece.start)
-      piece.stop, self._tokens = piece.stop - dropped, self._tokens[:-dropped]
-      if piece.start == piece.stop and self._pieces.pop().rows.cancel():
+    while self._hints and (excess := len(self._tokens) - self._span - count) > 0:
+      hint = self._hints[-1]
+      dropped = min(excess, hint.stop - hint.start)
+      hint.stop = hint.stop - dropped
+      self._tokens = self._tokens[:-dropped]
+      if hint.start == hint.stop and self._hints.pop().rows.cancel():
         continue
-      if not piece.rows.exception():
+      if not hint.rows.exception():
         self.counters.ngram_prefetch_unused += dropped * config.ngram_heads * len(self.table.hashes)
-      self._charge(piece)
+      self._charge(hint)
 
-  def _charge(self, piece: _Piece) -> None:
-    self.counters.add(piece.counters)
-    piece.counters = Counters()
+  def _charge(self, hint: _Hint) -> None:
+    self.counters.add(hint.counters)
+    hint.counters = Counters()

@@ -11,7 +11,7 @@ import os
 import numpy as np
 from tqdm import tqdm
 
-from fnx.ple.stored import StoredRows, Strip
+from fnx.ple.formats.stored import StoredRows, Strip
 from fnx.ple.workers import Workers
 from fnx.storage import files
 from fnx.storage.files import OpenFile
@@ -27,7 +27,8 @@ Runs = list[tuple[int, int, int]]  # a shard, and the start and stop of its part
 
 class Reader:
   def __init__(self, stored: StoredRows, workers: Workers, read_ahead: bool) -> None:
-    self._stored, self._workers = stored, workers
+    self._stored = stored
+    self._workers = workers
     self._queues = read_ahead and files.CAN_ADVISE
     self._strips = stored.shards[0]
     self._starts = np.array([[strip.start for strip in shard] for shard in stored.shards]).T
@@ -38,7 +39,8 @@ class Reader:
   def read(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
     """The records of sorted, distinct ids, and the number of pages of files that they touch."""
     if len(self._stored.shards) == 1:  # a packed table, whose gather is worth every microsecond
-      runs, rows = [(0, 0, len(ids))], ids
+      runs = [(0, 0, len(ids))]
+      rows = ids
       offsets = [strip.offsets(ids) + strip.start for strip in self._strips]
     else:
       runs, rows, offsets = self._locate(ids)
@@ -60,9 +62,11 @@ class Reader:
 
   def _locate(self, ids: np.ndarray) -> tuple[Runs, np.ndarray, list[np.ndarray]]:
     starts = self._stored.starts
-    edges, shards = ids.searchsorted(starts), starts.searchsorted(ids, "right") - 1
+    edges = ids.searchsorted(starts)
+    shards = starts.searchsorted(ids, "right") - 1
     runs = [(i, int(edges[i]), int(edges[i + 1])) for i in np.diff(edges).nonzero()[0].tolist()]
-    rows, strips = ids - starts[shards], zip(self._strips, self._starts, strict=True)
+    rows = ids - starts[shards]
+    strips = zip(self._strips, self._starts, strict=True)
     return runs, rows, [strip.offsets(rows) + first_bytes[shards] for strip, first_bytes in strips]
 
   def _read_mapped(self, runs: Runs, rows: np.ndarray) -> np.ndarray:
@@ -77,7 +81,8 @@ class Reader:
     return _joined(pieces, axis=0)
 
   def _read_files(self, runs: Runs, offsets: list[np.ndarray]) -> np.ndarray:
-    count, strips = len(offsets[0]), list[Strip]()
+    count = len(offsets[0])
+    strips = list[Strip]()
     for shard, low, high in runs:
       strips += self._stored.shards[shard] * (high - low)
     in_order = _joined([at[:, None] for at in offsets], axis=1).ravel().tolist()
@@ -114,6 +119,7 @@ def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
 
 def _pages(strip: Strip, offsets: np.ndarray) -> int:
   """Offsets are in row order, so a page that two rows share is counted once."""
-  first, last = offsets >> _PAGE_BITS, offsets + (strip.size - 1) >> _PAGE_BITS
+  first = offsets >> _PAGE_BITS
+  last = offsets + (strip.size - 1) >> _PAGE_BITS
   straddled = (last - first).sum() if strip.size > mmap.PAGESIZE else np.count_nonzero(last - first)
   return int(straddled) + 1 + int(np.count_nonzero(first[1:] - last[:-1]))

@@ -53,7 +53,9 @@ class RowCache:
           return self._place(sets, ids, records)
         now = np.delete(np.arange(len(ids)), deferred)
         self._place(sets[now], ids[now], records.take(now, 0))
-        sets, ids, records = sets[deferred], ids[deferred], records.take(deferred, 0)
+        sets = sets[deferred]
+        ids = ids[deferred]
+        records = records.take(deferred, 0)
 
   def _place(self, sets: np.ndarray, tags: np.ndarray, records: np.ndarray) -> None:
     present = self._tags.take(sets, 0) == tags[:, None]  # another thread may have added it

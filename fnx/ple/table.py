@@ -11,12 +11,12 @@ from tqdm import tqdm
 from fnx.config import Config
 from fnx.errors import FnxError, check_integer
 from fnx.ple.counters import Counters
+from fnx.ple.formats.stored import StoredRows
 from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.ple.hotness import read_hotness
 from fnx.ple.options import TableOptions
 from fnx.ple.reader import Reader
 from fnx.ple.row_cache import RowCache
-from fnx.ple.stored import StoredRows
 from fnx.ple.workers import Workers
 
 _SEEDED_AT_ONCE = 2**15
@@ -34,13 +34,15 @@ class Table:
     shards: Sequence[Sequence[np.ndarray] | StoredRows],
     options: TableOptions | None = None,
   ) -> None:
-    self.config, self.hashes = config, ngram_hashes(config)
+    self.config = config
+    self.hashes = ngram_hashes(config)
     self.options = options = options or TableOptions()
     if len(shards) != len(self.hashes):
       raise FnxError(f"{len(shards)} tables were given for {len(self.hashes)} PLE layers")
     self.stored = tuple(map(_checked, shards, self.hashes))
 
-    self._workers, self._background = Workers(options.workers, "fnx-read"), Workers(1, "fnx-hint")
+    self._workers = Workers(options.workers, "fnx-read")
+    self._background = Workers(1, "fnx-hint")
     self._readers = [Reader(layer, self._workers, options.read_ahead) for layer in self.stored]
     self._caches = [
       RowCache(options.cache_bytes // len(shards), len(layer), layer.codec.record_bytes)
@@ -79,7 +81,8 @@ class Table:
     self, ids: np.ndarray, counters: Counters | None = None, *, layer: int = 0
   ) -> np.ndarray:
     """The undecoded bytes [N, record size] of the rows ids [N]."""
-    stored, ids = self.stored[layer], np.asarray(ids)
+    stored = self.stored[layer]
+    ids = np.asarray(ids)
     if not ids.size:
       return np.empty((0, stored.codec.record_bytes), np.uint8)
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
@@ -99,7 +102,8 @@ class Table:
   def seed(self, hotness: str | os.PathLike[str]) -> None:
     """Fills the cache with the first rows that a hotness file lists. No request is charged."""
     room = sum(cache.capacity for cache in self._caches)
-    listed, start = read_hotness(hotness, sum(map(len, self.stored)), room), 0
+    listed = read_hotness(hotness, sum(map(len, self.stored)), room)
+    start = 0
     for stored, reader, cache in zip(self.stored, self._readers, self._caches, strict=True):
       own = listed[(listed >= start) & (listed < start + len(stored))][: cache.capacity] - start
       start += len(stored)
@@ -132,7 +136,8 @@ class Table:
 
   def _fetch(self, layer: int, ids: np.ndarray) -> tuple[np.ndarray, int, int]:
     """The records of sorted, distinct ids, with the counts of cache hits and of pages."""
-    reader, cache = self._readers[layer], self._caches[layer]
+    reader = self._readers[layer]
+    cache = self._caches[layer]
     if not cache.capacity:
       records, pages = reader.read(ids)
       return records, 0, pages
@@ -143,8 +148,10 @@ class Table:
     records, pages = reader.read(ids[missed])
     cache.add(ids[missed], records)
     if len(found):
-      fresh, records = records, np.empty((len(ids), records.shape[1]), np.uint8)
-      records[found], records[missed] = cached, fresh
+      fresh = records
+      records = np.empty((len(ids), records.shape[1]), np.uint8)
+      records[found] = cached
+      records[missed] = fresh
     return records, len(found), pages
 
 

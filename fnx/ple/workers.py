@@ -13,7 +13,8 @@ class Workers:
   """They start on first need, and park between calls. After `close` they can start again."""
 
   def __init__(self, count: int, name: str) -> None:
-    self._count, self._name = count, name
+    self._count = count
+    self._name = name
     self._pool: ThreadPoolExecutor | None = None
     self._lock = threading.Lock()
 
@@ -62,6 +63,7 @@ class Workers:
 
   def close(self) -> None:
     with self._lock:
-      pool, self._pool = self._pool, None
+      pool = self._pool
+      self._pool = None
     if pool:
       pool.shutdown()

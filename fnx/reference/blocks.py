@@ -24,7 +24,8 @@ def mixture_of_experts(
   module: Module, xs: list[np.ndarray]
 ) -> tuple[list[np.ndarray], list[float]]:
   """Each token's output, and the margin by which its routing was decided."""
-  outputs, margins = [], []
+  outputs = []
+  margins = []
   users = collections.defaultdict(list)  # by expert, so that each is read once
   for x in xs:
     logits = module.linear("gate", x)
@@ -48,14 +49,16 @@ def mixture_of_experts(
 
 class DeltaNet:
   def __init__(self, module: Module) -> None:
-    self.module, config = module, module.config
+    self.module = module
+    config = module.config
     self.inputs: list[np.ndarray] = []
     self.memory = np.zeros(
       (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
     )
 
   def step(self, x: np.ndarray) -> tuple[np.ndarray, float]:
-    module, config = self.module, self.module.config
+    module = self.module
+    config = self.module.config
     heads, key_dim, value_dim = self.memory.shape
     self.inputs.append(module.linear("in_proj_qkv", x))
     mixed = module.convolve("conv1d", self.inputs, dilation=1)
@@ -68,7 +71,8 @@ class DeltaNet:
     outputs = np.empty_like(values)
     for head, memory in enumerate(self.memory):
       query, key = (of[head * len(keys) // heads] for of in (queries, keys))
-      query, key = query / math.sqrt(query @ query + 1e-6), key / math.sqrt(key @ key + 1e-6)
+      query = query / math.sqrt(query @ query + 1e-6)
+      key = key / math.sqrt(key @ key + 1e-6)
       memory *= decays[head]
       memory += np.outer(key, betas[head] * (values[head] - key @ memory))
       outputs[head] = query @ memory / math.sqrt(key_dim)
@@ -89,7 +93,9 @@ class Attention:
 
   def step(self, x: np.ndarray) -> tuple[np.ndarray, float]:
     """The output, and the margin by which selection was decided."""
-    module, config, position = self.module, self.module.config, len(self.keys)
+    module = self.module
+    config = self.module.config
+    position = len(self.keys)
     width = config.head_dim
     queries, gates = np.split(module.linear("q_proj", x).reshape(-1, 2 * width), 2, axis=1)
     queries = rope(config, module.norm("q_norm", queries), position)
@@ -106,8 +112,10 @@ class Attention:
     return module.linear("o_proj", (outputs * sigmoid(gates)).ravel()), margin
 
   def _select(self, x: np.ndarray, position: int) -> tuple[list[int], float]:
-    indexer, config = self.module["indexer"], self.module.config
-    size, width = config.indexer_compress_ratio, config.indexer_head_dim
+    indexer = self.module["indexer"]
+    config = self.module.config
+    size = config.indexer_compress_ratio
+    width = config.indexer_head_dim
     projected = indexer.linear("index_qk_proj", x).reshape(-1, width)
     queries = rope(config, indexer.norm("q_layernorm", projected[:-1]), position)
     self.open_block.append(projected[-1])

@@ -52,7 +52,8 @@ class ReferenceDecoder:
     if not ids:
       return np.array([])
     streams = [np.tile(self._embed(token), (self.config.hc_count, 1)) for token in ids]
-    self.streams, narrowest = [], np.full(len(ids), math.inf)
+    self.streams = []
+    narrowest = np.full(len(ids), math.inf)
     for i, layer in enumerate(tqdm(self._layers, "reference", unit="layer", delay=5, leave=False)):
       if i in self._ple:
         streams = list(map(self._ple[i].step, streams, map(int, ids)))

@@ -70,25 +70,30 @@ def best(scores: np.ndarray, count: int) -> tuple[list[int], float]:
 
 def rope(config: Config, x: np.ndarray, position: int) -> np.ndarray:
   """Turns channel i with channel i + half. Angles are float32, as in transformers."""
-  width, settings, single = config.rotary_dim, config.rope_parameters, np.float32
+  width = config.rotary_dim
+  settings = config.rope_parameters
+  single = np.float32
   half = (width + 1) // 2
   out = x.copy()
   for i in range(half):
     period = single(settings.rope_theta ** float(single(2 * i) / single(width)))
-    frequency, amplitude = single(1) / period, 1.0
+    frequency = single(1) / period
+    amplitude = 1.0
     if settings.rope_type == "yarn":
       kept, amplitude = _yarn(config, i)
       slowed = single(1) / (single(settings.factor) * period)
       frequency = slowed * (single(1) - kept) + frequency * kept
     angle = float(single(position) * frequency)
     turned = (x[..., i] + 1j * x[..., i + half]) * amplitude * np.exp(1j * angle)
-    out[..., i], out[..., i + half] = turned.real, turned.imag
+    out[..., i] = turned.real
+    out[..., i + half] = turned.imag
   return out
 
 
 def _yarn(config: Config, pair: int) -> tuple[np.float32, float]:
   """The share of this pair's frequency that YaRN leaves alone, and its scale on cos and sin."""
-  width, yarn = config.rotary_dim, config.rope_parameters
+  width = config.rotary_dim
+  yarn = config.rope_parameters
   first, last = (
     width
     * math.log(yarn.original_max_position_embeddings / (turns * 2 * math.pi))

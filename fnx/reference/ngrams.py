@@ -10,14 +10,16 @@ from fnx.reference.maths import Module, sigmoid
 
 class PerLayerEmbedding:
   def __init__(self, module: Module, ordinal: int) -> None:
-    self.module, config = module, module.config
+    self.module = module
+    config = module.config
     self.multipliers = [_multiplier(config, ordinal, i) for i in range(config.ngram_size)]
     self.sizes = _primes(config, (ordinal + 1) * config.ngram_heads)[-config.ngram_heads :]
     self.document: list[int] = []  # the tokens since the last end-of-text
     self.inputs: list[np.ndarray] = []
 
   def step(self, streams: np.ndarray, token: int) -> np.ndarray:
-    module, config = self.module, self.module.config
+    module = self.module
+    config = self.module.config
     rows = np.concatenate([self._row(row) for row in self._row_ids(token)])
     keys = module.norm("norm_key", module.linear("key_proj", rows).reshape(streams.shape))
     match = (keys * module.norm("norm_query", streams)).sum(axis=1) / math.sqrt(config.hidden_size)
@@ -41,9 +43,11 @@ class PerLayerEmbedding:
     return ids
 
   def _row(self, row: int) -> np.ndarray:
-    table, shard = self.module["ple_embedding.ngram_embedding"], 0
+    table = self.module["ple_embedding.ngram_embedding"]
+    shard = 0
     while row >= (rows := len(table.tensors[f"{table.prefix}shard_{shard}.weight"])):
-      row, shard = row - rows, shard + 1
+      row = row - rows
+      shard = shard + 1
     return table.tensor(f"shard_{shard}.weight", row)
 
 

@@ -26,7 +26,8 @@ def reference_draw(
   scores /= temperature
   ids, _ = best(scores, top_k or len(scores))
   chances = softmax(scores[ids])
-  kept, mass = [], 0.0
+  kept = []
+  mass = 0.0
   for token, chance in zip(ids, chances, strict=True):
     if chance >= min_p * chances[0]:
       kept.append(token)

@@ -28,7 +28,8 @@ class DraftRequest:
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
-    chance, count = jnp.ones(len(confidence)), jnp.zeros(len(confidence), jnp.int32)
+    chance = jnp.ones(len(confidence))
+    count = jnp.zeros(len(confidence), jnp.int32)
     for step in range(self.depth):
       chance *= jnp.clip(confidence[:, step], 0, 1)
       count += chance > self.min_confidence

@@ -33,7 +33,8 @@ class LookupDrafter:
   def observe(
     self, params: Params, memory: LookupMemory, tokens: jax.Array, trail: Trail, kept: jax.Array
   ) -> LookupMemory:
-    rows, slots = jnp.arange(len(tokens))[:, None], jnp.arange(tokens.shape[1])
+    rows = jnp.arange(len(tokens))[:, None]
+    slots = jnp.arange(tokens.shape[1])
     written = memory.tokens.at[rows, memory.length[:, None] + slots].set(tokens, mode="drop")
     return LookupMemory(written, memory.length + kept)
 
@@ -41,8 +42,10 @@ class LookupDrafter:
     self, params: Params, memory: LookupMemory, request: DraftRequest
   ) -> tuple[Proposal, LookupMemory]:
     def propose_row(past: jax.Array, length: jax.Array, token: jax.Array) -> Proposal:
-      text, ends = past.at[length].set(token, mode="drop"), jnp.arange(len(past))
-      matching, sizes = ends < length, jnp.zeros(len(past), jnp.int32)
+      text = past.at[length].set(token, mode="drop")
+      ends = jnp.arange(len(past))
+      matching = ends < length
+      sizes = jnp.zeros(len(past), jnp.int32)
       for back in range(self.longest):
         matching &= (ends >= back) & (jnp.roll(text, back) == text[length - back])
         sizes += matching

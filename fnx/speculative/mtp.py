@@ -21,10 +21,8 @@ DRAFT_VOCABULARY = "draft_vocabulary"
 
 def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   """Parameters with which `MtpDrafter` scores only `ids`, and so reads less of `lm_head`."""
-  matrix, ids = (
-    params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"],
-    np.unique(ids),
-  )
+  matrix = params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
+  ids = np.unique(ids)
   if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
     raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
   rows = jax.jit(functools.partial(ops.embed, backend="xla"))(matrix, ids).astype(matrix.dtype)
@@ -78,7 +76,8 @@ class MtpDrafter:
       )
       return i + 1, commit(head, trail, 1), trail.streams[-1], token, proposal
 
-    saved, blank = checkpoint(memory.head), jnp.zeros((len(request.token), request.depth))
+    saved = checkpoint(memory.head)
+    blank = jnp.zeros((len(request.token), request.depth))
     start = 0, memory.head, memory.streams, request.token, Proposal(blank.astype(jnp.int32), blank)
     if ops.find_backend(self.model.backend).is_remote:  # asking whether to go on would cost more
       end = functools.reduce(lambda carry, _: step(carry), range(request.depth), start)
@@ -93,7 +92,8 @@ class MtpDrafter:
   ) -> tuple[jax.Array, Trail]:
     if DRAFT_VOCABULARY not in params:
       return forward_draft(self.model, params, head, streams, tokens)
-    ids, matrix = params[DRAFT_VOCABULARY]["ids"], params[DRAFT_VOCABULARY]["weight"]
+    ids = params[DRAFT_VOCABULARY]["ids"]
+    matrix = params[DRAFT_VOCABULARY]["weight"]
     some, trail = forward_draft(self.model, params, head, streams, tokens, lm_head=matrix)
     logits = jnp.full((*tokens.shape, self.model.config.vocab_size), -jnp.inf)
     return logits.at[..., ids].set(some, unique_indices=True), trail

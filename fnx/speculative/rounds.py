@@ -126,7 +126,8 @@ class Decoder:
     cursor, emitted = _emit(cursor, logits, draws, wanted, drafted)
 
     kept = emitted.count
-    state, last = self.strategy(verified, kept), logits[jnp.arange(len(kept)), kept - 1]
+    state = self.strategy(verified, kept)
+    last = logits[jnp.arange(len(kept)), kept - 1]
     context = self._advanced(params, context, state, window, verified.trail, kept, last)
     return context, cursor, emitted
 
@@ -139,7 +140,8 @@ class Decoder:
       return context, jnp.zeros((len(length), 0), jnp.int32), jnp.zeros_like(length)
 
     def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-      seen, position = _seen_before_each(cursor.seen, drafts)[:, step], length + 1 + step
+      seen = _seen_before_each(cursor.seen, drafts)[:, step]
+      position = length + 1 + step
       one_step = logits[:, None], position[:, None], seen[:, None]
       token, confidence = sample_with_confidence(*one_step, cursor.sampling, self.model.backend)
       return token[:, 0], confidence[:, 0]
@@ -201,7 +203,8 @@ def _emit(
   """Emits the leading run of `wanted` draws [B, T], or as many of them as have finite logits."""
   count = _leading(wanted & jnp.isfinite(logits).all(-1))
   failed = count < _leading(wanted)
-  rows, emitted = jnp.arange(len(draws)), jnp.arange(draws.shape[1]) < count[:, None]
+  rows = jnp.arange(len(draws))
+  emitted = jnp.arange(draws.shape[1]) < count[:, None]
   token = jnp.where(count > 0, draws[rows, count - 1], cursor.token)
   finished = failed | ((count > 0) & cursor.stops[rows, token])
   cursor = cursor.replace(

@@ -70,7 +70,8 @@ class RecurrentSlots:
     check_integer("slots", self.slots, 0)
 
   def __call__(self, verified: Verified, kept: jax.Array) -> State:
-    before, trail = verified.before, verified.trail
+    before = verified.before
+    trail = verified.trail
     slots = min(self.slots, trail.streams[0].shape[1])
     first = jnp.maximum(verified.counts - slots, 0)
 

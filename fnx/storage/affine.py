@@ -12,9 +12,11 @@ WIDTHS = (2, 3, 4, 5, 6, 8)
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
   """Maps bytes [..., N * bits / 8] to codes [..., N]."""
-  words, per_word = packed, 8 // bits
+  words = packed
+  per_word = 8 // bits
   if 8 % bits:  # eight codes fill a whole number of bytes
-    count, per_word = packed.shape[-1] // bits, 8
+    count = packed.shape[-1] // bits
+    per_word = 8
     padded = np.zeros((*packed.shape[:-1], count, 8), np.uint8)
     padded[..., :bits] = packed.reshape(*packed.shape[:-1], count, bits)
     words = padded.view(np.uint64)[..., 0]
@@ -39,7 +41,9 @@ def quantise(values: np.ndarray, bits: int, group: int) -> tuple[np.ndarray, ...
   groups = np.asarray(values, np.float32).reshape(
     *values.shape[:-1], values.shape[-1] // group, group
   )
-  low, high, top = groups.min(-1), groups.max(-1), 2**bits - 1
+  low = groups.min(-1)
+  high = groups.max(-1)
+  top = 2**bits - 1
   if not (np.isfinite(low).all() and np.isfinite(high).all()):
     raise FnxError("a value is NaN or infinite, so it cannot be quantised")
   biases = low.astype(ml_dtypes.bfloat16)

@@ -57,7 +57,8 @@ def in_files(
 def cut(extents: Sequence[Extent], start: int, rows: int) -> Extents:
   kept = []
   for extent in extents:
-    low, high = max(start, 0), min(start + rows, extent.rows)
+    low = max(start, 0)
+    high = min(start + rows, extent.rows)
     if low < high:
       kept.append(extent.part(low, high - low))
     start -= extent.rows

@@ -43,7 +43,8 @@ class OpenFile:
     return data
 
   def read_array(self, start: int, size: int) -> np.ndarray:
-    out, done = np.empty(size, np.uint8), 0
+    out = np.empty(size, np.uint8)
+    done = 0
     while done < size:  # one call moves at most 2 GiB
       try:
         moved = os.preadv(self.descriptor, [out[done : done + 2**30].data], start + done)

@@ -57,7 +57,9 @@ def _q8(blocks: Array) -> Fields:
 
 def _k_quant(blocks: Array, has_fifth_bit: bool = False) -> Fields:
   """Eight groups, whose 6-bit scales and minima are packed into 12 bytes."""
-  first, second, third = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+  first = blocks[:, 4:8]
+  second = blocks[:, 8:12]
+  third = blocks[:, 12:16]
   scales = _joined([first & 63, third & 15 | first >> 6 << 4])
   minima = _joined([second & 63, third >> 4 | second >> 6 << 4])
   codes = _planes(blocks[:, -128:], 4, 32)
@@ -72,7 +74,8 @@ def _q6(blocks: Array) -> Fields:
 
 
 def _q2(blocks: Array) -> Fields:
-  both, (scale, minimum) = blocks[:, :16], (_half(blocks, at).astype("f4") for at in (80, 82))
+  both = blocks[:, :16]
+  scale, minimum = (_half(blocks, at).astype("f4") for at in (80, 82))
   return _planes(blocks[:, 16:80], 2, 32), scale * (both & 15), -minimum * (both >> 4)
 
 

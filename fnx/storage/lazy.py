@@ -16,8 +16,11 @@ class Lazy:
   def __init__(
     self, shape: tuple[int, ...], dtype: Any, rows: Callable[[int, int], np.ndarray]
   ) -> None:
-    self.shape, self.dtype, self._rows = shape, np.dtype(dtype), rows
-    self.ndim, self.size = len(shape), math.prod(shape)
+    self.shape = shape
+    self.dtype = np.dtype(dtype)
+    self._rows = rows
+    self.ndim = len(shape)
+    self.size = math.prod(shape)
     self.nbytes = self.size * self.dtype.itemsize
 
   def __len__(self) -> int:
@@ -46,7 +49,8 @@ class FileTensor(Lazy):
       return data.view(dtype).reshape(stop - first, *shape[1:])
 
     super().__init__(shape, dtype, rows)
-    self.file, self.start = file, start
+    self.file = file
+    self.start = start
 
 
 Tensor = np.ndarray | Lazy

@@ -92,7 +92,8 @@ class Quantised:
     return self.map(lambda leaf: leaf[index])
 
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    host, format_ = self.map(np.asarray), self.format
+    host = self.map(np.asarray)
+    format_ = self.format
     codes, scales, biases = host.fields()
     codes = codes.reshape(*scales.shape, format_.group)
     values = codes.astype(np.float32) if format_.levels == "unsigned" else format_.table[codes]
@@ -141,7 +142,8 @@ def unifier(samples: Sequence[Values]) -> Callable[[Values], Values]:
 
 def _widened(format_: Format, dtype: Any, values: Any) -> Quantised:
   values = values.unpacked()
-  own, scales = values.format, values.scales.astype(np.float32)
+  own = values.format
+  scales = values.scales.astype(np.float32)
   biases = scales * own.table[0] if values.biases is None else values.biases
   codes = affine.pack(affine.unpack(values.codes, own.bits), format_.bits)
   scales, biases = (

@@ -19,7 +19,8 @@ def current(folder: Path) -> Path:
 def replacing(folder: Path, is_superseded: Callable[[str], bool]) -> Iterator[Path]:
   """Yields an empty folder that replaces `folder` on success. Entries not superseded move over."""
   folder = folder.resolve()
-  staged, aside = _sibling(folder, "saving"), _sibling(folder, "previous")
+  staged = _sibling(folder, "saving")
+  aside = _sibling(folder, "previous")
 
   def settle() -> None:
     shutil.rmtree(staged, ignore_errors=True)

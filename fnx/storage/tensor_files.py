@@ -124,9 +124,11 @@ def open_file(path: Location) -> TensorFile:
 
 
 def _tensor(file: OpenFile, name: str, entry: Any, data_start: int) -> FileTensor:
-  path, room = file.path, file.size - data_start
+  path = file.path
+  room = file.size - data_start
   try:
-    kind, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
+    kind = str(entry["dtype"])
+    shape = tuple(map(int, entry["shape"]))
     start, stop = map(int, entry["data_offsets"])
   except (KeyError, TypeError, ValueError, OverflowError) as error:
     raise FnxError(f"the header of {path} is damaged at tensor {name}") from error

@@ -29,7 +29,8 @@ class Learner:
     self._model = FlashNext(self.config, exact=False)
     self._hashes = ngram_hashes(self.config)
     self._seed = recipe.seed
-    peak, warmup = recipe.learning_rate, recipe.steps // 30
+    peak = recipe.learning_rate
+    warmup = recipe.steps // 30
     schedule = optax.warmup_cosine_decay_schedule(0, peak, warmup, recipe.steps, peak / 30)
     self._optimiser = optax.chain(
       optax.clip_by_global_norm(1.0),
@@ -76,7 +77,8 @@ class Learner:
     self, progress: Progress, batches: jax.Array, row_ids: jax.Array, count: jax.Array
   ) -> tuple[Progress, dict[str, jax.Array]]:
     def step(i: jax.Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
-      trainable, optimiser = carry[0]["trainable"], carry[0]["optimiser"]
+      trainable = carry[0]["trainable"]
+      optimiser = carry[0]["optimiser"]
       gradients, terms = jax.grad(self._losses, has_aux=True)(trainable, batches[i], row_ids[i])
       updates, optimiser = self._optimiser.update(gradients, optimiser, trainable)
       return {"trainable": optax.apply_updates(trainable, updates), "optimiser": optimiser}, terms
@@ -84,7 +86,8 @@ class Learner:
     return jax.lax.fori_loop(0, count, step, (progress, dict.fromkeys(SHARES, jnp.float32(0))))
 
   def _row_ids(self, windows: np.ndarray) -> np.ndarray:
-    config, tokens = self.config, windows[..., :-1]
+    config = self.config
+    tokens = windows[..., :-1]
     started = with_blank_history(config, tokens)
     ids = np.empty((*tokens.shape, len(self._hashes), config.ngram_heads), np.int32)
     for i, hash_ in enumerate(self._hashes):

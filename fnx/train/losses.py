@@ -23,7 +23,8 @@ def losses(
   model: FlashNext, trainable: Trainable, windows: jax.Array, row_ids: jax.Array
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
   """The total and its terms, for windows [B, T + 1] and row ids [B, T, PLE layers, heads]."""
-  config, tokens = model.config, windows[:, :-1]
+  config = model.config
+  tokens = windows[:, :-1]
   batch, width = tokens.shape
   notes: list[tuple[tuple[str, ...], Any]] = []
 
@@ -46,7 +47,8 @@ def losses(
   target = lax.stop_gradient(jax.nn.softmax(logits))
   drafts = []
   for step in range(1, _DRAFT_STEPS * config.mtp_num_hidden_layers + 1):
-    state, following = initial_draft_state(model, batch, width), jnp.roll(tokens, -step, axis=1)
+    state = initial_draft_state(model, batch, width)
+    following = jnp.roll(tokens, -step, axis=1)
     guesses, trail = run(state, trail.streams[-1], following, method=FlashNext.draft)
     drafts.append(optax.softmax_cross_entropy(guesses[:, :-step], target[:, step:]).mean())
 
@@ -64,7 +66,8 @@ def _indexer_loss(
   config: Config, queries: jax.Array, keys: jax.Array, index_queries: jax.Array, pooled: jax.Array
 ) -> jax.Array:
   """KL divergence from the attention that each finished block would get, were all selected."""
-  block, (batch, width, _, head_dim) = config.indexer_compress_ratio, queries.shape
+  block = config.indexer_compress_ratio
+  batch, width, _, head_dim = queries.shape
   blocks = width // block
   # Tokens before the first block's end have nothing to choose from.
   finished = jnp.arange(blocks) < (jnp.arange(block, width + 1) // block)[:, None]

@@ -35,7 +35,8 @@ def train(
   Called again with the same text and recipe, it resumes from the last checkpoint in `out`.
   """
   check_integer("save_every", save_every, 1)
-  recipe, folder = recipe or Recipe(), Path(out).expanduser().absolute()
+  recipe = recipe or Recipe()
+  folder = Path(out).expanduser().absolute()
   documents = corpus.read_documents(Path(data).expanduser(), recipe, skip=folder)
   training_text, held_out_text = corpus.hold_out(documents)
   settings = _settings(recipe, documents)
@@ -71,7 +72,8 @@ def train(
 def _settings(recipe: Recipe, documents: list[str]) -> dict[str, Any]:
   settings = dataclasses.asdict(recipe)
   settings.update(settings.pop("config"))
-  settings["model_seed"], settings["seed"] = recipe.config.seed, recipe.seed
+  settings["model_seed"] = recipe.config.seed
+  settings["seed"] = recipe.seed
   settings["text"] = hashlib.sha256("\0".join(documents).encode()).hexdigest()
   return settings
 

@@ -7,7 +7,8 @@ from typing import Any
 from fnx.errors import FnxError, check_version, parse_json_object
 from fnx.storage.staging import replacing_file
 
-_FILE, _VERSION = "run.json", 1
+_FILE = "run.json"
+_VERSION = 1
 
 
 def stored(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:

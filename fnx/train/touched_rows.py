@@ -3,16 +3,18 @@
 import numpy as np
 
 from fnx.ple import Table
-from fnx.ple.stored import Patch
+from fnx.ple.formats.stored import Patch
 
-_DECAYS, _EPSILON = (0.9, 0.98), 1e-8
+_DECAYS = (0.9, 0.98)
+_EPSILON = 1e-8
 
 
 class TouchedRows:
   """One PLE layer's tuned rows, in the order of their first use."""
 
   def __init__(self, table: Table, layer: int) -> None:
-    self._table, self._layer = table, layer
+    self._table = table
+    self._layer = layer
     self._places: dict[int, int] = {}
     # By row: its value and Adam's two moments, and the steps that it has taken.
     self._state = np.zeros((0, 3, table.stored[layer].codec.width), np.float32)
@@ -30,12 +32,11 @@ class TouchedRows:
     places = [self._places.setdefault(id_, len(self._places)) for id_ in ids.tolist()]
     if (lacking := len(self._places) - len(self._steps)) > 0:
       room = (0, lacking + len(self._steps))  # doubling, so that copies are rare
-      self._state, self._steps = (
-        np.pad(self._state, [room, (0, 0), (0, 0)]),
-        np.pad(self._steps, room),
-      )
+      self._state = np.pad(self._state, [room, (0, 0), (0, 0)])
+      self._steps = np.pad(self._steps, room)
     self._steps[places] += 1
-    steps, corrected = self._steps[places][:, None], []
+    steps = self._steps[places][:, None]
+    corrected = []
     for slot, (decay, term) in enumerate(zip(_DECAYS, (gradients, gradients**2), strict=True), 1):
       self._state[places, slot] = decay * self._state[places, slot] + (1 - decay) * term
       corrected.append(self._state[places, slot] / (1 - decay**steps))
@@ -47,7 +48,8 @@ class TouchedRows:
 
   def restore(self, saved: dict[str, np.ndarray]) -> None:
     self._places = {id_: place for place, id_ in enumerate(saved["ids"].tolist())}
-    self._state, self._steps = np.array(saved["state"]), np.array(saved["steps"])
+    self._state = np.array(saved["state"])
+    self._steps = np.array(saved["steps"])
 
   def patch(self) -> Patch:
     ids = self.saved()["ids"]

@@ -32,17 +32,21 @@ class Tuner:
     }
     if not self.tuned:
       raise FnxError(f"this model has no {'draft head' if only == 'mtp' else 'PLE layer'} to tune")
-    self._frozen, self._table, self._only = flat, weights.table, only
+    self._frozen = flat
+    self._table = weights.table
+    self._only = only
     self.rows = [TouchedRows(weights.table, i) for i in range(len(weights.table.hashes))]
     # Float32 caches, since no gradient passes through the bfloat16 ones.
     self._model = FlashNext(weights.config, exact=False)
-    peak, warmup = recipe.learning_rate, recipe.steps // 30
+    peak = recipe.learning_rate
+    warmup = recipe.steps // 30
     self._rate = optax.warmup_cosine_decay_schedule(
       0 if warmup else peak, peak, warmup, recipe.steps, peak / 30
     )
     self._optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self._rate, b2=0.98))
     self._moments = self._optimiser.init(self.tuned)
-    self._compiled_step, self._compiled_terms = jax.jit(self._step), jax.jit(self._terms)
+    self._compiled_step = jax.jit(self._step)
+    self._compiled_terms = jax.jit(self._terms)
     self.steps = 0
 
   def advance(self, windows: np.ndarray) -> dict[str, float]:
@@ -82,8 +86,10 @@ class Tuner:
 
   def _gather(self, windows: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
     """Each layer's distinct ids, their rows padded to one count, and each token's among them."""
-    config, tokens = self._table.config, windows[:, :-1]
-    ids, tables = [], []
+    config = self._table.config
+    tokens = windows[:, :-1]
+    ids = []
+    tables = []
     places = np.empty((*tokens.shape, len(self.rows), config.ngram_heads), np.int32)
     for i, (hash_, layer) in enumerate(zip(self._table.hashes, self.rows, strict=True)):
       wanted = hash_.row_ids(with_blank_history(config, tokens))

@@ -17,7 +17,8 @@ from fnx.storage import staging
 from fnx.train import corpus, run_folder
 from fnx.train.recipe import Recipe
 from fnx.train.tuner import PARTS, Tuner
-from fnx.weights import Checkpoint, orbax_tree, sources, tuned
+from fnx.weights import Checkpoint, sources
+from fnx.weights.formats import orbax_tree, tuned
 from fnx.weights.tree import published_name
 
 TUNING = Recipe(steps=300, learning_rate=1e-3)
@@ -41,7 +42,8 @@ def tune(
   """
   check_choice("only", only, PARTS)
   check_integer("save_every", save_every, 1)
-  checkpoint, folder = Checkpoint(model, **options), Path(out).expanduser().absolute()
+  checkpoint = Checkpoint(model, **options)
+  folder = Path(out).expanduser().absolute()
   config = checkpoint.config
   check_integer(
     "window", recipe.window, max(4, config.indexer_compress_ratio), config.context_limit

@@ -14,10 +14,12 @@ from fnx.config import Config, with_yarn
 from fnx.errors import FnxError, check_choice, check_number
 from fnx.model import Params
 from fnx.ops.weights import Narrow
-from fnx.ple import Table, TableOptions, hotness, layouts, row_files
-from fnx.weights import assembly, foreign, head_norms, heads, hub, residence, sharding, sources
+from fnx.ple import Table, TableOptions, hotness
+from fnx.ple.formats import layouts, row_files
+from fnx.weights import head_norms, heads, hub, residence, sharding, sources
 from fnx.weights import norms as folding
-from fnx.weights.found import Found
+from fnx.weights.contents import Contents
+from fnx.weights.formats import assembly, foreign
 from fnx.weights.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
 from fnx.weights.tree import TreePath, Weights, param_shapes, published_name, table_prefixes
@@ -164,14 +166,14 @@ def nbytes(tree: Any) -> int:
   return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _with_table_file(found: Found, table_file: Source) -> Found:
+def _with_table_file(found: Contents, table_file: Source) -> Contents:
   if table_file is None:
     return found
   packed = zip(row_files.open_rows(table_file, found.rows), found.rows, strict=True)
   return dataclasses.replace(found, rows=[new.patched(old.patch) for new, old in packed])
 
 
-def _tuned_matrices(found: Found, config: Config) -> dict[TreePath, Matrix]:
+def _tuned_matrices(found: Contents, config: Config) -> dict[TreePath, Matrix]:
   left_out = () if config.mtp_num_hidden_layers else "mtp."
   tensors = {name: x for name, x in found.tuned.items() if not name.startswith(left_out)}
   matrices = {}
@@ -183,7 +185,7 @@ def _tuned_matrices(found: Found, config: Config) -> dict[TreePath, Matrix]:
   return matrices
 
 
-def _table(found: Found, config: Config, options: TableOptions | None) -> Table:
+def _table(found: Contents, config: Config, options: TableOptions | None) -> Table:
   layouts.check_hash_buffers(config, found.hash_buffers, table_prefixes(config))
   hub.download(file for layer in found.rows for file in layer.files)
   options = options or TableOptions()

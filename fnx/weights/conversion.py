@@ -12,12 +12,13 @@ from tqdm import tqdm
 
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.ple import Table, TableOptions
-from fnx.ple.codecs import Affine, Codec, Floats
+from fnx.ple.formats.codecs import Affine, Codec, Floats
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.quantised import Quantised
-from fnx.weights import residence, sharding, store
+from fnx.weights import residence, sharding
 from fnx.weights.checkpoint import Checkpoint
 from fnx.weights.matrices import Matrix
+from fnx.weights.save import LAYOUTS, write_checkpoint
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name, table_tensors
 
 # They decide which experts and blocks run, and they are small.
@@ -37,12 +38,14 @@ def convert(
 
   With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
   """
-  check_choice("layout", layout, store.LAYOUTS)
+  check_choice("layout", layout, LAYOUTS)
   check_choice("bits", bits, (None, 4, 8))
   check_integer("group_size", group_size, _SMALLEST_GROUP)
   if Path(out).expanduser().resolve() == checkpoint.found.path:
     raise FnxError(f"{out} is the source; converting would replace it")
-  matrices, shapes, dtype = checkpoint.matrices(), param_shapes(checkpoint.config), checkpoint.dtype
+  matrices = checkpoint.matrices()
+  shapes = param_shapes(checkpoint.config)
+  dtype = checkpoint.dtype
   for path, matrix in matrices.items():
     group = math.gcd(matrix.columns, group_size)
     is_suited = (
@@ -72,7 +75,7 @@ def convert(
       tensors.update(_as_tensors(path, matrices[path], shape, dtype))
   tensors.update(checkpoint.found.vision)
   params = read_params if layout == "orbax" else None
-  store.write(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
+  write_checkpoint(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
 
 
 def _table_codec(table: Table, bits: int | None, dtype: np.dtype) -> Codec | None:
@@ -88,7 +91,8 @@ def _as_tensors(
   path: TreePath, matrix: Matrix, shape: tuple[int, ...], dtype: np.dtype
 ) -> dict[str, Tensor]:
   """Tensors that are computed as their file is written. The parts of one share a single pass."""
-  name, whole = published_name(path), sharding.described(matrix, shape, dtype)
+  name = published_name(path)
+  whole = sharding.described(matrix, shape, dtype)
   if not isinstance(whole, Quantised):
     return {name: Lazy(shape, dtype, lambda a, b: sharding.read_share(matrix, whole, 0, 1)[a:b])}
   held: dict[str, np.ndarray] = {}
@@ -101,7 +105,8 @@ def _as_tensors(
 
     return rows
 
-  module, words = name.removesuffix(".weight"), (*shape[:-1], whole.codes.shape[-1] // 4)
+  module = name.removesuffix(".weight")
+  words = (*shape[:-1], whole.codes.shape[-1] // 4)
   tensors: dict[str, Tensor] = {
     f"{module}.weight": Lazy(words, np.uint32, part("codes", np.uint32))
   }

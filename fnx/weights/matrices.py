@@ -123,13 +123,15 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
 
 def interleaved(parts: Sequence[Matrix], run: int) -> Matrix:
   """`run` rows of each of these equal matrices in turn: each expert's gate, and then its up."""
-  whole, each = stacked(parts), parts[0].rows
+  whole = stacked(parts)
+  each = parts[0].rows
   starts = [part * each + first for first in range(0, each, run) for part in range(len(parts))]
 
   def read(first: int, stop: int) -> Values:
     pieces = []
     for number in range(first // run, -(-stop // run)):
-      low, high = max(first - number * run, 0), min(stop - number * run, run)
+      low = max(first - number * run, 0)
+      high = min(stop - number * run, run)
       pieces.append(whole.read(starts[number] + low, starts[number] + high))
     return joined(pieces or [whole.empty])
 

@@ -63,7 +63,8 @@ def place(
     return jax.device_put(read_share(matrix, whole, 0, 1), may_alias=True)
   count = shares(path, shape, mesh.size)
   sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names) if count > 1 else PartitionSpec())
-  copy, pieces = read_share(matrix, whole, 0, 1) if count == 1 else None, []
+  copy = read_share(matrix, whole, 0, 1) if count == 1 else None
+  pieces = []
   for index, device in enumerate(mesh.devices.flat):
     if device in mesh.local_devices:
       share = read_share(matrix, whole, index, count) if copy is None else copy

@@ -10,8 +10,12 @@ from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.storage import staging
 from fnx.storage.remote import Location, listed, on_disk
-from fnx.weights import folders, gguf_layout, gguf_places, hub, orbax_layout, tuned
-from fnx.weights.found import Found, Head, HeadPlace
+from fnx.weights import hub
+from fnx.weights.contents import Contents, Head, HeadPlace
+from fnx.weights.formats import orbax_layout, tuned
+from fnx.weights.formats.gguf import layout as gguf_layout
+from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.safetensors import folders
 
 Source = str | os.PathLike[str] | None
 
@@ -24,7 +28,7 @@ def is_hub_id(source: Source) -> bool:
   )
 
 
-def find(source: Source, draft_head: Source | Literal[False] = None) -> Found:
+def find(source: Source, draft_head: Source | Literal[False] = None) -> Contents:
   """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any."""
   if is_hub_id(source):
     with hub.visiting(str(source)) as (root, tag):
@@ -78,7 +82,7 @@ def _model_in(folder: Location, tag: str | None = None) -> Location:
   return gguf_places.model_in(folder, tag) or folder
 
 
-def _find_at(path: Location) -> Found:
+def _find_at(path: Location) -> Contents:
   if isinstance(path, Path) and (path / tuned.MARKER).exists():
     return tuned.find(path, find)
   if path.suffix == ".gguf" and not path.is_dir():

@@ -16,8 +16,9 @@ from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, initial_params
 from fnx.ops import Split
 from fnx.ops.mapped import ExpertFiles, Mapped
-from fnx.ple import Table, layouts
-from fnx.ple.codecs import Codec
+from fnx.ple import Table
+from fnx.ple.formats import layouts
+from fnx.ple.formats.codecs import Codec
 from fnx.storage.lazy import Tensor, split_rows
 
 TRUNK = "model.language_model."

@@ -26,7 +26,10 @@ from fnx.ops.xla.products import expert_by_expert
 _HEADS, _KEYS = 4, 64  # that a block of attention has at a time
 _MOST_SELECTION_PARTS = 16
 # Wider shapes than these do not fit a block's shared memory, and run in XLA.
-_WIDEST_DELTA_KEY, _WIDEST_HEAD, _LARGEST_BUDGET, _MOST_INDEX_CHANNELS = 224, 2048, 2048, 2048
+_WIDEST_DELTA_KEY = 224
+_WIDEST_HEAD = 2048
+_LARGEST_BUDGET = 2048
+_MOST_INDEX_CHANNELS = 2048
 
 
 @dataclasses.dataclass(frozen=True)

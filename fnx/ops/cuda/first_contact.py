@@ -176,7 +176,8 @@ def _convolution(backend: Backend, taps: jax.Array, x: jax.Array, window: jax.Ar
 
 
 def _delta_rule(backend: Backend, _: None, memory: jax.Array, *tokens: jax.Array) -> Any:
-  keys, log_decays = tokens[1], tokens[3]
+  keys = tokens[1]
+  log_decays = tokens[3]
   outputs, deltas = backend.delta_rule(memory, *tokens, jnp.exp(log_decays))
   start = jnp.zeros(len(memory), np.int32)
   return outputs, backend.advance_memory(

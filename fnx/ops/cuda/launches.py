@@ -40,10 +40,13 @@ def launch(library: Library, kernel: str, blocks: int, fields: Iterable[Any]) ->
   An array or an `Output` is a pointer, and None a null one. Python's numbers take 32 bits, and
   NumPy's integers 64.
   """
-  layout, values = "@", []
+  layout = "@"
+  values = []
   inputs: list[Any] = []
   outputs: list[Output] = []
-  input_words, output_words, aliases = [], [], {}
+  input_words = []
+  output_words = []
+  aliases = {}
   for field in fields:
     if isinstance(field, int | float | np.int64):
       layout += {int: "i", float: "f", np.int64: "q"}[type(field)]

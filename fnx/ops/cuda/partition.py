@@ -47,7 +47,8 @@ def partition(program: Program) -> Partition:
 def _cut(program: Program, parts: int, preferred: int) -> Partition:
   owners = [np.full(memory.size, _EVERY_PART) for memory in program.memories]
   axes = [_assign(step, parts, preferred, owners) for step in program.instructions]
-  addresses, memories = [], []
+  addresses = []
+  memories = []
   for memory, owner in zip(program.memories, owners, strict=True):
     address = np.arange(memory.size)
     if memory.buffer == SCRATCH and owner.max() != _EVERY_PART:
@@ -58,7 +59,8 @@ def _cut(program: Program, parts: int, preferred: int) -> Partition:
     addresses.append(address)
     memories.append(memory)
 
-  steps, part_strides = [], []
+  steps = []
+  part_strides = []
   for step, axis in zip(program.instructions, axes, strict=True):
     cells = _cells(step, parts, axis)
     fitted = [

@@ -14,7 +14,8 @@ from fnx.ops.cuda.library import Library
 _MOST_TARGETS = 4
 _SEGMENT_COLUMNS = 8 * 64  # a chunk for each segment of a split
 # Up to these numbers of rows, a product is bound by reading weights and wants many small blocks.
-_NARROW_ROWS, _UNGROUPED_ROWS = 32, 320
+_NARROW_ROWS = 32
+_UNGROUPED_ROWS = 320
 _MOST_GROUPED_EXPERTS = SHARED_BYTES // 4 - 16
 
 
@@ -48,9 +49,12 @@ def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax
 
 
 def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
-  rows, experts = ids.size, (1, *stack.shape)[-3]
+  rows = ids.size
+  experts = (1, *stack.shape)[-3]
   kernel = _FLOAT32 if stack.dtype == np.float32 else _NARROW
-  order, tiles, tile_count = None, None, rows
+  order = None
+  tiles = None
+  tile_count = rows
   if kernel is _NARROW and rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
     kernel = _WIDE
     tile_count = min(rows, rows // kernel.rows + experts)

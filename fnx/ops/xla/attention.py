@@ -85,7 +85,8 @@ def _attend_at_once(
   *place: jax.Array,
 ) -> jax.Array:
   blocks, batch_row, position = place
-  (count, slots), n = _visible(block, blocks, position), jnp.arange((len(blocks) + 1) * block - 1)
+  count, slots = _visible(block, blocks, position)
+  n = jnp.arange((len(blocks) + 1) * block - 1)
   scores = _einsum(
     "GHD,NGD->GHN", query * query.shape[-1] ** -0.5, _take(keys, batch_row, slots(n))
   )
@@ -113,7 +114,8 @@ def _attend_by_pages(
     scores = _einsum("GHD,NGD->GHN", query, _take(keys, batch_row, slots))
     scores = jnp.where(n < count, scores * query.shape[-1] ** -0.5, -jnp.inf)
     new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-    weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+    weights = jnp.exp(scores - new_peak)
+    fade = jnp.exp(peak - new_peak)
     mixed = _einsum("GHN,NGD->GHD", weights, _take(values, batch_row, slots))
     return new_peak, fade * mass + weights.sum(-1, keepdims=True), fade * total + mixed
 
@@ -132,7 +134,8 @@ def _attend_through_mask(
   positions: jax.Array,
 ) -> jax.Array:
   """Scores the whole cache. On short training windows that beats a gather and its gradient."""
-  slots, position = jnp.arange(keys.shape[1]), positions[..., None]
+  slots = jnp.arange(keys.shape[1])
+  position = positions[..., None]
   chosen = (blocks[..., None] == jnp.arange(-(-len(slots) // block))).any(-2)[..., slots // block]
   visible = (slots <= position) & (chosen | (slots >= (position + 1) // block * block))
   written = (slots <= positions[:, -1:])[..., None, None]

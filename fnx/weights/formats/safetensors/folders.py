@@ -9,13 +9,16 @@ from typing import Any
 
 from fnx.config import Config
 from fnx.errors import FnxError, parse_json_object
-from fnx.ple import layouts, row_files
+from fnx.ple.formats import layouts, row_files
 from fnx.storage import tensor_files
 from fnx.storage.files import OpenFile
 from fnx.storage.remote import Location, RemotePath, listed, on_disk, open_location, read_each
 from fnx.storage.tensor_files import TensorFile
-from fnx.weights import aliases, foreign, gguf_places, hub, orbax_layout, table_sidecars, unapplied
-from fnx.weights.found import Found, Head, HeadPlace
+from fnx.weights import hub
+from fnx.weights.contents import Contents, Head, HeadPlace
+from fnx.weights.formats import aliases, foreign, orbax_layout, unapplied
+from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.safetensors import table_sidecars
 from fnx.weights.matrices import Tensors
 from fnx.weights.tree import TRUNK, table_prefixes
 
@@ -61,7 +64,7 @@ def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
   return config, {name: _read(folder / name) for name in SMALL_FILES if (folder / name).exists()}
 
 
-def find(folder: Location) -> Found:
+def find(folder: Location) -> Contents:
   config, files = small_files(folder)
   published = parse_json_object(files["config.json"], "config.json")
   unapplied.warn_of_folder(folder, files)
@@ -94,7 +97,7 @@ def find(folder: Location) -> Found:
 
   opener = functools.partial(_own_head, folder, head_files, index, inside, layout == "MTPLX")
   norms = "raw" if is_orbax or published.get(NORMS_KEY) == "raw" else None
-  return Found(
+  return Contents(
     path=on_disk(folder),
     layout=layout,
     config=config,

@@ -10,15 +10,16 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.ple.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4, SmallFloats
+from fnx.ple.formats.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4, SmallFloats
+from fnx.ple.formats.stored import Patch, StoredRows, Strip
 from fnx.ple.hashing import NgramHash, ngram_hashes
-from fnx.ple.stored import Patch, StoredRows, Strip
 from fnx.storage import small_floats
 from fnx.storage.lazy import Lazy, Tensor
 
 _FLOATS = ("bfloat16", "float16", "float32")
 # fnx's own tensors, so that a saved table decodes to the bits that it had.
-_ROUNDED, _GGUF = "rounds_to_bfloat16", "gguf_blocks"
+_ROUNDED = "rounds_to_bfloat16"
+_GGUF = "gguf_blocks"
 _TUNED = ("ngram_embedding.tuned_ids", "ngram_embedding.tuned_rows")
 _ENCODED_ROWS = 2**15
 
@@ -68,7 +69,8 @@ def patch_tensors(patch: Patch | None, prefix: str) -> dict[str, Any]:
 
 def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str, target: Codec | None) -> Tensors:
   """The inverse: without loss, or encoded by `target`. Shards are cut as transformers cuts them."""
-  codec, module = target or stored.codec, f"{prefix}ngram_embedding"
+  codec = target or stored.codec
+  module = f"{prefix}ngram_embedding"
   tensors: Tensors = {prefix + name: buffer for name, buffer in hash_buffers(hash_).items()}
   tensors |= {} if target else patch_tensors(stored.patch, prefix)
   scale = np.array([getattr(codec, "scale", 1)], np.float32)
@@ -176,7 +178,8 @@ def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
     if scales.dtype.name not in _FLOATS or not scales.size or scales.ndim != 2:
       raise FnxError(f"tensor {shard}.scales must be a matrix of floats")
     rounded = module == "ngram" or tensors.pop(f"{module}.{_ROUNDED}", None) is not None
-    bits, group = weight.shape[1] * 32 // width, width // scales.shape[1]
+    bits = weight.shape[1] * 32 // width
+    group = width // scales.shape[1]
     try:
       return Affine(width, bits, group, scales.dtype.name, rounded, scale)
     except FnxError as error:

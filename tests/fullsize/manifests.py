@@ -10,7 +10,7 @@ import numpy as np
 
 from fnx import Config
 from fnx.ple import ngram_hashes
-from fnx.weights.gguf_metadata import KEYS
+from fnx.weights.formats.gguf.metadata import KEYS
 from tests.support import SHARED
 
 FOLDER = SHARED / "flash-next"

@@ -9,21 +9,24 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.ple.codecs import GgufBlocks
-from fnx.ple.stored import StoredRows, Strip
+from fnx.ple.formats.codecs import GgufBlocks
+from fnx.ple.formats.stored import StoredRows, Strip
 from fnx.storage import gguf_blocks, gguf_files
 from fnx.storage.block_quantised import BlockQuantised, of_gguf
 from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.gguf_files import Blocks, GgufFile
 from fnx.storage.quantised import Quantised, joined
 from fnx.storage.remote import Location, on_disk, read_each
-from fnx.weights import aliases, foreign, gguf_metadata, gguf_names, gguf_places
-from fnx.weights.found import Found, Head, HeadPlace
-from fnx.weights.gguf_small_files import SmallFiles
+from fnx.weights.contents import Contents, Head, HeadPlace
+from fnx.weights.formats import aliases, foreign
+from fnx.weights.formats.gguf import metadata as gguf_metadata
+from fnx.weights.formats.gguf import names as gguf_names
+from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.gguf.small_files import SmallFiles
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, stacked
 
 
-def find(path: Location) -> Found:
+def find(path: Location) -> Contents:
   opened = _open_parts(path)
   metadata = opened[0].metadata  # the first part has it, and may have no tensor
   stored = _merged(opened)
@@ -33,7 +36,7 @@ def find(path: Location) -> Found:
   _check_types(stored)
   rows = [_table(peek(stored, gguf_names.TABLE))] if config.ple_layer_ids else []
   stored.pop(gguf_names.TABLE, None)
-  return Found(
+  return Contents(
     path=on_disk(path),
     layout="GGUF",
     config=config,
@@ -149,7 +152,8 @@ def _matrix(blocks: Blocks) -> Matrix:
 
 def _in_published_head_order(config: Config, name: str, matrix: Matrix) -> Matrix:
   part = name.split(".linear_attn.")[1].removesuffix(".weight")
-  order, size = gguf_names.head_order(config), gguf_names.head_size(config, part)
+  order = gguf_names.head_order(config)
+  size = gguf_names.head_size(config, part)
   heads = len(order)
   if part in ("A_log", "dt_bias", "out_proj"):
     matrix = _columns(matrix, order, size) if matrix.columns == heads * size else matrix

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import tokenizers
 
-from fnx.engine.chat import render_chat
 from fnx.errors import FnxError, one_line
+from fnx.text.chat import render_chat
 
 
 class Tokenizer:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fnx.config import Config
-from fnx.ple.stored import StoredRows
+from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
 from fnx.weights.matrices import Tensors
@@ -28,7 +28,7 @@ class HeadPlace:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Found:
+class Contents:
   path: Path  # a folder or a GGUF file. For the Hub, it is the place in the cache.
   layout: str
   config: Config

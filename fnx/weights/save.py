@@ -17,7 +17,8 @@ from fnx.model import Params
 from fnx.ops import is_encoded
 from fnx.storage import staging, tensor_files
 from fnx.storage.lazy import Lazy, Tensor
-from fnx.weights import folders, orbax_layout
+from fnx.weights.formats import orbax_layout
+from fnx.weights.formats.safetensors import folders
 from fnx.weights.tree import Weights, param_tensors, table_tensors
 
 LAYOUTS = ("safetensors", "orbax")
@@ -46,10 +47,10 @@ def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "saf
     params = param_tensors(weights.params).items()
     tensors = {name: _decoded(tensor) for name, tensor in params} | tensors
   orbax_params = (lambda: weights.params) if layout == "orbax" else None
-  write(folder, weights.config, weights.dtype, weights.files, tensors, orbax_params)
+  write_checkpoint(folder, weights.config, weights.dtype, weights.files, tensors, orbax_params)
 
 
-def write(
+def write_checkpoint(
   folder: str | os.PathLike[str],
   config: Config,
   dtype: np.dtype,
@@ -65,7 +66,8 @@ def write(
   }
   try:
     with staging.replacing(target, _is_checkpoint_file) as staged:
-      needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(staged).free
+      needed = sum(x.nbytes for x in tensors.values())
+      free = shutil.disk_usage(staged).free
       if needed > free:
         raise FnxError(f"{folder} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
       for name, content in files.items():

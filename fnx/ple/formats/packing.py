@@ -12,9 +12,9 @@ from typing import BinaryIO
 import numpy as np
 
 from fnx.errors import FnxError, check_integer, one_line
-from fnx.ple import codecs, provenance, row_files
-from fnx.ple.codecs import Affine, Codec
-from fnx.ple.stored import PAGE, StoredRows
+from fnx.ple.formats import codecs, provenance, row_files
+from fnx.ple.formats.codecs import Affine, Codec
+from fnx.ple.formats.stored import PAGE, StoredRows
 from fnx.ple.table import Table
 from fnx.storage import files
 from fnx.storage.files import OpenFile
@@ -37,7 +37,8 @@ def pack(
 
   With `pad`, no record straddles a page. `out` appears only once every row has been read back.
   """
-  source, path = table.stored, Path(out).expanduser()
+  source = table.stored
+  path = Path(out).expanduser()
   if not source:
     raise FnxError("this model has no n-gram table")
   targets = [_target(layer.codec, bits, group_size, pad) for layer in source]
@@ -53,7 +54,8 @@ def pack(
       written = OpenFile(path, file.fileno())
       for layer, codec, shape in zip(source, targets, shapes, strict=True):
         tensor = FileTensor(written, file.seek(start), shape, np.uint8)
-        packed, start = row_files.stored_in(tensor, len(layer), codec, pad), start + tensor.nbytes
+        packed = row_files.stored_in(tensor, len(layer), codec, pad)
+        start = start + tensor.nbytes
         for first, records in layer.pieces(PAGE // codec.record_bytes if pad else 1):
           digest.update(records.data)
           if bits is not None:

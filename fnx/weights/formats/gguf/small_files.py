@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from fnx.config import Config
 from fnx.errors import FnxError, one_line
-from fnx.weights.gguf_metadata import Metadata
+from fnx.weights.formats.gguf.metadata import Metadata
 
 _TOKENIZER = "tokenizer.json"
 _SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}

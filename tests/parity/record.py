@@ -1,14 +1,14 @@
-"""Records the test suite's fixture from transformers: `python -m parity.record`."""
+"""Records the test suite's fixture from transformers: `python -m tests.parity.record`."""
 
 from pathlib import Path
 
 import numpy as np
 import transformers
 
-from parity import peer
+from tests.parity import peer
 
 if __name__ == "__main__":
-  folder, tokens = Path(__file__).parents[1] / "tests/fixtures/transformers", peer.example_tokens()
+  folder, tokens = Path(__file__).parents[1] / "fixtures/transformers", peer.example_tokens()
   peer.write_random_checkpoint(folder)
   np.savez_compressed(
     folder / "expected.npz",

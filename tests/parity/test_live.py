@@ -10,9 +10,9 @@ from examples import trace_transformers
 from fnx.diagnostics import compare_traces, record_trace
 from fnx.reference import ReferenceDecoder
 from fnx.weights import random_weights, save
-from parity import peer
+from tests.parity import peer
 
-FIXTURE = Path(__file__).parents[1] / "tests/fixtures/transformers"
+FIXTURE = Path(__file__).parents[1] / "fixtures/transformers"
 YARN = {
   **peer.TEXT_CONFIG["rope_parameters"],
   "rope_type": "yarn",

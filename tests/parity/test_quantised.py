@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 import fnx
 from fnx.weights import Checkpoint, convert
-from parity import peer
+from tests.parity import peer
 from tests.quantised_packs import write_pack
 from tests.support import some_tokens
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnx.ple.codecs import Codec, Floats
+from fnx.ple.formats.codecs import Codec, Floats
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import FileTensor, Lazy, Tensor
 
@@ -79,7 +79,8 @@ class StoredRows:
   """A shard's strips, side by side, make up its records."""
 
   def __init__(self, codec: Codec, shards: Sequence[Sequence[Strip]]) -> None:
-    self.codec, self.shards = codec, [tuple(shard) for shard in shards if shard[0].rows]
+    self.codec = codec
+    self.shards = [tuple(shard) for shard in shards if shard[0].rows]
     self.starts = np.cumsum([0, *(shard[0].rows for shard in self.shards)])
     self.patch: Patch | None = None
     homes = (strip.home for shard in self.shards for strip in shard)
@@ -89,7 +90,8 @@ class StoredRows:
   def of_floats(cls, shards: Sequence[Tensor], scale: float = 1.0) -> Self:
     dtype = shards[0].dtype
     if any(shard.dtype != dtype for shard in shards):
-      dtype, shards = np.dtype(np.float32), [np.asarray(shard, np.float32) for shard in shards]
+      dtype = np.dtype(np.float32)
+      shards = [np.asarray(shard, np.float32) for shard in shards]
     return cls(Floats(shards[0].shape[1], dtype.name, scale), [[Strip.of(s)] for s in shards])
 
   def __len__(self) -> int:
@@ -120,7 +122,9 @@ class StoredRows:
     """Consecutive records [stop - first, record_bytes], past the row cache. Absent ones are 0."""
     out = np.zeros((stop - first, self.codec.record_bytes), np.uint8)
     for start, shard in zip(self.starts.tolist(), self.shards, strict=False):
-      low, high, column = max(first, start), min(stop, start + shard[0].rows), 0
+      low = max(first, start)
+      high = min(stop, start + shard[0].rows)
+      column = 0
       for strip in shard if low < high else ():
         piece = strip.read(low - start, high - start)
         out[low - first : high - first, column : column + strip.size] = piece
@@ -135,7 +139,8 @@ class StoredRows:
 
   def values(self) -> tuple[Tensor, ...]:
     """Each shard's values: a view where they are stored plainly, and else decoded on demand."""
-    codec, strips = self.codec, [shard[0] for shard in self.shards]
+    codec = self.codec
+    strips = [shard[0] for shard in self.shards]
     if isinstance(codec, Floats) and codec.scale == 1 and not (strips[0].padded or self.patch):
       return tuple(strip.view.view(codec.dtype) for strip in strips)
 

@@ -76,7 +76,8 @@ def _published_stem(config: Config, stem: str, of_head: bool) -> str:
   if not (match := re.fullmatch(r"blk\.(\d+)\.(.*)", stem)):
     name = IN_TRUNK.get(stem, stem)
     return name.replace(TRUNK, "mtp.") if of_head else name
-  layer, part = int(match[1]), match[2]
+  layer = int(match[1])
+  part = match[2]
   if of_head and part in _IN_HEAD:
     return f"mtp.{_IN_HEAD[part]}"
   prefix = "mtp.layers.0." if of_head else f"{TRUNK}layers.{layer}."

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fnx.errors import FnxError, check_version
-from fnx.ple import codecs, provenance
-from fnx.ple.stored import PAGE, StoredRows, Strip
+from fnx.ple.formats import codecs, provenance
+from fnx.ple.formats.stored import PAGE, StoredRows, Strip
 from fnx.storage.lazy import FileTensor
 from fnx.storage.tensor_files import TensorFile, open_file
 
-FORMAT, VERSION = "fnx_ngram_rows", "1"
+FORMAT = "fnx_ngram_rows"
+VERSION = "1"
 _MTPLX_FORMAT = "mtplx_ngram_rows_v1"
 
 
@@ -54,7 +55,8 @@ def stored_in(tensor: FileTensor, rows: int, codec: codecs.Codec, padded: bool) 
 
 def _open_own(opened: TensorFile, source: Sequence[StoredRows]) -> list[StoredRows] | None:
   check_version(opened.file.path, opened.metadata.get("version"), VERSION)
-  origin, padded = json.loads(opened.metadata["source"]), json.loads(opened.metadata["padded"])
+  origin = json.loads(opened.metadata["source"])
+  padded = json.loads(opened.metadata["padded"])
   if (origin["layers"], origin["sample"]) != (describe(source), provenance.sample_digest(source)):
     return None
   layers = [
@@ -69,7 +71,8 @@ def _open_own(opened: TensorFile, source: Sequence[StoredRows]) -> list[StoredRo
 
 def _open_mtplx(opened: TensorFile, source: Sequence[StoredRows]) -> list[StoredRows] | None:
   """It stores neither a codec nor a digest of the rows, so its rows are compared themselves."""
-  origin, tensor = json.loads(opened.metadata["source"]), opened.tensors["ngram.records"]
+  origin = json.loads(opened.metadata["source"])
+  tensor = opened.tensors["ngram.records"]
   if [(len(layer), layer.codec.record_bytes) for layer in source] != [tensor.shape]:
     return None
   layers = [stored_in(tensor, len(source[0]), source[0].codec, padded=False)]

@@ -9,7 +9,7 @@ from fnx.config import LINEAR, SPARSE, Config, unread_rope_settings
 from fnx.errors import FnxError, check_integer
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
-from fnx.weights import unapplied
+from fnx.weights.formats import unapplied
 from fnx.weights.matrices import peek
 
 ARCHITECTURE = "qwen4exp"
@@ -111,7 +111,8 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
     "rope_scaling": _rope_scaling(own),
   }
   if own.get("ple.layers"):
-    sizes, rows = own["ple.head_vocab_sizes"], peek(tensors, "per_layer_token_embd.weight").shape[0]
+    sizes = own["ple.head_vocab_sizes"]
+    rows = peek(tensors, "per_layer_token_embd.weight").shape[0]
     is_usual = rows == sum(sizes) + -sum(sizes) % _PUBLISHED_PADDING
     fields |= {
       "ple_layer_ids": [layer + 1 for layer in own["ple.layers"]],

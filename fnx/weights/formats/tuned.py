@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 
 from fnx.errors import FnxError, check_version, parse_json_object
-from fnx.ple import layouts, provenance
-from fnx.ple.stored import Patch
+from fnx.ple.formats import layouts, provenance
+from fnx.ple.formats.stored import Patch
 from fnx.storage import staging, tensor_files
-from fnx.weights.found import Found
+from fnx.weights.contents import Contents
 from fnx.weights.matrices import Matrix, peek
 from fnx.weights.norms import DRAFT_CHOICES
 from fnx.weights.tree import TRUNK, table_prefixes
 
-MARKER, _VERSION = "fnx_tuned.json", 1
+MARKER = "fnx_tuned.json"
+_VERSION = 1
 
 
 def write(
   folder: Path,
-  base: Found,
+  base: Contents,
   source: str | None,
   options: Mapping[str, str],
   params: Mapping[str, np.ndarray],
@@ -47,11 +48,13 @@ def write(
     (staged / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
 
 
-def find(folder: Path, find_base: Callable[..., Found]) -> Found:
+def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
   marker = parse_json_object((folder / MARKER).read_bytes(), str(folder / MARKER))
   check_version(folder, marker.get("version"), _VERSION)
   try:
-    names, expected, options = marker["base"], marker["base_digest"], dict(marker["options"])
+    names = marker["base"]
+    expected = marker["base_digest"]
+    options = dict(marker["options"])
     paths = [folder / name for name in names if len(names) > 1 and (folder / name).exists()]
     source = paths[0] if paths else names[-1]
   except (KeyError, TypeError, IndexError, ValueError) as error:
@@ -84,7 +87,7 @@ def _draft_norms(options: Mapping[str, str], tuned: Mapping[str, Any]) -> str | 
   return recorded if recorded in DRAFT_CHOICES and (had_head or recorded != "raw") else None
 
 
-def digest(base: Found) -> str:
+def digest(base: Contents) -> str:
   """Of samples of the table and of the embedding, which tell checkpoints apart at once."""
   name = f"{TRUNK}embed_tokens.weight"
   embedding = peek(base.tensors, f"{name}_packed" if f"{name}_packed" in base.tensors else name)

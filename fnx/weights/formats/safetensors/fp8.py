@@ -7,7 +7,8 @@ import numpy as np
 from fnx.errors import FnxError
 from fnx.storage.extents import in_files
 from fnx.storage.quantised import Format, Quantised
-from fnx.weights import compressed_tensors, foreign
+from fnx.weights.formats import foreign
+from fnx.weights.formats.safetensors import compressed_tensors
 from fnx.weights.matrices import Matrix, Tensors, peek, reader, take
 
 _BLOCK = 128
@@ -26,10 +27,8 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
   grid = stored.shape[:: 2 if stored.ndim == 4 else 1] if stored.size > 1 else (1, 1)
   if len(shape) != 2 or len(grid) != 2 or math.prod(grid) != stored.size:
     raise FnxError(f"tensor {name} has shape {list(stored.shape)}, which is no grid of blocks")
-  (rows, columns), (height, width) = (
-    shape,
-    (_block(name, *pair) for pair in zip(shape, grid, strict=True)),
-  )
+  rows, columns = shape
+  height, width = (_block(name, *pair) for pair in zip(shape, grid, strict=True))
   weight = take(tensors, f"{module}.weight", shape, ["float8_e4m3fn"])
   codes = reader(weight, columns)
   format_ = Format(8, math.gcd(width, columns), "fp8")

@@ -15,13 +15,15 @@ from tqdm import tqdm
 from fnx.config import SPARSE, Config
 from fnx.errors import FnxError
 from fnx.ple import ngram_hashes
-from fnx.weights import gguf_metadata, gguf_names
+from fnx.weights.formats.gguf import metadata as gguf_metadata
+from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.tree import TRUNK, Weights, is_matrix, on_host, published_name
 
 
 def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
   """The trunk and the table in BF16, with no tokenizer or draft head. It needs room for a copy."""
-  config, target = weights.config, Path(path).expanduser()
+  config = weights.config
+  target = Path(path).expanduser()
   if len(config.ple_layer_ids) > 1 or config.output_gate_type != "sigmoid":
     raise FnxError("GGUF has no keys for several PLE layers, or for a gate other than a sigmoid")
   if target.exists():
@@ -96,7 +98,8 @@ def as_stored(config: Config, name: str, values: np.ndarray) -> Iterator[tuple[s
   stems = {ours: theirs for theirs, ours in (gguf_names.IN_LAYER | gguf_names.IN_TRUNK).items()}
   prefix = ""
   if match := re.fullmatch(re.escape(TRUNK) + r"layers\.(\d+)\.(.*)", name):
-    name, prefix = match[2], f"blk.{match[1]}."
+    name = match[2]
+    prefix = f"blk.{match[1]}."
   for part, converted in _converted(config, name, values).items():
     yield prefix + stems[part], converted
 
@@ -115,7 +118,8 @@ def _converted(config: Config, name: str, values: np.ndarray) -> dict[str, np.nd
   if part in ("conv1d", "shared_expert_gate"):
     values = values[:, 0] if part == "conv1d" else values[0]
   if module == "linear_attn" and part != "norm":
-    axis, size = int(part == "out_proj"), gguf_names.head_size(config, part)
+    axis = int(part == "out_proj")
+    size = gguf_names.head_size(config, part)
     order = np.argsort(gguf_names.head_order(config))[:, None] * size + np.arange(size)
     start = values.shape[axis] - order.size
     values = values.take(np.concatenate([np.arange(start), start + order.ravel()]), axis)

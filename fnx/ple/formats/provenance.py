@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fnx.ple.stored import StoredRows
+from fnx.ple.formats.stored import StoredRows
 
 _ALWAYS_READ_BYTES = 2**26
 _SAMPLES = 64
@@ -60,7 +60,8 @@ def is_current(
   if size <= _ALWAYS_READ_BYTES or not stamps(source):
     return full_digest(source) == expected_digest()
   path: Path = packed[0].files[0].path
-  note, checked = path.with_name(f".{path.name}.checked"), json.dumps(stamps([*packed, *source]))
+  note = path.with_name(f".{path.name}.checked")
+  checked = json.dumps(stamps([*packed, *source]))
   if recorded == stamps(source) or (note.is_file() and note.read_bytes() == checked.encode()):
     return True
   if full_digest(source) != expected_digest():

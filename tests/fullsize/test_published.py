@@ -12,7 +12,7 @@ from experiments import published
 from fnx.model import FlashNext, initial_params
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
 from fnx.weights import Checkpoint
-from fullsize import manifests
+from tests.fullsize import manifests
 from tests.support import needs_shared
 
 pytestmark = needs_shared

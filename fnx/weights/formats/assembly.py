@@ -6,7 +6,8 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.weights import compressed_tensors, foreign, fp8, mlx, nvfp4
+from fnx.weights.formats import foreign
+from fnx.weights.formats.safetensors import compressed_tensors, fp8, mlx, nvfp4
 from fnx.weights.matrices import (
   Matrix,
   Tensors,
@@ -78,9 +79,11 @@ def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
 
 def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   """Fused, fused and transposed, a stack for each projection, or a tensor for each expert."""
-  (module, _, leaf), (count, rows, columns) = name.rpartition("."), shape
+  module, _, leaf = name.rpartition(".")
+  count, rows, columns = shape
   parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-  each, switch = rows // len(parts), module.removesuffix("experts") + "switch_mlp"
+  each = rows // len(parts)
+  switch = module.removesuffix("experts") + "switch_mlp"
   if _has(tensors, name):  # fused and quantised
     return _take(tensors, f"{name}.weight", shape)
   if name in tensors:
@@ -103,9 +106,12 @@ def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
 
 def _split_appended_injects(config: Config, tensors: Tensors) -> None:
   """mlx-lm's layout keeps the inject rows under those of the mixer's first matrix."""
-  low, count, suffix = config.hc_lowrank, config.hc_count, "input_mix_weight_down.weight"
+  low = config.hc_lowrank
+  count = config.hc_count
+  suffix = "input_mix_weight_down.weight"
   for name in [name for name in tensors if name.endswith(suffix)]:
     if getattr(tensors[name], "shape", ())[:1] == (low + count,):
       both = _take(tensors, name, (low + count, count * config.hidden_size))
       inject = name.removesuffix(suffix) + "block_inject_weight.weight"
-      tensors[name], tensors[inject] = both.cut(0, low), both.cut(low, count)
+      tensors[name] = both.cut(0, low)
+      tensors[inject] = both.cut(low, count)

@@ -22,15 +22,19 @@ from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.concatenated import Concatenated
 from fnx.storage.lazy import Lazy
 from fnx.storage.quantised import LEAVES, Format, Quantised
-from fnx.weights import orbax_tree
+from fnx.weights.formats import orbax_tree
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, interleaved, reader
 from fnx.weights.tree import TreePath, on_host, published_name
 
-MARKER, PARAMS = "fnx_format.json", "params"
-_PLAIN, _QUANTISED, _BLOCKS = 1, 2, 3
+MARKER = "fnx_format.json"
+PARAMS = "params"
+_PLAIN = 1
+_QUANTISED = 2
+_BLOCKS = 3
 _LEAVES = (*LEAVES, "blocks")
 _HALVES = "gate_half", "up_half"  # in place of a gate_up_proj of two formats
-_FP8, _POWERS_OF_TWO = "float8_e4m3fn", "float8_e8m0fnu"
+_FP8 = "float8_e4m3fn"
+_POWERS_OF_TWO = "float8_e8m0fnu"
 
 
 def write_params(folder: Path, params: Params) -> None:

@@ -34,7 +34,8 @@ class Codec:
 
   def split(self, records: np.ndarray) -> dict[str, np.ndarray]:
     """Each part of records [N, record_bytes], in its own dtype."""
-    parts, start = {}, 0
+    parts = {}
+    start = 0
     for name, (dtype, count) in self.parts.items():
       parts[name] = records[:, start : start + dtype.itemsize * count].view(dtype)
       start += dtype.itemsize * count

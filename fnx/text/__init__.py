@@ -1,0 +1,1 @@
+"""Text in and out: the tokenizer, the chat template, and a reply's text while it grows."""

@@ -1,0 +1,1 @@
+"""Folders of safetensors files, and the quantised modules that each tool writes into them."""

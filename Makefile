@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LAYERS ?= 48
 
-.PHONY: demo test lint emulated parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test lint emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 
 emulated: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/emulated
+
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.fuzz 1000
 
 parity: $(VENV)/.installed-parity
 	$(BIN)/pytest tests/parity

@@ -24,10 +24,16 @@ def memory(path: Path, context: int, batch: int) -> dict[str, Any]:
   engine = fnx.load(checkpoint)
   loaded = report.peak_memory()
   running = engine.batch(batch)
-  prompts = np.random.default_rng(0).integers(engine.config.vocab_size, size=(batch, context - 16))
-  tickets = [running.submit(prompt, 16, stop_tokens=[]) for prompt in prompts]
-  running.run()
-  assert all(ticket.result().tokens for ticket in tickets)
+  generator = np.random.default_rng(0)
+  # The worst case: the longest prompt joins a batch whose other rows are all decoding.
+  lengths = [*[16] * (batch - 1), context - 16]
+  tickets = [
+    running.submit(
+      generator.integers(engine.config.vocab_size, size=n), context - n, stop_tokens=[]
+    )
+    for n in lengths
+  ]
+  assert tickets[-1].result().tokens
   return {
     "model": path.name,
     "context": context,
@@ -72,7 +78,11 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
 
 def main() -> None:
   quick = report.QUICK.value
-  cases = [("4bit", 64, 1)] if quick else [("bf16", 1024, 1), ("4bit", 4096, 1)]
+  cases = (
+    [("4bit", 64, 1)]
+    if quick
+    else [("bf16", 1024, 1), ("4bit", 4096, 1), ("4bit", 16_384, 1), ("4bit", 16_384, 8)]
+  )
   with models.folder() as folder, tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
     peaks = [harness.alone(memory, models.written(folder, name), *run) for name, *run in cases]
     tables = {"memory": peaks, "starts": starts(models.written(folder, "bf16"), Path(scratch))}
@@ -80,7 +90,8 @@ def main() -> None:
   with report.plot("footprint", 2) as (sizes, times):
     for shift, key in ((-0.2, "planned_gib"), (0.2, "peak_gib")):
       sizes.bar(np.arange(len(peaks)) + shift, [row[key] for row in peaks], 0.4, label=key)
-    sizes.set(xticks=range(len(peaks)), xticklabels=[row["model"] for row in peaks], title="GiB")
+    labels = [f"{row['model']}\n{row['batch']} x {row['context'] // 1024}K" for row in peaks]
+    sizes.set(xticks=range(len(peaks)), xticklabels=labels, title="GiB")
     sizes.legend(frameon=False)
     times.bar(*zip(*(row.values() for row in tables["starts"]), strict=True))
     times.set_title("Seconds to the first token")

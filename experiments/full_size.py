@@ -29,6 +29,7 @@ import fnx
 from experiments import harness, published_gguf, report, runners
 from experiments.published import PUBLISHED
 from fnx.engine import plan
+from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint, residence
 
 _PARTS = ("checks", "command", "memory", "speed")
@@ -139,7 +140,7 @@ def time_fnx(path: Path, prompt: np.ndarray, steps: int, weights: str) -> dict[s
 
 
 def time_llama_cpp(path: Path, prompt: np.ndarray, steps: int, _: str) -> dict[str, float]:
-  runner = runners.LlamaCpp(path, os.cpu_count() or 1, repacks=False)
+  runner = runners.LlamaCpp(path, machine.cores(), repacks=False)
   runner.reset(1)
   runner.feed(prompt[None, :1], True)  # pages in the dense matrices, which fnx has loaded by now
   runner.reset(1)

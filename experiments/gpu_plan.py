@@ -4,7 +4,6 @@ import functools
 import math
 import tempfile
 import time
-import types
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,11 @@ from tqdm import tqdm
 
 import fnx
 from experiments import offline_h100, published, report
-from fnx.engine.programs import SingleGather
+from fnx.engine.programs import prefill_step, round_step
 from fnx.model import FlashNext
 from fnx.ops import Backend, Split
 from fnx.ops.cuda.backend import Cuda
+from fnx.ple.callback import SourceGather
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
 from fnx.weights import sharding
 from fnx.weights.residence import GPU_SHARE
@@ -45,14 +45,14 @@ def compiled(
   """The engine's own program for one request: "decode" has no drafter, and the others the head."""
   mesh = _mesh(cards)
   model = FlashNext(config, published.BFLOAT16, backend=backend)
-  table: Any = types.SimpleNamespace(config=config)  # nothing is gathered
-  gather = SingleGather(table, mesh if cards > 1 else None, backend)
-  decoder = Decoder(model, gather, None if program == "decode" else MtpDrafter(model))
-  step: Any = functools.partial(decoder.round, depth=_DEPTH if decoder.drafter else 0)
+  gather = SourceGather(config, mesh if cards > 1 else None, backend.host_function)
+  decoder = Decoder(model, drafter=None if program == "decode" else MtpDrafter(model))
+  step: Any = functools.partial(round_step, decoder, gather, _DEPTH if decoder.drafter else 0)
   inputs: Any = [Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, _DEPTH)]
   if program == "prefill":
-    step = decoder.prefill
+    step = functools.partial(prefill_step, decoder, gather)
     inputs = [np.zeros((1, _CHUNK), np.int32), np.zeros(1, np.int32)]
+  inputs.append(np.zeros(1, np.int32))  # the row's source
   context = jax.eval_shape(functools.partial(decoder.start, 1, _CONTEXT))
   arguments = _spread(published.shapes(config, layout), mesh), *_on([context, *inputs], mesh)
   jitted = jax.jit(step, donate_argnums=1, out_shardings=NamedSharding(mesh, PartitionSpec()))

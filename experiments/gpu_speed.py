@@ -18,8 +18,7 @@ from fnx.model import commit, forward, initial_state
 from fnx.ops import Quantised
 from fnx.ple import HostGather, Table, ngram_hashes
 from fnx.weights import PRESETS, Weights, residence, synthetic
-from fnx.weights.checkpoint import nbytes
-from fnx.weights.tree import TreePath
+from fnx.weights.tree import TreePath, nbytes
 
 _EXACT = flags.DEFINE_bool("exact", True, "Without it, time only decoding with exact=False.")
 _SPARE_BYTES = 5 * 2**30

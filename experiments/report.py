@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import platform
 import resource
 import sys
@@ -15,6 +14,7 @@ from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 import fnx
+from fnx.system.machine import cores
 
 OUT = flags.DEFINE_string("out", None, "The folder for results.json and the plot.", required=True)
 QUICK = flags.DEFINE_bool("quick", False, "A small run, to see that the experiment works.")
@@ -53,7 +53,7 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
     "jax": jax.__version__,
     "backend": jax.default_backend(),
     "platform": platform.platform(),
-    "cores": os.cpu_count(),
+    "cores": cores(),
   }
   results = {"machine": machine, "quick": QUICK.value, **context, **tables}
   (_folder() / "results.json").write_text(json.dumps(results, indent=2) + "\n")

@@ -19,7 +19,7 @@ from flax import traverse_util
 import fnx
 from fnx.model import Params, commit, forward, initial_state
 from fnx.ple import HostGather
-from fnx.weights.checkpoint import nbytes
+from fnx.weights.tree import nbytes
 
 WINDOW = 4
 BATCH = 8

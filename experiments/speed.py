@@ -18,10 +18,11 @@ from tqdm import tqdm
 
 import fnx
 from experiments import harness, models, profiling, report, runners
+from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint
 
 _ENGINES = flags.DEFINE_list("engines", None, "Those to time; else all that are installed.")
-_THREADS = flags.DEFINE_integer("threads", os.cpu_count() or 1, "For each engine on the CPU.", 1)
+_THREADS = flags.DEFINE_integer("threads", machine.cores(), "For each engine on the CPU.", 1)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Each is two passes over the engines.", 1)
 _PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part instead.")
 

@@ -2,10 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+import pydantic
 
 from fnx.errors import FnxError, check_choice, check_integer, check_number
+from fnx.validation.arguments import checked, checked_fields
+from fnx.validation.json_files import Fields, Flag, Size, typed
 
 __all__ = ["Config", "Rope"]
 
@@ -17,7 +21,13 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
 _MAY_BE_ZERO = ("eos_token_id", "seed", "mtp_num_hidden_layers")
 # Far past any real model. Work on these is done in Python, so an absurd one would hang.
 _MOST_LAYERS = 1024
+_LARGEST_SIZE = 2**20
+_MOST_HASH_HEADS = 2**12  # of all PLE layers together
 _LARGEST = {
+  "vocab_size": 2**24,
+  "eos_token_id": 2**24,
+  "max_position_embeddings": 2**31 - 1,
+  "indexer_budget": 2**24,
   "ngram_vocab_size_base": 2**34,
   "heads_per_ngram": 256,
   "ngram_size": 32,
@@ -33,7 +43,26 @@ _LARGEST = {
   "make_ngram_vocab_size_divisible_by": 2**40,
 }
 _LARGEST_STRETCH = 2**12
+_LARGEST_FLOAT = 1e30
 _INERT_ROPE_KEYS = ("mrope_", "original_max_position_embeddings", "finetuned")
+
+
+class _Level(Fields):
+  """What is read of the top of a config or of its `text_config`, before a `Config` can check it."""
+
+  tie_word_embeddings: Flag | None = None
+  eos_token_id: int | list[int] | None = None
+  layer_types: Annotated[Sequence[str], pydantic.Field(max_length=_MOST_LAYERS)] | None = None
+  ple_layer_ids: Annotated[Sequence[int], pydantic.Field(max_length=_MOST_LAYERS)] | None = None
+  max_position_embeddings: Size | None = None
+  rope_parameters: dict[str, Any] | None = None
+  rope_scaling: dict[str, Any] | None = None
+  text_config: dict[str, Any] = {}
+
+
+class _VllmYarn(Fields):
+  apply_yarn_scaling: Flag = True
+  attn_factor: Annotated[float, pydantic.Field(ge=0, le=_LARGEST_FLOAT)] = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,16 +83,20 @@ class Rope:
 
   def __post_init__(self) -> None:
     check_choice("rope_type", self.rope_type, ("default", "yarn"))
-    check_number("rope_theta", self.rope_theta, 2)
+    check_choice("truncate", self.truncate, (True, False))
+    check_number("rope_theta", self.rope_theta, 2, _LARGEST_FLOAT)
     check_number("partial_rotary_factor", self.partial_rotary_factor, 0, 1)
-    check_number("the RoPE factor", self.factor, 1)
-    check_integer("original_max_position_embeddings", self.original_max_position_embeddings, 1)
+    check_number("the RoPE factor", self.factor, 1, _LARGEST_STRETCH)
+    trained = self.original_max_position_embeddings
+    check_integer("original_max_position_embeddings", trained, 1, 2**31 - 1)
     for name in ("beta_fast", "beta_slow"):
-      check_number(name, getattr(self, name), 1e-9)
+      check_number(name, getattr(self, name), 1e-9, _LARGEST_FLOAT)
     for name in ("attention_factor", "mscale", "mscale_all_dim"):
-      check_number(name, getattr(self, name) or 0, 0)
+      if (value := getattr(self, name)) is not None:
+        check_number(name, value, 0, _LARGEST_FLOAT)
 
 
+@checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
   """The text model. A field has a default only where transformers has the same one."""
@@ -123,7 +156,7 @@ class Config:
           field.name,
           value,
           0 if field.name in _MAY_BE_ZERO else 1,
-          _LARGEST.get(field.name, 2**31 - 1),
+          _LARGEST.get(field.name, _LARGEST_SIZE),
         )
       elif field.type is bool:
         check_choice(field.name, value, (True, False))
@@ -132,7 +165,7 @@ class Config:
       check_choice("a layer type", kind, (LINEAR, SPARSE))
     for layer in self.ple_layer_ids:
       check_integer("an entry of ple_layer_ids", layer, 1, len(self.layer_types))
-    check_number("rms_norm_eps", self.rms_norm_eps, 0)
+    check_number("rms_norm_eps", self.rms_norm_eps, 0, _LARGEST_FLOAT)
     check_integer("eos_token_id", self.eos_token_id, 0, self.vocab_size - 1)
     check_integer("num_experts_per_tok", self.num_experts_per_tok, 1, self.num_experts)
     if self.mtp_num_experts is not None:
@@ -148,6 +181,8 @@ class Config:
     self._check_multiple("indexer_budget", "indexer_compress_ratio")
     if self.ple_layer_ids:
       check_integer("ngram_size", self.ngram_size, 2)
+      heads = self.ngram_heads * len(self.ple_layer_ids)
+      check_integer("the number of n-gram heads", heads, 1, _MOST_HASH_HEADS)
       self._check_multiple("ple_embed_dim", "ngram_heads")
     check_integer("the rotary width", self.rotary_dim, 0, min(self.head_dim, self.indexer_head_dim))
 
@@ -173,15 +208,13 @@ class Config:
     return max(self.max_position_embeddings, int(stretched) if rope.rope_type == "yarn" else 0)
 
   @classmethod
+  @checked
   def from_dict(cls, published: Mapping[str, Any]) -> Self:
     """Reads a parsed `config.json`, of the whole model or of its text part alone."""
     model_type = published.get("model_type")
     if model_type not in ("qwen4_exp", "qwen4_exp_text"):
       raise FnxError(f"model_type is {model_type!r}, but fnx runs only 'qwen4_exp' (Flash-Next)")
-    try:
-      fields = _read_fields(published)
-    except (TypeError, AttributeError, IndexError) as error:
-      raise FnxError(f"the config holds a value of the wrong type: {error}") from error
+    fields = _read_fields(published)
     for field in dataclasses.fields(cls):
       if field.default is dataclasses.MISSING and field.name not in fields:
         raise FnxError(f"the config lacks {field.name}")
@@ -210,15 +243,16 @@ class Config:
 
 
 def _read_fields(published: Mapping[str, Any]) -> dict[str, Any]:
+  outer = typed(_Level, dict(published), "the config")
   text = _without_nulls(published.get("text_config", published))
+  inner = typed(_Level, text, "the config")
   for key, only in _FIXED.items():
     check_choice(key, text.get(key, only), (only,))
-  if published.get("tie_word_embeddings"):
-    text["tie_word_embeddings"] = True
+  text["tie_word_embeddings"] = bool(outer.tie_word_embeddings or inner.tie_word_embeddings)
   if "hidden_size" in text:
     text.setdefault("ple_embed_dim", text["hidden_size"])
-  if isinstance(text.get("eos_token_id"), list):
-    text["eos_token_id"] = text["eos_token_id"][0]
+  if isinstance(inner.eos_token_id, list) and inner.eos_token_id:
+    text["eos_token_id"] = inner.eos_token_id[0]
   text["ple_layer_ids"] = tuple(sorted(set(text.get("ple_layer_ids", ()))))
   if not text["ple_layer_ids"]:
     text.setdefault("eos_token_id", 0)  # only the hash reads it
@@ -288,10 +322,10 @@ def _read_rope(published: Mapping[str, Any], text: Mapping[str, Any]) -> Rope:
   check_integer(key, rope[key], 1)
   check_number("the RoPE factor", rope.setdefault("factor", limit / rope[key]), 1)
   # vLLM's two keys adjust the usual amplitude, which `attention_factor` replaces.
-  is_scaled = rope.get("apply_yarn_scaling", True)
-  if rope.get("attn_factor", 1) != 1 or not is_scaled:
-    usual = 1 + 0.1 * math.log(rope["factor"]) if is_scaled else 1.0
-    rope.setdefault("attention_factor", usual * rope.get("attn_factor", 1))
+  vllm = typed(_VllmYarn, rope, "the config")
+  if vllm.attn_factor != 1 or not vllm.apply_yarn_scaling:
+    usual = 1 + 0.1 * math.log(rope["factor"]) if vllm.apply_yarn_scaling else 1.0
+    rope.setdefault("attention_factor", usual * vllm.attn_factor)
   return Rope(**_fields_of(Rope, rope))
 
 
@@ -310,7 +344,7 @@ def _rope_at(level: Mapping[str, Any]) -> dict[str, Any]:
   for key in ("rope_parameters", "rope_scaling"):
     given = level.get(key) or {}
     by_layer = (given[kind] for kind in (SPARSE, *_SPARSE_ALIASES) if given.get(kind))
-    given = _without_nulls(next(by_layer, given))
+    given = _without_nulls(typed(dict, next(by_layer, given), f"the config's {key}"))
     for kind in (given.pop("type", "default"), given.pop("rope_type", "default")):
       if kind not in ("default", "mrope"):  # for text, the three-axis form is the plain one
         rope["rope_type"] = kind

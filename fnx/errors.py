@@ -1,8 +1,8 @@
 """The error that bad input raises, and the checks that several packages share."""
 
-import json
 import math
 import numbers
+import reprlib
 from typing import Any
 
 
@@ -12,13 +12,13 @@ class FnxError(ValueError):
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
   if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-    raise FnxError(f"{name} must be an integer, not {value!r}")
+    raise FnxError(f"{name} must be an integer, not {reprlib.repr(value)}")
   check_number(name, value, low, high)
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
   if isinstance(value, bool) or not isinstance(value, numbers.Real):
-    raise FnxError(f"{name} must be a number, not {value!r}")
+    raise FnxError(f"{name} must be a number, not {reprlib.repr(value)}")
   number: Any = value
   if not -math.inf < number < math.inf:
     raise FnxError(f"{name} must be finite, not {value}")
@@ -29,22 +29,13 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> N
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
   if value not in choices:
-    raise FnxError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    allowed = " or ".join(map(repr, choices))
+    raise FnxError(f"{name} must be {allowed}, not {reprlib.repr(value)}")
 
 
 def check_version(stored: object, version: Any, known: Any) -> None:
   if version != known:
     raise FnxError(f"{stored} has format version {version}; this fnx reads version {known}")
-
-
-def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
-  try:
-    parsed = json.loads(data)
-  except ValueError as error:
-    raise FnxError(f"{name} is not valid JSON: {error}") from error
-  if not isinstance(parsed, dict):
-    raise FnxError(f"{name} must hold a JSON object")
-  return parsed
 
 
 def one_line(error: BaseException) -> str:

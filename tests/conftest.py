@@ -19,6 +19,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 _TOGETHER = {
   "test_batches": "test_engine",
   "test_table_requests": "test_engine",
+  "test_interrupts": "test_engine",
   "test_growth": "test_engine",
   "test_prefixes": "test_engine",
   "test_state_machine": "test_exactness",

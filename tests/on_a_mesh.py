@@ -43,6 +43,10 @@ def main(folder, coordinator=None, process=None):
     "shares_read": sorted({index for index, count in shares if count > 1}),
     "experts_per_device": [len(np.asarray(shard.data)) for shard in experts.addressable_shards],
   }
+  if not coordinator:
+    batch = engine.batch(2)
+    tickets = [batch.submit(PROMPT, **SETTINGS | {"max_tokens": count}) for count in (20, 9)]
+    report["batched"] = [ticket.result().tokens for ticket in tickets]
   print("\n" + json.dumps(report))
 
 

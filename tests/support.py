@@ -160,3 +160,20 @@ def assert_same_state(actual, expected, row=0):
   assert actual.keys() == expected.keys()
   for name in expected:
     assert_same_bits(actual[name], expected[name], name)
+
+
+def largest_data_file(folder):
+  """Of an Orbax folder."""
+  return max(folder.rglob("d/*"), key=lambda path: path.stat().st_size)
+
+
+def spoil(path, damage):
+  data = bytearray(path.read_bytes())
+  middle = len(data) // 2
+  if damage == "a bit":
+    data[middle] ^= 0x40
+  elif damage == "a page":
+    data[middle : middle + 4096] = bytes(len(data[middle : middle + 4096]))
+  path.write_bytes(data[:middle] if damage == "a cut" else data)
+  if damage == "a lost file":
+    path.unlink()

@@ -119,4 +119,4 @@ def test_a_second_process_finds_every_program_on_disk(tmp_path):
   )
   found = [run.stderr.count("Persistent compilation cache hit") for run in (first, second)]
   assert found == [0, second.stderr.count("Finished XLA compilation")]
-  assert "cache hit for 'jit_prefill'" in second.stderr and first.stdout == second.stdout
+  assert "cache hit for 'jit_prefill_step'" in second.stderr and first.stdout == second.stdout

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine import rows
+from fnx.engine.prefix_cache import Prefix
+from fnx.engine.programs import context_shapes
 from fnx.ops.xla.backend import Xla
 from fnx.ple import Table
 from fnx.speculative import Decoder, MtpDrafter
@@ -89,7 +90,7 @@ def test_a_cancelled_request_keeps_its_tokens_and_disturbs_no_other(steps):
 
 
 @pytest.mark.parametrize("fault", ["table in prefill", "table in a round", "NaN rows", "callback"])
-def test_a_failed_request_disturbs_no_other_and_its_seat_leaks_nothing(fault, monkeypatch):
+def test_a_failed_request_disturbs_no_other_and_its_slot_leaks_nothing(fault, monkeypatch):
   expected, real = [solo(REQUESTS[0]), solo(REQUESTS[4])], Table.gather
   fed = [*REQUESTS[3]["prompt"], *solo(REQUESTS[3]).tokens]
   marked = fed[14:17] if fault == "table in prefill" else fed[68:71]
@@ -112,13 +113,41 @@ def test_a_failed_request_disturbs_no_other_and_its_seat_leaks_nothing(fault, mo
   assert [outcome(first.result()), outcome(last.result())] == expected
 
 
-def test_a_row_moves_between_capacities_unchanged():
+def test_a_prefix_moves_between_capacities_unchanged():
   model = tiny_engine().model
   decoder = Decoder(model, drafter=MtpDrafter(model))
   generator = np.random.default_rng(0)
-  shapes = jax.eval_shape(lambda: decoder.start(1, 20))
+  shapes = context_shapes(decoder, 1, 20)
   context = jax.tree.map(lambda x: generator.integers(1, 20, x.shape).astype(x.dtype), shapes)
-  grown = rows.fit(decoder, rows.named(context), 4096)
+  prefix = Prefix.of(some_tokens(20), "mtp", context, shapes)
+  grown = prefix.restored(context_shapes(decoder, 1, 4096))
   assert grown.state.layers[1].mixer.keys.shape[1] == 4096
   assert_same_state(grown.state, context.state)
   assert_same_state(grown.memory.head, context.memory.head)
+
+
+def test_a_join_and_a_leave_keep_the_caches_where_they_are():
+  batch = start(3)
+  running = [batch.submit(**REQUESTS[0] | {"max_tokens": 200}) for _ in range(3)]
+  for _ in running:
+    batch.step()
+
+  def addresses():
+    cache = batch._slots.rows.context.state.layers[1].mixer
+    return [each.unsafe_buffer_pointer() for each in (cache.keys, cache.values, cache.pooled)]
+
+  before = addresses()
+  running[1].cancel()
+  late = batch.submit(**REQUESTS[1])
+  assert outcome(late.result()) == solo(REQUESTS[1])
+  assert addresses() == before
+
+
+def test_a_batch_narrows_around_its_last_request():
+  batch = start(3)
+  *others, last = (batch.submit(**REQUESTS[0] | {"max_tokens": n}) for n in (20, 20, 150))
+  assert all(ticket.result().tokens for ticket in others)
+  while batch._slots.width == 3:
+    batch.step()
+  assert not last.done and batch._slots.requests.keys() == {0}
+  assert outcome(last.result()) == solo(REQUESTS[0] | {"max_tokens": 150})

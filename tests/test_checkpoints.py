@@ -2,16 +2,17 @@ import dataclasses
 import json
 import mmap
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from fnx import FnxError
-from fnx.storage import tensor_files
-from fnx.weights import random_weights, read, save
-from tests.support import FIXTURES, TINY, tiny_weights
+from fnx.ple import pack
+from fnx.storage import digests, tensor_files
+from fnx.weights import Checkpoint, random_weights, read, save
+from fnx.weights.formats import tuned
+from tests.support import FIXTURES, TINY, largest_data_file, spoil, tiny_weights
 
 both_layouts = pytest.mark.parametrize("layout", ["safetensors", "orbax"])
 LAYER = "model.language_model.layers.0."
@@ -188,22 +189,38 @@ def test_a_save_that_fails_leaves_the_previous_checkpoint(layout, tmp_path, monk
   assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_a_save_killed_at_any_rename_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
-  """A kill runs no clean-up, so each moment's files are copied aside and then opened."""
-  home, new, rename = tmp_path / "home", random_weights(TINY, seed=1), Path.rename
-  save(tiny_weights("bfloat16"), home / "out")
-  (home / "out/NOTES.md").write_text("mine")
-  moments = []
+@pytest.mark.parametrize("damage", ["a bit", "a page"])
+@pytest.mark.parametrize("part", ["parameters", "table"])
+def test_damage_that_keeps_a_files_size_is_refused_too(part, damage, tmp_path):
+  save(tiny_weights(), tmp_path, layout="orbax")
+  table = next(tmp_path.glob("*.safetensors"))
+  spoil(table if part == "table" else largest_data_file(tmp_path), damage)
+  with pytest.raises(FnxError, match="is damaged"):
+    read(tmp_path)
 
-  def snapshot_and_rename(path, target):
-    moments.append(shutil.copytree(home, tmp_path / str(len(moments))) / "out")
-    return rename(path, target)
 
-  with monkeypatch.context() as patch:
-    patch.setattr(Path, "rename", snapshot_and_rename)
-    save(new, home / "out")
-  for folder, expected in zip(moments, [stored(), stored(), new.tensors()], strict=True):
-    assert_holds(read(folder), expected)
-    save(new, folder)
-    assert (folder / "NOTES.md").read_text() == "mine"
-    assert [path.name for path in folder.parent.iterdir()] == ["out"]
+def test_a_large_file_is_hashed_once_after_a_copy_or_a_change(tmp_path, monkeypatch):
+  monkeypatch.setattr(digests, "_ALWAYS_READ_BYTES", 0)
+  save(tiny_weights(), tmp_path / "first", layout="orbax")
+  copy, hashed, real = shutil.copytree(tmp_path / "first", tmp_path / "copy"), [], digests.of_file
+  monkeypatch.setattr(
+    digests, "of_file", lambda file, *x: hashed.append(file.path) or real(file, *x)
+  )
+  for folder in (tmp_path / "first", copy, copy):
+    read(folder)
+  assert [path.parent for path in hashed] == [copy]
+  spoil(hashed[0], "a bit")
+  with pytest.raises(FnxError, match="other bytes than were saved"):
+    read(copy)
+
+
+def test_a_damaged_packed_table_or_tuned_model_is_refused(tmp_path):
+  pack(read().table, tmp_path / "rows")
+  spoil(tmp_path / "rows", "a bit")
+  with pytest.raises(FnxError, match="other bytes than were saved"):
+    read(table_file=tmp_path / "rows")
+  changed = {"lm_head.weight": np.ones((1024, 128), np.float32)}
+  tuned.write(tmp_path / "tuned", Checkpoint().found, None, {}, changed, [])
+  spoil(next(tmp_path.glob("tuned/*.safetensors")), "a bit")
+  with pytest.raises(FnxError, match="other bytes than were saved"):
+    read(tmp_path / "tuned")

@@ -49,7 +49,7 @@ def test_yarn_stretches_the_context_limit():
     ({"num_hidden_layers": 3}, "layer_types lists 2"),
     ({"layer_types": ["mamba", "full_attention"]}, "mamba"),
     ({"ple_layer_ids": [3]}, "ple_layer_ids"),
-    ({"ple_layer_ids": 1}, "wrong type"),
+    ({"ple_layer_ids": 1}, "ple_layer_ids"),
     ({"hidden_act": "gelu"}, "hidden_act"),
     ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
   ],

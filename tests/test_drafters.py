@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.engine.adaptive import Acceptance, DepthChooser
+from fnx.engine.drafting import Acceptance, DepthChooser
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
 from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, with_draft_vocabulary

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine.defaults import default_stop_tokens, sampling_defaults
+from fnx.engine.validation import Validator
 from fnx.ple import Table
 from fnx.weights import random_weights
 from tests.support import (
@@ -37,7 +37,7 @@ def test_scores_have_the_same_bits_at_every_chunk(dtype):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 3.0])
-def test_drafted_equals_serial_and_the_books_balance(temperature):
+def test_drafted_equals_serial_and_the_counters_add_up(temperature):
   engine, steps = tiny_engine(), []
   settings = {"max_tokens": 60, "temperature": temperature, "stop_tokens": []}
   drafted = engine.generate(some_tokens(40), chunk=16, on_tokens=steps.append, **settings)
@@ -82,15 +82,16 @@ def test_defaults_come_from_the_generation_config_and_arguments_win(monkeypatch)
   engine = tiny_engine()
   sampled = engine.generate(PROMPT, temperature=1.0, top_k=20, top_p=0.95, stop_tokens=[9, 5])
   greedy = engine.generate(PROMPT, stop_tokens=[9, 5])
-  monkeypatch.setitem(engine.weights.files, "generation_config.json", json.dumps(stored).encode())
+  monkeypatch.setattr(engine, "_validator", Validator(with_generation_config(**stored)))
   assert engine.generate(PROMPT).tokens == sampled.tokens != greedy.tokens
   assert engine.generate(PROMPT, temperature=0).tokens == greedy.tokens
 
 
-def test_without_sampling_or_stops_in_the_generation_config():
-  weights = with_generation_config(do_sample=False, temperature=0.6)
-  assert sampling_defaults(weights) == {"temperature": 0.0}
-  assert default_stop_tokens(weights) == [TINY.eos_token_id]
+@pytest.mark.parametrize("off", [False, "false", 0])
+def test_without_sampling_or_stops_in_the_generation_config(off):
+  defaults = Validator(with_generation_config(do_sample=off, temperature=0.6)).defaults
+  assert defaults.sampling == {"temperature": 0.0}
+  assert defaults.stop_tokens == [TINY.eos_token_id]
 
 
 def test_a_model_with_no_head_or_table_decodes_without_drafts_and_says_so(caplog):

@@ -1,6 +1,6 @@
 """fnx's own memory: size classes, growth, and updates in place."""
 
-from fnx.engine import PrefixCache, seats
+from fnx.engine import PrefixCache
 from fnx.memory import Pool
 from fnx.memory.size_classes import capacity_for, width_for
 from tests.support import assert_same_bits, some_tokens, tiny_engine
@@ -25,15 +25,17 @@ def test_a_cache_that_grows_in_mid_reply_changes_no_bit(monkeypatch):
 
   requests = [(19, 0), (20, 1), *((50, seed) for seed in range(4))]  # the first just fills 32 slots
   roomy, before = [run(*request) for request in requests], engine.compilations
-  monkeypatch.setattr(seats, "capacity_for", lambda tokens: 32 if tokens <= 32 else 1024)
-  monkeypatch.setattr(seats.capacity_of, "__defaults__", (0,))
+  monkeypatch.setattr(
+    "fnx.engine.request.capacity_for", lambda tokens: 32 if tokens <= 32 else 1024
+  )
+  monkeypatch.setattr("fnx.engine.request._HEADROOM", 0)
   for request, (outcome, arrays) in zip(requests, roomy, strict=True):
     grown_outcome, grown = run(*request)
     assert grown_outcome == outcome
     for name in arrays:
       if not name.endswith("pooled") and "head" not in name:  # these hold slots past the length
         assert_same_bits(grown[name], arrays[name], name)
-  assert engine.compilations == before + 4  # start, prefill, round and growth
+  assert engine.compilations == before + 3  # start, prefill and round
 
 
 def test_a_recorded_run_allocates_each_cache_once_however_many_steps_it_takes():

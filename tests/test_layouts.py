@@ -13,7 +13,7 @@ from fnx.cli import main
 from fnx.ops import Quantised
 from fnx.storage import tensor_files
 from fnx.weights import Checkpoint, convert, random_weights, read, save
-from fnx.weights.checkpoint import nbytes
+from fnx.weights.tree import nbytes
 from tests.quantised_packs import CONFIG, assert_values, mlx_name, write_pack
 from tests.support import FIXTURES, TINY, tiny_weights
 from tests.tables import BF16

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 import fnx
 from fnx import FnxError, ops
 from fnx.cli import main
-from fnx.engine import fingerprints, plan
+from fnx.engine import plan, prefixes
 from fnx.model import FlashNext, forward, initial_state
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
@@ -25,9 +25,8 @@ from fnx.storage.extents import spans
 from fnx.storage.files import CAN_ADVISE, OpenFile
 from fnx.storage.lazy import FileTensor
 from fnx.weights import Checkpoint, random_weights, read, residence, save, write_gguf
-from fnx.weights.checkpoint import nbytes
 from fnx.weights.matrices import Matrix
-from fnx.weights.tree import expert_files
+from fnx.weights.tree import expert_files, nbytes
 from tests import gguf_packs
 from tests.quantised_packs import CONFIG, write_pack
 from tests.support import BACKENDS_HERE, KERNELS_HERE, assert_same_bits, both_dtypes, some_tokens
@@ -73,7 +72,7 @@ def test_mapping_changes_no_bit_of_a_product_or_a_value(layout, dtype, tmp_path,
   resident, mapped = (checkpoint.load(weights=choice) for choice in ("resident", "mapped"))
   assert ("converted at each use" in caplog.text) == (layout in CONVERTED)
   assert nbytes(stacks(mapped)) == 0 and nbytes(mapped.params) == checkpoint.sizes("mapped")[0]
-  assert fingerprints.of_weights(mapped) == fingerprints.of_weights(resident)
+  assert prefixes.weights_digest(mapped) == prefixes.weights_digest(resident)
   generator = np.random.default_rng(0)
   for name, stack in stacks(mapped).items():
     x = generator.normal(size=(7, 1, stack.shape[2])).astype(np.float32)
@@ -155,9 +154,9 @@ def test_the_reference_command_takes_the_stored_values_and_rounds_none(tmp_path)
 def test_mapped_weights_save_as_resident_ones_do(layout, gguf_model, tmp_path):
   for choice in ("mapped", "resident"):
     save(read(gguf_model, weights=choice), tmp_path / choice, layout=layout)
-  saved = [fingerprints.of_weights(read(tmp_path / choice)) for choice in ("mapped", "resident")]
+  saved = [prefixes.weights_digest(read(tmp_path / choice)) for choice in ("mapped", "resident")]
   assert saved[0] == saved[1]
-  assert (saved[0] == fingerprints.of_weights(read(gguf_model))) == (layout == "orbax")
+  assert (saved[0] == prefixes.weights_digest(read(gguf_model))) == (layout == "orbax")
 
 
 @needs_kernels

@@ -8,7 +8,7 @@ from fnx.cli import main
 from fnx.engine import plan
 from fnx.speculative import Decoder, MtpDrafter
 from fnx.weights import PRESETS, Checkpoint
-from fnx.weights.checkpoint import nbytes
+from fnx.weights.tree import nbytes
 
 
 def test_weights_and_state_are_the_bytes_that_a_run_holds():

@@ -160,8 +160,8 @@ def test_a_trace_reads_back_and_the_first_format_still_opens(tmp_path):
   [
     ('{"events": []}', "not a memory trace"),
     ('{"fnx_memory_trace_version": 2, "events": []}', "format version 2"),
-    ('{"fnx_memory_trace_version": 1, "events": [["release", 0]]}', "event 0"),
-    ('{"fnx_memory_trace_version": 1, "events": [["alloc", 4], 7]}', "event 1"),
+    ('{"fnx_memory_trace_version": 1, "events": [["release", 0]]}', "events.0"),
+    ('{"fnx_memory_trace_version": 1, "events": [["alloc", 4], 7]}', "events.1"),
   ],
 )
 def test_a_damaged_trace_is_refused(text, cause, tmp_path):

@@ -6,11 +6,20 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine import PrefixCache, fingerprints, prefix_store
+from fnx.engine import PrefixCache, prefixes
 from fnx.engine.prefix_cache import Prefix
 from fnx.ple import Table
 from fnx.weights import read
-from tests.support import FIXTURES, TINY, assert_same_bits, some_tokens, tiny_engine, tiny_weights
+from tests.support import (
+  FIXTURES,
+  TINY,
+  assert_same_bits,
+  largest_data_file,
+  some_tokens,
+  spoil,
+  tiny_engine,
+  tiny_weights,
+)
 
 PROMPT = some_tokens(50)
 HOT = {"max_tokens": 25, "temperature": 3.0, "chunk": 16, "stop_tokens": []}
@@ -87,7 +96,7 @@ def test_a_reply_whose_drafts_cross_the_grid_leaves_no_rejected_draft_in_the_cac
   assert_resumes(engine, np.concatenate([PROMPT[:18], first.tokens[:15]]), 18)
 
 
-def test_forks_of_one_prefix_into_used_seats_equal_their_fresh_runs(engine):
+def test_forks_of_one_prefix_into_used_slots_equal_their_fresh_runs(engine):
   settings = {name: value for name, value in HOT.items() if name != "chunk"}
   prompts = [PROMPT[::-1], PROMPT[:1], PROMPT[:33], PROMPT[:33], PROMPT[:41]]
   batch = engine.batch(2, chunk=16)
@@ -153,15 +162,60 @@ def test_a_cache_from_other_weights_is_refused(engine, changed, tmp_path):
     fnx.Engine(others[changed], prefix_budget=2**20).load_prefixes(tmp_path)
 
 
-def test_the_first_stored_format_still_opens(tmp_path, monkeypatch):
-  weights = read(FIXTURES / "transformers")
-  stored = json.loads((FIXTURES / "prefixes_v1/prefixes.json").read_text())
-  monkeypatch.setattr(fingerprints, "of_numerics", lambda *_: stored["entries"][0]["numerics"])
-  ((prefix, is_current),) = prefix_store.read(FIXTURES / "prefixes_v1", weights, "xla")
-  assert is_current and prefix.tokens.tolist() == [3, 1, 4, 1, 5]
-  assert prefix.arrays["state-history"].tolist() == [[4, 1, 5]]
+@pytest.mark.parametrize("damage", ["a bit", "a page", "a cut", "a lost file"])
+def test_damaged_states_are_rebuilt_from_their_tokens(damage, engine, tmp_path, caplog):
+  def held():
+    return {(len(x.tokens), name): x.arrays[name] for x in engine.prefixes for name in x.arrays}
 
-  later = shutil.copytree(FIXTURES / "prefixes_v1", tmp_path / "later")
-  (later / "prefixes.json").write_text(json.dumps({**stored, "version": 2}))
-  with pytest.raises(fnx.FnxError, match="format version 2"):
-    prefix_store.read(later, weights, "xla")
+  run(engine, PROMPT, max_tokens=1)
+  engine.save_prefixes(tmp_path)
+  expected = held()
+  spoil(largest_data_file(tmp_path), damage)
+  engine.prefixes.clear()
+  engine.load_prefixes(tmp_path)
+  assert "Rebuilding prefixes" in caplog.text
+  assert held().keys() == expected.keys()
+  for (length, name), array in held().items():
+    if not name.endswith("pooled") and "head" not in name:  # these hold slots past the length
+      assert_same_bits(array, expected[length, name], name)
+  assert_resumes(engine, PROMPT[:45], 40)
+
+
+@pytest.mark.parametrize("change", [{"tokens": [9]}, {"drafter": "mtq"}, {"tokens": "9"}])
+def test_a_damaged_index_is_refused(change, engine, tmp_path):
+  run(engine, PROMPT[:12], max_tokens=1)
+  engine.save_prefixes(tmp_path)
+  index = json.loads((tmp_path / "prefixes.json").read_text())
+  index["entries"][0] |= change
+  (tmp_path / "prefixes.json").write_text(json.dumps(index))
+  with pytest.raises(fnx.FnxError, match=r"is damaged at entries\.0"):
+    engine.load_prefixes(tmp_path)
+
+
+def test_a_request_from_before_a_new_table_leaves_no_prefix(engine):
+  ticket = engine.batch(1, chunk=16).submit(PROMPT, 3)
+  engine.use_table(tiny_weights().table.with_options())
+  ticket.result()
+  assert not engine.prefixes
+  engine.use_table(tiny_weights().table)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_stored_format_opens(version, tmp_path, monkeypatch):
+  weights, folder = read(FIXTURES / "transformers"), FIXTURES / f"prefixes_v{version}"
+  stored = json.loads((folder / "prefixes.json").read_text())
+  monkeypatch.setattr(prefixes, "numerics_digest", lambda *_: stored["entries"][0]["numerics"])
+  (prefix,) = prefixes.read(folder, weights, "xla")
+  assert (prefix.tokens.tolist(), prefix.drafter) == (
+    [3, 1, 4, 1, 5],
+    stored["entries"][0]["drafter"],
+  )
+  # The first has no digests, so its states are always rebuilt.
+  assert (
+    prefix.arrays["state-history"].tolist() == [[4, 1, 5]] if version > 1 else not prefix.arrays
+  )
+
+  later = shutil.copytree(folder, tmp_path / "later")
+  (later / "prefixes.json").write_text(json.dumps({**stored, "version": 3}))
+  with pytest.raises(fnx.FnxError, match="format version 3"):
+    prefixes.read(later, weights, "xla")

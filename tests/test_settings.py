@@ -9,8 +9,7 @@ from tokenizers import Tokenizer, models
 
 from fnx import Config, FnxError
 from fnx.cli import main
-from fnx.engine.defaults import default_stop_tokens, sampling_defaults
-from fnx.engine.requests import Intake
+from fnx.engine.validation import Validator
 from fnx.weights import Checkpoint, read, save
 from tests import stored_packs as packs
 from tests.quantised_packs import CONFIG
@@ -31,6 +30,10 @@ def with_files(vocabulary=(), **contents):
     words = models.WordLevel({word: 20 + i for i, word in enumerate(vocabulary)}, vocabulary[0])
     files["tokenizer.json"] = Tokenizer(words).to_str().encode()
   return dataclasses.replace(tiny_weights(), files=files)
+
+
+def defaults(weights):
+  return Validator(weights).defaults
 
 
 def config_with(inner=None, **outer):
@@ -60,35 +63,33 @@ def gguf_with(folder, keys):
   ],
 )
 def test_stop_tokens_come_from_every_file_that_names_one(files, stops):
-  intake = Intake(with_files(**files))
-  assert set(intake.stops(None).nonzero()[0]) == stops
-  assert not intake.stops([]).any()
+  assert set(defaults(with_files(**files)).stop_tokens) == stops
 
 
 def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path, caplog):
   keys = {f"tokenizer.ggml.{name}_token_id": 7 + i for i, name in enumerate(("eos", "eot", "eom"))}
   keys |= {"general.sampling.temp": 0.5, "general.sampling.penalty_repeat": 1.5}
   checkpoint = gguf_with(tmp_path, keys)
-  assert default_stop_tokens(checkpoint) == [5, 7, 8, 9]
-  assert sampling_defaults(checkpoint) == {"temperature": 0.5}
-  Intake(checkpoint).sampling(0)
+  assert defaults(checkpoint).stop_tokens == [5, 7, 8, 9]
+  assert defaults(checkpoint).sampling == {"temperature": 0.5}
   assert "repetition_penalty = 1.5" in caplog.text
 
 
 def test_generation_settings_that_are_not_applied_are_named_once(caplog):
   neutral = {"repetition_penalty": 1.0, "bad_words_ids": None, "pad_token_id": 3, "top_k": 9}
-  Intake(with_files(generation_config=neutral)).sampling(0)
+  defaults(with_files(generation_config=neutral))
   assert not caplog.text
-  intake = Intake(with_files(generation_config={"repetition_penalty": 1.1, "suppress_tokens": [1]}))
-  intake.sampling(0)
-  intake.sampling(0)
+  validator = Validator(
+    with_files(generation_config={"repetition_penalty": 1.1, "suppress_tokens": [1]})
+  )
+  assert validator.defaults == validator.defaults
   assert len(caplog.messages) == 1 and "penalty = 1.1, suppress_tokens = [1]" in caplog.text
 
 
 def test_without_a_file_of_their_own_generation_settings_come_from_the_config():
   config = config_with(do_sample=True, top_k=7)
-  assert sampling_defaults(with_files(config=config)) == {"temperature": 1.0, "top_k": 7}
-  assert not sampling_defaults(with_files(config=config, generation_config={}))
+  assert defaults(with_files(config=config)).sampling == {"temperature": 1.0, "top_k": 7}
+  assert not defaults(with_files(config=config, generation_config={})).sampling
 
 
 ROPE = TINY.to_dict()["text_config"]["rope_parameters"]

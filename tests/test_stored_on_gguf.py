@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine import fingerprints, prefix_store
+from fnx.engine import prefixes
 from fnx.weights import read
 from tests import gguf_packs
 from tests.support import FIXTURES
@@ -16,10 +16,8 @@ BASE = FIXTURES / "gguf/m.gguf"
 
 @pytest.mark.parametrize("weights", ["resident", "mapped"])
 def test_a_prefix_cache_opens_and_is_to_be_rebuilt(weights):
-  entries = prefix_store.read(FIXTURES / "prefixes_v1_gguf", read(BASE, weights=weights), "xla")
-  assert [(x.tokens.tolist(), is_current) for x, is_current in entries] == [
-    ([3, 1, 4, 1, 5], False)
-  ]
+  entries = prefixes.read(FIXTURES / "prefixes_v1_gguf", read(BASE, weights=weights), "xla")
+  assert [(x.tokens.tolist(), x.arrays) for x in entries] == [([3, 1, 4, 1, 5], {})]
 
 
 def test_it_opens_beside_a_head_that_was_not_looked_for_but_not_for_other_weights(tmp_path):
@@ -29,9 +27,9 @@ def test_it_opens_beside_a_head_that_was_not_looked_for_but_not_for_other_weight
   (tmp_path / "MTP/m.gguf").unlink()
   weights = read(shutil.copy(BASE, tmp_path / "Q4_K/m-Q4_K.gguf"))
   assert weights.config.mtp_num_hidden_layers
-  assert len(prefix_store.read(FIXTURES / "prefixes_v1_gguf", weights, "xla")) == 1
+  assert len(prefixes.read(FIXTURES / "prefixes_v1_gguf", weights, "xla")) == 1
   with pytest.raises(fnx.FnxError, match="other weights"):
-    prefix_store.read(FIXTURES / "prefixes_v1_gguf", read(FIXTURES / "tuned_v1_gguf"), "xla")
+    prefixes.read(FIXTURES / "prefixes_v1_gguf", read(FIXTURES / "tuned_v1_gguf"), "xla")
 
 
 def test_a_tuned_model_opens():
@@ -41,4 +39,4 @@ def test_a_tuned_model_opens():
 
 
 def test_the_third_orbax_format_still_opens_with_the_same_blocks():
-  assert fingerprints.of_weights(read(FIXTURES / "orbax_v3")) == fingerprints.of_weights(read(BASE))
+  assert prefixes.weights_digest(read(FIXTURES / "orbax_v3")) == prefixes.weights_digest(read(BASE))

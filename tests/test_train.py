@@ -9,10 +9,11 @@ import pytest
 
 import fnx
 from fnx.cli import main
+from fnx.storage import staging
 from fnx.train import Recipe, corpus, held_out_documents, run, train
 from fnx.train.learner import Learner
-from fnx.weights import read
-from tests.support import tiny
+from fnx.weights import Checkpoint, read
+from tests.support import FIXTURES, TINY, largest_data_file, spoil, tiny
 
 RECIPE = Recipe(config=tiny(vocab_size=280), steps=40, batch=2, window=24, learning_rate=0.01)
 TEXT = "".join(f"def add_{i}(x):\n    return x + {i}\n\n" for i in range(120))
@@ -74,6 +75,35 @@ def test_a_resumed_run_ends_with_the_same_bits(trained, tmp_path, caplog):
   expected = read(out / "model").tensors()
   for name, tensor in read(resumed / "model").tensors().items():
     assert tensor.tobytes() == expected[name].tobytes(), name
+
+
+@pytest.mark.parametrize("damage", ["a cut", "a bit"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, trained, tmp_path, caplog):
+  data, out, report = trained
+  copy = shutil.copytree(out, tmp_path / "run")
+  spoil(largest_data_file(copy / "checkpoints/40"), damage)
+  assert train(data, copy, RECIPE, save_every=25) == report
+  assert "Falling back" in caplog.text and "Resuming from step 25" in caplog.text
+  for step in (25, 40):
+    spoil(largest_data_file(copy / f"checkpoints/{step}"), damage)
+  with pytest.raises(fnx.FnxError, match="no checkpoint is whole"):
+    train(data, copy, RECIPE)
+
+
+def test_a_second_process_is_kept_out_of_a_run(trained):
+  with staging.locked(trained[1]), pytest.raises(fnx.FnxError, match="another process"):
+    train(*trained[:2], RECIPE)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_every_stored_format_resumes(version, trained, tmp_path, caplog):
+  out = shutil.copytree(FIXTURES / f"training_v{version}", tmp_path / "run")
+  expected = json.loads((out / "report.json").read_text())["held_out"]
+  config = Checkpoint(FIXTURES / "training_v1/model").config
+  config = dataclasses.replace(config, eos_token_id=TINY.eos_token_id)
+  report = train(trained[0], out, Recipe(config=config, steps=4, batch=1, window=12))
+  assert "Resuming from step 2" in caplog.text
+  assert report["held_out"] == pytest.approx(expected, abs=1e-4)  # another machine made them
 
 
 def test_a_run_is_not_resumed_with_another_recipe(trained):

@@ -1,6 +1,7 @@
 """Fine-tuning on a frozen, quantised trunk."""
 
 import dataclasses
+import json
 import shutil
 
 import numpy as np
@@ -79,3 +80,14 @@ def test_tuning_the_table_touches_only_the_rows_read_and_resumes(tmp_path, monke
 
 def test_the_first_format_of_a_tuned_model_still_opens():
   assert changed(FIXTURES / "orbax_v2", FIXTURES / "tuned_v1")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_tuning_run_of_every_stored_format_resumes(version, tmp_path, caplog):
+  out = shutil.copytree(FIXTURES / f"tuning_v{version}", tmp_path / "run")
+  run = json.loads((out / "run.json").read_text())
+  run["settings"]["model"][0] = base = str(FIXTURES.resolve() / run["settings"]["model"][0])
+  (out / "run.json").write_text(json.dumps(run))
+  report = tune(base, "ple", TEXT, out, Recipe(steps=4, batch=1, window=12))
+  assert "Resuming from step 2" in caplog.text
+  assert report["held_out"]["next_token"] < run["before"]["next_token"]

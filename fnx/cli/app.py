@@ -46,7 +46,7 @@ _HELP = ("help", "--help", "-h")
 def main(argv: Sequence[str] | None = None) -> None:
   if argv is None:
     argv = sys.argv[1:]
-    # Python would hold Ctrl-C back during a compilation, or raise it inside the host callback.
+    # The engine would hold Ctrl-C back until its step ends.
     # Every file that fnx writes survives a kill.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     claim_most_of_a_gpu()

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from fnx.cli import inputs
+from fnx.cli import inputs, outputs
 from fnx.weights import convert
 from fnx.weights.save import LAYOUTS
 
@@ -16,6 +16,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  out = inputs.output_folder(values)
+  out = outputs.folder(values)
   checkpoint = inputs.open_checkpoint(values)
   convert(checkpoint, out, layout=values.layout, bits=values.bits, group_size=values.group_size)

@@ -1,12 +1,16 @@
 """Name the first layer and position where traces A and B part."""
 
+import io
 import sys
+from pathlib import Path
 
 import numpy as np
 from absl import flags
 
+from fnx.cli import outputs
 from fnx.diagnostics import Comparison, compare_traces, read_trace
 from fnx.errors import FnxError
+from fnx.storage.staging import write_file
 
 _NEAR_TIE, _FAULT = 2, 3  # exit statuses; 1 is bad input
 
@@ -23,9 +27,12 @@ def run(values: flags.FlagValues, *paths: str) -> None:
     raise FnxError("diff needs two traces: fnx diff A.safetensors B.safetensors")
   if values.plot and not values.plot.endswith(".png"):
     raise FnxError(f"--plot must name a .png file, not {values.plot}")
+  plot = values.plot and outputs.checked_file(
+    "--plot", values.plot, (("a trace", x) for x in paths)
+  )
   comparison = compare_traces(*map(read_trace, paths), tolerance=values.tolerance)
-  if values.plot:
-    _plot(comparison, values.plot)
+  if plot:
+    _plot(comparison, plot)
 
   print(f"Compared {len(comparison.compared)} tensors, and ignored {len(comparison.ignored)}.\n")
   print(f"{'layer':24}largest error")
@@ -43,7 +50,7 @@ def run(values: flags.FlagValues, *paths: str) -> None:
   sys.exit(_NEAR_TIE if first.near_tie else _FAULT)
 
 
-def _plot(comparison: Comparison, path: str) -> None:
+def _plot(comparison: Comparison, path: Path) -> None:
   from matplotlib.colors import LogNorm  # slow to import, and only this flag needs it
   from matplotlib.figure import Figure
 
@@ -60,4 +67,6 @@ def _plot(comparison: Comparison, path: str) -> None:
     axes.axvline(first.position - 0.5, color="red", linewidth=1)
     axes.set_title(f"First parting: {first.name.removeprefix('model.language_model.')}")
   figure.colorbar(image, label="largest error")
-  figure.savefig(path)
+  drawn = io.BytesIO()
+  figure.savefig(drawn, format="png")
+  write_file(path, drawn.getvalue())

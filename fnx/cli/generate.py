@@ -3,18 +3,19 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 
 from absl import flags
 
 from fnx.cli import inputs
 from fnx.cli.streaming import describe_rounds, print_generation
-from fnx.engine.engine import CHUNK, PREFIX_GRID
-from fnx.engine.prefix_store import holds_prefixes
-from fnx.engine.speculation import DRAFTERS, STRATEGIES
+from fnx.engine.chunks import CHUNK
+from fnx.engine.drafting import DRAFTERS, STRATEGIES
+from fnx.engine.prefix_cache import PREFIX_GRID
+from fnx.engine.prefixes import holds_prefixes
 from fnx.errors import FnxError
 from fnx.ple import Counters
 from fnx.speculative import Sampling
+from fnx.storage.paths import user_path
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed")
 _DECODING = ("max_tokens", "depth", "drafter", "rollback", "adaptive", "draft_vocab", "chunk")
@@ -56,7 +57,11 @@ def run(values: flags.FlagValues) -> None:
       raise FnxError(f"--stop_tokens takes token ids: {error}") from error
   settings.update({name: getattr(values, name) for name in _DECODING})
   cache = values.prefix_cache
-  resumes = cache and holds_prefixes(Path(cache).expanduser())
+  if cache and (values.processes or 1) > 1:
+    raise FnxError(
+      "--prefix_cache is tied to all the weights, which no one of several processes has"
+    )
+  resumes = cache and holds_prefixes(user_path(cache))
 
   engine, prompt = inputs.open_model_and_prompt(
     values,

@@ -8,11 +8,11 @@ import numpy as np
 from absl import flags
 from tqdm import tqdm
 
-from fnx.cli import inputs
+from fnx.cli import inputs, outputs
 from fnx.engine import Tokenizer
 from fnx.errors import FnxError
 from fnx.ple import hotness
-from fnx.storage.staging import replacing_file
+from fnx.storage.paths import read_npy, user_path
 from fnx.train import Recipe, corpus
 from fnx.weights import sources
 
@@ -35,10 +35,11 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
   if (values.data is None) == (values.tokens is None):
     raise FnxError("give either --data=FILE_OR_FOLDER or --tokens=IN.npy")
-  out = inputs.output_file(values, hotness.FILE)
+  out = outputs.file(values, hotness.FILE)
   if out.suffix != ".npy":
     raise FnxError(f"--out must name a .npy file, not {values.out}")
   found = sources.find(values.model)
+  outputs.spare_the_model(out, found, outputs.is_hotness)
   config = found.config
   files = found.files
   if not config.ple_layer_ids:
@@ -47,14 +48,13 @@ def run(values: flags.FlagValues) -> None:
   ranked = hotness.rank_rows(config, documents)
   if not len(ranked):
     raise FnxError(f"{values.data or values.tokens} holds no text")
-  with replacing_file(out) as file:
-    np.save(file, ranked[: values.rows])
+  outputs.write_npy(out, ranked[: values.rows])
   listed = min(len(ranked), values.rows)
   print(f"The corpus reads {len(ranked):,} distinct rows; {out} lists {listed:,}.", file=sys.stderr)
 
 
 def _token_rows(path: str) -> Iterator[np.ndarray]:
-  tokens = inputs.read_tokens(path)
+  tokens = read_npy(path)
   if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2):
     raise FnxError(f"{path} must hold integer ids, [tokens] or [documents, tokens]")
   yield from tqdm(np.atleast_2d(tokens), "counting", unit="document", delay=2, leave=False)
@@ -64,11 +64,14 @@ def _texts(values: flags.FlagValues, files: Mapping[str, bytes], out: Path) -> I
   if "tokenizer.json" not in files:
     raise FnxError("this checkpoint has no tokenizer.json, so the corpus must be --tokens")
   tokenizer = Tokenizer(files)
-  data = Path(values.data).expanduser()
+  data = user_path(values.data)
   recipe = Recipe(include=tuple(values.include), exclude=tuple(values.exclude or ()))
-  paths = [data] if data.is_file() else corpus.list_files(data, recipe, skip=out)
+  paths = corpus.list_files(data, recipe, skip=out if outputs.is_hotness(out) else None)
+  outputs.spare_the_corpus(out, paths)
   size = sum(path.stat().st_size for path in paths)
-  with tqdm(desc="counting", total=size, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+  with tqdm(
+    desc="counting", total=size or None, unit="B", unit_scale=True, delay=2, leave=False
+  ) as bar:
     for text in map(corpus.read_document, paths):
       for start in range(0, len(text), _CHARACTERS_AT_ONCE):
         piece = text[start : start + _CHARACTERS_AT_ONCE]

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from fnx.cli import inputs
+from fnx.cli import outputs
 from fnx.weights import PRESETS, random_weights, save
 
 
@@ -14,5 +14,5 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
   # `save` would replace a checkpoint, and random weights should never replace trained ones.
-  out = inputs.output_folder(values)
+  out = outputs.folder(values)
   save(random_weights(PRESETS[values.preset], seed=values.seed), out)

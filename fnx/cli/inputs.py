@@ -1,8 +1,8 @@
-"""The flags that name a model, a prompt and an output file, which several commands share."""
+"""The flags that name a model and a prompt, which several commands share."""
 
 import contextlib
 import os
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,12 +11,13 @@ from absl import flags
 
 import fnx
 from fnx.engine import plan
-from fnx.engine.engine import SCORE_CHUNK
-from fnx.engine.requests import Intake
-from fnx.errors import FnxError, check_integer, one_line
+from fnx.engine.chunks import SCORE_CHUNK
+from fnx.engine.validation import Validator
+from fnx.errors import FnxError, check_integer, check_number
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.files import cache_folder
+from fnx.storage.paths import read_npy
 from fnx.weights import Checkpoint, residence
 from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
@@ -97,27 +98,6 @@ def _table_options(values: flags.FlagValues) -> TableOptions:
   )
 
 
-def output_file(values: flags.FlagValues, example: str) -> Path:
-  """Checked before the work starts."""
-  if not values.out:
-    raise FnxError(f"give --out={example}")
-  out = Path(values.out).expanduser().resolve()
-  if not out.parent.is_dir() or (out.exists() and not out.is_file()):
-    raise FnxError(f"--out must name a file in a folder that exists, not {values.out}")
-  if values.tokens and Path(values.tokens).resolve() == out:
-    raise FnxError("--out would overwrite --tokens")
-  return out
-
-
-def output_folder(values: flags.FlagValues) -> Path:
-  if not values.out:
-    raise FnxError("give --out=FOLDER")
-  out = Path(values.out).expanduser()
-  if out.exists() and (out.is_file() or any(out.iterdir())):
-    raise FnxError(f"{values.out} exists and is not an empty folder")
-  return out
-
-
 def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
   names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn")
   options = {name: values[name].value for name in names if name in values}
@@ -132,22 +112,30 @@ def open_checkpoint(values: flags.FlagValues, needs_head: bool = True) -> Checkp
 
 
 def device_bytes(values: flags.FlagValues) -> int | None:
-  return values.device_gib and int(values.device_gib * 2**30)
+  if values.device_gib is None:
+    return None
+  check_number("--device_gib", values.device_gib, 0)  # a flag's bounds let NaN through
+  return int(values.device_gib * 2**30)
 
 
 def open_model_and_prompt(
-  values: flags.FlagValues, needs_head: bool = True, score: bool = False, **options: Any
+  values: flags.FlagValues,
+  needs_head: bool = True,
+  score: bool = False,
+  check: Callable[[Checkpoint], None] = lambda _: None,
+  **options: Any,
 ) -> tuple[fnx.Engine, np.ndarray]:
-  """A bad prompt, or a run that cannot fit, is refused before the weights are loaded."""
+  """A bad prompt, a failed `check` or a run that cannot fit is refused before loading."""
   if (values.prompt is None) == (values.tokens is None):
     raise FnxError("give either --prompt=TEXT or --tokens=IN.npy")
   if values.prompt == "":
     raise FnxError("the prompt is empty")
-  prompt = values.prompt or read_tokens(values.tokens)
+  prompt = values.prompt or read_npy(values.tokens)
   _join_processes(values)
   _keep_compiled_programs(values)
   checkpoint = open_checkpoint(values, needs_head)
-  tokens = Intake(checkpoint).encode(prompt, chat=values.chat)
+  check(checkpoint)
+  tokens = Validator(checkpoint).encode(prompt, chat=values.chat)
   mesh = values.mesh or (jax.device_count() if values.coordinator else 1)
   shared: dict[str, Any] = {
     "mesh": mesh,
@@ -190,11 +178,3 @@ def _join_processes(values: flags.FlagValues) -> None:
   if all(given):
     check_integer("--process_id", values.process_id, 0, values.processes - 1)
     jax.distributed.initialize(values.coordinator, values.processes, values.process_id)
-
-
-def read_tokens(path: str) -> np.ndarray:
-  try:
-    with open(path, "rb") as file:
-      return np.lib.format.read_array(file)
-  except ValueError as error:
-    raise FnxError(f"{path} is not a .npy file of token ids: {one_line(error)}") from error

@@ -15,7 +15,7 @@ from fnx.ops import Quantised
 from fnx.ple.formats import codecs
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.weights import Checkpoint, sources
-from fnx.weights.checkpoint import nbytes
+from fnx.weights.tree import nbytes
 
 
 def define_flags(values: flags.FlagValues) -> None:

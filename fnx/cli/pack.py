@@ -1,13 +1,13 @@
 """Rewrite the n-gram table as one record per row, for --table."""
 
 import sys
-from pathlib import Path
 
 from absl import flags
 
 from fnx.cli import inputs
 from fnx.errors import FnxError
 from fnx.ple import TableOptions, pack
+from fnx.storage.paths import user_path
 from fnx.weights import read_table
 
 
@@ -27,7 +27,7 @@ def run(values: flags.FlagValues) -> None:
   table = read_table(values.model, table_options=TableOptions(cache_bytes=0, hotness=False))
   pack(table, values.out, bits=values.bits, group_size=values.group_size, pad=values.pad)
   rows = sum(map(len, table.stored))
-  size = Path(values.out).expanduser().stat().st_size
+  size = user_path(values.out).stat().st_size
   print(
     f"Wrote and checked {rows:,} rows in {size:,} bytes. Use them with --table={values.out}",
     file=sys.stderr,

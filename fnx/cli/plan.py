@@ -2,16 +2,17 @@
 
 import json
 import sys
-from pathlib import Path
 
 from absl import flags
 
 from fnx.cli import inputs
 from fnx.config import Config, with_yarn
 from fnx.engine import plan
-from fnx.engine.engine import CHUNK, SCORE_CHUNK
-from fnx.engine.speculation import STRATEGIES
-from fnx.errors import FnxError, parse_json_object
+from fnx.engine.chunks import CHUNK, SCORE_CHUNK
+from fnx.engine.drafting import STRATEGIES
+from fnx.errors import FnxError
+from fnx.storage.paths import read_input, user_path
+from fnx.validation.json_files import parse_object
 from fnx.weights import PRESETS, Checkpoint, sources
 
 _DOES_NOT_FIT = 2  # an exit status; 1 is bad input
@@ -71,7 +72,7 @@ def _model(values: flags.FlagValues) -> Checkpoint | Config:
     return PRESETS[values.preset]
   if config := sources.config_without_headers(values.model):
     return config
-  path = Path(values.config or values.model or "").expanduser()
+  path = user_path(values.config or values.model or "")
   if (
     values.model
     and path.is_dir()
@@ -80,5 +81,5 @@ def _model(values: flags.FlagValues) -> Checkpoint | Config:
   ):
     path /= "config.json"
   if values.config or path.suffix == ".json":
-    return Config.from_dict(parse_json_object(path.read_bytes(), str(path)))
+    return Config.from_dict(parse_object(read_input(path), path))
   return inputs.open_checkpoint(values, needs_head=bool(values.depth))

@@ -6,10 +6,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from fnx.cli import inputs
+from fnx.cli import inputs, outputs
 from fnx.errors import FnxError
 from fnx.reference import ReferenceDecoder
-from fnx.storage.staging import replacing_file
 
 _REFERENCE_CHUNK = 1024  # each reads all the weights, and holds its logits in float64
 
@@ -21,15 +20,19 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  out = inputs.output_file(values, "OUT.npy")
+  out = outputs.file(values, "OUT.npy")
   if values.reference and not values.dtype:
     values["dtype"].parse("float32")  # the default would round a GGUF's float32 norms and routers
-  engine, tokens = inputs.open_model_and_prompt(values, needs_head=False, score=True)
+  engine, tokens = inputs.open_model_and_prompt(
+    values,
+    needs_head=False,
+    score=True,
+    check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_logits),
+  )
   logits = (
     _reference(engine, tokens) if values.reference else engine.score(tokens, chunk=values.chunk)
   )
-  with replacing_file(out) as file:
-    np.save(file, logits)
+  outputs.write_npy(out, logits)
 
 
 def _reference(engine: fnx.Engine, tokens: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from fnx.cli import inputs
+from fnx.cli import inputs, outputs
 from fnx.diagnostics import record_trace, write_trace
 
 
@@ -12,6 +12,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  out = inputs.output_file(values, "OUT.safetensors")
-  engine, tokens = inputs.open_model_and_prompt(values)
+  out = outputs.file(values, "OUT.safetensors")
+  engine, tokens = inputs.open_model_and_prompt(
+    values, check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_a_trace)
+  )
   write_trace(out, record_trace(engine, tokens, chunk=values.chunk))

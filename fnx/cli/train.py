@@ -2,17 +2,18 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from fnx.cli import inputs
 from fnx.config import Config
-from fnx.errors import FnxError, parse_json_object
+from fnx.errors import FnxError
+from fnx.storage.paths import read_input, read_npy
 from fnx.train import Recipe, standard_library, train, tune
 from fnx.train.tuner import PARTS
 from fnx.train.tuning import TUNING
+from fnx.validation.json_files import parse_object
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -20,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
   inputs.define_model_flags(values)
   flags.DEFINE_enum("only", None, PARTS, "Tune --model's draft head, or its PLE and table.", values)
   flags.DEFINE_string("tokens", None, "With --only, a .npy file of ids in place of text.", values)
-  flags.DEFINE_string("data", None, "A folder of UTF-8 text files.", values)
+  flags.DEFINE_string("data", None, "A UTF-8 text file, or a folder of them.", values)
   flags.DEFINE_bool("stdlib", False, "Read this Python's standard library instead.", values)
   flags.DEFINE_string("out", None, "The run's folder. The model is written to OUT/model.", values)
   flags.DEFINE_string(
@@ -57,9 +58,7 @@ def run(values: flags.FlagValues) -> None:
     name: values[name].value for name in names if values[name].value is not None
   }
   if values.config is not None:
-    changes["config"] = Config.from_dict(
-      parse_json_object(Path(values.config).read_bytes(), values.config)
-    )
+    changes["config"] = Config.from_dict(parse_object(read_input(values.config), values.config))
   recipe = dataclasses.replace(
     TUNING if values.only else Recipe(),
     include=tuple(values.include or globs.include),
@@ -67,7 +66,7 @@ def run(values: flags.FlagValues) -> None:
     **changes,
   )
   if values.only:
-    text = inputs.read_tokens(values.tokens) if values.tokens else data
+    text = read_npy(values.tokens) if values.tokens else data
     report = tune(
       values.model, values.only, text, values.out, recipe, save_every=values.save_every, **options
     )

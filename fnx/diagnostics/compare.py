@@ -8,6 +8,7 @@ import numpy as np
 
 from fnx.diagnostics.traces import layer_of, place
 from fnx.errors import FnxError, check_number
+from fnx.validation.arguments import checked
 
 Activations = Mapping[str, np.ndarray]
 
@@ -32,6 +33,7 @@ class Comparison:
   ignored: list[str]  # names in one trace only, or outside the format
 
 
+@checked
 def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -> Comparison:
   """The earliest position that differs, and there the first name in the order of computation.
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.engine import Engine, Generation
-from fnx.engine.speculation import STRATEGIES
+from fnx.engine.drafting import STRATEGIES
 from fnx.reference import ReferenceDecoder
+from fnx.validation.arguments import checked
 from fnx.weights import Weights
 
 _NEW_TOKENS = 24
@@ -27,6 +28,7 @@ class Outcome:
   detail: str
 
 
+@checked
 def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]:
   """Rules 1 and 2, an outcome at a time. A reply is compared by tokens and by final logits."""
   # Each reply leaves a prefix checkpoint, which is where its final logits are read.
@@ -78,6 +80,7 @@ def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]
   yield Outcome(1, "resumed = fresh", same, f"{resumed.cached_tokens} of {len(turn)} tokens cached")
 
 
+@checked
 def check_reference(weights: Weights, backend: str = "auto") -> Outcome:
   """Rule 3, for float32 weights."""
   prompt = _prompt(weights.config)

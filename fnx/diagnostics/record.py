@@ -13,13 +13,13 @@ from tqdm import tqdm
 from fnx import ops
 from fnx.diagnostics.traces import place
 from fnx.engine import Engine
-from fnx.engine.engine import SCORE_CHUNK
-from fnx.engine.programs import padded
-from fnx.engine.requests import Prompt
+from fnx.engine.chunks import SCORE_CHUNK, padded
+from fnx.engine.validation import Prompt
 from fnx.errors import FnxError, check_integer
 from fnx.memory.size_classes import width_for
 from fnx.model import FlashNext, Params, State, commit, initial_draft_state, initial_state
 from fnx.ple.hashing import with_blank_history
+from fnx.validation.arguments import checked
 from fnx.weights.tree import TRUNK, published_name, table_prefixes
 
 # Block scores grow with the square of the length.
@@ -28,6 +28,7 @@ _LONGEST = 16_384
 Activations = dict[str, jax.Array]
 
 
+@checked
 def record_trace(
   engine: Engine, prompt: Prompt, *, chunk: int = SCORE_CHUNK
 ) -> dict[str, np.ndarray]:

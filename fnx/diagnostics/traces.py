@@ -1,17 +1,17 @@
 """The trace format: a safetensors file of [T, ...] arrays, named after the checkpoint's modules."""
 
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 that other engines write)
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from fnx.errors import FnxError, check_version, one_line
-from fnx.storage.staging import replacing_file
+from fnx.errors import FnxError, check_version
+from fnx.storage import tensor_files
+from fnx.storage.paths import UserPath, seekable, user_path
+from fnx.storage.staging import write_file
+from fnx.validation.arguments import checked
+from fnx.weights.formats.safetensors.folders import TRACE_KEY
 
 _VERSION = "1"
 
@@ -65,20 +65,21 @@ def layer_of(name: str) -> str:
   return found[0] if found else name
 
 
-def write_trace(path: str | os.PathLike[str], trace: Mapping[str, np.ndarray]) -> None:
+@checked
+def write_trace(path: UserPath, trace: Mapping[str, np.ndarray]) -> None:
   arrays = {name: np.ascontiguousarray(array) for name, array in trace.items()}
-  with replacing_file(Path(path)) as file:
-    file.write(safetensors.numpy.save(arrays, metadata={"fnx_trace_version": _VERSION}))
+  write_file(user_path(path), safetensors.numpy.save(arrays, metadata={TRACE_KEY: _VERSION}))
 
 
-def read_trace(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+@checked
+def read_trace(path: UserPath) -> dict[str, np.ndarray]:
   """A file without a version, as another engine may write, is taken to be of the first."""
   try:
-    with safetensors.safe_open(path, "numpy") as file:
-      version = (file.metadata() or {}).get("fnx_trace_version", _VERSION)
-      check_version(path, version, _VERSION)
-      if "tokens" not in file.offset_keys():
-        raise FnxError(f"{path} is not a trace: it has no tensor named tokens")
-      return {name: file.get_tensor(name) for name in file.offset_keys()}
-  except (safetensors.SafetensorError, OSError) as error:
-    raise FnxError(f"{path} is not a readable safetensors file: {one_line(error)}") from error
+    with seekable(path) as on_disk:
+      opened = tensor_files.open_file(on_disk)
+  except FnxError as error:
+    raise FnxError(f"{path} is not a readable safetensors file: {error}") from error
+  check_version(path, opened.metadata.get(TRACE_KEY, _VERSION), _VERSION)
+  if "tokens" not in opened.tensors:
+    raise FnxError(f"{path} is not a trace: it has no tensor named tokens")
+  return {name: np.asarray(tensor) for name, tensor in opened.tensors.items()}

@@ -1,11 +1,14 @@
-"""The impure edge: compiled programs, requests, prefix checkpoints, and text."""
+"""The impure edge: requests, compiled programs and prefix checkpoints.
 
-from fnx.engine.batch import Batch
+To follow a request, read `scheduler.py`, which says what runs next, `programs.py`, which runs it,
+and `request.py`, which records the result.
+"""
+
 from fnx.engine.engine import Engine, load
-from fnx.engine.generation import Generation
 from fnx.engine.planning import Plan, plan
 from fnx.engine.prefix_cache import PrefixCache
-from fnx.engine.ticket import Ticket
+from fnx.engine.request import Generation, Ticket
+from fnx.engine.scheduler import Batch
 from fnx.text.tokenizer import Tokenizer
 
 __all__ = [

@@ -1,18 +1,22 @@
 """The sampling settings and stop tokens that a checkpoint asks for."""
 
+import dataclasses
+import reprlib
+from collections.abc import Mapping
 from typing import Any
 
-from fnx.errors import check_integer, parse_json_object
+from fnx.config import Config
+from fnx.text.settings import named_tokens
 from fnx.text.tokenizer import Tokenizer
-from fnx.weights import Checkpoint, Weights
+from fnx.validation.json_files import Fields, Flag, TokenId, parse_object, read_json, typed
+from fnx.weights.formats import unapplied
 
 _GENERATION = "generation_config.json"
+_CONFIG = "config.json"
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty")
-_STOP_KEYS = ("eos_token_id", "stop_token_ids")
 _END_OF_TURN = "<|im_end|>"  # in the published chat template
 # Keys that change no token, or that do so only together with one that is warned of.
 _INERT = (
-  "do_sample",
   "bos_token_id",
   "pad_token_id",
   "transformers_version",
@@ -42,67 +46,91 @@ _OFF = {
 }
 
 
-def sampling_defaults(weights: Weights | Checkpoint) -> dict[str, Any]:
+class _Stops(Fields):
+  eos_token_id: TokenId | list[TokenId] | None = None
+  stop_token_ids: TokenId | list[TokenId] | None = None
+
+
+class _Generation(_Stops):
+  """`Sampling.of` checks the ranges, once a request has had its say."""
+
+  do_sample: Flag | None = None
+  temperature: float | None = None
+  top_k: int | None = None
+  top_p: float | None = None
+  min_p: float | None = None
+  presence_penalty: float | None = None
+
+
+class _Published(_Stops):
+  text_config: _Stops = _Stops()
+  generation_config: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+  sampling: dict[str, Any]  # keywords of `Sampling.of`
+  stop_tokens: list[int]
+
+
+def read_defaults(
+  config: Config, files: Mapping[str, bytes], tokenizer: Tokenizer | None
+) -> Defaults:
+  """It warns of the settings that would change the tokens in another engine, and do not here."""
+  stored, name = _generation_settings(files)
+  generation = typed(_Generation, stored, name)
+  if left_out := _unapplied(stored):
+    unapplied.warn(", ".join(left_out), "the checkpoint's generation settings")
+  return Defaults(_sampling(generation), _stop_tokens(config, files, generation, tokenizer))
+
+
+def _generation_settings(files: Mapping[str, bytes]) -> tuple[dict[str, Any], str]:
+  """Without a file of their own, transformers and mlx-vlm look for them in the config."""
+  if _GENERATION in files:
+    return parse_object(files[_GENERATION], _GENERATION), _GENERATION
+  published = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
+  known = ("do_sample", *_SETTINGS, *_OFF, "no_repeat_ngram_size", "frequency_penalty")
+  loose = {name: published[name] for name in known if name in published}
+  return loose | (typed(_Published, published, _CONFIG).generation_config or {}), _CONFIG
+
+
+def _sampling(generation: _Generation) -> dict[str, Any]:
   """Without generation settings, or with `do_sample` false, decoding is greedy."""
-  stored = _generation_settings(weights)
-  defaults = {name: stored[name] for name in _SETTINGS if stored.get(name) is not None}
-  if stored.get("do_sample"):
+  defaults = generation.model_dump(include=set(_SETTINGS), exclude_none=True)
+  if generation.do_sample:
     defaults.setdefault("temperature", 1.0)
-  elif "do_sample" in stored:
+  elif "do_sample" in generation.model_fields_set:
     defaults["temperature"] = 0.0
   if defaults.get("top_k") == -1:  # vLLM's way to say off
     defaults["top_k"] = 0
   return defaults
 
 
-def unapplied_settings(weights: Weights | Checkpoint) -> list[str]:
-  """The generation settings that would change the tokens in another engine, and do not here."""
+def _unapplied(stored: Mapping[str, Any]) -> list[str]:
   return [
-    f"{name} = {value!r}"
-    for name, value in _generation_settings(weights).items()
-    if name not in (*_SETTINGS, *_STOP_KEYS, *_INERT) and not name.startswith(_INERT_PREFIXES)
+    f"{name} = {reprlib.repr(value)}"
+    for name, value in stored.items()
+    if name not in (*_Generation.model_fields, *_INERT) and not name.startswith(_INERT_PREFIXES)
     if value and value != _OFF.get(name)
   ]
 
 
-def default_stop_tokens(
-  weights: Weights | Checkpoint, tokenizer: Tokenizer | None = None
+def _stop_tokens(
+  config: Config, files: Mapping[str, bytes], generation: _Generation, tokenizer: Tokenizer | None
 ) -> list[int]:
   """From every file that names one. Engines read different ones, so packs fill in only some."""
-  published = _json(weights, "config.json")
-  stops: list[Any] = []
-  for place in (_generation_settings(weights), published, published.get("text_config", {})):
-    for ids in map(place.get, _STOP_KEYS):
+  published = read_json(_Published, files.get(_CONFIG, b"{}"), _CONFIG)
+  stops: list[int] = []
+  for place in (generation, published, published.text_config):
+    for ids in (place.eos_token_id, place.stop_token_ids):
       stops += [] if ids is None else ids if isinstance(ids, list) else [ids]
-  if not stops and not published:
-    stops = [weights.config.eos_token_id]
-  if "tokenizer.json" in weights.files:
-    stops += _ends_of_turn(weights, tokenizer or Tokenizer(weights.files))
-  for id_ in stops:
-    check_integer("a stop token", id_, 0)
+  if not stops and _CONFIG not in files:
+    stops = [config.eos_token_id]
+  if tokenizer:
+    spellings = [_END_OF_TURN]
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+      named = named_tokens(files, name)
+      spellings += [named[key] for key in ("eos_token", "eot_token") if key in named]
+    stops += [id_ for id_ in map(tokenizer.id_of, spellings) if id_ is not None]
   # A cut-down model keeps its parent's files, whose ids it can never emit.
-  return [id_ for id_ in dict.fromkeys(stops) if id_ < weights.config.vocab_size]
-
-
-def _ends_of_turn(weights: Weights | Checkpoint, tokenizer: Tokenizer) -> list[int]:
-  spellings: list[Any] = [_END_OF_TURN]
-  for name in ("tokenizer_config.json", "special_tokens_map.json"):
-    for token in map(_json(weights, name).get, ("eos_token", "eot_token")):
-      spellings.append(token.get("content") if isinstance(token, dict) else token)
-  ids = (tokenizer.id_of(spelling) for spelling in spellings if isinstance(spelling, str))
-  return [id_ for id_ in ids if id_ is not None]
-
-
-def _generation_settings(weights: Weights | Checkpoint) -> dict[str, Any]:
-  """Without a file of their own, transformers and mlx-vlm look for them in the config."""
-  if _GENERATION in weights.files:
-    return _json(weights, _GENERATION)
-  published = _json(weights, "config.json")
-  known = ("do_sample", *_SETTINGS, *_OFF, "no_repeat_ngram_size", "frequency_penalty")
-  nested = published.get("generation_config")
-  loose = {name: published[name] for name in known if name in published}
-  return loose | (nested if isinstance(nested, dict) else {})
-
-
-def _json(weights: Weights | Checkpoint, name: str) -> dict[str, Any]:
-  return parse_json_object(weights.files.get(name, b"{}"), name)
+  return [id_ for id_ in dict.fromkeys(stops) if id_ < config.vocab_size]

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,41 +10,35 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from fnx.engine import prefix_store, speculation
-from fnx.engine.adaptive import DepthChooser
-from fnx.engine.batch import Batch
-from fnx.engine.generation import Generation
-from fnx.engine.pieces import Pieces
+from fnx.engine import prefixes
+from fnx.engine.chunks import CHUNK, SCORE_CHUNK, Chunks, padded, token_bar
+from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
 from fnx.engine.planning import plan
-from fnx.engine.prefill import Setup
-from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
+from fnx.engine.prefix_cache import NO_DRAFTER, PREFIX_GRID, PrefixCache
 from fnx.engine.programs import Programs
-from fnx.engine.progress import token_bar
 from fnx.engine.recorder import Recorder
-from fnx.engine.requests import Intake, Prompt
-from fnx.engine.ticket import failure
+from fnx.engine.request import Generation, OnTokens
+from fnx.engine.scheduler import Batch
+from fnx.engine.validation import Prompt, Validator
 from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
 from fnx.memory.size_classes import capacity_for, width_for
 from fnx.model import FlashNext
 from fnx.ops import resolve_backend
-from fnx.ple import Prefetcher, Table, TableOptions
+from fnx.ple import Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
-from fnx.speculative import Decoder, Drafter, Strategy, with_draft_vocabulary
+from fnx.speculative import Decoder, Drafter, Strategy
+from fnx.storage.paths import UserPath, user_path
+from fnx.system import forks, interrupts
 from fnx.text.tokenizer import Tokenizer
+from fnx.validation.arguments import checked
 from fnx.weights import Checkpoint, Weights, save
 from fnx.weights.sharding import make_mesh
 
-CHUNK = 512
-PREFIX_GRID = 2048
-SCORE_CHUNK = 64  # a step's logits are [chunk, V]
 
-Folder = str | os.PathLike[str]
-DraftVocab = int | Sequence[int] | np.ndarray | None
-
-
+@checked
 def load(
-  path_or_hub_id: Folder | Checkpoint | None = None,
+  path_or_hub_id: UserPath | Checkpoint | None = None,
   *,
   prefix_budget: int = 0,
   prefix_grid: int = PREFIX_GRID,
@@ -65,6 +57,7 @@ def load(
   `weights` says whether routed experts are "resident" or "mapped", read in place from their files.
   "auto" maps them on the CPU if the run would not fit otherwise. It changes no bit.
   """
+  forks.check_jax_runs()
   given = path_or_hub_id
   if isinstance(given, Checkpoint) and options:
     raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
@@ -90,6 +83,7 @@ def load(
 class Engine:
   """Runs `weights`. With a `prefix_budget`, in bytes, requests resume from saved prefixes."""
 
+  @checked
   def __init__(
     self,
     weights: Weights,
@@ -98,19 +92,19 @@ class Engine:
     prefix_grid: int = PREFIX_GRID,
     backend: str = "auto",
   ) -> None:
+    forks.check_jax_runs()
     self.weights = weights
     self.config = weights.config
     self._backend = resolve_backend(backend)
     self.model = FlashNext(weights.config, weights.dtype, backend=self._backend)
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
-    self._intake = Intake(weights)
+    self._validator = Validator(weights)
     self._programs = Programs(self.model, weights)
-    self._choosers: dict[tuple[str, str, int], DepthChooser] = {}
-    self._warned_of_missing_head = False
+    self._drafting = DraftingChoices(self.model)
 
   @property
   def tokenizer(self) -> Tokenizer | None:
-    return self._intake.tokenizer
+    return self._validator.tokenizer
 
   @property
   def compilations(self) -> int:
@@ -120,7 +114,6 @@ class Engine:
   @contextlib.contextmanager
   def record_memory(self) -> Iterator[Trace]:
     """A trace of the device buffers that the calls inside the `with` allocate and release."""
-    self._programs.finish()
     self._programs.recorder = recorder = Recorder()
     try:
       yield recorder.trace
@@ -128,21 +121,22 @@ class Engine:
     finally:
       self._programs.recorder = None
 
+  @checked
   def use_table(self, table: Table) -> None:
     """Later requests read `table`. Nothing is compiled again, and saved prefixes are dropped."""
     if not all(getattr(table.config, name) == getattr(self.config, name) for name in HASH_SETTINGS):
       raise FnxError("this table belongs to a model with another hash or row width")
     with self._programs.turn:
-      self._programs.finish()
       self.weights = dataclasses.replace(self.weights, table=table)
-      self._programs.gather.table = table
-      self._intake.weights = self.weights
+      self._programs.table = table
       self.prefixes.clear()
 
+  @checked
   def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
     """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
-    return self._intake.encode(prompt, chat=chat)
+    return self._validator.encode(prompt, chat=chat)
 
+  @checked
   def generate(
     self,
     prompt: Prompt,
@@ -156,7 +150,7 @@ class Engine:
     adaptive: bool = False,
     draft_vocab: DraftVocab = None,
     chunk: int = CHUNK,
-    on_tokens: Callable[[list[int]], None] | None = None,
+    on_tokens: OnTokens | None = None,
     **settings: Any,
   ) -> Generation:
     """Runs one request. `batch` explains the keywords, and `Batch.submit` takes the `settings`."""
@@ -185,6 +179,7 @@ class Engine:
       for bar in bars:
         bar.close()
 
+  @checked
   def batch(
     self,
     width: int = 8,
@@ -200,72 +195,65 @@ class Engine:
     `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
     draft, or a count of the lowest ids. `chunk` is the most tokens in a prefill step.
     """
+    forks.check_jax_runs()
     check_integer("width", width, 1)
     check_integer("chunk", chunk, 1)
     if adaptive and self.weights.mesh and jax.process_count() > 1:
       raise FnxError("adaptive depth follows timings, on which several processes would disagree")
-    name, chosen = speculation.choose_drafter(self.model, drafter)
-    strategy = speculation.choose_strategy(rollback)
-    params = self.weights.params
-    if isinstance(draft_vocab, int | np.integer):
-      check_integer("draft_vocab", draft_vocab, 1, self.config.vocab_size)
-      draft_vocab = np.arange(draft_vocab)
-    if draft_vocab is not None and chosen:
-      params = with_draft_vocabulary(params, np.asarray(draft_vocab))
-    if isinstance(drafter, str) and name != drafter and not self._warned_of_missing_head:
-      self._warned_of_missing_head = True
-      speculation.warn_of_missing_head(name)
+    drafting = self._drafting.choose(self.weights.params, drafter, rollback, adaptive, draft_vocab)
+    return Batch(self._validator, self._programs, self.prefixes, drafting, width, chunk)
 
-    decoder = Decoder(self.model, self._programs.gather, chosen, strategy)
-    setup = Setup(self._programs, params, decoder, name, self.prefixes, chunk)
-    # Measured costs outlast the batch, so that each request need not measure them anew.
-    kind = name, repr(strategy), np.size(draft_vocab)  # type: ignore[arg-type]
-    chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
-    return Batch(self._intake, setup, width, chooser)
-
+  @checked
   def score(self, tokens: Prompt, *, chunk: int = SCORE_CHUNK) -> np.ndarray:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
     ids = self.encode(tokens)
     out = np.empty((len(ids), self.config.vocab_size), np.float32)
-    width = width_for(len(ids), chunk)
-    pieces = Pieces(ids, Prefetcher(self.weights.table), width, [len(ids)])
-    state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
+    with self._programs.turn:
+      source = self._programs.new_source()
+      state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
+    chunks = Chunks(ids, source, width_for(len(ids), chunk), [])
 
-    def score_piece(start: int) -> int:
+    def score_chunk(start: int) -> int:
       nonlocal state
-      stop, piece = pieces.take(start)
-      ran = self._programs.score(self.weights.params, state, *piece, rows=pieces.rows)
-      state, logits = ran.outputs
-      out[start:stop] = real = np.asarray(logits)[0, : stop - start]
-      if not (finite := np.isfinite(real).all(-1)).all():
-        raise failure(start + int(np.argmin(finite)), ran)
-      return stop - start
+      with self._programs.turn, interrupts.held():
+        fed = chunks.take(start)
+        inputs = padded(fed, chunks.width)
+        state, step = self._programs.score(self.weights.params, state, *inputs, source)
+      out[start : start + len(fed)] = logits = np.asarray(step.output)[0, : len(fed)]
+      if not (finite := np.isfinite(logits).all(-1)).all():
+        raise step.failure(start + int(np.argmin(finite)), source)
+      return len(fed)
 
-    done = score_piece(0)  # it compiles, which the bar should not count as a wait
+    done = score_chunk(0)  # it compiles, which the bar should not count as a wait
     with token_bar("scoring", len(ids) - done) as bar:
-      for start in range(done, len(ids), width):
-        bar.update(score_piece(start))
+      for start in range(done, len(ids), chunks.width):
+        bar.update(score_chunk(start))
     return out
 
-  def save(self, folder: Folder, *, layout: str = "safetensors") -> None:
+  @checked
+  def save(self, folder: UserPath, *, layout: str = "safetensors") -> None:
     """Writes the weights in the published layout, or "orbax". `load` opens both."""
     save(self.weights, folder, layout=layout)
 
-  def save_prefixes(self, folder: Folder) -> None:
+  @checked
+  def save_prefixes(self, folder: UserPath) -> None:
     """An interrupted save leaves the folder's previous contents."""
-    prefix_store.write(Path(folder).expanduser(), self.weights, self._backend, self.prefixes)
+    with self._programs.turn:
+      prefixes.write(user_path(folder), self.weights, self._backend, self.prefixes)
 
-  def load_prefixes(self, folder: Folder) -> None:
-    """Adds saved entries to the cache. One whose numerics differ is rebuilt from its tokens."""
+  @checked
+  def load_prefixes(self, folder: UserPath) -> None:
+    """Adds saved entries to the cache. One that is damaged or of other numerics is rebuilt."""
     if not self.prefixes.budget:
       raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
-    entries = prefix_store.read(Path(folder).expanduser(), self.weights, self._backend)
-    for prefix, is_current in tqdm(entries, "opening prefixes", delay=5, leave=False):
-      if is_current:
-        self.prefixes.add(prefix)
-      else:
-        # A researcher's own drafter cannot be rebuilt from its name, so the default stands in.
-        drafter = prefix.drafter if prefix.drafter in speculation.DRAFTERS else "mtp"
-        depth = int(prefix.drafter != NO_DRAFTER)
-        self.generate(prefix.tokens, 1, depth, drafter=drafter)
+    with self._programs.turn:
+      entries = prefixes.read(user_path(folder), self.weights, self._backend)
+      for prefix in tqdm(entries, "opening prefixes", delay=5, leave=False):
+        if prefix.arrays:
+          self.prefixes.add(prefix)
+        else:
+          # A researcher's own drafter cannot be rebuilt from its name, so the default stands in.
+          drafter = prefix.drafter if prefix.drafter in DRAFTERS else "mtp"
+          depth = int(prefix.drafter != NO_DRAFTER)
+          self.generate(prefix.tokens, 1, depth, drafter=drafter)

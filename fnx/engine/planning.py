@@ -4,24 +4,27 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from fnx.config import LINEAR, Config
-from fnx.engine.speculation import STRATEGIES
+from fnx.engine.chunks import CHUNK
+from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.memory.size_classes import capacity_for, power_of_two
 from fnx.model import FlashNext
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.speculative import Decoder, MtpDrafter
+from fnx.validation.arguments import checked
 from fnx.weights import Checkpoint, residence, sharding
-from fnx.weights.checkpoint import nbytes
-from fnx.weights.tree import param_shapes
+from fnx.weights.tree import nbytes, param_shapes
 
 # Python, JAX and what compiling leaves behind, as measured on the CPU with 4 layers.
 _RUNTIME_BYTES = 500 * 2**20
 _FLOAT = 4
+_SAVED_STATES = {"trail": 0, "replay": 1, "slots": 5}  # slots falls back on replay
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,16 +68,17 @@ class Plan:
       )
 
 
+@checked
 def plan(
   model: Checkpoint | Config,
   context: int,
   batch: int = 1,
   *,
   depth: int = 3,
-  chunk: int = 512,
+  chunk: int = CHUNK,
   rollback: str = "trail",
   mesh: int = 1,
-  dtype: str = "bfloat16",
+  dtype: str | np.dtype = "bfloat16",
   device_bytes: int | None = None,
   table_options: TableOptions | None = None,
   weights: str = "auto",
@@ -93,7 +97,7 @@ def plan(
     ("chunk", chunk, 1),
     ("mesh", mesh, 1),
   ):
-    check_integer(name, value, low)
+    check_integer(name, value, low, 2**20)
   check_choice("rollback", rollback, tuple(STRATEGIES))
   check_choice("dtype", dtype, ("float32", "bfloat16"))
   if device_bytes is not None:
@@ -107,25 +111,22 @@ def plan(
     sizes = model.sizes
     dtype = model.dtype.name
 
-  width = power_of_two(batch)
   network = FlashNext(config, np.dtype(dtype))
   decoder = Decoder(
     network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
   )
   one_row = nbytes(jax.eval_shape(functools.partial(decoder.start, 1, capacity_for(context))))
   recurrent = _recurrent_bytes(config)
-  window = width * (depth + 1)
-  copies = (
-    {"trail": 0, "replay": 1, "slots": 5}[rollback] if depth else 0
-  )  # slots falls back on replay
+  window = batch * (depth + 1)
+  copies = _SAVED_STATES[rollback] if depth else 0
   tokens = max(min(power_of_two(context), chunk), window)
   resident = Plan(
     weights=sizes("resident", mesh)[0],
-    # A request that joins a batch is prefilled beside it, and the batch is then built anew.
-    state=one_row * (1 if batch == 1 else 3 * width),
-    rollback=window * _trail_bytes(config) + copies * width * recurrent,
+    state=batch * one_row,
+    rollback=window * _trail_bytes(config) + copies * batch * recurrent,
     scratch=tokens * (_trail_bytes(config) + _activation_bytes(config))
-    + width * recurrent
+    + batch * recurrent
+    + (one_row if batch > 1 else 0)  # a request is prefilled beside the batch, and then joins it
     + max(4 * window, 2 * tokens * score) * config.vocab_size * _FLOAT,
     row_cache=min((table_options or TableOptions()).cache_bytes, table),
     runtime=_RUNTIME_BYTES,
@@ -138,7 +139,7 @@ def plan(
   return dataclasses.replace(resident, weights=held, mapped=left)
 
 
-def _plain_sizes(config: Config, dtype: str, weights: str, devices: int) -> tuple[int, int]:
+def _plain_sizes(config: Config, dtype: Any, weights: str, devices: int) -> tuple[int, int]:
   held = left = 0
   for path, shape in param_shapes(config).items():
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -1,14 +1,19 @@
-"""Prefix checkpoints in memory, and where to take them. Plain bookkeeping."""
+"""Prefix checkpoints in memory, and where to take them."""
 
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fnx.errors import check_integer
+from fnx.errors import FnxError, check_integer
+from fnx.speculative import Context
 
 NO_DRAFTER = "none"
+PREFIX_GRID = 2048
 _MOST_FRONTIERS = 4
 
 
@@ -17,6 +22,25 @@ class Prefix:
   tokens: np.ndarray
   drafter: str  # whose memory is among the arrays
   arrays: Mapping[str, np.ndarray]  # the context after the tokens, its caches cut to their length
+
+  @classmethod
+  def of(cls, tokens: np.ndarray, drafter: str, context: Context, shapes: Context) -> Self:
+    """A copy on the host, cut to `shapes`. Empty arrays are left out: Orbax cannot store them."""
+    pairs = zip(jax.tree.leaves_with_path(shapes), jax.tree.leaves(context), strict=True)
+    arrays = {_name(path): _fitted(x, wanted) for (path, wanted), x in pairs if wanted.size}
+    return cls(tokens.astype(np.int32), drafter, arrays)
+
+  def restored(self, shapes: Context) -> Context:
+    """On the device, padded to `shapes`."""
+
+    def restore(path: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+      if not wanted.size:
+        return jnp.zeros(wanted.shape, wanted.dtype)
+      if _name(path) not in self.arrays:
+        raise FnxError(f"a saved prefix lacks {_name(path)}; has its drafter changed?")
+      return jax.device_put(_fitted(self.arrays[_name(path)], wanted), may_alias=False)
+
+    return jax.tree.map_with_path(restore, shapes)
 
   @property
   def nbytes(self) -> int:
@@ -78,3 +102,14 @@ class PrefixCache:
     excess = self.nbytes - self.budget
     while excess > 0:
       excess -= self._entries.popitem(last=False)[1].nbytes
+
+
+def _name(path: Any) -> str:
+  return jax.tree_util.keystr(path, simple=True, separator="-")
+
+
+def _fitted(array: Any, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+  copy = np.zeros(wanted.shape, wanted.dtype)
+  corner = tuple(slice(size) for size in map(min, array.shape, wanted.shape))
+  copy[corner] = np.asarray(array)[corner]
+  return copy

@@ -1,6 +1,5 @@
 """Compiled programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
-import collections
 import ctypes
 import dataclasses
 import functools
@@ -8,151 +7,229 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from tqdm import tqdm
 
+from fnx.engine.drafting import Drafting
 from fnx.engine.recorder import Recorder
+from fnx.errors import FnxError, one_line
 from fnx.model import FlashNext, Params, State, commit, forward
 from fnx.ops import Backend, find_backend
 from fnx.ops.mapped import ExpertFiles, Reads
-from fnx.ple import HostGather, Prefetcher, Table
-from fnx.speculative import Context, Cursor, Decoder
+from fnx.ple.callback import RowSource, SourceGather
+from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.mtp import DRAFT_VOCABULARY
+from fnx.system import forks
 from fnx.weights.tree import Weights, expert_files
 
-RowSources = dict[int, Prefetcher]  # by batch row
+
+class Rows(NamedTuple):
+  """All that the device holds for a batch, or for one of its rows."""
+
+  context: Context
+  cursor: Cursor
+  sources: jax.Array  # [B], the number of each row's `RowSource`
 
 
-def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-  """Tokens [1, width] and their count [1]."""
-  return np.pad(tokens, (0, width - len(tokens)))[None], np.array([len(tokens)], np.int32)
+class StepResult:
+  """A step that the device may still be running. Later steps can be queued behind it."""
 
+  def __init__(self, output: Any, seconds: float, experts: Sequence[ExpertFiles], before: Reads):
+    self.output = output  # what no later step consumes
+    self.seconds = seconds
+    self.expert_reads = Reads()
+    self._experts = experts
+    self._reads_before: Reads | None = before
 
-@dataclasses.dataclass(frozen=True)
-class Ran:
-  outputs: Any
-  seconds: float
-  errors: dict[int, Exception]  # of the table, by batch row
-  expert_reads: Reads
-  expert_files: Sequence[ExpertFiles]
+  def wait(self) -> Any:
+    if self._reads_before is not None:
+      began = time.perf_counter()
+      jax.block_until_ready(self.output)
+      self.seconds += time.perf_counter() - began
+      self.expert_reads = _total_reads(self._experts) - self._reads_before
+      self._reads_before = None
+    return self.output
 
-
-@dataclasses.dataclass(eq=False)
-class Queued:
-  """A step that the device may still be running. Later steps can take its outputs already."""
-
-  outputs: Any
-  seconds: float  # that the host has spent on it
-  scratch_bytes: Callable[[], int]
-  ran: Ran | None = None
-
-
-class SingleGather(HostGather):
-  """Each program gathers once and uses the rows, so a pure callback runs exactly once too.
-
-  An effect would make JAX dispatch every call in Python, at a cost for each parameter.
-  """
-
-  def __init__(self, table: Table, mesh: Mesh | None, backend: Backend) -> None:
-    super().__init__(table, mesh)
-    self._host_function = backend.host_function(self._on_host)
-
-  def _callback(self, results: Any, *arguments: jax.Array) -> Any:
-    return self._host_function(results, *arguments)
+  def failure(self, position: int, source: RowSource) -> FnxError:
+    """Why the logits at `position` of the row that reads from `source` are not finite."""
+    causes = [("the n-gram table", source.error)]
+    causes += [("the experts", files.error()) for files in self._experts]
+    for what, cause in causes:
+      if cause:
+        error = FnxError(f"{what} could not be read: {one_line(cause)}")
+        error.__cause__ = cause
+        return error
+    return FnxError(
+      f"the logits at position {position} are not finite; the weights may hold NaN or infinity"
+    )
 
 
 class Programs:
-  """Runs the model's steps. The context or state that a step is given is consumed."""
+  """Runs the model's steps, for a caller that holds the `turn`. A step consumes its state."""
 
   def __init__(self, model: FlashNext, weights: Weights) -> None:
-    mesh = weights.mesh
     self.model = model
     self.backend = find_backend(model.backend)
-    self.gather = SingleGather(weights.table, mesh, self.backend)
-    self._expert_files = expert_files(weights.params)
-    self._everywhere: Any = mesh and NamedSharding(mesh, PartitionSpec())
+    self.table = weights.table
     self.compile_s = 0.0
     self.recorder: Recorder | None = None
-    self.turn = threading.RLock()  # threads take turns, because they share the gather's books
+    self._gather = SourceGather(weights.config, weights.mesh, self.backend.host_function)
+    self._experts = expert_files(weights.params)
+    self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
+    self._lock = threading.RLock()
     self._compiled: dict[Hashable, tuple[Any, Any]] = {}
-    self._queue: collections.deque[Queued] = collections.deque()
-    self._reads_so_far = Reads()
 
   def __len__(self) -> int:
     return len(self._compiled)
 
+  @property
+  def turn(self) -> AbstractContextManager[Any]:
+    """Threads take turns."""
+    forks.check_jax_runs()
+    return self._lock
+
+  def new_source(self) -> RowSource:
+    return self._gather.open(self.table)
+
+  def numbers(self, sources: Sequence[RowSource]) -> jax.Array:
+    numbers = np.array([source.number for source in sources], np.int32)
+    return self._on_every_device(numbers) if self._everywhere else jax.device_put(numbers)
+
   def start(self, decoder: Decoder, capacity: int) -> Context:
     start = functools.partial(decoder.start, 1, capacity)
-    return self._run(("start", _identity(decoder.drafter), capacity), start, donate=()).outputs
-
-  def grow(self, decoder: Decoder, context: Context, capacity: int) -> Context:
-    """Pads the caches with zeros, on the device."""
-
-    def grown(context: Context) -> Context:
-      shapes = jax.eval_shape(functools.partial(decoder.start, len(context.logits), capacity))
-      return jax.tree.map(_padded_to, context, shapes)
-
-    return self._run(
-      ("growth", _identity(decoder.drafter), capacity), grown, context, donate=()
-    ).outputs
+    return self._call(("start", _identity(decoder.drafter), capacity), start)
 
   def prefill(
-    self, decoder: Decoder, params: Params, context: Context, *piece: np.ndarray, rows: Prefetcher
-  ) -> Ran:
-    name = "prefill", _identity(decoder.drafter)
-    return self._run(name, decoder.prefill, params, context, *piece, rows={0: rows})
-
-  def begin(self, context: Context, cursor: Cursor) -> Ran:
-    arguments = context.logits, context.state.length, cursor
-    begin = functools.partial(Decoder.begin, backend=self.model.backend)
-    return self._run(("sampling",), begin, *arguments, donate=())
-
-  def round(
     self,
-    decoder: Decoder,
-    params: Params,
+    drafting: Drafting,
     context: Context,
-    cursor: Cursor,
-    depth: int,
-    rows: RowSources,
-  ) -> Queued:
-    """It does not wait; `finish` does."""
+    tokens: np.ndarray,
+    counts: np.ndarray,
+    source: RowSource,
+  ) -> tuple[Context, StepResult]:
+    name = "prefill", _identity(drafting.decoder.drafter)
+    step = functools.partial(prefill_step, drafting.decoder, self._gather)
+    arguments = drafting.params, context, tokens, counts, self.numbers([source])
+    context, result = self._enqueue(name, step, *arguments, donate=1, output=lambda x: x.logits)
+    result.wait()
+    return context, result
+
+  def begin(self, context: Context, cursor: Cursor) -> tuple[Cursor, StepResult]:
+    """Draws the first token. The result's output is an `Emitted`."""
+    step = functools.partial(Decoder.begin, backend=self.model.backend)
+    arguments = context.logits, context.state.length, cursor
+    (cursor, _), result = self._enqueue(("sampling",), step, *arguments, output=lambda x: x[1])
+    result.wait()
+    return cursor, result
+
+  def round(self, drafting: Drafting, rows: Rows, depth: int) -> tuple[Rows, StepResult]:
+    """It does not wait. The result's output is an `Emitted`."""
+    decoder = drafting.decoder
     name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
-    one_round = functools.partial(decoder.round, depth=depth)
-    return self._enqueue(name, one_round, params, context, cursor, rows=rows)
+    step = functools.partial(round_step, decoder, self._gather, depth)
+    (context, cursor, _), result = self._enqueue(
+      name, step, drafting.params, *rows, donate=1, output=lambda x: x[2]
+    )
+    return Rows(context, cursor, rows.sources), result
 
-  def finish(self, step: Queued | None = None) -> None:
-    """Waits for the steps up to this one, or for all, and gives each its `ran`."""
-    with self.turn:
-      while self._queue and not (step and step.ran):
-        queued = self._queue.popleft()
-        began = time.perf_counter()
-        # The next step may have consumed the first output, which is the context.
-        jax.block_until_ready(queued.outputs[1:] if self._queue else queued.outputs)
-        seconds = queued.seconds + time.perf_counter() - began
-        if self.recorder:
-          self.recorder.after(queued.scratch_bytes(), _length(queued.outputs))
-        before = self._reads_so_far
-        self._reads_so_far = self._expert_reads()
-        reads = self._reads_so_far - before
-        errors = dict(self.gather.errors)
-        queued.ran = Ran(queued.outputs, seconds, errors, reads, self._expert_files)
-      if not self._queue:
-        self.gather.prefetchers = {}
+  def score(
+    self, params: Params, state: State, tokens: np.ndarray, counts: np.ndarray, source: RowSource
+  ) -> tuple[State, StepResult]:
+    """The result's output is the logits."""
 
-  def score(self, params: Params, state: State, *piece: np.ndarray, rows: Prefetcher) -> Ran:
-    return self._run(("score",), self._score, params, state, *piece, rows={0: rows})
+    def step(params: Params, state: State, tokens: Any, counts: Any, sources: Any) -> Any:
+      gather = functools.partial(self._gather, sources)
+      logits, trail = forward(self.model, params, state, tokens, gather, counts=counts)
+      return commit(state, trail, counts), logits
 
-  def _score(
-    self, params: Params, state: State, tokens: jax.Array, counts: jax.Array
-  ) -> tuple[State, jax.Array]:
-    logits, trail = forward(self.model, params, state, tokens, self.gather, counts=counts)
-    return commit(state, trail, counts), logits
+    arguments = params, state, tokens, counts, self.numbers([source])
+    (state, _), result = self._enqueue(
+      ("score",), step, *arguments, donate=1, output=lambda x: x[1]
+    )
+    result.wait()
+    return state, result
+
+  def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
+    """In place. Zeros fill up a row of a smaller capacity, so nothing of the last one stays."""
+
+    def write(rows: Rows, row: Rows, index: jax.Array) -> Rows:
+      def write_array(array: jax.Array, part: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(array, fitted(part, (1, *array.shape[1:])), index, 0)
+
+      return jax.tree.map(write_array, rows, row)
+
+    return self._call(
+      ("join", jax.tree.structure(row)), write, rows, row, np.int32(index), donate=0
+    )
+
+  def read_row(self, rows: Rows, index: int) -> Rows:
+    def read(rows: Rows, index: jax.Array) -> Rows:
+      return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index, 1), rows)
+
+    return self._call(("row", jax.tree.structure(rows)), read, rows, np.int32(index))
+
+  def silence(self, cursor: Cursor, index: int) -> Cursor:
+    """That row emits nothing from now on, and reads no row of the table."""
+    arguments = cursor.remaining, np.int32(index)
+    remaining = self._call(("leave",), lambda counts, index: counts.at[index].set(0), *arguments)
+    return cursor.replace(remaining=remaining)
+
+  def _call(self, *arguments: Any, donate: int | None = None) -> Any:
+    outputs, result = self._enqueue(*arguments, donate=donate, output=lambda x: x)
+    result.wait()
+    return outputs
+
+  def _enqueue(
+    self,
+    name: tuple[Any, ...],
+    function: Callable[..., Any],
+    *arguments: Any,
+    donate: int | None = None,
+    output: Callable[[Any], Any],
+  ) -> tuple[Any, StepResult]:
+    """Returns all the function's outputs. `output` picks those that the result waits for."""
+    if self._everywhere:
+      arguments = jax.tree.map(self._on_every_device, arguments)
+    # Of an engine's parameters, only the draft vocabulary's shape can vary.
+    varying = [each.get(DRAFT_VOCABULARY) if isinstance(each, dict) else each for each in arguments]
+    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
+    if key not in self._compiled:
+      self._compiled[key] = self._compile(name[0], function, arguments, donate)
+    program, jitted = self._compiled[key]
+    if self.recorder:
+      self.recorder.before()
+    reads_before = _total_reads(self._experts)
+    began = time.perf_counter()
+    outputs = jitted(*arguments)  # it finds `program`, and has the faster path
+    result = StepResult(output(outputs), time.perf_counter() - began, self._experts, reads_before)
+    if self.recorder:
+      result.wait()
+      self.recorder.after(program.memory_analysis().temp_size_in_bytes, outputs)
+    return outputs, result
+
+  def _compile(
+    self, name: str, function: Callable[..., Any], arguments: Any, donate: int | None
+  ) -> tuple[Any, Any]:
+    """The jitted function is kept too, since it holds the objects whose ids may be in the key."""
+    began = time.perf_counter()
+    with tqdm(desc=f"compiling {name}", bar_format="{desc}...", leave=False, disable=None):
+      jitted = jax.jit(
+        function,
+        donate_argnums=donate,
+        out_shardings=self._everywhere,
+        compiler_options=_compiler_options(self.backend, name == "round"),
+      )
+      program = jitted.lower(*arguments).compile()
+    _return_freed_memory()
+    self.compile_s += time.perf_counter() - began
+    return program, jitted
 
   def _on_every_device(self, leaf: Any) -> jax.Array:
     """All but the weights is replicated. Every process holds the same value already."""
@@ -160,59 +237,45 @@ class Programs:
       return leaf
     return jax.make_array_from_callback(leaf.shape, self._everywhere, lambda _: np.array(leaf))
 
-  def _run(self, *args: Any, **options: Any) -> Ran:
-    with self.turn:
-      self.finish()
-      step = self._enqueue(*args, **options)
-      self.finish()
-    assert step.ran
-    return step.ran
 
-  def _enqueue(
-    self,
-    name: tuple[Any, ...],
-    fn: Callable[..., Any],
-    *args: Any,
-    donate: tuple[int, ...] = (1,),
-    rows: RowSources | None = None,
-  ) -> Queued:
-    if self._everywhere:
-      args = jax.tree.map(self._on_every_device, args)
-    # Of an engine's parameters, only the draft vocabulary's shape can vary.
-    varying = [arg.get(DRAFT_VOCABULARY) if isinstance(arg, dict) else arg for arg in args]
-    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
-    with self.turn:
-      if key not in self._compiled:
-        began = time.perf_counter()
-        with tqdm(desc=f"compiling {name[0]}", bar_format="{desc}...", leave=False, disable=None):
-          jitted = jax.jit(
-            fn,
-            donate_argnums=donate,
-            out_shardings=self._everywhere,
-            compiler_options=_compiler_options(self.backend, name[0] == "round"),
-          )
-          # It also keeps `fn`, which holds the objects whose ids may be in the key.
-          self._compiled[key] = jitted.lower(*args).compile(), jitted
-        _return_freed_memory()
-        self.compile_s += time.perf_counter() - began
-      if self.gather.prefetchers != (rows or {}):  # queued steps share them
-        self.finish()
-      if not self._queue:
-        self.gather.prefetchers = rows or {}
-        self.gather.errors.clear()
-        self._reads_so_far = self._expert_reads()
-      if self.recorder:
-        self.recorder.before()
-      program, jitted = self._compiled[key]
-      began = time.perf_counter()
-      outputs = jitted(*args)  # it finds `program`, and has the faster path
-      seconds = time.perf_counter() - began
-      step = Queued(outputs, seconds, lambda: program.memory_analysis().temp_size_in_bytes)
-      self._queue.append(step)
-      return step
+def prefill_step(
+  decoder: Decoder,
+  gather: SourceGather,
+  params: Params,
+  context: Context,
+  tokens: jax.Array,
+  counts: jax.Array,
+  sources: jax.Array,
+) -> Context:
+  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+  return bound.prefill(params, context, tokens, counts)
 
-  def _expert_reads(self) -> Reads:
-    return sum((files.reads for files in self._expert_files), Reads())
+
+def round_step(
+  decoder: Decoder,
+  gather: SourceGather,
+  depth: int,
+  params: Params,
+  context: Context,
+  cursor: Cursor,
+  sources: jax.Array,
+) -> tuple[Context, Cursor, Emitted]:
+  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+  return bound.round(params, context, cursor, depth)
+
+
+def context_shapes(decoder: Decoder, batch: int, capacity: int) -> Context:
+  return jax.eval_shape(functools.partial(decoder.start, batch, capacity))
+
+
+def fitted(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  """Cut, or padded with zeros, at the end of each axis."""
+  padding = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
+  return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+
+def _total_reads(experts: Sequence[ExpertFiles]) -> Reads:
+  return sum((files.reads for files in experts), Reads())
 
 
 @functools.cache
@@ -230,16 +293,6 @@ def _return_freed_memory() -> None:
   """glibc would keep the hundreds of megabytes that the compiler has just freed."""
   if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
     trim(0)
-
-
-def _padded_to(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-  return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, wanted.shape, strict=True)])
-
-
-def _length(outputs: Any) -> int:
-  """Of the longest sequence among a step's outputs."""
-  parts = jax.tree.leaves(outputs, is_leaf=lambda part: isinstance(part, State))
-  return max((int(np.max(np.asarray(p.length))) for p in parts if isinstance(p, State)), default=0)
 
 
 def _identity(part: object) -> Hashable:

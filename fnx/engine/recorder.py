@@ -1,8 +1,12 @@
 """The device buffers of a real run, as a trace to replay on a simulated pool."""
 
+from typing import Any
+
 import jax
+import numpy as np
 
 from fnx.memory import Trace
+from fnx.model import State
 
 Buffer = tuple[int, int]  # address and size
 
@@ -18,10 +22,12 @@ class Recorder:
   def before(self) -> None:
     self._account(scratch=0)
 
-  def after(self, scratch: int, tokens: int) -> None:
+  def after(self, scratch: int, outputs: Any) -> None:
     """`scratch` is the temporary memory that XLA planned for the program that has just run."""
     self._account(scratch)
-    self.trace.step(tokens)
+    parts = jax.tree.leaves(outputs, is_leaf=lambda part: isinstance(part, State))
+    lengths = (np.asarray(part.length).max() for part in parts if isinstance(part, State))
+    self.trace.step(int(max(lengths, default=0)))
 
   def _account(self, scratch: int) -> None:
     live = _live_buffers()

@@ -4,16 +4,24 @@ import dataclasses
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Self
+from typing import Annotated, Literal, Self
+
+import pydantic
 
 from fnx.config import Config
-from fnx.errors import FnxError, check_integer, check_version, parse_json_object
+from fnx.errors import FnxError, check_integer, check_version
 from fnx.memory.pool import Pool
-from fnx.storage.staging import replacing_file
+from fnx.storage.paths import read_input, user_path
+from fnx.storage.staging import write_file
+from fnx.validation.arguments import checked
+from fnx.validation.json_files import Fields, Size, parse_object, typed
 
 _VERSION_KEY = "fnx_memory_trace_version"
 _VERSION = 1
+
+
+class _Stored(Fields):
+  events: list[Annotated[tuple[Literal["alloc", "release", "step"], Size], pydantic.Strict(False)]]
 
 
 @dataclasses.dataclass
@@ -56,27 +64,30 @@ class Trace:
         curve.append((value, pool.reserved))
     return curve
 
+  @checked
   def save(self, path: str | os.PathLike[str]) -> None:
-    with replacing_file(Path(path).expanduser()) as file:
-      file.write(json.dumps({_VERSION_KEY: _VERSION, "events": self.events}).encode())
+    write_file(
+      user_path(path), json.dumps({_VERSION_KEY: _VERSION, "events": self.events}).encode()
+    )
 
   @classmethod
+  @checked
   def load(cls, path: str | os.PathLike[str]) -> Self:
-    stored = parse_json_object(Path(path).expanduser().read_bytes(), str(path))
+    stored = parse_object(read_input(path), path)
     trace = cls()
-    if not isinstance(stored.get("events"), list) or _VERSION_KEY not in stored:
+    if _VERSION_KEY not in stored:
       raise FnxError(f"{path} is not a memory trace")
     check_version(path, stored[_VERSION_KEY], _VERSION)
     actions = {"alloc": trace.alloc, "release": trace.release, "step": trace.step}
-    for index, event in enumerate(stored["events"]):
+    for index, (kind, value) in enumerate(typed(_Stored, stored, path).events):
       try:
-        kind, value = event
         actions[kind](value)
-      except (KeyError, TypeError, ValueError) as error:
-        raise FnxError(f"{path} is damaged at event {index}, {event!r}: {error}") from error
+      except FnxError as error:
+        raise FnxError(f"{path} is damaged at events.{index}: {error}") from error
     return trace
 
 
+@checked
 def prefill_trace(config: Config, turns: int | Sequence[int], micro_batch: int) -> Trace:
   """What a llama.cpp fork's sparse attention asks for, as turns of these lengths are prefilled."""
   check_integer("micro_batch", micro_batch, 1)

@@ -1,7 +1,12 @@
 """The bridge from a compiled program to the table on the host."""
 
 import collections
+import contextlib
+import functools
+import itertools
 import time
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,10 +16,13 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
+from fnx.config import Config
 from fnx.ops.host_calls import require_host_device
 from fnx.ple.counters import Counters
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
+
+Gathered = tuple[Any, Any]  # rows [B, T, PLE layers, ple_embed_dim], and success [B]
 
 
 class HostGather:
@@ -33,62 +41,128 @@ class HostGather:
     self.errors: dict[int, Exception] = {}
     self.prefetchers: dict[int, Prefetcher] = {}
 
-  def __call__(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    if self._mesh is None:
-      return self._call_back(tokens, counts)
-    axes = self._mesh.axis_names
-    hosts = [device.process_index for device in self._mesh.devices.flat]
-    callers = np.array([hosts.index(host) for host in hosts])
-
-    def idle(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-      return jnp.zeros(self._rows_shape(tokens.shape), np.float32), jnp.ones(counts.shape, bool)
-
-    def on_each_device(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-      own = lax.axis_index(axes)
-      caller = jnp.asarray(callers)[own]
-      rows, succeeded = lax.cond(own == caller, self._call_back, idle, tokens, counts)
-      # A failure on any host must reach them all, or they would go different ways.
-      return lax.all_gather(rows, axes)[caller], lax.psum(1 - succeeded.astype(np.int32), axes) == 0
-
-    whole = PartitionSpec()
-    return jax.shard_map(
-      on_each_device, mesh=self._mesh, in_specs=whole, out_specs=whole, check_vma=False
-    )(tokens, counts)
-
-  def _call_back(self, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    results = (
-      jax.ShapeDtypeStruct(self._rows_shape(tokens.shape), np.float32),
-      jax.ShapeDtypeStruct(counts.shape, bool),
-    )
-    return self._callback(results, tokens, counts)
-
-  def _callback(self, results: Any, *arguments: jax.Array) -> Any:
+  def __call__(self, tokens: jax.Array, counts: jax.Array) -> Gathered:
     require_host_device()
     # Not a pure callback: XLA may drop one of those, or merge two, and the counters would show it.
-    return io_callback(self._on_host, results, *arguments)
+    call_back = functools.partial(io_callback, self._on_host)
+    return _through_host(call_back, self.table.config, self._mesh, tokens, counts)
 
-  def _rows_shape(self, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
-    config = self.table.config
-    batch, width = tokens_shape
-    return batch, width - (config.ngram_size - 1), len(config.ple_layer_ids), config.ple_embed_dim
-
-  def _on_host(self, tokens: jax.Array, counts: jax.Array) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.zeros(self._rows_shape(tokens.shape), np.float32)
-    succeeded = np.ones(len(rows), bool)
-    span = self.table.config.ngram_size - 1
-    for i, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
-      if not count:
-        continue
-      prefetcher = self.prefetchers.get(i)
-      real = window[: span + count]
-      began = time.perf_counter()
-      counters = prefetcher.counters if prefetcher else self.counters[i]
+  def _on_host(self, tokens: jax.Array, counts: jax.Array) -> Gathered:
+    def read(row: int, window: np.ndarray) -> np.ndarray | None:
+      prefetcher = self.prefetchers.get(row)
+      counters = prefetcher.counters if prefetcher else self.counters[row]
       try:
-        rows[i, :count] = (
-          prefetcher.gather(real) if prefetcher else self.table.gather(real, counters)
-        )
+        with _blocking(counters):
+          return prefetcher.gather(window) if prefetcher else self.table.gather(window, counters)
       except Exception as error:
-        succeeded[i] = False
-        self.errors[i] = error
-      counters.ngram_blocked_s += time.perf_counter() - began
-    return rows, succeeded
+        self.errors[row] = error
+        return None
+
+    return _each_row(read, self.table.config, tokens, counts)
+
+
+class RowSource(Prefetcher):
+  """One request's way to the table, which a compiled program names by its number."""
+
+  def __init__(self, table: Table, number: int) -> None:
+    super().__init__(table)
+    self.number = number
+    self.error: Exception | None = None
+
+  def read(self, window: np.ndarray) -> np.ndarray | None:
+    try:
+      with _blocking(self.counters):
+        return self.gather(window)
+    except Exception as error:
+      self.error = error
+      return None
+
+
+class SourceGather:
+  """The engine's gather. Each batch row says which source is its own, so steps share nothing.
+
+  A program gathers once and uses the rows, so a pure callback runs exactly once too. An effect
+  would make JAX dispatch every call in Python, at a cost for each parameter.
+  """
+
+  def __init__(self, config: Config, mesh: Mesh | None, host_function: Callable[..., Any]) -> None:
+    self._config = config
+    self._mesh = mesh
+    self._call_back = host_function(self._on_host)
+    self._numbers = itertools.count()
+    self._sources: weakref.WeakValueDictionary[int, RowSource] = weakref.WeakValueDictionary()
+
+  def open(self, table: Table) -> RowSource:
+    source = RowSource(table, next(self._numbers) % 2**31)
+    self._sources[source.number] = source
+    return source
+
+  def __call__(self, numbers: jax.Array, tokens: jax.Array, counts: jax.Array) -> Gathered:
+    return _through_host(self._call_back, self._config, self._mesh, tokens, counts, numbers)
+
+  def _on_host(self, tokens: jax.Array, counts: jax.Array, numbers: jax.Array) -> Gathered:
+    sources = [self._sources.get(number) for number in np.asarray(numbers).tolist()]
+
+    def read(row: int, window: np.ndarray) -> np.ndarray | None:
+      source = sources[row]  # gone if its batch was dropped with a round still queued
+      return source.read(window) if source else None
+
+    return _each_row(read, self._config, tokens, counts)
+
+
+def _through_host(
+  call_back: Callable[..., Any], config: Config, mesh: Mesh | None, *arguments: jax.Array
+) -> Gathered:
+  """The first of `arguments` are the tokens."""
+  shape = _rows_shape(config, arguments[0].shape)
+  results = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], bool)
+  gather = functools.partial(call_back, results)
+  if mesh is None:
+    return gather(*arguments)
+  axes = mesh.axis_names
+  hosts = [device.process_index for device in mesh.devices.flat]
+  callers = np.array([hosts.index(host) for host in hosts])
+
+  def idle(*_: jax.Array) -> Gathered:
+    return jnp.zeros(shape, np.float32), jnp.ones(shape[:1], bool)
+
+  def on_each_device(*arguments: jax.Array) -> Gathered:
+    own = lax.axis_index(axes)
+    caller = jnp.asarray(callers)[own]
+    rows, succeeded = lax.cond(own == caller, gather, idle, *arguments)
+    # A failure on any host must reach them all, or they would go different ways.
+    return lax.all_gather(rows, axes)[caller], lax.psum(1 - succeeded.astype(np.int32), axes) == 0
+
+  whole = PartitionSpec()
+  spread = jax.shard_map(
+    on_each_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+  )
+  return spread(*arguments)
+
+
+def _rows_shape(config: Config, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
+  batch, width = tokens_shape
+  return batch, width - (config.ngram_size - 1), len(config.ple_layer_ids), config.ple_embed_dim
+
+
+def _each_row(
+  read: Callable[[int, np.ndarray], np.ndarray | None], config: Config, tokens: Any, counts: Any
+) -> Gathered:
+  """`read` gives None for a batch row that fails."""
+  rows = np.zeros(_rows_shape(config, tokens.shape), np.float32)
+  succeeded = np.ones(len(rows), bool)
+  for row, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
+    if count:
+      values = read(row, window[: config.ngram_size - 1 + count])
+      succeeded[row] = values is not None
+      rows[row, :count] = 0 if values is None else values
+  return rows, succeeded
+
+
+@contextlib.contextmanager
+def _blocking(counters: Counters) -> Iterator[None]:
+  began = time.perf_counter()
+  try:
+    yield
+  finally:
+    counters.ngram_blocked_s += time.perf_counter() - began

@@ -13,6 +13,7 @@ from fnx.errors import FnxError
 _WORD = 2**64
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _LAYER_STRIDE = 10007
+_SIEVED_AT_ONCE = 2**15
 # The config's fields that decide which rows a token reads, and their shape.
 HASH_SETTINGS = (
   *("vocab_size", "eos_token_id", "seed", "ngram_size", "heads_per_ngram"),
@@ -99,6 +100,9 @@ def _splitmix64(seed: int, skip: int) -> Iterator[int]:
 
 
 def _primes_from(start: int) -> Iterator[int]:
-  for candidate in itertools.count(max(start, 2)):
-    if all(candidate % divisor for divisor in range(2, math.isqrt(candidate) + 1)):
-      yield candidate
+  """A sieve, a window at a time."""
+  for low in itertools.count(max(start, 2), _SIEVED_AT_ONCE):
+    is_prime = np.ones(_SIEVED_AT_ONCE, bool)
+    for divisor in range(2, math.isqrt(low + _SIEVED_AT_ONCE) + 1):
+      is_prime[max(-low % divisor, divisor**2 - low) :: divisor] = False
+    yield from (low + np.flatnonzero(is_prime)).tolist()

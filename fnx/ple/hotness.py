@@ -5,18 +5,20 @@ With several PLE layers, each layer's ids follow the last id of the layer before
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from fnx.config import Config
-from fnx.errors import FnxError, one_line
+from fnx.errors import FnxError
 from fnx.ple.hashing import ngram_hashes, with_blank_history
+from fnx.storage.paths import read_npy
+from fnx.validation.arguments import checked
 
 FILE = "ngram-hotness.npy"
 _TOKENS_AT_ONCE = 2**16
 
 
+@checked
 def rank_rows(config: Config, documents: Iterable[np.ndarray]) -> np.ndarray:
   """The rows that the documents' tokens read, the most often read first."""
   hashes = ngram_hashes(config)
@@ -35,10 +37,7 @@ def rank_rows(config: Config, documents: Iterable[np.ndarray]) -> np.ndarray:
 
 def read_hotness(path: str | os.PathLike[str], rows: int, most: int) -> np.ndarray:
   """Its first `most` ids, checked against a table of `rows` rows. Repeats are dropped."""
-  try:
-    ids = np.lib.format.open_memmap(Path(path).expanduser(), "r")
-  except (OSError, ValueError) as error:
-    raise FnxError(f"{path} cannot be read as a .npy file: {one_line(error)}") from error
+  ids = read_npy(path)
   if ids.ndim != 1 or ids.dtype.kind not in "iu":
     raise FnxError(f"{path} must hold one sequence of row ids, not {ids.dtype} {list(ids.shape)}")
   if ids.size and not 0 <= ids.min() <= ids.max() < rows:

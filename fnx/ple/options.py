@@ -4,10 +4,12 @@ import dataclasses
 import os
 
 from fnx.errors import check_choice, check_integer
+from fnx.validation.arguments import checked_fields
 
 PREFETCH_MODES = ("across", "to_frontier", "off")
 
 
+@checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableOptions:
   """Each changes the speed and the counters, and never a bit of a row."""
@@ -22,6 +24,4 @@ class TableOptions:
   def __post_init__(self) -> None:
     check_integer("cache_bytes", self.cache_bytes, 0)
     check_integer("workers", self.workers, 0, 256)
-    check_choice("prewarm", self.prewarm, (True, False))
-    check_choice("read_ahead", self.read_ahead, (True, False))
     check_choice("prefetch", self.prefetch, PREFETCH_MODES)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fnx.ple.counters import Counters
 from fnx.ple.table import Table
+from fnx.system import forks
 
 
 @dataclasses.dataclass
@@ -31,6 +32,10 @@ class Prefetcher:
     self.table = table
     self.counters = Counters() if counters is None else counters
     self._span = table.config.ngram_size - 1
+    self._renew_after_fork()
+    forks.renew_in_children(self)
+
+  def _renew_after_fork(self) -> None:
     self._tokens = np.zeros(0, np.int64)  # a history, then the tokens of all the hints
     self._hints: collections.deque[_Hint] = collections.deque()
 
@@ -59,8 +64,8 @@ class Prefetcher:
       self._charge(hint)
       count = min(hint.stop - hint.start, shared - claimed)
       rows.append(hint.rows.result()[hint.start : hint.start + count])
-      claimed = claimed + count
-      hint.start = hint.start + count
+      claimed += count
+      hint.start += count
       self._tokens = self._tokens[count:]
       if hint.start == hint.stop:
         self._hints.popleft()
@@ -86,7 +91,7 @@ class Prefetcher:
     while self._hints and (excess := len(self._tokens) - self._span - count) > 0:
       hint = self._hints[-1]
       dropped = min(excess, hint.stop - hint.start)
-      hint.stop = hint.stop - dropped
+      hint.stop -= dropped
       self._tokens = self._tokens[:-dropped]
       if hint.start == hint.stop and self._hints.pop().rows.cancel():
         continue

@@ -8,6 +8,8 @@ import threading
 
 import numpy as np
 
+from fnx.system import forks
+
 _WAYS = 8
 _INDEX_BYTES = 16
 
@@ -25,6 +27,10 @@ class RowCache:
     self._records[: self._sets] = 0
     self._record = np.dtype((np.void, record_bytes))
     self._clock = 0
+    self._lock = threading.Lock()
+    forks.renew_in_children(self)
+
+  def _renew_after_fork(self) -> None:
     self._lock = threading.Lock()
 
   @property

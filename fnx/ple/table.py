@@ -18,6 +18,8 @@ from fnx.ple.options import TableOptions
 from fnx.ple.reader import Reader
 from fnx.ple.row_cache import RowCache
 from fnx.ple.workers import Workers
+from fnx.system import machine
+from fnx.validation.arguments import checked
 
 _SEEDED_AT_ONCE = 2**15
 
@@ -28,10 +30,11 @@ class Table:
   It may also be another table's `stored[i]`. Several threads may gather at once.
   """
 
+  @checked
   def __init__(
     self,
     config: Config,
-    shards: Sequence[Sequence[np.ndarray] | StoredRows],
+    shards: Sequence[Sequence[Any] | StoredRows],
     options: TableOptions | None = None,
   ) -> None:
     self.config = config
@@ -99,6 +102,7 @@ class Table:
       counters.ngram_pages += pages
     return records.take(back, 0)
 
+  @checked
   def seed(self, hotness: str | os.PathLike[str]) -> None:
     """Fills the cache with the first rows that a hotness file lists. No request is charged."""
     room = sum(cache.capacity for cache in self._caches)
@@ -117,7 +121,7 @@ class Table:
   def prewarm(self) -> None:
     """Pages the whole table in. From then on it is read through its mapping."""
     size = sum(len(layer) * layer.codec.record_bytes for layer in self.stored if layer.files)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine.memory_bytes()
     if size > memory:
       raise FnxError(f"cannot prewarm a table of {size / 1e9:.1f} GB in {memory / 1e9:.1f} GB")
     for reader in self._readers:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from fnx.system import forks
+
 Result = TypeVar("Result")
 
 
@@ -15,6 +17,10 @@ class Workers:
   def __init__(self, count: int, name: str) -> None:
     self._count = count
     self._name = name
+    self._renew_after_fork()
+    forks.renew_in_children(self)
+
+  def _renew_after_fork(self) -> None:
     self._pool: ThreadPoolExecutor | None = None
     self._lock = threading.Lock()
 

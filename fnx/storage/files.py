@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import stat
 import weakref
 from pathlib import Path
 
@@ -27,10 +28,16 @@ class OpenFile:
 
   def __init__(self, path: Path, descriptor: int | None = None) -> None:
     self.path = path
-    self.descriptor = os.open(path, os.O_RDONLY) if descriptor is None else os.dup(descriptor)
+    try:
+      flags = os.O_RDONLY | os.O_NONBLOCK  # opening a pipe would wait for its writer
+      self.descriptor = os.open(path, flags) if descriptor is None else os.dup(descriptor)
+    except OSError as error:
+      raise FnxError(f"{path} cannot be opened: {error.strerror}") from error
     weakref.finalize(self, os.close, self.descriptor)
     self.status = os.fstat(self.descriptor)
     self.size = self.status.st_size
+    if not stat.S_ISREG(self.status.st_mode):
+      raise FnxError(f"{path} is read in place, so it must be a file, not a pipe or a folder")
 
   def read(self, start: int, size: int) -> bytes:
     """For a few rows. `read_array` takes any size."""

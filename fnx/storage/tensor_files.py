@@ -11,17 +11,19 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import ml_dtypes
 import numpy as np
+import pydantic
 import safetensors.numpy
 from tqdm import tqdm
 
-from fnx.errors import FnxError, parse_json_object
+from fnx.errors import FnxError, one_line
 from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.lazy import FileTensor, Tensor
 from fnx.storage.remote import Location, listed, open_location, read_each
+from fnx.validation.json_files import Fields, FileName, Size, parse_object, read_json, typed
 
 INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 2**30
@@ -46,6 +48,19 @@ _DTYPES: dict[str, Any] = {
 }
 
 
+_Length = Annotated[int, pydantic.Field(ge=0, le=2**48)]
+
+
+class _Index(Fields):
+  weight_map: dict[str, FileName]
+
+
+class _Entry(Fields):
+  dtype: str
+  shape: Annotated[list[_Length], pydantic.Field(max_length=8)]
+  data_offsets: Annotated[list[Size], pydantic.Field(min_length=2, max_length=2)]
+
+
 @dataclasses.dataclass(frozen=True)
 class TensorFile:
   file: OpenFile
@@ -62,10 +77,7 @@ def read_index(folder: Location) -> dict[str, str]:
   """The name of each tensor's file. It is empty where the folder has no index."""
   if not (folder / INDEX).exists():
     return {}
-  index = parse_json_object((folder / INDEX).read_bytes(), INDEX).get("weight_map")
-  if not isinstance(index, dict):
-    raise FnxError(f"{folder / INDEX} has no weight_map")
-  return {name: str(file) for name, file in index.items()}
+  return read_json(_Index, (folder / INDEX).read_bytes(), folder / INDEX).weight_map
 
 
 def file_names(folder: Location, index: Mapping[str, str]) -> list[str]:
@@ -115,29 +127,27 @@ def open_file(path: Location) -> TensorFile:
   if file.size < 8 + header_size:
     raise unfinished(f"{path} is cut off inside its header")
   text = file.read(8, header_size)
-  header = parse_json_object(text, f"the header of {path}")
+  header = parse_object(text, f"the header of {path}")
   metadata = header.pop("__metadata__", None)
   if text.count(b'"data_offsets"') > len(header):  # a JSON parser keeps the last without a word
     raise FnxError(f"the header of {path} lists a tensor twice")
-  tensors = {name: _tensor(file, name, entry, 8 + header_size) for name, entry in header.items()}
+  entries = typed(dict[str, _Entry], header, f"the header of {path}")
+  tensors = {name: _tensor(file, name, entry, 8 + header_size) for name, entry in entries.items()}
   return TensorFile(file, metadata if isinstance(metadata, dict) else {}, tensors)
 
 
-def _tensor(file: OpenFile, name: str, entry: Any, data_start: int) -> FileTensor:
+def _tensor(file: OpenFile, name: str, entry: _Entry, data_start: int) -> FileTensor:
   path = file.path
   room = file.size - data_start
-  try:
-    kind = str(entry["dtype"])
-    shape = tuple(map(int, entry["shape"]))
-    start, stop = map(int, entry["data_offsets"])
-  except (KeyError, TypeError, ValueError, OverflowError) as error:
-    raise FnxError(f"the header of {path} is damaged at tensor {name}") from error
+  kind = entry.dtype
+  shape = tuple(entry.shape)
+  start, stop = entry.data_offsets
   if kind not in _DTYPES:
     raise FnxError(f"tensor {name} in {path} has dtype {kind}, which fnx cannot read")
   if stop > room:
     raise unfinished(f"{path} is cut off: tensor {name} ends {stop - room} bytes past its end")
   needed = math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize
-  if min(start, *shape, 0) < 0 or stop - start != needed:
+  if stop - start != needed:
     raise FnxError(f"tensor {name} in {path} has {stop - start} bytes for {kind} {list(shape)}")
   return FileTensor(file, data_start + start, shape, _DTYPES[kind])
 
@@ -157,7 +167,10 @@ def write_folder(folder: Path, tensors: Mapping[str, Tensor]) -> None:
   for number, group in enumerate(tqdm(groups, "saving", unit="file", delay=2, leave=False), 1):
     file = f"model-{number:05}-of-{len(groups):05}.safetensors"
     packed = {name: np.require(tensor, requirements="C") for name, tensor in group.items()}
-    safetensors.numpy.save_file(packed, folder / file, metadata={"format": "pt"})
+    try:
+      safetensors.numpy.save_file(packed, folder / file, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+      raise OSError(one_line(error)) from error
     del packed
     homes.update(dict.fromkeys(group, file))
   total = sum(tensor.nbytes for tensor in tensors.values())

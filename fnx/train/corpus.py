@@ -11,16 +11,23 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm import tqdm
 
 from fnx.errors import FnxError
+from fnx.storage.paths import user_path
 from fnx.train.recipe import Recipe
+from fnx.validation.arguments import checked
 
 END_OF_TEXT = "<|endoftext|>"
 HELD_OUT_SHARE = 0.03
 
 
 def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[Path]:
-  """Shuffled by a hash of their paths. Hidden names and `skip` are left out."""
+  """Shuffled by a hash of their paths. Hidden names and `skip` are left out.
+
+  A file or a pipe stands for itself.
+  """
+  if not folder.exists():
+    raise FnxError(f"{folder} does not exist")
   if not folder.is_dir():
-    raise FnxError(f"{folder} is not a folder")
+    return [folder]
 
   def shuffled(path: Path) -> bytes:
     return hashlib.sha256(os.fsencode(path.relative_to(folder).as_posix())).digest()
@@ -67,9 +74,10 @@ def hold_out(documents: Sequence[str]) -> tuple[list[str], list[str]]:
   return training, [documents[index][cut:], *documents[index + 1 :]]
 
 
+@checked
 def held_out_documents(data: str | os.PathLike[str], recipe: Recipe) -> list[str]:
   """The text under `data` that a run with this recipe never trains on."""
-  return hold_out(read_documents(Path(data), recipe))[1]
+  return hold_out(read_documents(user_path(data), recipe))[1]
 
 
 def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
@@ -90,8 +98,6 @@ def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
 def encode(tokenizer: Tokenizer, documents: Sequence[str], end: int | None = None) -> np.ndarray:
   tokenizer.encode_special_tokens = True  # a document that spells the token out does not end there
   end = tokenizer.token_to_id(END_OF_TEXT) if end is None else end
-  tokenizer.no_truncation()
-  tokenizer.no_padding()
   encoded = tokenizer.encode_batch_fast(list(documents), add_special_tokens=False)
   return np.concatenate([np.array([*document.ids, end], np.int32) for document in encoded])
 

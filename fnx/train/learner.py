@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fnx.errors import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.ple import Table, ngram_hashes
 from fnx.ple.hashing import with_blank_history
 from fnx.train.losses import SHARES, Trainable, losses
 from fnx.train.recipe import Recipe
 from fnx.weights import Weights
+from fnx.weights.formats.orbax_tree import dotted
 
 Progress = dict[str, Any]  # "trainable" and "optimiser"
 
@@ -46,8 +49,13 @@ class Learner:
   def start(self) -> Progress:
     return self._compiled_start()
 
-  def shapes(self) -> Progress:
-    return self._compiled_start.eval_shape()
+  def restored(self, arrays: Mapping[str, np.ndarray]) -> Progress:
+    def restore(path: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+      if (array := arrays[dotted(path)]).shape != wanted.shape:
+        raise FnxError(f"{dotted(path)} has another shape than this model's")
+      return jax.device_put(array, jax.devices()[0], may_alias=False)
+
+    return jax.tree.map_with_path(restore, self._compiled_start.eval_shape())
 
   def _start(self) -> Progress:
     key, *table_keys = jax.random.split(jax.random.key(self._seed), 1 + len(self._hashes))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fnx.config import LINEAR, SPARSE, Config, Rope
 from fnx.errors import check_integer, check_number
+from fnx.validation.arguments import checked_fields
 
 _BYTES_AND_EOS = 257
 
@@ -41,6 +42,7 @@ SMALL = Config(
 )
 
 
+@checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
   config: Config = SMALL

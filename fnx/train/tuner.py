@@ -1,5 +1,6 @@
 """The compiled steps of fine-tuning one part of a frozen model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -70,19 +71,20 @@ class Tuner:
     arrays = jax.tree.leaves((self.tuned, self._moments))
     rows = {f"rows{i}": layer.saved() for i, layer in enumerate(self.rows) if self._only == "ple"}
     return {
-      "steps": np.array(self.steps),
       "arrays": {f"a{i}": x for i, x in enumerate(arrays)},
       **rows,
     }
 
-  def restore(self, saved: dict[str, Any]) -> None:
-    arrays = [jnp.asarray(saved["arrays"][f"a{i}"]) for i in range(len(saved["arrays"]))]
-    self.tuned, self._moments = jax.tree.unflatten(
-      jax.tree.structure((self.tuned, self._moments)), arrays
-    )
-    self.steps = int(saved["steps"])
-    for i, layer in enumerate(self.rows if self._only == "ple" else ()):
-      layer.restore(saved[f"rows{i}"])
+  def restore(self, steps: int, arrays: Mapping[str, np.ndarray]) -> None:
+    """`arrays` are those of `saved`, by their dotted names. If one is lacking, nothing changes."""
+    current, structure = jax.tree.flatten((self.tuned, self._moments))
+    leaves = [jnp.asarray(arrays[f"arrays.a{i}"]) for i in range(len(current))]
+    layers = self.rows if self._only == "ple" else []
+    rows = [{name: arrays[f"rows{i}.{name}"] for name in x.saved()} for i, x in enumerate(layers)]
+    self.tuned, self._moments = jax.tree.unflatten(structure, leaves)
+    self.steps = steps
+    for layer, saved in zip(layers, rows, strict=True):
+      layer.restore(saved)
 
   def _gather(self, windows: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
     """Each layer's distinct ids, their rows padded to one count, and each token's among them."""

@@ -1,30 +1,30 @@
 """A fine-tuning run in a folder: its text, resuming, the report and the tuned model."""
 
 import hashlib
-import json
-import logging
 import math
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from fnx.errors import FnxError, check_choice, check_integer, one_line
-from fnx.storage import staging
+from fnx.errors import FnxError, check_choice, check_integer
+from fnx.storage.paths import user_path
+from fnx.text.tokenizer import parse_tokenizer
 from fnx.train import corpus, run_folder
 from fnx.train.recipe import Recipe
 from fnx.train.tuner import PARTS, Tuner
+from fnx.validation.arguments import as_array, checked
 from fnx.weights import Checkpoint, sources
-from fnx.weights.formats import orbax_tree, tuned
+from fnx.weights.formats import tuned
 from fnx.weights.tree import published_name
 
 TUNING = Recipe(steps=300, learning_rate=1e-3)
 _EVALUATED_WINDOWS = 64
 
 
+@checked
 def tune(
   model: str | os.PathLike[str] | None,
   only: str,
@@ -43,7 +43,7 @@ def tune(
   check_choice("only", only, PARTS)
   check_integer("save_every", save_every, 1)
   checkpoint = Checkpoint(model, **options)
-  folder = Path(out).expanduser().absolute()
+  folder = user_path(out).absolute()
   config = checkpoint.config
   check_integer(
     "window", recipe.window, max(4, config.indexer_compress_ratio), config.context_limit
@@ -55,58 +55,53 @@ def tune(
     "model": [str(checkpoint.found.path), tuned.digest(checkpoint.found), checkpoint.dtype.name],
     "text": hashlib.sha256(training.tobytes() + held_out.tobytes()).hexdigest(),
   }
-  run = run_folder.stored(folder, settings)
-  tuner = Tuner(checkpoint.load(weights="resident"), only, recipe)
-  if not run:
-    run = run_folder.start(folder, settings, before=_evaluate(tuner, recipe, held_out))
-  _optimise(tuner, recipe, training, folder / "checkpoint", save_every)
+  with run_folder.opened(folder, settings) as run:
+    tuner = Tuner(checkpoint.load(weights="resident"), only, recipe)
+    if not run:
+      before = _evaluate(tuner, recipe, held_out)
+      run = run_folder.start(folder, run_folder.Run(settings=settings, before=before))
+    _optimise(tuner, recipe, training, folder, save_every)
 
-  patches = [layer.patch() for layer in tuner.rows] if only == "ple" else []
-  params = {published_name(path): np.asarray(value) for path, value in tuner.tuned.items()}
-  opened = dict(zip(("norms", "draft_norms"), checkpoint.norms, strict=True))
-  if head := options.get("draft_head"):
-    opened["draft_head"] = str(
-      head if sources.is_hub_id(head) else Path(head).expanduser().absolute()
-    )
-  source = None if model is None else os.fspath(model)
-  tuned.write(folder / "model", checkpoint.found, source, opened, params, patches)
-  report = {
-    "steps": recipe.steps,
-    "corpus_tokens": len(training),
-    "tuned_weights": sum(value.size for value in params.values()),
-    "tuned_rows": sum(len(patch.ids) for patch in patches),
-    "held_out_before": run["before"],
-    "held_out": _evaluate(tuner, recipe, held_out),
-  }
-  (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+    patches = [layer.patch() for layer in tuner.rows] if only == "ple" else []
+    params = {published_name(path): np.asarray(value) for path, value in tuner.tuned.items()}
+    opened = dict(zip(("norms", "draft_norms"), checkpoint.norms, strict=True))
+    if head := options.get("draft_head"):
+      opened["draft_head"] = str(head if sources.is_hub_id(head) else user_path(head).absolute())
+    source = None if model is None else os.fspath(model)
+    tuned.write(folder / "model", checkpoint.found, source, opened, params, patches)
+    report = {
+      "steps": recipe.steps,
+      "corpus_tokens": len(training),
+      "tuned_weights": sum(value.size for value in params.values()),
+      "tuned_rows": sum(len(patch.ids) for patch in patches),
+      "held_out_before": run.before,
+      "held_out": _evaluate(tuner, recipe, held_out),
+    }
+    run_folder.write_report(folder, report)
   return report
 
 
 def _tokens(checkpoint: Checkpoint, data: Any, recipe: Recipe, folder: Path) -> list[np.ndarray]:
   """Those to train on, and those to hold out."""
   config = checkpoint.config
-  if isinstance(data, np.ndarray):
+  if not isinstance(data, str | os.PathLike):
+    data = as_array("data", data)
     if data.dtype.kind not in "iu" or ((data < 0) | (data >= config.vocab_size)).any():
       raise FnxError(f"token ids must be integers from 0 to {config.vocab_size - 1}")
     return np.split(data.ravel().astype(np.int32), [int(data.size * (1 - corpus.HELD_OUT_SHARE))])
   if "tokenizer.json" not in checkpoint.files:
     raise FnxError("this checkpoint has no tokenizer.json, so the data must be --tokens")
-  try:
-    tokenizer = Tokenizer.from_str(checkpoint.files["tokenizer.json"].decode("utf-8-sig"))
-  except Exception as error:  # the library raises bare exceptions
-    raise FnxError(f"tokenizer.json is damaged: {one_line(error)}") from error
-  documents = corpus.read_documents(Path(data).expanduser(), recipe, skip=folder)
+  tokenizer = parse_tokenizer(checkpoint.files["tokenizer.json"])
+  documents = corpus.read_documents(user_path(data), recipe, skip=folder)
   return [
     corpus.encode(tokenizer, text, config.eos_token_id) for text in corpus.hold_out(documents)
   ]
 
 
 def _optimise(
-  tuner: Tuner, recipe: Recipe, tokens: np.ndarray, saved: Path, save_every: int
+  tuner: Tuner, recipe: Recipe, tokens: np.ndarray, folder: Path, save_every: int
 ) -> None:
-  if staging.current(saved).is_dir():
-    tuner.restore(orbax_tree.read_tree(staging.current(saved), "state", {}))
-    logging.getLogger("fnx").warning("Resuming from step %d.", tuner.steps)
+  run_folder.resume(folder, tuner.restore)
   with tqdm(desc="tuning", initial=tuner.steps, total=recipe.steps, unit="step") as bar:
     while tuner.steps < recipe.steps:
       terms = tuner.advance(corpus.training_batch(tokens, recipe, tuner.steps))
@@ -115,8 +110,7 @@ def _optimise(
       bar.set_postfix(terms, refresh=False)
       bar.update()
       if tuner.steps % save_every == 0 or tuner.steps == recipe.steps:
-        with staging.replacing(saved, lambda _: True) as staged:
-          orbax_tree.write_tree(staged, "state", tuner.saved())
+        run_folder.save_checkpoint(folder, tuner.steps, tuner.saved())
 
 
 def _evaluate(tuner: Tuner, recipe: Recipe, tokens: np.ndarray) -> dict[str, float]:

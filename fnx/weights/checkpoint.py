@@ -16,13 +16,15 @@ from fnx.model import Params
 from fnx.ops.weights import Narrow
 from fnx.ple import Table, TableOptions, hotness
 from fnx.ple.formats import layouts, row_files
+from fnx.system import forks
+from fnx.validation.arguments import checked
 from fnx.weights import head_norms, heads, hub, residence, sharding, sources
 from fnx.weights import norms as folding
 from fnx.weights.contents import Contents
 from fnx.weights.formats import assembly, foreign
 from fnx.weights.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
-from fnx.weights.tree import TreePath, Weights, param_shapes, published_name, table_prefixes
+from fnx.weights.tree import TreePath, Weights, nbytes, param_shapes, published_name, table_prefixes
 
 _MOST_RESIDENT = 0.8  # of the memory, where no plan says what the run needs besides
 
@@ -38,11 +40,12 @@ class Checkpoint:
   Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
 
+  @checked
   def __init__(
     self,
     source: Source = None,
     *,
-    dtype: str | None = None,
+    dtype: str | np.dtype | None = None,
     mtp_hidden_norm: str | None = None,
     table_file: Source = None,
     draft_head: Source | Literal[False] = None,
@@ -61,7 +64,8 @@ class Checkpoint:
     self.found = found = _with_table_file(sources.find(source, draft_head), table_file)
     self.files = found.files
     self.layout = found.layout
-    self.dtype = np.dtype(dtype or ("float32" if found.stores_float32 else "bfloat16"))
+    own_dtype = "float32" if found.stores_float32 else "bfloat16"
+    self.dtype = np.dtype(own_dtype if dtype is None else dtype)
     config = found.config if yarn is None else with_yarn(found.config, yarn)
     if mtp_hidden_norm is not None:
       config = dataclasses.replace(config, mtp_hidden_norm=mtp_hidden_norm)
@@ -95,6 +99,7 @@ class Checkpoint:
     pieces = residence.pieces(self._stored | self._tuned, param_shapes(self.config))
     return residence.tree_of({x: sharding.described(x.matrix, x.shape, self.dtype) for x in pieces})
 
+  @checked
   def table(self, options: TableOptions | None = None) -> Table:
     return _table(self.found, self.config, options)
 
@@ -110,6 +115,7 @@ class Checkpoint:
         held += size // sharding.shares(piece.path, piece.shape, devices)
     return held, left
 
+  @checked
   def load(
     self,
     *,
@@ -122,6 +128,7 @@ class Checkpoint:
     With `weights` "mapped", routed experts stay in their files. "auto" maps them on the CPU if
     they would leave a run too little memory.
     """
+    forks.check_jax_runs()
     devices = sharding.make_mesh(mesh)
     count = devices.size if devices else 1
     fits = self.sizes("resident", count)[0] <= _MOST_RESIDENT * residence.device_size()
@@ -141,6 +148,7 @@ class Checkpoint:
     return Weights(self.config, residence.tree_of(loaded), table, self.files, self.found.vision)
 
 
+@checked
 def read(
   source: Source = None,
   *,
@@ -154,16 +162,13 @@ def read(
   return checkpoint.load(mesh=mesh, table_options=table_options, weights=weights)
 
 
+@checked
 def read_table(
   source: Source = None, *, table_file: Source = None, table_options: TableOptions | None = None
 ) -> Table:
   """A checkpoint's n-gram table, whatever its other tensors are."""
   found = _with_table_file(sources.find(source), table_file)
   return _table(found, found.config, table_options)
-
-
-def nbytes(tree: Any) -> int:
-  return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _with_table_file(found: Contents, table_file: Source) -> Contents:

@@ -43,3 +43,4 @@ class Contents:
   norms: str | None = None  # this and the next are known only where fnx wrote the checkpoint
   draft_norms: str | None = None
   stores_float32: bool = False
+  bases: tuple[Path, ...] = ()  # the paths of the checkpoints that a tuned one lies on top of

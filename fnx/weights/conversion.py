@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +13,28 @@ from fnx.errors import FnxError, check_choice, check_integer
 from fnx.ple import Table, TableOptions
 from fnx.ple.formats.codecs import Affine, Codec, Floats
 from fnx.storage.lazy import Lazy, Tensor
+from fnx.storage.paths import user_path
 from fnx.storage.quantised import Quantised
+from fnx.validation.arguments import checked
 from fnx.weights import residence, sharding
 from fnx.weights.checkpoint import Checkpoint
 from fnx.weights.matrices import Matrix
 from fnx.weights.save import LAYOUTS, write_checkpoint
-from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name, table_tensors
+from fnx.weights.tree import (
+  TreePath,
+  is_matrix,
+  nbytes,
+  param_shapes,
+  published_name,
+  table_tensors,
+)
 
 # They decide which experts and blocks run, and they are small.
 _UNQUANTISED = ("gate", "shared_expert_gate", "index_qk_proj", "block_inject_weight")
 _SMALLEST_GROUP = 16
 
 
+@checked
 def convert(
   checkpoint: Checkpoint,
   out: str | os.PathLike[str],
@@ -41,7 +50,7 @@ def convert(
   check_choice("layout", layout, LAYOUTS)
   check_choice("bits", bits, (None, 4, 8))
   check_integer("group_size", group_size, _SMALLEST_GROUP)
-  if Path(out).expanduser().resolve() == checkpoint.found.path:
+  if user_path(out).resolve() in (checkpoint.found.path, *checkpoint.found.bases):
     raise FnxError(f"{out} is the source; converting would replace it")
   matrices = checkpoint.matrices()
   shapes = param_shapes(checkpoint.config)
@@ -60,21 +69,19 @@ def convert(
   keeps_table = layout == "orbax" and not bits
   tensors = table_tensors(table, None if keeps_table else _table_codec(table, bits, dtype))
 
+  pieces = residence.pieces(matrices, shapes)
+  described = [sharding.described(piece.matrix, piece.shape, dtype) for piece in pieces]
+
   def read_params() -> Any:
-    pieces = residence.pieces(matrices, shapes)
-    held = {
-      piece: sharding.read_share(
-        piece.matrix, sharding.described(piece.matrix, piece.shape, dtype), 0, 1
-      )
-      for piece in tqdm(pieces, "reading", unit="tensor", delay=2, leave=False)
-    }
-    return residence.tree_of(held)
+    bar = tqdm(pieces, "reading", unit="tensor", delay=2, leave=False)
+    pairs = zip(bar, described, strict=True)
+    return residence.tree_of({x: sharding.read_share(x.matrix, whole, 0, 1) for x, whole in pairs})
 
   if layout == "safetensors":
     for path, shape in shapes.items():
       tensors.update(_as_tensors(path, matrices[path], shape, dtype))
   tensors.update(checkpoint.found.vision)
-  params = read_params if layout == "orbax" else None
+  params = (nbytes(described), read_params) if layout == "orbax" else None
   write_checkpoint(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
 
 

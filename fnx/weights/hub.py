@@ -11,6 +11,7 @@ from typing import Any
 from fnx.errors import FnxError, one_line
 from fnx.ple import hotness
 from fnx.storage.files import OpenFile
+from fnx.storage.paths import user_path
 from fnx.storage.remote import RemoteFile, RemotePath
 
 _ID = re.compile(
@@ -198,4 +199,4 @@ class _NoAnswer(FnxError):
 def _cache_of(repo_id: str) -> Path:
   from huggingface_hub import constants
 
-  return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo_id.replace('/', '--')}"
+  return user_path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"

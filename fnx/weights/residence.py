@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,12 +16,12 @@ from fnx.errors import FnxError, check_choice
 from fnx.model import Params
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
 from fnx.storage.concatenated import Concatenated
+from fnx.system import machine
 from fnx.weights.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
 
 CHOICES = ("auto", "resident", "mapped")
 GPU_SHARE = 0.95  # of a card. JAX takes 0.75, which the 4-bit model exceeds on 80 GB.
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def choose(weights: str, fits: bool, devices: int) -> str:
@@ -47,9 +46,7 @@ def device_size() -> int:
   stats: Any = jax.local_devices()[0].memory_stats() or {}
   if "bytes_limit" in stats:
     return stats["bytes_limit"]
-  limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
-  physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-  return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+  return machine.memory_bytes()
 
 
 def is_mappable(path: TreePath) -> bool:

@@ -3,23 +3,25 @@
 import fnmatch
 import json
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
 
 from fnx.config import Config
-from fnx.errors import FnxError, check_choice, one_line, parse_json_object
+from fnx.errors import FnxError, check_choice
 from fnx.model import Params
 from fnx.ops import is_encoded
 from fnx.storage import staging, tensor_files
 from fnx.storage.lazy import Lazy, Tensor
+from fnx.storage.paths import user_path
+from fnx.system import forks
+from fnx.validation.arguments import checked
+from fnx.validation.json_files import parse_object
 from fnx.weights.formats import orbax_layout
 from fnx.weights.formats.safetensors import folders
-from fnx.weights.tree import Weights, param_tensors, table_tensors
+from fnx.weights.tree import Weights, mapped_bytes, nbytes, param_tensors, table_tensors
 
 LAYOUTS = ("safetensors", "orbax")
 _TENSOR_FILES = ("*.safetensors", tensor_files.INDEX, orbax_layout.MARKER, orbax_layout.PARAMS)
@@ -36,17 +38,21 @@ _STORAGE_KEYS = (
 )
 
 
+@checked
 def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "safetensors") -> None:
   """Writes the published layout, which decodes quantised matrices, or "orbax", which keeps them.
 
   An interrupted save leaves the old checkpoint.
   """
   check_choice("layout", layout, LAYOUTS)
+  forks.check_jax_runs()
   tensors = {**table_tensors(weights.table), **weights.vision}
   if layout == "safetensors":
     params = param_tensors(weights.params).items()
     tensors = {name: _decoded(tensor) for name, tensor in params} | tensors
-  orbax_params = (lambda: weights.params) if layout == "orbax" else None
+  orbax_params = None
+  if layout == "orbax":
+    orbax_params = nbytes(weights.params) + mapped_bytes(weights.params), lambda: weights.params
   write_checkpoint(folder, weights.config, weights.dtype, weights.files, tensors, orbax_params)
 
 
@@ -56,27 +62,21 @@ def write_checkpoint(
   dtype: np.dtype,
   files: Mapping[str, bytes],
   tensors: Mapping[str, Tensor],
-  orbax_params: Callable[[], Params] | None,
+  orbax_params: tuple[int, Callable[[], Params]] | None,
 ) -> None:
-  target = Path(folder).expanduser()
-  _check_replaceable(staging.current(target))
-  files = {
-    **files,
-    "config.json": json.dumps(_config_json(config, dtype, files), indent=2).encode(),
-  }
-  try:
-    with staging.replacing(target, _is_checkpoint_file) as staged:
-      needed = sum(x.nbytes for x in tensors.values())
-      free = shutil.disk_usage(staged).free
-      if needed > free:
-        raise FnxError(f"{folder} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
-      for name, content in files.items():
-        (staged / name).write_bytes(content)
-      if orbax_params:
-        orbax_layout.write_params(staged, orbax_params())
-      tensor_files.write_folder(staged, tensors)
-  except (OSError, SafetensorError) as error:
-    raise FnxError(f"could not save to {folder}: {one_line(error)}") from error
+  """`orbax_params` are the parameters' size, and a function that reads them."""
+  target = user_path(folder)
+  staging.read_whole(target, "config.json", lambda: _check_replaceable(staging.current(target)))
+  published = json.dumps(_config_json(config, dtype, files), indent=2).encode()
+  files = {**files, "config.json": published}
+  params_size, read_params = orbax_params or (0, None)
+  size = params_size + sum(x.nbytes for x in tensors.values()) + sum(map(len, files.values()))
+  with staging.replacing(target, _is_checkpoint_file, size) as staged:
+    for name, content in files.items():
+      (staged / name).write_bytes(content)
+    tensor_files.write_folder(staged, tensors)
+    if read_params:
+      orbax_layout.write_params(staged, read_params())
 
 
 def _decoded(tensor: Any) -> Tensor:
@@ -90,10 +90,10 @@ def _is_checkpoint_file(name: str) -> bool:
 
 
 def _check_replaceable(folder: Path) -> None:
-  if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+  if staging.is_unused(folder):
     return
   try:
-    Config.from_dict(parse_json_object((folder / "config.json").read_bytes(), "config.json"))
+    Config.from_dict(parse_object((folder / "config.json").read_bytes(), "config.json"))
   except (OSError, FnxError) as error:
     raise FnxError(f"{folder} exists and is not a Flash-Next checkpoint to replace") from error
 
@@ -104,7 +104,7 @@ def _config_json(config: Config, dtype: np.dtype, files: Mapping[str, bytes]) ->
   wanted["vision_config"] = {**_NO_VISION, "out_hidden_size": config.hidden_size}
   text = wanted["text_config"]
   if "config.json" in files:
-    source = parse_json_object(files["config.json"], "config.json")
+    source = parse_object(files["config.json"], "config.json")
     as_read = Config.from_dict(source).to_dict()["text_config"]
     changes = {key: value for key, value in text.items() if value != as_read[key]}
     stored = source.get("text_config", source)

@@ -9,6 +9,7 @@ from typing import Literal
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.storage import staging
+from fnx.storage.paths import user_path
 from fnx.storage.remote import Location, listed, on_disk
 from fnx.weights import hub
 from fnx.weights.contents import Contents, Head, HeadPlace
@@ -24,17 +25,26 @@ _BUNDLED = Path(__file__).parent.parent / "bundled"
 
 def is_hub_id(source: Source) -> bool:
   return (
-    isinstance(source, str) and not staging.current(Path(source)).exists() and hub.is_id(source)
+    isinstance(source, str)
+    and not staging.current(user_path(source)).exists()
+    and hub.is_id(source)
   )
 
 
-def find(source: Source, draft_head: Source | Literal[False] = None) -> Contents:
-  """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any."""
+def find(
+  source: Source, draft_head: Source | Literal[False] = None, above: tuple[Path, ...] = ()
+) -> Contents:
+  """A head kept apart is found beside a checkpoint that has none. `draft_head` replaces any.
+
+  `above` are the tuned models that have led here.
+  """
   if is_hub_id(source):
     with hub.visiting(str(source)) as (root, tag):
       found = _find_at(_model_in(root, tag))
   else:
-    found = _find_at(_locate(source))
+    folder = _BUNDLED if source is None else user_path(source)
+    anchor = tuned.MARKER if (folder / tuned.MARKER).exists() else "config.json"
+    found = staging.read_whole(folder, anchor, lambda: _find_at(_locate(source), above))
   if draft_head is None:
     return found
   head = None
@@ -59,7 +69,7 @@ def _locate(source: Source) -> Location:
   """A checkpoint's folder, or the first file of a GGUF model."""
   if source is None:
     return _BUNDLED
-  given = Path(source).expanduser()
+  given = user_path(source)
   if given.suffix == ".gguf" and not given.is_dir():
     # Only its folder is resolved: in the Hugging Face cache, the file is a link to a nameless blob.
     path = given.parent.resolve() / given.name
@@ -67,10 +77,11 @@ def _locate(source: Source) -> Location:
       raise FnxError(f"{source} does not exist")
     return path
   folder = staging.current(given)
-  if not folder.exists():
+  if not folder.exists() and not given.exists():
     raise FnxError(f"{source} does not exist{hub.hint_for(str(source))}")
   if not folder.is_dir():
-    raise FnxError(f"{source} is a file; name the folder that holds config.json, or a .gguf file")
+    kind = "a file" if folder.is_file() else "a pipe, but a model is read in place"
+    raise FnxError(f"{source} is {kind}; name the folder that holds config.json, or a .gguf file")
   if (folder / "refs/main").is_file():  # a repository's root in that cache
     folder = folder / "snapshots" / (folder / "refs/main").read_text().strip()
   return folder if (folder / tuned.MARKER).exists() else _model_in(folder)
@@ -82,9 +93,11 @@ def _model_in(folder: Location, tag: str | None = None) -> Location:
   return gguf_places.model_in(folder, tag) or folder
 
 
-def _find_at(path: Location) -> Contents:
+def _find_at(path: Location, above: tuple[Path, ...] = ()) -> Contents:
   if isinstance(path, Path) and (path / tuned.MARKER).exists():
-    return tuned.find(path, find)
+    if path in above:
+      raise FnxError(f"{path} is among its own bases; correct base in {tuned.MARKER}")
+    return tuned.find(path, functools.partial(find, above=(*above, path)))
   if path.suffix == ".gguf" and not path.is_dir():
     found = gguf_layout.find(path)
     beside = gguf_places.head_beside(path)
@@ -101,7 +114,7 @@ def _open_named_head(source: str | os.PathLike[str], config: Config) -> Head:
   if is_hub_id(source):
     with hub.visiting(str(source)) as (root, tag):
       return _open_head(root, config, tag)
-  if not (path := Path(source).expanduser()).exists():
+  if not (path := user_path(source)).exists():
     raise FnxError(f"the draft head {source} does not exist{hub.hint_for(str(source))}")
   return _open_head(path, config)
 

@@ -7,15 +7,25 @@ from flax import traverse_util
 from tqdm import tqdm
 
 from fnx.config import Config
+from fnx.errors import check_choice, check_integer
 from fnx.ple import Table, ngram_hashes
+from fnx.system import forks
+from fnx.validation.arguments import checked
 from fnx.weights.tree import TreePath, Weights, param_shapes
 
 
-def random_weights(config: Config, *, seed: int = 0, dtype: str = "bfloat16") -> Weights:
+@checked
+def random_weights(
+  config: Config, *, seed: int = 0, dtype: str | np.dtype | type = "bfloat16"
+) -> Weights:
   """No weight is left at zero, so every part of the model shows in the logits.
 
   Values are bfloat16 numbers in either dtype, so both dtypes hold the same model.
   """
+  check_integer("seed", seed, 0)
+  if isinstance(dtype, str):
+    check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+  forks.check_jax_runs()
   generator = np.random.default_rng(seed)
 
   def draw(shape: tuple[int, ...], mean: float, spread: float) -> np.ndarray:

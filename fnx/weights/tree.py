@@ -92,6 +92,16 @@ def expert_files(params: Params) -> list[ExpertFiles]:
   return list(dict.fromkeys(stack.files for stack in stacks if isinstance(stack, Mapped)))
 
 
+def nbytes(tree: Any) -> int:
+  return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def mapped_bytes(params: Params) -> int:
+  """What the mapped experts would take if they were loaded."""
+  stacks = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Mapped))
+  return sum(len(stack) * nbytes(stack[0]) for stack in stacks if isinstance(stack, Mapped))
+
+
 def on_host(parameter: Any) -> Any:
   """As NumPy arrays. A quantised parameter stays quantised."""
   if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(parameter)):

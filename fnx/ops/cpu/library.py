@@ -4,12 +4,15 @@ import ctypes
 import functools
 import logging
 import os
+import re
+from pathlib import Path
 
 import jax
 
 from fnx.errors import FnxError, check_integer
 from fnx.ops.cpu import ISAS, build
 from fnx.storage.files import cache_folder
+from fnx.system import machine
 
 _HANDLERS = (
   "fnx_matmul",
@@ -28,11 +31,11 @@ _HANDLERS = (
 @functools.cache
 def _load() -> ctypes.CDLL | str:
   """The library, or why there is none. Sources that were edited since the install are rebuilt."""
-  paths = [folder / build.library_name() for folder in (build.SOURCES, cache_folder())]
+  paths = [folder / build.library_name() for folder in (build.SOURCES, _cache())]
   try:
     if not (path := next(filter(os.path.exists, paths), None)):
       logging.getLogger("fnx").warning("Compiling the CPU kernels, once.")
-      path = build.build(cache_folder())
+      path = build.build(_cache())
     library = ctypes.CDLL(str(path))
   except (build.BuildError, OSError) as error:
     return str(error)
@@ -42,6 +45,13 @@ def _load() -> ctypes.CDLL | str:
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
   library.fnx_set_threads(_default_threads())
   return library
+
+
+def _cache() -> Path:
+  """Environments share the cache, and a build does not load in a jaxlib with an older FFI."""
+  header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+  version = re.findall(r"#define XLA_FFI_API_M(?:AJOR|INOR) (\d+)", header)
+  return cache_folder() / f"ffi-{'.'.join(version)}"
 
 
 def loaded() -> ctypes.CDLL:
@@ -79,5 +89,4 @@ def _default_threads() -> int:
     if not given.isdecimal() or not 1 <= int(given) <= 1024:
       raise FnxError(f"FNX_THREADS must be a number from 1 to 1024, not {given!r}")
     return int(given)
-  cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-  return min(cores or 1, 32)  # more only wait for memory
+  return min(machine.cores(), 32)  # more only wait for memory

@@ -19,7 +19,7 @@ from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.files import cache_folder
 from fnx.storage.quantised import Format, Quantised
-from fnx.storage.staging import replacing_file
+from fnx.storage.staging import write_file
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _COLUMNS = 1024  # enough for two splits
@@ -59,8 +59,7 @@ def require_agreement(backend: Backend, device_kind: str) -> None:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
       fault = pool.submit(first_fault, backend).result()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing_file(path) as file:
-      file.write(fault.encode())
+    write_file(path, fault.encode())
   if fault := path.read_text():
     raise FnxError(f"on the {device_kind}, {fault}; delete {path} to check again")
 

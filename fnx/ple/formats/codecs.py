@@ -1,14 +1,16 @@
 """How a row's values are stored. A *record* is a row's bytes: its parts, one after another."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import ml_dtypes
 import numpy as np
+import pydantic
 
 from fnx.errors import FnxError, check_choice
 from fnx.storage import affine, gguf_blocks, small_floats
 from fnx.storage.quantised import Format, Quantised
+from fnx.validation.json_files import Fields
 
 Parts = dict[str, tuple[np.dtype, int]]  # each part's dtype, and its elements per row
 
@@ -169,5 +171,23 @@ def to_json(codec: Codec) -> dict[str, Any]:
   return {"kind": kind, **fields}
 
 
-def from_json(fields: dict[str, Any]) -> Codec:
-  return _KINDS[fields["kind"]](**{key: value for key, value in fields.items() if key != "kind"})
+_Count = Annotated[int, pydantic.Field(ge=1, le=2**20)]
+
+
+class Described(Fields):
+  """What `to_json` wrote."""
+
+  kind: Literal["floats", "affine", "nvfp4", "small_floats", "gguf"]
+  width: _Count
+  dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] | None = None
+  scale: float | None = None
+  bits: _Count | None = None
+  group: _Count | None = None
+  rounded: bool | None = None
+  mode: str | None = None
+  blocks: str | None = None
+
+
+def from_json(described: Described) -> Codec:
+  fields = described.model_dump(exclude={"kind"}, exclude_none=True)
+  return _KINDS[described.kind](**fields)

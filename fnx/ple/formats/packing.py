@@ -4,27 +4,29 @@ import hashlib
 import json
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from fnx.errors import FnxError, check_integer, one_line
+from fnx.errors import FnxError, check_integer
 from fnx.ple.formats import codecs, provenance, row_files
 from fnx.ple.formats.codecs import Affine, Codec
 from fnx.ple.formats.stored import PAGE, StoredRows
 from fnx.ple.table import Table
-from fnx.storage import files
+from fnx.storage import digests, files
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import FileTensor
+from fnx.storage.paths import user_path
 from fnx.storage.staging import replacing_file
 from fnx.storage.tensor_files import open_file
+from fnx.validation.arguments import checked
 
 _GROUP = 32
 
 
+@checked
 def pack(
   table: Table,
   out: str | os.PathLike[str],
@@ -38,7 +40,7 @@ def pack(
   With `pad`, no record straddles a page. `out` appears only once every row has been read back.
   """
   source = table.stored
-  path = Path(out).expanduser()
+  path = user_path(out)
   if not source:
     raise FnxError("this model has no n-gram table")
   targets = [_target(layer.codec, bits, group_size, pad) for layer in source]
@@ -46,30 +48,36 @@ def pack(
     row_files.shape_of(len(layer), codec.record_bytes, pad)
     for layer, codec in zip(source, targets, strict=True)
   ]
-  digest = hashlib.sha256()
-  start = len(_header(source, targets, shapes, pad, digest.hexdigest()))
-  _check_room(path, source, start + sum(map(math.prod, shapes)))
-  try:
-    with replacing_file(path) as file, provenance.row_bar("packing", source) as bar:
-      written = OpenFile(path, file.fileno())
-      for layer, codec, shape in zip(source, targets, shapes, strict=True):
-        tensor = FileTensor(written, file.seek(start), shape, np.uint8)
-        packed = row_files.stored_in(tensor, len(layer), codec, pad)
-        start = start + tensor.nbytes
-        for first, records in layer.pieces(PAGE // codec.record_bytes if pad else 1):
-          digest.update(records.data)
-          if bits is not None:
-            records = codec.encode(layer.codec.decode(records))
-          _write_to_disk(file, _paged(records) if pad else records)
-          if not np.array_equal(packed.records(first, first + len(records)), records):
-            raise FnxError(f"{path} reads back wrong from row {first} on; the disk may be faulty")
-          bar.update(len(records))
-        for opened in layer.files:
-          opened.check_unchanged()
-      file.seek(0)
-      file.write(_header(source, targets, shapes, pad, digest.hexdigest()))
-  except OSError as error:
-    raise FnxError(f"could not write {path}: {one_line(error)}") from error
+  of_source = hashlib.sha256()
+  of_packed = hashlib.sha256()
+
+  def header() -> bytes:
+    return _header(source, targets, shapes, pad, of_source.hexdigest(), of_packed.hexdigest())
+
+  _check_replaceable(path, source)
+  start = len(header())
+  size = start + sum(map(math.prod, shapes))
+  with replacing_file(path, size) as file, provenance.row_bar("packing", source) as bar:
+    written = OpenFile(path, file.fileno())
+    for layer, codec, shape in zip(source, targets, shapes, strict=True):
+      tensor = FileTensor(written, file.seek(start), shape, np.uint8)
+      packed = row_files.stored_in(tensor, len(layer), codec, pad)
+      start += tensor.nbytes
+      for first, records in layer.pieces(PAGE // codec.record_bytes if pad else 1):
+        of_source.update(records.data)
+        if bits is not None:
+          records = codec.encode(layer.codec.decode(records))
+        data = _paged(records) if pad else records
+        of_packed.update(data.data)
+        _write_to_disk(file, data)
+        if not np.array_equal(packed.records(first, first + len(records)), records):
+          raise FnxError(f"{path} reads back wrong from row {first} on; the disk may be faulty")
+        bar.update(len(records))
+      for opened in layer.files:
+        opened.check_unchanged()
+    file.seek(0)
+    file.write(header())
+  digests.note_as_checked(OpenFile(path), of_packed.hexdigest())
 
 
 def _target(codec: Codec, bits: int | None, group_size: int | None, pad: bool) -> Codec:
@@ -84,7 +92,7 @@ def _target(codec: Codec, bits: int | None, group_size: int | None, pad: bool) -
   return codec
 
 
-def _check_room(path: Path, source: Sequence[StoredRows], size: int) -> None:
+def _check_replaceable(path: Path, source: Sequence[StoredRows]) -> None:
   if not path.parent.is_dir():
     raise FnxError(f"the folder of {path} does not exist")
   if path.exists():
@@ -96,8 +104,6 @@ def _check_room(path: Path, source: Sequence[StoredRows], size: int) -> None:
       replaceable = False
     if not replaceable:
       raise FnxError(f"{path} exists and is not a whole packed table; remove it or name another")
-  if (free := shutil.disk_usage(path.parent).free) < size:
-    raise FnxError(f"{path} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
 
 
 def _header(
@@ -105,14 +111,15 @@ def _header(
   targets: list[Codec],
   shapes: list[tuple[int, int]],
   pad: bool,
-  digest: str,
+  source_digest: str,
+  packed_digest: str,
 ) -> bytes:
   """Padded to whole pages, so that the records begin on one."""
   origin = {
     "layers": row_files.describe(source),
     "files": provenance.stamps(source),
     "sample": provenance.sample_digest(source),
-    "sha256": digest,
+    "sha256": source_digest,
   }
   metadata = {
     "format": row_files.FORMAT,
@@ -120,6 +127,7 @@ def _header(
     "codecs": json.dumps(list(map(codecs.to_json, targets))),
     "padded": json.dumps(bool(pad)),
     "source": json.dumps(origin),
+    "records_sha256": packed_digest,
   }
   header: dict[str, object] = {"__metadata__": metadata}
   start = 0

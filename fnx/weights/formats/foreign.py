@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from fnx.errors import FnxError, parse_json_object
+from fnx.errors import FnxError
+from fnx.validation.json_files import parse_object
 
 # By the last part of a tensor's name.
 _SIGNS = {
@@ -55,7 +56,7 @@ def naming_the_format(files: Mapping[str, bytes]) -> Iterator[None]:
   try:
     yield
   except FnxError as error:
-    settings = _settings(parse_json_object(files.get("config.json", b"{}"), "config.json"))
+    settings = _settings(parse_object(files.get("config.json", b"{}"), "config.json"))
     keys = ("quant_method", "quant_algo", "format", "mode")
     name = " ".join(str(settings[key]) for key in keys if settings.get(key))
     if not name or _READ.fullmatch(name) or "fnx cannot read" in str(error):

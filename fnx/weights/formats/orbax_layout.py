@@ -9,19 +9,22 @@ import dataclasses
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+import pydantic
 from flax import traverse_util
 
-from fnx.errors import FnxError, check_version, parse_json_object
+from fnx.errors import FnxError
 from fnx.model import Params
 from fnx.ops.mapped import Mapped
 from fnx.ops.weights import Narrow
+from fnx.storage import digests
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.concatenated import Concatenated
 from fnx.storage.lazy import Lazy
 from fnx.storage.quantised import LEAVES, Format, Quantised
+from fnx.validation.json_files import Fields, FileName, Size, read_versioned
 from fnx.weights.formats import orbax_tree
 from fnx.weights.matrices import Matrix, Tensors, flat_shape, interleaved, reader
 from fnx.weights.tree import TreePath, on_host, published_name
@@ -33,12 +36,35 @@ _QUANTISED = 2
 _BLOCKS = 3
 _LEAVES = (*LEAVES, "blocks")
 _HALVES = "gate_half", "up_half"  # in place of a gate_up_proj of two formats
-_FP8 = "float8_e4m3fn"
 _POWERS_OF_TWO = "float8_e8m0fnu"
 
 
+class _Codes(Fields):
+  bits: Annotated[int, pydantic.Field(ge=1, le=8)]
+  group: Annotated[int, pydantic.Field(ge=1, le=2**20)]
+  levels: Literal["unsigned", "centred", "fp8", "fp4", "iq4"]
+  scales: Literal["float8_e4m3fn", "float8_e8m0fnu"] = "float8_e4m3fn"  # where they are bytes
+
+
+class _GgufBlocks(Fields):
+  gguf_type: str
+  runs: list[Size]
+
+  @pydantic.field_validator("runs")
+  @classmethod
+  def _is_an_order(cls, runs: list[int]) -> list[int]:
+    if sorted(runs) != list(range(len(runs))):
+      raise ValueError("it should list each place once")
+    return runs
+
+
+class _Marker(orbax_tree.Manifest):
+  formats: dict[str, _Codes | _GgufBlocks] = {}
+  files: dict[FileName, digests.FileDigest] = {}
+
+
 def write_params(folder: Path, params: Params) -> None:
-  """It writes the lowest version that holds the parameters, so that older releases open it too."""
+  """After the table's files. It writes the lowest version that will do, for older releases."""
   flat: dict[Any, Any] = {}
   for path, leaf in traverse_util.flatten_dict(params).items():
     if isinstance(leaf, Concatenated):
@@ -55,7 +81,8 @@ def write_params(folder: Path, params: Params) -> None:
   marker: dict[str, Any] = {"layout": "orbax", "version": version}
   if coded:
     marker["formats"] = formats
-  marker["sizes"] = orbax_tree.write_tree(folder, PARAMS, traverse_util.unflatten_dict(flat))
+  marker |= orbax_tree.write_tree(folder, PARAMS, traverse_util.unflatten_dict(flat)).model_dump()
+  marker["files"] = {name: x.model_dump() for name, x in digests.of_tensor_files(folder).items()}
   (folder / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
 
 
@@ -73,18 +100,18 @@ def _format_of(weight: Quantised) -> dict[str, Any]:
 
 def read_params(folder: Path) -> Tensors:
   """The parameters under their published names."""
-  marker = parse_json_object((folder / MARKER).read_bytes(), MARKER)
-  if marker.get("version") not in (_PLAIN, _QUANTISED):
-    check_version(folder, marker.get("version"), _BLOCKS)
-  stores = orbax_tree.open_arrays(folder, PARAMS, marker.get("sizes", {}))
+  marker = read_versioned(_Marker, (folder / MARKER).read_bytes(), folder / MARKER, _BLOCKS)
+  digests.check_files(folder, marker.files)
+  stores = orbax_tree.open_arrays(folder, PARAMS, marker)
 
   # An array is one chunk, so it is read whole. One parameter's are kept while it is loaded.
   @functools.lru_cache(maxsize=len(_HALVES))
   def parameter(path: TreePath) -> dict[TreePath, np.ndarray]:
-    return {key: read() for key, (_, _, read) in stores.items() if key[: len(path)] == path}
+    return {key: array.read() for key, array in stores.items() if key[: len(path)] == path}
 
   def lazy(path: TreePath, key: TreePath) -> Lazy:
-    return Lazy(*stores[key][:2], lambda first, stop: parameter(path)[key][first:stop])
+    array = stores[key]
+    return Lazy(array.shape, array.dtype, lambda first, stop: parameter(path)[key][first:stop])
 
   tensors: Tensors = {}
   for path in dict.fromkeys(key[:-1] if key[-1] in _LEAVES else key for key in stores):
@@ -93,30 +120,28 @@ def read_params(folder: Path) -> Tensors:
       continue
     leaves = {name: lazy(path, (*path, name)) for name in _LEAVES if (*path, name) in stores}
     try:
-      tensors[published_name(path)] = _quantised(
-        dict(marker["formats"][published_name(path)]), leaves
-      )
+      tensors[published_name(path)] = _quantised(marker.formats[published_name(path)], leaves)
     except (KeyError, TypeError, ValueError) as error:
       raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
-  for key, (shape, _, _) in stores.items():
+  for key, array in stores.items():
     halves = [published_name((*key[:-2], half)) for half in _HALVES]
     if key[-2] in _HALVES and halves[0] in tensors:
       parts = [tensors.pop(half) for half in halves]
-      tensors[published_name((*key[:-2], "gate_up_proj"))] = interleaved(parts, shape[1])
+      tensors[published_name((*key[:-2], "gate_up_proj"))] = interleaved(parts, array.shape[1])
   return tensors
 
 
-def _quantised(described: dict[str, Any], leaves: dict[str, Lazy]) -> Matrix:
+def _quantised(described: _Codes | _GgufBlocks, leaves: dict[str, Lazy]) -> Matrix:
   readers = {name: reader(leaf, leaf.shape[-1]) for name, leaf in leaves.items()}
-  byte_scales = described.pop("scales", _FP8)
 
   def read(*span: int) -> Quantised:
     arrays: dict[str, Any] = {name: rows(*span) for name, rows in readers.items()}
-    if "blocks" in arrays:
-      return BlockQuantised(arrays["blocks"], described["gguf_type"], tuple(described["runs"]))
+    if isinstance(described, _GgufBlocks):
+      return BlockQuantised(arrays["blocks"], described.gguf_type, tuple(described.runs))
     if arrays["scales"].dtype == np.uint8:
-      arrays["scales"] = arrays["scales"].view(byte_scales)
-    return Quantised(**dict.fromkeys(LEAVES) | arrays, format=Format(**described))
+      arrays["scales"] = arrays["scales"].view(described.scales)
+    format_ = Format(described.bits, described.group, described.levels)
+    return Quantised(**dict.fromkeys(LEAVES) | arrays, format=format_)
 
   rows, _ = flat_shape(next(iter(leaves.values())).shape)
   return Matrix(rows, read(0, 0).shape[-1], read)

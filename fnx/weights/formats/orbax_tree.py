@@ -1,8 +1,7 @@
-"""A tree of arrays in an Orbax folder."""
+"""A tree of arrays in an Orbax folder, with what is needed to tell that it is whole."""
 
 import contextlib
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,71 +9,101 @@ import jax
 import numpy as np
 
 from fnx.errors import FnxError, one_line
+from fnx.storage import digests
+from fnx.validation.json_files import Fields, Size, read_json
+
+Keys = tuple[str, ...]
 
 
-def write_tree(folder: Path, name: str, tree: Any) -> dict[str, int]:
-  """Writes `folder`/`name`. Returns the sizes of its data files, for `read_tree` to check."""
+class Manifest(Fields):
+  """It is kept in the JSON file of whatever holds the tree. Earlier releases wrote less of it."""
+
+  sizes: dict[str, Size] = {}  # of the data files
+  digests: dict[str, str] = {}  # of the arrays, by their dotted keys
+
+
+class _Key(Fields):
+  key: str
+
+
+class _Value(Fields):
+  skip_deserialize: bool = False  # an empty node
+
+
+class _Node(Fields):
+  key_metadata: list[_Key]
+  value_metadata: _Value
+
+
+class _Metadata(Fields):
+  tree_metadata: dict[str, _Node]
+  use_zarr3: bool
+
+
+class StoredArray:
+  def __init__(self, path: Path, name: str, is_zarr3: bool, digest: str | None) -> None:
+    import tensorstore
+
+    self._path = path
+    self._name = name
+    self._digest = digest
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}, "path": name}
+    spec = {"driver": "zarr3" if is_zarr3 else "zarr", "kvstore": store}
+    with _named_errors(path):
+      self._array = tensorstore.open(spec, read=True).result()
+    self.shape = tuple(self._array.shape)
+    self.dtype = self._array.dtype.numpy_dtype
+
+  def read(self) -> np.ndarray:
+    with _named_errors(self._path):
+      values = self._array.read().result()
+    if self._digest is not None and digests.of_array(values) != self._digest:
+      raise FnxError(f"{self._path} is damaged: {self._name} has other bits than were saved")
+    return values
+
+
+def dotted(path: Any) -> str:
+  """A leaf's name in a folder, from its path in a pytree."""
+  return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def write_tree(folder: Path, name: str, tree: Any) -> Manifest:
+  """Writes `folder`/`name`."""
   import orbax.checkpoint as ocp  # takes seconds, and most runs never need it
 
-  with ocp.StandardCheckpointer() as checkpointer:
-    checkpointer.save(folder.absolute() / name, tree)
+  try:
+    with ocp.StandardCheckpointer() as checkpointer:
+      checkpointer.save(folder.absolute() / name, tree)
+  except ValueError as error:  # TensorStore's word for a full disk
+    raise OSError(one_line(error).partition(" [")[0]) from error
   data = sorted((folder / name).rglob("d/*"))
-  return {path.relative_to(folder).as_posix(): path.stat().st_size for path in data}
+  return Manifest(
+    sizes={path.relative_to(folder).as_posix(): path.stat().st_size for path in data},
+    digests={dotted(path): digests.of_array(x) for path, x in jax.tree.leaves_with_path(tree)},
+  )
 
 
-def read_tree(folder: Path, name: str, sizes: Mapping[str, int]) -> Any:
-  """NumPy arrays, whatever devices they were saved from."""
-  import orbax.checkpoint as ocp
-
-  _check_sizes(folder, sizes)
-  path = folder.absolute() / name
-  with _named_errors(path), ocp.PyTreeCheckpointer() as checkpointer:
-    described: Any = checkpointer.metadata(path).item_metadata
-    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), described.tree)
-    return checkpointer.restore(path, restore_args=on_host)
-
-
-def open_arrays(
-  folder: Path, name: str, sizes: Mapping[str, int]
-) -> dict[tuple[str, ...], tuple[tuple[int, ...], np.dtype, Callable[[], np.ndarray]]]:
-  """Each array's shape and dtype, and a function that reads it. Orbax itself reads all at once."""
-  import tensorstore
-
-  _check_sizes(folder, sizes)
-  path = folder.absolute() / name
-
-  def opened(keys: tuple[str, ...]) -> Any:
-    store = {
-      "driver": "ocdbt",
-      "base": {"driver": "file", "path": f"{path}/"},
-      "path": ".".join(keys),
-    }
-    driver = "zarr3" if described["use_zarr3"] else "zarr"
-    array = tensorstore.open({"driver": driver, "kvstore": store}, read=True).result()
-
-    def read() -> np.ndarray:
-      with _named_errors(path):
-        return array.read().result()
-
-    return tuple(array.shape), array.dtype.numpy_dtype, read
-
-  with _named_errors(path):
-    described = json.loads((path / "_METADATA").read_bytes())
-    entries = described["tree_metadata"].values()
-    paths = [tuple(key["key"] for key in entry["key_metadata"]) for entry in entries]
-    return {keys: opened(keys) for keys in paths}
-
-
-def _check_sizes(folder: Path, sizes: Mapping[str, int]) -> None:
-  """Orbax would meet a half-copied file amid many reads, and the others then print tracebacks."""
-  for file, size in sizes.items():
+def open_arrays(folder: Path, name: str, manifest: Manifest) -> dict[Keys, StoredArray]:
+  """Each is read on its own. Orbax itself would read all at once."""
+  for file, size in manifest.sizes.items():
     if not (folder / file).is_file() or (folder / file).stat().st_size != size:
       raise FnxError(f"{folder / file} is missing or cut off")
+  path = folder.absolute() / name
+  with _named_errors(path):
+    metadata = read_json(_Metadata, (path / "_METADATA").read_bytes(), "_METADATA")
+  nodes = (x for x in metadata.tree_metadata.values() if not x.value_metadata.skip_deserialize)
+  names = {keys: ".".join(keys) for x in nodes if (keys := tuple(k.key for k in x.key_metadata))}
+  if manifest.digests and (odd := manifest.digests.keys() ^ names.values()):
+    raise FnxError(f"{path} is damaged: {min(odd)} is listed only in part")
+  return {
+    keys: StoredArray(path, name, metadata.use_zarr3, manifest.digests.get(name))
+    for keys, name in names.items()
+  }
 
 
 @contextlib.contextmanager
 def _named_errors(path: Path) -> Iterator[None]:
   try:
     yield
-  except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones included
-    raise FnxError(f"{path} is damaged: {one_line(error)}") from error
+  except Exception as error:  # TensorStore raises many kinds, bare ones included
+    raise FnxError(f"{path} is damaged: {one_line(error).partition(' [')[0]}") from error

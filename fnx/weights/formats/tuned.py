@@ -6,14 +6,17 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+import pydantic
 
-from fnx.errors import FnxError, check_version, parse_json_object
+from fnx.errors import FnxError
 from fnx.ple.formats import layouts, provenance
 from fnx.ple.formats.stored import Patch
-from fnx.storage import staging, tensor_files
+from fnx.storage import digests, staging, tensor_files
+from fnx.storage.paths import user_path
+from fnx.validation.json_files import Fields, FileName, read_versioned
 from fnx.weights.contents import Contents
 from fnx.weights.matrices import Matrix, peek
 from fnx.weights.norms import DRAFT_CHOICES
@@ -21,6 +24,19 @@ from fnx.weights.tree import TRUNK, table_prefixes
 
 MARKER = "fnx_tuned.json"
 _VERSION = 1
+
+
+class _Options(Fields):
+  norms: Literal["raw", "folded"] | None = None
+  draft_norms: str | None = None
+  draft_head: FileName | None = None
+
+
+class _Marker(Fields):
+  base: Annotated[list[FileName | None], pydantic.Field(min_length=1, max_length=2)]
+  base_digest: str
+  options: _Options
+  files: dict[FileName, digests.FileDigest] = {}  # earlier releases wrote none
 
 
 def write(
@@ -35,35 +51,33 @@ def write(
   tensors = dict(params)
   for prefix, patch in zip(table_prefixes(base.config), patches, strict=False):
     tensors.update(layouts.patch_tensors(patch, prefix))
-  is_path = source is not None and Path(source).expanduser().exists()
-  marker = {
+  is_path = source is not None and user_path(source).exists()
+  marker: dict[str, Any] = {
     "version": _VERSION,
     # Relative too, so that the two folders can move together.
     "base": [os.path.relpath(base.path, folder.resolve()), str(base.path)] if is_path else [source],
     "base_digest": digest(base),
     "options": dict(options),
   }
-  with staging.replacing(folder, lambda name: name.startswith(("model", MARKER))) as staged:
+  size = sum(tensor.nbytes for tensor in tensors.values())
+  with staging.replacing(folder, lambda name: name.startswith(("model", MARKER)), size) as staged:
     tensor_files.write_folder(staged, tensors)
+    marker["files"] = {name: x.model_dump() for name, x in digests.of_tensor_files(staged).items()}
     (staged / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
 
 
 def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
-  marker = parse_json_object((folder / MARKER).read_bytes(), str(folder / MARKER))
-  check_version(folder, marker.get("version"), _VERSION)
-  try:
-    names = marker["base"]
-    expected = marker["base_digest"]
-    options = dict(marker["options"])
-    paths = [folder / name for name in names if len(names) > 1 and (folder / name).exists()]
-    source = paths[0] if paths else names[-1]
-  except (KeyError, TypeError, IndexError, ValueError) as error:
-    raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
-  if len(names) > 1 and (not paths or paths[0].samefile(folder)):
-    raise FnxError(f"{folder} was tuned from {source}, which is gone; correct base in {MARKER}")
-  base = find_base(source, options.get("draft_head"))
-  if digest(base) != expected:
+  marker = read_versioned(_Marker, (folder / MARKER).read_bytes(), folder / MARKER, _VERSION)
+  source: Path | str | None = marker.base[-1]
+  if len(marker.base) > 1:
+    paths = [folder / name for name in marker.base if name and (folder / name).exists()]
+    if not paths or paths[0].samefile(folder):
+      raise FnxError(f"{folder} was tuned from {source}, which is gone; correct base in {MARKER}")
+    source = paths[0]
+  base = find_base(source, marker.options.draft_head)
+  if digest(base) != marker.base_digest:
     raise FnxError(f"{folder} was tuned from another checkpoint than {base.path} now holds")
+  digests.check_files(folder, marker.files)
   tensors = tensor_files.merged(tensor_files.open_folder(folder))
   rows = [
     layouts.take_patch(tensors, prefix, layer)
@@ -72,18 +86,19 @@ def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
   return dataclasses.replace(
     base,
     path=folder,
+    bases=(base.path, *base.bases),
     layout=f"{base.layout}, fine-tuned",
     rows=rows,
     tuned=base.tuned | tensors,
-    norms=options.get("norms", base.norms),
-    draft_norms=_draft_norms(options, tensors) or base.draft_norms,
+    norms=marker.options.norms or base.norms,
+    draft_norms=_draft_norms(marker.options, tensors) or base.draft_norms,
   )
 
 
-def _draft_norms(options: Mapping[str, str], tuned: Mapping[str, Any]) -> str | None:
+def _draft_norms(options: _Options, tuned: Mapping[str, Any]) -> str | None:
   """A base without a head is recorded as "raw", which must not bind one that is found later."""
-  recorded = options.get("draft_norms")
-  had_head = "draft_head" in options or any(name.startswith("mtp.") for name in tuned)
+  recorded = options.draft_norms
+  had_head = options.draft_head or any(name.startswith("mtp.") for name in tuned)
   return recorded if recorded in DRAFT_CHOICES and (had_head or recorded != "raw") else None
 
 

@@ -5,8 +5,9 @@ import logging
 from collections.abc import Mapping
 
 from fnx.config import unread_rope_settings
-from fnx.errors import FnxError, parse_json_object
+from fnx.errors import FnxError
 from fnx.storage.remote import Location
+from fnx.validation.json_files import parse_object
 
 # PEFT's and MLX's.
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
@@ -30,7 +31,7 @@ def warn(setting: str, place: object) -> None:
 def warn_of_folder(folder: Location, files: Mapping[str, bytes]) -> None:
   if adapters := [name for name in (*ADAPTERS, "adapter_config.json") if (folder / name).exists()]:
     warn(f"the adapter {adapters[0]}", folder)
-  published = parse_json_object(files["config.json"], "config.json")
+  published = parse_object(files["config.json"], "config.json")
   for setting in unread_rope_settings(published):
     warn(setting, "config.json")
   both_levels = {**published, **published.get("text_config", {})}
@@ -38,6 +39,6 @@ def warn_of_folder(folder: Location, files: Mapping[str, bytes]) -> None:
     if value and (key in _CONFIG_KEYS or (key in _NEUTRAL_AT_ONE and value != 1)):
       warn(key, "config.json")
   with contextlib.suppress(FnxError):  # damage is reported when the file is needed
-    settings = parse_json_object(files.get("tokenizer_config.json", b"{}"), "")
+    settings = parse_object(files.get("tokenizer_config.json", b"{}"), "")
     for key in filter(settings.get, ("add_bos_token", "add_eos_token")):
       warn(key, "tokenizer_config.json")

@@ -1,9 +1,9 @@
 """Writing weights for llama.cpp, so that it can be timed and checked on the same model."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import gguf
@@ -15,29 +15,34 @@ from tqdm import tqdm
 from fnx.config import SPARSE, Config
 from fnx.errors import FnxError
 from fnx.ple import ngram_hashes
+from fnx.storage import staging
+from fnx.storage.paths import user_path
+from fnx.validation.arguments import checked
 from fnx.weights.formats.gguf import metadata as gguf_metadata
 from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.tree import TRUNK, Weights, is_matrix, on_host, published_name
 
 
+@checked
 def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
   """The trunk and the table in BF16, with no tokenizer or draft head. It needs room for a copy."""
   config = weights.config
-  target = Path(path).expanduser()
+  target = user_path(path)
   if len(config.ple_layer_ids) > 1 or config.output_gate_type != "sigmoid":
     raise FnxError("GGUF has no keys for several PLE layers, or for a gate other than a sigmoid")
   if target.exists():
     raise FnxError(f"{path} exists already")
-  writer = gguf.GGUFWriter(target, gguf_metadata.ARCHITECTURE)
+  writer = gguf.GGUFWriter(None, gguf_metadata.ARCHITECTURE)
   writer.add_tokenizer_model("none")
   add_config(writer, config)
   for name, values in tqdm(_tensors(weights), "converting", unit="tensor", delay=2, leave=False):
     kind_ = gguf.GGMLQuantizationType["F32" if values.dtype == np.float32 else "BF16"]
     writer.add_tensor(name, np.ascontiguousarray(values).view(np.uint8), raw_dtype=kind_)
-  writer.write_header_to_file()
-  writer.write_kv_data_to_file()
-  writer.write_tensors_to_file()
-  writer.close()
+  size = sum(tensor.nbytes for tensor in writer.tensors[0].values())
+  with staging.replacing_by_path(target, size) as partial, contextlib.closing(writer):
+    writer.write_header_to_file(partial)
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
 
 
 def add_config(writer: gguf.GGUFWriter, config: Config) -> None:

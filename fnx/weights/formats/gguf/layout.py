@@ -68,7 +68,7 @@ def _head(config: Config, stored: dict[str, Blocks], opened: list[OpenFile]) -> 
 
 def _open_parts(path: Location) -> list[GgufFile]:
   for part in (parts := gguf_places.parts(path)):
-    if not part.is_file():
+    if not part.exists():
       raise unfinished(f"{part} is missing")
   opened = read_each(gguf_files.open_file, parts, "reading headers")
   if (count := opened[0].metadata.get("split.count") or len(parts)) != len(parts):

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fnx.config import Config
-from fnx.errors import FnxError, parse_json_object
+from fnx.errors import FnxError
 from fnx.ple.formats import layouts, row_files
 from fnx.storage import tensor_files
 from fnx.storage.files import OpenFile
 from fnx.storage.remote import Location, RemotePath, listed, on_disk, open_location, read_each
 from fnx.storage.tensor_files import TensorFile
+from fnx.validation.json_files import parse_object
 from fnx.weights import hub
 from fnx.weights.contents import Contents, Head, HeadPlace
 from fnx.weights.formats import aliases, foreign, orbax_layout, unapplied
@@ -34,6 +35,7 @@ SMALL_FILES = (
   "video_preprocessor_config.json",
 )
 NORMS_KEY = "fnx_norms"  # in the config of a checkpoint that fnx wrote
+TRACE_KEY = "fnx_trace_version"
 _HEAD_SIDECAR = "mtp.safetensors"
 _HEAD_FILE = re.compile(r"(model[-_])?mtp([-_].*)?\.safetensors")
 _VISION = re.compile(r"(model\.visual|vision_tower|visual)\.")
@@ -59,14 +61,14 @@ def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
     is_adapter = (folder / "adapter_config.json").exists()
     fault = "it is an adapter, which fnx does not apply" if is_adapter else "it has no config.json"
     raise FnxError(f"{folder} is not a checkpoint: {fault}")
-  published = parse_json_object(_read(folder / "config.json"), str(folder / "config.json"))
+  published = parse_object(_read(folder / "config.json"), str(folder / "config.json"))
   config = Config.from_dict(published)
   return config, {name: _read(folder / name) for name in SMALL_FILES if (folder / name).exists()}
 
 
 def find(folder: Location) -> Contents:
   config, files = small_files(folder)
-  published = parse_json_object(files["config.json"], "config.json")
+  published = parse_object(files["config.json"], "config.json")
   unapplied.warn_of_folder(folder, files)
   index = tensor_files.read_index(folder)
   trunk_files, head_files = _sort_files(folder, index, published)
@@ -76,6 +78,7 @@ def find(folder: Location) -> Contents:
   tensors = _renamed(stored)
   is_orbax = (folder / orbax_layout.MARKER).exists()
   if is_orbax:
+    hub.download(each.file for each in opened)  # the marker has their digests
     tensors.update(orbax_layout.read_params(_with_orbax_files(folder)))
   if not tensors:
     pickles = any(listed(folder, pattern) for pattern in ("*.bin", "*.pt", "*.pth"))
@@ -172,10 +175,8 @@ def _sort_files(
 ) -> tuple[list[str], list[str]]:
   """The names of the trunk's files, and of those that hold only the draft head."""
   names = tensor_files.file_names(folder, index)
-  extras = published.get("mlx_lm_extra_tensors")
-  sidecar = (
-    str(extras.get("mtp_file", _HEAD_SIDECAR)) if isinstance(extras, dict) else _HEAD_SIDECAR
-  )
+  extras = table_sidecars.named_files(published).mlx_lm_extra_tensors
+  sidecar = extras.mtp_file if extras and extras.mtp_file else _HEAD_SIDECAR
   if index:
     trunk = {file for name, file in index.items() if not _is_of_head(name)}
     head = set(names) - trunk
@@ -189,7 +190,12 @@ def _sort_files(
 
 def _open(folder: Location, names: list[str], index: Mapping[str, str]) -> list[TensorFile]:
   opened = tensor_files.open_files(folder, names, index)
-  return [file for file in opened if not row_files.is_row_file(file)]
+  return [file for file in opened if not row_files.is_row_file(file) and not is_trace(file)]
+
+
+def is_trace(opened: TensorFile) -> bool:
+  """`fnx trace` may have been told to write beside the weights."""
+  return TRACE_KEY in opened.metadata
 
 
 def _read(path: Location) -> bytes:

@@ -9,10 +9,30 @@ from fnx.storage import tensor_files
 from fnx.storage.files import unfinished
 from fnx.storage.remote import Location
 from fnx.storage.tensor_files import TensorFile
+from fnx.validation.json_files import Fields, FileName, typed
 from fnx.weights.matrices import Tensors
 
 _USUAL_NAMES = ("ngram-table.safetensors", "ngram_table.bin")  # MTPLX's and mlx-serve's
-_NAMING_KEYS = {"mlx_lm_extra_tensors": "ngram_file", "ngram_table": "file"}  # the same tools'
+
+
+class _MtplxFiles(Fields):
+  mtp_file: FileName | None = None
+  ngram_file: FileName | None = None
+
+
+class _MlxServeTable(Fields):
+  file: FileName | None = None
+
+
+class NamedFiles(Fields):
+  mlx_lm_extra_tensors: _MtplxFiles | None = None
+  ngram_table: _MlxServeTable | None = None
+  ple_storage: Any = None
+
+
+def named_files(published: Mapping[str, Any]) -> NamedFiles:
+  """The sidecars that either level of a config names."""
+  return typed(NamedFiles, {**published, **published.get("text_config", {})}, "config.json")
 
 
 def open_file(
@@ -24,12 +44,9 @@ def open_file(
   module = f"{prefixes[0]}ngram_embedding"
   if any(name.startswith((module, "ngram.")) and not name.endswith("_scale") for name in tensors):
     return None
-  both_levels = {**published, **published.get("text_config", {})}
-  named = [
-    str(settings[key])
-    for section, key in _NAMING_KEYS.items()
-    if isinstance(settings := both_levels.get(section), dict) and key in settings
-  ]
+  files = named_files(published)
+  of_mtplx = files.mlx_lm_extra_tensors and files.mlx_lm_extra_tensors.ngram_file
+  named = [name for name in (of_mtplx, files.ngram_table and files.ngram_table.file) if name]
   if present := [name for name in (*named, *_USUAL_NAMES) if (folder / name).is_file()]:
     opened = tensor_files.open_file(folder / present[0])
     if "trellis" in str(opened.metadata.get("format")):
@@ -39,7 +56,7 @@ def open_file(
     return dataclasses.replace(opened, tensors=renamed)
   if named:
     raise unfinished(f"{folder / named[0]} is missing; it should hold the n-gram table")
-  if both_levels.get("ple_storage"):
+  if files.ple_storage:
     raise FnxError(
       f"{folder} keeps its table in mlx-vlm's external PLE store, which fnx cannot read;"
       " name the folder that it was made from"

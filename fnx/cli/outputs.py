@@ -1,0 +1,95 @@
+"""The file or folder that a command writes. It is checked before the work starts."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+from fnx.errors import FnxError
+from fnx.storage import staging, tensor_files
+from fnx.storage.paths import read_npy, user_path
+from fnx.weights.contents import Contents
+from fnx.weights.formats.safetensors.folders import is_trace
+
+_INPUT_FLAGS = ("model", "draft_head", "table", "hotness", "tokens", "data")
+_WEIGHTS = (".safetensors", ".gguf")
+
+
+def folder(values: flags.FlagValues) -> Path:
+  if not values.out:
+    raise FnxError("give --out=FOLDER")
+  out = user_path(values.out)
+  if not staging.is_unused(out):
+    raise FnxError(f"{values.out} exists and is not an empty folder")
+  return out
+
+
+def file(values: flags.FlagValues, example: str) -> Path:
+  if not values.out:
+    raise FnxError(f"give --out={example}")
+  given = {f"--{name}": values[name].value for name in _INPUT_FLAGS if name in values}
+  return checked_file("--out", values.out, given.items())
+
+
+def checked_file(flag: str, name: str, inputs: Iterable[tuple[str, str | None]]) -> Path:
+  """`inputs` are the command's other paths, each with a name for it."""
+  out = user_path(name).absolute()
+  if not out.resolve().parent.is_dir() or (out.exists() and not out.is_file()):
+    raise FnxError(f"{flag} must name a file in a folder that exists, not {name}")
+  for label, path in inputs:
+    if path and _are_same(out, user_path(path)):
+      raise FnxError(f"{flag} would overwrite {label}")
+  return out
+
+
+def spare_the_model(out: Path, found: Contents, is_earlier_output: Callable[[Path], bool]) -> None:
+  """Among a model's files, or named like weights, only the command's own output is replaced."""
+  if not out.exists() or not out.stat().st_size:
+    return
+  with contextlib.suppress(FnxError):
+    if is_earlier_output(out):
+      return
+  places = [found.path, *found.bases]
+  folders = [place for place in places if place.is_dir()]
+  # A file in the Hugging Face cache is a link to a blob, which may be named either way.
+  own = [*places, *(each.path for each in found.opened)]
+  own += [entry for each in folders for entry in each.iterdir()]
+  is_inside = any(out.resolve().is_relative_to(each.resolve()) for each in folders)
+  if is_inside or out.suffix in _WEIGHTS or any(_are_same(out, path) for path in own):
+    raise FnxError(f"--out would overwrite {out}, which is part of a model; name another file")
+
+
+def spare_the_corpus(out: Path, documents: Iterable[Path]) -> None:
+  if any(_are_same(out, path) for path in documents):
+    raise FnxError("--out would overwrite a file of --data")
+
+
+def is_logits(path: Path) -> bool:
+  return _holds_array(path, 2, np.float32)
+
+
+def is_hotness(path: Path) -> bool:
+  return _holds_array(path, 1, np.int64)
+
+
+def is_a_trace(path: Path) -> bool:
+  return is_trace(tensor_files.open_file(path))
+
+
+def write_npy(out: Path, array: np.ndarray) -> None:
+  with staging.replacing_file(out, array.nbytes) as opened:
+    np.save(opened, array)
+
+
+def _holds_array(path: Path, axes: int, dtype: type) -> bool:
+  try:
+    array = read_npy(path)
+  except FnxError:
+    return False
+  return (array.ndim, array.dtype) == (axes, dtype)
+
+
+def _are_same(one: Path, other: Path) -> bool:
+  return one.exists() and other.exists() and one.samefile(other)

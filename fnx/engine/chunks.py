@@ -1,0 +1,50 @@
+"""Cutting a prompt into steps, with the table's rows kept one step ahead of them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from fnx.ple import Prefetcher
+from fnx.ple.hashing import with_blank_history
+
+CHUNK = 512
+SCORE_CHUNK = 64  # a step's logits are [chunk, V]
+_QUIET_S = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+  prompt: np.ndarray
+  source: Prefetcher
+  width: int
+  frontiers: Sequence[int]  # no chunk crosses one; the last is the prompt's end
+
+  def stop(self, start: int) -> int:
+    return min([start + self.width, len(self.prompt), *(at for at in self.frontiers if at > start)])
+
+  def hint(self, start: int, stop: int) -> None:
+    table = self.source.table
+    history = table.config.ngram_size - 1
+    if table.options.prefetch != "off" and table.config.ple_layer_ids and stop > start:
+      known = with_blank_history(table.config, self.prompt[max(start - history, 0) : stop])
+      self.source.hint(known[start - stop - history :])
+
+  def take(self, start: int) -> np.ndarray:
+    """The tokens of the chunk at `start`. The gather for the next one begins."""
+    stop = self.stop(start)
+    if self.source.table.options.prefetch == "across" or stop not in self.frontiers:
+      self.hint(start, stop)  # on its own, so that this step need not wait for the next one's rows
+      self.hint(start, self.stop(stop))
+    return self.prompt[start:stop]
+
+
+def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+  """Tokens [1, width] and their count [1]."""
+  return np.pad(tokens, (0, width - len(tokens)))[None], np.array([len(tokens)], np.int32)
+
+
+def token_bar(label: str, total: int) -> tqdm:
+  """Short work never shows it."""
+  return tqdm(desc=label, total=total, unit="token", delay=_QUIET_S, leave=False)

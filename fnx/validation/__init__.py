@@ -1,0 +1,1 @@
+"""Checks at the edge, so that the code behind it can trust its types."""

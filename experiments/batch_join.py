@@ -11,7 +11,7 @@ from experiments import harness, published, report
 from fnx.engine.programs import Programs, Rows
 from fnx.engine.slots import Slots
 from fnx.model import FlashNext
-from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+from fnx.speculative import Decoder, MtpDrafter
 from fnx.weights import PRESETS, random_weights
 from fnx.weights.tree import nbytes
 
@@ -28,7 +28,7 @@ def main() -> None:
   request: Any = types.SimpleNamespace()
 
   def new_row() -> Rows:
-    cursor = Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, 3)
+    cursor = published.cursor(config, depth=3)
     return Rows(programs.start(decoder, capacity), *jax.device_put((cursor, np.zeros(1, np.int32))))
 
   def join(row: Rows) -> float:

@@ -21,7 +21,7 @@ from fnx.model import FlashNext
 from fnx.ops import Backend, Split
 from fnx.ops.cuda.backend import Cuda
 from fnx.ple.callback import SourceGather
-from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+from fnx.speculative import Decoder, MtpDrafter
 from fnx.weights import sharding
 from fnx.weights.residence import GPU_SHARE
 
@@ -48,9 +48,9 @@ def compiled(
   gather = SourceGather(config, mesh if cards > 1 else None, backend.host_function)
   decoder = Decoder(model, drafter=None if program == "decode" else MtpDrafter(model))
   step: Any = functools.partial(round_step, decoder, gather, _DEPTH if decoder.drafter else 0)
-  inputs: Any = [Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, _DEPTH)]
+  inputs: Any = [published.cursor(config, _DEPTH)]
   if program == "prefill":
-    step = functools.partial(prefill_step, decoder, gather)
+    step = functools.partial(prefill_step, decoder, gather, False)
     inputs = [np.zeros((1, _CHUNK), np.int32), np.zeros(1, np.int32)]
   inputs.append(np.zeros(1, np.int32))  # the row's source
   context = jax.eval_shape(functools.partial(decoder.start, 1, _CONTEXT))

@@ -1,6 +1,7 @@
 """The published model's shape, and its parameters' shapes in the layouts that suit GPUs."""
 
 import dataclasses
+import types
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ import numpy as np
 from flax import traverse_util
 
 from fnx import Config
+from fnx.engine.validation import Validator
 from fnx.model import Params
+from fnx.speculative import Cursor
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights import PRESETS
 from fnx.weights.tree import TreePath, is_matrix, param_shapes
@@ -49,3 +52,10 @@ def shapes(config: Config, layout: str) -> Params:
 
   flat = {path: of(path, shape) for path, shape in param_shapes(config).items()}
   return traverse_util.unflatten_dict(flat)
+
+
+def cursor(config: Config, depth: int) -> Cursor:
+  """That of one request, as the engine makes it."""
+  described: Any = types.SimpleNamespace(config=config, files={})
+  settings = Validator(described).settings(np.zeros(1, np.int32), max_tokens=9, depth=depth)
+  return settings.cursor(min_confidence=0)

@@ -8,6 +8,7 @@ import pytest
 
 import fnx
 from fnx.cli import main
+from fnx.cli.streaming import as_json
 from fnx.ple import TableOptions
 from fnx.reference import ReferenceDecoder
 from fnx.train.corpus import train_tokenizer
@@ -54,7 +55,7 @@ def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
   flags = [f"--{name}={value}" for name, value in settings.items()]
   main(["generate", "--model=model", "--tokens=tokens.npy", "--seed=4", "--json", *flags])
   printed = json.loads(capsys.readouterr().out)
-  expected = dataclasses.asdict(engine().generate(some_tokens(12), seed=4, **settings))
+  expected = as_json(engine().generate(some_tokens(12), seed=4, **settings))
   timings = {name: printed[name] for name in printed if name.endswith("_s")}
   assert printed == {**expected, **timings}
   assert list(printed) == [
@@ -84,9 +85,9 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
 @pytest.mark.parametrize(
   ("arguments", "cause"),
   [
-    ("chat", "unknown command"),
-    ("generate", "--prompt=TEXT or --tokens"),
-    ("generate --prompt=a --tokens=tokens.npy", "--prompt=TEXT or --tokens"),
+    ("talk", "unknown command"),
+    ("generate", "one of --prompt=TEXT"),
+    ("generate --prompt=a --tokens=tokens.npy", "one of --prompt=TEXT"),
     ("generate --prompt=", "empty"),
     ("generate --prompt=a b", "unexpected argument 'b'"),
     ("generate --prompt=a --colour=red", "colour"),
@@ -119,6 +120,13 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
     ("plan --device_gib=nan", "--device_gib must be finite"),
     ("generate --prompt=a --processes=2", "go together"),
     ("generate --prompt=a --processes=2 --prefix_cache=new", "several processes"),
+    ("generate --prompt=a --logit_bias=3", "--logit_bias"),
+    ("generate --prompt=a --batch=2", "needs --requests"),
+    ("generate --requests=text.npy --prompt=a", "takes the place"),
+    ("generate --prompt_file=floats.npy", "not UTF-8"),
+    ("generate --tokens=llama/config.json", "list of token ids"),
+    ("chat --template_options=[]", "--template_options"),
+    ("serve --api_key=", "key is empty"),
     ("diff one", "two traces"),
     ("diff text.npy text.npy", "not a readable safetensors"),
     ("init --out=model", "not an empty folder"),

@@ -68,22 +68,24 @@ def test_stop_tokens_come_from_every_file_that_names_one(files, stops):
 
 def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path, caplog):
   keys = {f"tokenizer.ggml.{name}_token_id": 7 + i for i, name in enumerate(("eos", "eot", "eom"))}
-  keys |= {"general.sampling.temp": 0.5, "general.sampling.penalty_repeat": 1.5}
+  keys |= {
+    "general.sampling.temp": 0.5,
+    "general.sampling.penalty_repeat": 1.5,
+    "general.sampling.penalty_last_n": 64,
+  }
   checkpoint = gguf_with(tmp_path, keys)
   assert defaults(checkpoint).stop_tokens == [5, 7, 8, 9]
-  assert defaults(checkpoint).sampling == {"temperature": 0.5}
-  assert "repetition_penalty = 1.5" in caplog.text
+  assert defaults(checkpoint).sampling == {"temperature": 0.5, "repetition_penalty": 1.5}
+  assert "penalty_last_n = 64" in caplog.text
 
 
 def test_generation_settings_that_are_not_applied_are_named_once(caplog):
-  neutral = {"repetition_penalty": 1.0, "bad_words_ids": None, "pad_token_id": 3, "top_k": 9}
+  neutral = {"typical_p": 1.0, "bad_words_ids": None, "pad_token_id": 3, "top_k": 9}
   defaults(with_files(generation_config=neutral))
   assert not caplog.text
-  validator = Validator(
-    with_files(generation_config={"repetition_penalty": 1.1, "suppress_tokens": [1]})
-  )
+  validator = Validator(with_files(generation_config={"typical_p": 0.9, "suppress_tokens": [1]}))
   assert validator.defaults == validator.defaults
-  assert len(caplog.messages) == 1 and "penalty = 1.1, suppress_tokens = [1]" in caplog.text
+  assert len(caplog.messages) == 1 and "typical_p = 0.9, suppress_tokens = [1]" in caplog.text
 
 
 def test_without_a_file_of_their_own_generation_settings_come_from_the_config():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from fnx.cli import (
+  chat,
   check,
   convert,
   demo,
@@ -19,6 +20,7 @@ from fnx.cli import (
   pack,
   plan,
   score,
+  serve,
   trace,
   train,
 )
@@ -27,6 +29,8 @@ from fnx.weights.residence import claim_most_of_a_gpu
 
 _COMMANDS = {
   "generate": generate,
+  "chat": chat,
+  "serve": serve,
   "score": score,
   "train": train,
   "demo": demo,

@@ -1,82 +1,96 @@
-"""Continue a prompt."""
+"""Continue a prompt, or a file of them."""
 
-import dataclasses
 import json
 import sys
+from typing import Any
 
 from absl import flags
 
-from fnx.cli import inputs
-from fnx.cli.streaming import describe_rounds, print_generation
+import fnx
+from fnx.cli import decoding, inputs, request_files
+from fnx.cli.streaming import as_json, describe_rounds, print_generation
 from fnx.engine.chunks import CHUNK
-from fnx.engine.drafting import DRAFTERS, STRATEGIES
-from fnx.engine.prefix_cache import PREFIX_GRID
 from fnx.engine.prefixes import holds_prefixes
+from fnx.engine.validation import Validator
 from fnx.errors import FnxError
 from fnx.ple import Counters
-from fnx.speculative import Sampling
 from fnx.storage.paths import user_path
-
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed")
-_DECODING = ("max_tokens", "depth", "drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
 
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_flags(values, CHUNK)
-  flags.DEFINE_integer("max_tokens", 64, "Most tokens to generate.", 1, flag_values=values)
-  flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, 15, values)
-  flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)
-  flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
-  flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
-  flags.DEFINE_integer("draft_vocab", None, "The head drafts only ids below this.", 1, None, values)
-  flags.DEFINE_enum("mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm.", values)
-  flags.DEFINE_float("temperature", None, "0 is greedy.", flag_values=values)
-  flags.DEFINE_integer("top_k", None, "Keep the k best tokens; 0 is off.", flag_values=values)
-  flags.DEFINE_float("top_p", None, "Keep this much probability; 1 is off.", flag_values=values)
-  flags.DEFINE_float("min_p", None, "Least chance, as a share of the best.", flag_values=values)
-  flags.DEFINE_float("presence_penalty", None, "Taken off generated ids.", flag_values=values)
-  flags.DEFINE_integer("seed", 0, "Of the sampling noise.", flag_values=values)
-  flags.DEFINE_list("stop_tokens", None, "ID,ID in place of the checkpoint's; or empty.", values)
+  decoding.define_speed_flags(values)
+  decoding.define_request_flags(values, max_tokens=64)
+  flags.DEFINE_string(
+    "requests", None, "A JSON Lines file of requests; - is standard input.", values
+  )
+  flags.DEFINE_integer("batch", 8, "How many of those run at once.", 1, None, values)
+  flags.DEFINE_integer(
+    "logprobs", None, "Alternatives for each token; implies --json.", 0, None, values
+  )
   flags.DEFINE_string(
     "prefix_cache", None, "A folder of prefixes to resume from and add to.", values
   )
-  flags.DEFINE_integer("prefix_budget_mib", 4096, "That cache's size.", 1, None, values)
-  flags.DEFINE_integer("prefix_grid", PREFIX_GRID, "Spacing of its checkpoints.", 1, None, values)
   flags.DEFINE_bool("json", False, "Print one JSON object in place of the text.", values)
 
 
 def run(values: flags.FlagValues) -> None:
-  settings = {
-    name: getattr(values, name) for name in _SAMPLING if getattr(values, name) is not None
-  }
-  Sampling.of(**settings)  # a bad flag is refused before the weights are loaded
-  if values.stop_tokens is not None:
-    try:
-      settings["stop_tokens"] = [int(token) for token in values.stop_tokens]
-    except ValueError as error:
-      raise FnxError(f"--stop_tokens takes token ids: {error}") from error
-  settings.update({name: getattr(values, name) for name in _DECODING})
+  settings = decoding.request_settings(values) | {"logprobs": values.logprobs}
   cache = values.prefix_cache
   if cache and (values.processes or 1) > 1:
     raise FnxError(
       "--prefix_cache is tied to all the weights, which no one of several processes has"
     )
   resumes = cache and holds_prefixes(user_path(cache))
+  lines = _read_requests(values)
+  prompt = None if values.requests else inputs.read_prompt(values)
 
-  engine, prompt = inputs.open_model_and_prompt(
-    values,
-    # A prefix cache is tied to all the weights, the head included.
-    needs_head=bool(cache or (values.depth and "mtp" in values.drafter)),
-    prefix_budget=values.prefix_budget_mib * 2**20 if cache else 0,
-    prefix_grid=values.prefix_grid,
-  )
+  # A prefix cache is tied to all the weights, the head included.
+  checkpoint = inputs.open_for_a_run(values, bool(cache) or decoding.needs_head(values))
+  validator = Validator(checkpoint)
+  chat = {"chat": values.chat, "template_options": decoding.template_options(values)}
+  if prompt is None:
+    validator.settings(validator.encode([0]), **settings)  # a bad flag is no line's fault
+    requests = [request_files.checked(validator, line, settings, **chat) for line in lines]
+    context = max(request.positions for request in requests)
+  else:
+    tokens = validator.encode(prompt, **chat)
+    context = validator.settings(tokens, **settings).positions
+  width = min(values.batch, len(lines)) or 1
+  options = decoding.prefix_settings(values) if cache else {}
+  engine = inputs.load_engine(values, checkpoint, context, width, **options)
+
   if resumes:
     engine.load_prefixes(cache)
-  if values.json:
-    result = engine.generate(prompt, **settings)
-    print(json.dumps(dataclasses.asdict(result)), flush=True)
+  failures = 0
+  if prompt is None:
+    failures = request_files.run(engine.batch(width, **decoding.batch_settings(values)), requests)
   else:
-    result = print_generation(engine, prompt, **settings)
+    _generate(engine, tokens, values, settings | decoding.batch_settings(values))
+  if cache:
+    engine.save_prefixes(cache)
+  if failures:
+    raise FnxError(f"{failures} of {len(lines)} requests failed")
+
+
+def _read_requests(values: flags.FlagValues) -> list[request_files.Line]:
+  if values.requests is None:
+    if values["batch"].present:
+      raise FnxError("--batch needs --requests")
+    return []
+  if any(values[name].value is not None for name in inputs.PROMPT_FLAGS):
+    raise FnxError("--requests takes the place of --prompt, --prompt_file and --tokens")
+  return request_files.read(values.requests)
+
+
+def _generate(
+  engine: fnx.Engine, tokens: Any, values: flags.FlagValues, settings: dict[str, Any]
+) -> None:
+  if values.json or values.logprobs is not None:
+    result = engine.generate(tokens, **settings)
+    print(json.dumps(as_json(result)), flush=True)
+  else:
+    result = print_generation(engine, tokens, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
   experts = f"expert_bytes={result.expert_bytes} expert_blocked_s={result.expert_blocked_s:.2f}\n"
   print(
@@ -87,5 +101,3 @@ def run(values: flags.FlagValues) -> None:
     f" decode {result.decode_s:.2f} s",
     file=sys.stderr,
   )
-  if cache:
-    engine.save_prefixes(cache)

@@ -12,7 +12,7 @@ from fnx.cli import inputs, outputs
 from fnx.engine import Tokenizer
 from fnx.errors import FnxError
 from fnx.ple import hotness
-from fnx.storage.paths import read_npy, user_path
+from fnx.storage.paths import read_tokens, user_path
 from fnx.train import Recipe, corpus
 from fnx.weights import sources
 
@@ -25,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("data", None, "A UTF-8 text file, or a folder of them.", values)
   flags.DEFINE_list("include", "*", "Globs for the file names to read.", values)
   flags.DEFINE_list("exclude", None, "Globs for file and folder names to skip.", values)
-  flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --data.", values)
+  flags.DEFINE_string("tokens", None, "A .npy or JSON file of ids, in place of --data.", values)
   flags.DEFINE_integer("rows", 2**24, "The most rows to list.", 1, None, values)
   flags.DEFINE_string(
     "out", None, f"The file to write; a model loads its own {hotness.FILE}.", values
@@ -54,7 +54,7 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _token_rows(path: str) -> Iterator[np.ndarray]:
-  tokens = read_npy(path)
+  tokens = read_tokens(path)
   if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2):
     raise FnxError(f"{path} must hold integer ids, [tokens] or [documents, tokens]")
   yield from tqdm(np.atleast_2d(tokens), "counting", unit="document", delay=2, leave=False)

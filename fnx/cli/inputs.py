@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import stat
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +19,12 @@ from fnx.errors import FnxError, check_integer, check_number
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.files import cache_folder
-from fnx.storage.paths import read_npy
+from fnx.storage.paths import read_text, read_tokens
 from fnx.weights import Checkpoint, residence
 from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
+
+PROMPT_FLAGS = ("prompt", "prompt_file", "tokens")
+_CONTEXT = 32_768
 
 
 def define_source_flag(values: flags.FlagValues) -> None:
@@ -62,17 +67,27 @@ def _define_process_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("process_id", None, "This one's number, from 0.", 0, None, values)
 
 
-def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
+def define_engine_flags(values: flags.FlagValues, chunk: int) -> None:
   define_model_flags(values)
   define_device_flags(values)
   define_backend_flag(values)
   flags.DEFINE_bool("compile_cache", True, "Keep compiled programs in ~/.cache/fnx.", values)
-  _define_process_flags(values)
-  flags.DEFINE_string("prompt", None, "The text.", values)
-  flags.DEFINE_string("tokens", None, "A .npy file of token ids, in place of --prompt.", values)
-  flags.DEFINE_bool("chat", False, "Wrap --prompt in the checkpoint's chat template.", values)
   flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
   _define_table_flags(values)
+
+
+def define_context_flag(values: flags.FlagValues) -> None:
+  meaning = f"Most tokens in a prompt and its reply; else {_CONTEXT} or the model's limit."
+  flags.DEFINE_integer("context", None, meaning, 1, None, values)
+
+
+def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
+  define_engine_flags(values, chunk)
+  _define_process_flags(values)
+  flags.DEFINE_string("prompt", None, "The text.", values)
+  flags.DEFINE_string("prompt_file", None, "A UTF-8 file of it; - is standard input.", values)
+  flags.DEFINE_string("tokens", None, "A .npy or JSON file of ids, in place of text.", values)
+  flags.DEFINE_bool("chat", False, "Wrap the text in the checkpoint's chat template.", values)
 
 
 def _define_table_flags(values: flags.FlagValues) -> None:
@@ -118,47 +133,79 @@ def device_bytes(values: flags.FlagValues) -> int | None:
   return int(values.device_gib * 2**30)
 
 
-def open_model_and_prompt(
-  values: flags.FlagValues,
-  needs_head: bool = True,
-  score: bool = False,
-  check: Callable[[Checkpoint], None] = lambda _: None,
-  **options: Any,
-) -> tuple[fnx.Engine, np.ndarray]:
-  """A bad prompt, a failed `check` or a run that cannot fit is refused before loading."""
-  if (values.prompt is None) == (values.tokens is None):
-    raise FnxError("give either --prompt=TEXT or --tokens=IN.npy")
-  if values.prompt == "":
+def context(values: flags.FlagValues, checkpoint: Checkpoint) -> int:
+  return values.context or min(_CONTEXT, checkpoint.config.context_limit)
+
+
+def read_prompt(values: flags.FlagValues) -> str | np.ndarray:
+  """With no flag for it, it is read from standard input if that is a pipe or a file."""
+  given = sum(values[name].value is not None for name in PROMPT_FLAGS)
+  if given > 1 or not (given or _is_input_redirected()):
+    raise FnxError("give one of --prompt=TEXT, --prompt_file=FILE and --tokens=FILE")
+  if values.tokens is not None:
+    return read_tokens(values.tokens)
+  text = read_text(values.prompt_file or "-") if values.prompt is None else values.prompt
+  if not text:
     raise FnxError("the prompt is empty")
-  prompt = values.prompt or read_npy(values.tokens)
-  _join_processes(values)
+  return text
+
+
+def _is_input_redirected() -> bool:
+  with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed, or no file
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+  return False
+
+
+def open_for_a_run(values: flags.FlagValues, needs_head: bool = True) -> Checkpoint:
+  if "coordinator" in values:
+    _join_processes(values)
   _keep_compiled_programs(values)
-  checkpoint = open_checkpoint(values, needs_head)
-  check(checkpoint)
-  tokens = Validator(checkpoint).encode(prompt, chat=values.chat)
-  mesh = values.mesh or (jax.device_count() if values.coordinator else 1)
+  return open_checkpoint(values, needs_head)
+
+
+def load_engine(
+  values: flags.FlagValues,
+  checkpoint: Checkpoint,
+  context: int,
+  batch: int = 1,
+  score: bool = False,
+  **options: Any,
+) -> fnx.Engine:
+  """A run that cannot fit is refused before the weights are loaded."""
   shared: dict[str, Any] = {
-    "mesh": mesh,
+    "mesh": values.mesh or (jax.device_count() if jax.process_count() > 1 else 1),
     "device_bytes": device_bytes(values),
     "table_options": _table_options(values),
   }
-  decoding: dict[str, Any] = {
-    name: values[name].value for name in ("depth", "rollback") if name in values
-  }
-  fed = len(tokens) + (values.max_tokens - 1 if decoding else 0)
-  context = min(fed, checkpoint.config.context_limit)
+  drafts: dict[str, Any] = {x: values[x].value for x in ("depth", "rollback") if x in values}
   planned = plan(
     checkpoint,
     context,
+    batch,
     chunk=values.chunk,
     weights=values.weights,
     score=score,
-    **(decoding or {"depth": 0}),
+    **(drafts or {"depth": 0}),
     **shared,
   )
   planned.check()
   weights = "mapped" if planned.mapped else "resident"
-  return fnx.load(checkpoint, backend=values.backend, weights=weights, **shared, **options), tokens
+  return fnx.load(checkpoint, backend=values.backend, weights=weights, **shared, **options)
+
+
+def open_model_and_prompt(
+  values: flags.FlagValues,
+  check: Callable[[Checkpoint], None],
+  needs_head: bool = True,
+  score: bool = False,
+) -> tuple[fnx.Engine, np.ndarray]:
+  """A bad prompt or a failed `check` is refused before the weights are loaded."""
+  prompt = read_prompt(values)
+  checkpoint = open_for_a_run(values, needs_head)
+  check(checkpoint)
+  tokens = Validator(checkpoint).encode(prompt, chat=values.chat)
+  return load_engine(values, checkpoint, len(tokens), score=score), tokens
 
 
 def _keep_compiled_programs(values: flags.FlagValues) -> None:

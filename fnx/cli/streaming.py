@@ -1,6 +1,5 @@
 """Printing a reply while it is decoded."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,20 @@ def print_generation(
   engine: fnx.Engine, prompt: np.ndarray, lead: str = "", **settings: Any
 ) -> fnx.Generation:
   """Streams `lead` and then text to standard output, or token ids where there is no tokenizer."""
-  shown = 0
-
-  def as_ids(tokens: Sequence[int]) -> str:
-    return (" " if shown else "") + " ".join(map(str, tokens))
-
-  decode = engine.tokenizer.streaming_decoder() if engine.tokenizer else as_ids
-
-  def show(tokens: list[int]) -> None:
-    nonlocal shown, lead
-    text = decode(tokens)
-    shown += len(text)
+  gap = ""
+  for delta in engine.stream(prompt, **settings):
+    text = delta.text if engine.tokenizer else gap + " ".join(map(str, delta.tokens))
     print(lead + text, end="", flush=True)
     lead = ""
+    gap = " "
+  print()
+  assert delta.result
+  return delta.result
 
-  result = engine.generate(prompt, on_tokens=show, **settings)
-  print((result.text or "")[shown:])  # what the stream still held back
-  return result
+
+def as_json(result: fnx.Generation) -> dict[str, Any]:
+  """Log-probabilities that were not asked for are left out."""
+  return {name: x for name, x in vars(result).items() if x is not None or "logprobs" not in name}
 
 
 def describe_rounds(result: fnx.Generation) -> str:

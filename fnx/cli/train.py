@@ -9,7 +9,7 @@ from absl import flags
 from fnx.cli import inputs
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.storage.paths import read_input, read_npy
+from fnx.storage.paths import read_input, read_tokens
 from fnx.train import Recipe, standard_library, train, tune
 from fnx.train.tuner import PARTS
 from fnx.train.tuning import TUNING
@@ -20,7 +20,7 @@ def define_flags(values: flags.FlagValues) -> None:
   default = Recipe()
   inputs.define_model_flags(values)
   flags.DEFINE_enum("only", None, PARTS, "Tune --model's draft head, or its PLE and table.", values)
-  flags.DEFINE_string("tokens", None, "With --only, a .npy file of ids in place of text.", values)
+  flags.DEFINE_string("tokens", None, "With --only, a file of token ids in place of text.", values)
   flags.DEFINE_string("data", None, "A UTF-8 text file, or a folder of them.", values)
   flags.DEFINE_bool("stdlib", False, "Read this Python's standard library instead.", values)
   flags.DEFINE_string("out", None, "The run's folder. The model is written to OUT/model.", values)
@@ -66,7 +66,7 @@ def run(values: flags.FlagValues) -> None:
     **changes,
   )
   if values.only:
-    text = read_npy(values.tokens) if values.tokens else data
+    text = read_tokens(values.tokens) if values.tokens else data
     report = tune(
       values.model, values.only, text, values.out, recipe, save_every=values.save_every, **options
     )

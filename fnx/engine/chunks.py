@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from tqdm import tqdm
 
+from fnx.memory.size_classes import width_for
 from fnx.ple import Prefetcher
 from fnx.ple.hashing import with_blank_history
 
@@ -18,11 +19,22 @@ _QUIET_S = 5
 class Chunks:
   prompt: np.ndarray
   source: Prefetcher
-  width: int
-  frontiers: Sequence[int]  # no chunk crosses one; the last is the prompt's end
+  most: int  # tokens in a chunk
+  frontiers: Sequence[int] = ()  # no chunk crosses one
+  cached: int | None = None  # where they begin. Without it, every step has the width `most`.
+
+  def width(self, start: int) -> int:
+    """Of the step at `start`. A short stretch between two frontiers gets a narrow one."""
+    if self.cached is None:
+      return self.most
+    first = max([self.cached, *(at for at in self.frontiers if at <= start)])
+    return width_for(self._next_frontier(start) - first, self.most)
 
   def stop(self, start: int) -> int:
-    return min([start + self.width, len(self.prompt), *(at for at in self.frontiers if at > start)])
+    return min(start + self.width(start), self._next_frontier(start))
+
+  def _next_frontier(self, start: int) -> int:
+    return min([len(self.prompt), *(at for at in self.frontiers if at > start)])
 
   def hint(self, start: int, stop: int) -> None:
     table = self.source.table

@@ -3,7 +3,9 @@
 import dataclasses
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
 
 from fnx.config import Config
 from fnx.text.settings import named_tokens
@@ -13,7 +15,16 @@ from fnx.weights.formats import unapplied
 
 _GENERATION = "generation_config.json"
 _CONFIG = "config.json"
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty")
+_SETTINGS = (
+  "temperature",
+  "top_k",
+  "top_p",
+  "min_p",
+  "presence_penalty",
+  "repetition_penalty",
+  "frequency_penalty",
+  "thinking_budget",
+)
 _END_OF_TURN = "<|im_end|>"  # in the published chat template
 # Keys that change no token, or that do so only together with one that is warned of.
 _INERT = (
@@ -35,7 +46,6 @@ _INERT = (
 _INERT_PREFIXES = ("_", "output_", "return_", "assistant_", "num_assistant_", "target_")
 # These are off at this value, and all others when they are 0, false or empty.
 _OFF = {
-  "repetition_penalty": 1,
   "encoder_repetition_penalty": 1,
   "typical_p": 1,
   "guidance_scale": 1,
@@ -52,7 +62,7 @@ class _Stops(Fields):
 
 
 class _Generation(_Stops):
-  """`Sampling.of` checks the ranges, once a request has had its say."""
+  """The ranges are checked once a request has had its say."""
 
   do_sample: Flag | None = None
   temperature: float | None = None
@@ -60,6 +70,12 @@ class _Generation(_Stops):
   top_p: float | None = None
   min_p: float | None = None
   presence_penalty: float | None = None
+  repetition_penalty: float | None = None
+  frequency_penalty: float | None = None
+  thinking_budget: int | None = None
+  stop_strings: str | list[str] | None = None
+  logit_bias: dict[Annotated[TokenId, pydantic.Strict(False)], float] | None = None
+  sequence_bias: list[Annotated[tuple[list[TokenId], float], pydantic.Strict(False)]] | None = None
 
 
 class _Published(_Stops):
@@ -69,7 +85,7 @@ class _Published(_Stops):
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-  sampling: dict[str, Any]  # keywords of `Sampling.of`
+  sampling: dict[str, Any]  # keywords of `Batch.submit`
   stop_tokens: list[int]
 
 
@@ -79,7 +95,10 @@ def read_defaults(
   """It warns of the settings that would change the tokens in another engine, and do not here."""
   stored, name = _generation_settings(files)
   generation = typed(_Generation, stored, name)
-  if left_out := _unapplied(stored):
+  left_out = _unapplied(stored)
+  if any(len(ids) != 1 for ids, _ in generation.sequence_bias or ()):
+    left_out.append("sequence_bias for sequences of several tokens")
+  if left_out:
     unapplied.warn(", ".join(left_out), "the checkpoint's generation settings")
   return Defaults(_sampling(generation), _stop_tokens(config, files, generation, tokenizer))
 
@@ -89,7 +108,7 @@ def _generation_settings(files: Mapping[str, bytes]) -> tuple[dict[str, Any], st
   if _GENERATION in files:
     return parse_object(files[_GENERATION], _GENERATION), _GENERATION
   published = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
-  known = ("do_sample", *_SETTINGS, *_OFF, "no_repeat_ngram_size", "frequency_penalty")
+  known = ("do_sample", *_SETTINGS, *_OFF, "no_repeat_ngram_size")
   loose = {name: published[name] for name in known if name in published}
   return loose | (typed(_Published, published, _CONFIG).generation_config or {}), _CONFIG
 
@@ -103,6 +122,11 @@ def _sampling(generation: _Generation) -> dict[str, Any]:
     defaults["temperature"] = 0.0
   if defaults.get("top_k") == -1:  # vLLM's way to say off
     defaults["top_k"] = 0
+  if generation.stop_strings:
+    defaults["stop"] = generation.stop_strings
+  single = {ids[0]: bias for ids, bias in generation.sequence_bias or () if len(ids) == 1}
+  if biases := single | (generation.logit_bias or {}):
+    defaults["logit_bias"] = biases
   return defaults
 
 

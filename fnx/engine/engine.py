@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,30 +10,32 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from fnx.engine import prefixes
-from fnx.engine.chunks import CHUNK, SCORE_CHUNK, Chunks, padded, token_bar
+from fnx.engine import prefixes, scoring
+from fnx.engine.chunks import CHUNK, SCORE_CHUNK, token_bar
 from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
 from fnx.engine.planning import plan
 from fnx.engine.prefix_cache import NO_DRAFTER, PREFIX_GRID, PrefixCache
 from fnx.engine.programs import Programs
 from fnx.engine.recorder import Recorder
-from fnx.engine.request import Generation, OnTokens
+from fnx.engine.request import Delta, Generation, OnTokens
 from fnx.engine.scheduler import Batch
+from fnx.engine.scoring import Scores
 from fnx.engine.validation import Prompt, Validator
 from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
-from fnx.memory.size_classes import capacity_for, width_for
 from fnx.model import FlashNext
 from fnx.ops import resolve_backend
 from fnx.ple import Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
-from fnx.speculative import Decoder, Drafter, Strategy
+from fnx.speculative import Drafter, Strategy
 from fnx.storage.paths import UserPath, user_path
-from fnx.system import forks, interrupts
+from fnx.system import forks
 from fnx.text.tokenizer import Tokenizer
 from fnx.validation.arguments import checked
 from fnx.weights import Checkpoint, Weights, save
 from fnx.weights.sharding import make_mesh
+
+_OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
 
 @checked
@@ -102,6 +104,14 @@ class Engine:
     self._programs = Programs(self.model, weights)
     self._drafting = DraftingChoices(self.model)
 
+  def __repr__(self) -> str:
+    config = self.config
+    head = "a" if config.mtp_num_hidden_layers else "no"
+    return (
+      f"Engine({len(config.layer_types)} layers of {config.num_experts} experts, {head} draft head,"
+      f" {config.vocab_size:,} ids, {self.weights.dtype.name}, backend={self._backend!r})"
+    )
+
   @property
   def tokenizer(self) -> Tokenizer | None:
     return self._validator.tokenizer
@@ -132,9 +142,11 @@ class Engine:
       self.prefixes.clear()
 
   @checked
-  def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
+  def encode(
+    self, prompt: Prompt, *, chat: bool = False, template_options: Mapping[str, Any] | None = None
+  ) -> np.ndarray:
     """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
-    return self._validator.encode(prompt, chat=chat)
+    return self._validator.encode(prompt, chat=chat, template_options=template_options)
 
   @checked
   def generate(
@@ -154,14 +166,7 @@ class Engine:
     **settings: Any,
   ) -> Generation:
     """Runs one request. `batch` explains the keywords, and `Batch.submit` takes the `settings`."""
-    batch = self.batch(
-      1,
-      drafter=drafter if depth else None,
-      rollback=rollback if depth else "trail",
-      adaptive=adaptive,
-      draft_vocab=draft_vocab,
-      chunk=chunk,
-    )
+    batch = self._solo(depth, drafter, rollback, adaptive, draft_vocab, chunk)
     bars: list[tqdm] = []
 
     def show_progress(tokens: list[int]) -> None:
@@ -178,6 +183,49 @@ class Engine:
     finally:
       for bar in bars:
         bar.close()
+
+  @checked
+  def stream(
+    self,
+    prompt: Prompt,
+    max_tokens: int = 64,
+    depth: int = 3,
+    temperature: float | None = None,
+    seed: int = 0,
+    **settings: Any,
+  ) -> Iterator[Delta]:
+    """`generate` as an iterator, whose last item holds the result. Leaving it ends the request."""
+    batch = self._solo(
+      depth, **{name: settings.pop(name) for name in _OF_A_BATCH if name in settings}
+    )
+    ticket = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
+
+    def deltas() -> Iterator[Delta]:
+      while not ticket.done:
+        batch.step()
+        if (delta := ticket.read()).tokens or delta.result:
+          yield delta
+
+    return deltas()  # only this is lazy, so that a bad request is refused by the call itself
+
+  def _solo(
+    self,
+    depth: int,
+    drafter: str | Drafter | None = "mtp",
+    rollback: str | Strategy = "trail",
+    adaptive: bool = False,
+    draft_vocab: DraftVocab = None,
+    chunk: int = CHUNK,
+  ) -> Batch:
+    """Without drafts, one set of programs serves every drafter and strategy."""
+    return self.batch(
+      1,
+      drafter=drafter if depth else None,
+      rollback=rollback if depth else "trail",
+      adaptive=adaptive,
+      draft_vocab=draft_vocab,
+      chunk=chunk,
+    )
 
   @checked
   def batch(
@@ -207,29 +255,18 @@ class Engine:
   def score(self, tokens: Prompt, *, chunk: int = SCORE_CHUNK) -> np.ndarray:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
-    ids = self.encode(tokens)
-    out = np.empty((len(ids), self.config.vocab_size), np.float32)
-    with self._programs.turn:
-      source = self._programs.new_source()
-      state = self._programs.start(Decoder(self.model), capacity_for(len(ids))).state
-    chunks = Chunks(ids, source, width_for(len(ids), chunk), [])
+    return scoring.logits(self._programs, self.weights.params, self.encode(tokens), chunk)
 
-    def score_chunk(start: int) -> int:
-      nonlocal state
-      with self._programs.turn, interrupts.held():
-        fed = chunks.take(start)
-        inputs = padded(fed, chunks.width)
-        state, step = self._programs.score(self.weights.params, state, *inputs, source)
-      out[start : start + len(fed)] = logits = np.asarray(step.output)[0, : len(fed)]
-      if not (finite := np.isfinite(logits).all(-1)).all():
-        raise step.failure(start + int(np.argmin(finite)), source)
-      return len(fed)
+  @checked
+  def logprobs(self, prompts: Sequence[Prompt], *, top: int = 0, width: int = 8) -> list[Scores]:
+    """Each token's log-probability, and its `top` alternatives, for up to `width` prompts a step.
 
-    done = score_chunk(0)  # it compiles, which the bar should not count as a wait
-    with token_bar("scoring", len(ids) - done) as bar:
-      for start in range(done, len(ids), chunks.width):
-        bar.update(score_chunk(start))
-    return out
+    They have the bits that `generate` reports, and no array [T, V] is ever held.
+    """
+    self._validator.check_top("top", top)
+    check_integer("width", width, 1)
+    sequences = [self.encode(prompt) for prompt in prompts]
+    return scoring.logprobs(self._programs, self.weights.params, sequences, top, width)
 
   @checked
   def save(self, folder: UserPath, *, layout: str = "safetensors") -> None:

@@ -127,7 +127,7 @@ def plan(
     scratch=tokens * (_trail_bytes(config) + _activation_bytes(config))
     + batch * recurrent
     + (one_row if batch > 1 else 0)  # a request is prefilled beside the batch, and then joins it
-    + max(4 * window, 2 * tokens * score) * config.vocab_size * _FLOAT,
+    + max(6 * window, 2 * tokens * score) * config.vocab_size * _FLOAT,
     row_cache=min((table_options or TableOptions()).cache_bytes, table),
     runtime=_RUNTIME_BYTES,
     device=device_bytes or residence.device_size(),

@@ -57,6 +57,9 @@ class PrefixCache:
     self.grid = grid
     self._entries: collections.OrderedDict[tuple[str, bytes], Prefix] = collections.OrderedDict()
 
+  def __repr__(self) -> str:
+    return f"PrefixCache({len(self)} entries, {self.nbytes:,} of {self.budget:,} bytes)"
+
   def __len__(self) -> int:
     return len(self._entries)
 

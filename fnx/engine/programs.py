@@ -20,14 +20,19 @@ from tqdm import tqdm
 from fnx.engine.drafting import Drafting
 from fnx.engine.recorder import Recorder
 from fnx.errors import FnxError, one_line
+from fnx.memory.size_classes import power_of_two
 from fnx.model import FlashNext, Params, State, commit, forward
 from fnx.ops import Backend, find_backend
 from fnx.ops.mapped import ExpertFiles, Reads
 from fnx.ple.callback import RowSource, SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted
+from fnx.speculative.logprobs import Logprobs, log_probabilities
 from fnx.speculative.mtp import DRAFT_VOCABULARY
+from fnx.speculative.rounds import prefill_with_logits
 from fnx.system import forks
 from fnx.weights.tree import Weights, expert_files
+
+_USUAL_TOP = 32
 
 
 class Rows(NamedTuple):
@@ -36,6 +41,15 @@ class Rows(NamedTuple):
   context: Context
   cursor: Cursor
   sources: jax.Array  # [B], the number of each row's `RowSource`
+
+
+class Scored(NamedTuple):
+  logits: jax.Array  # [B, T, V]
+  finite: jax.Array  # [B, T]
+
+  @classmethod
+  def of(cls, logits: jax.Array) -> "Scored":
+    return cls(logits, jnp.isfinite(logits).all(-1))
 
 
 class StepResult:
@@ -102,9 +116,9 @@ class Programs:
     numbers = np.array([source.number for source in sources], np.int32)
     return self._on_every_device(numbers) if self._everywhere else jax.device_put(numbers)
 
-  def start(self, decoder: Decoder, capacity: int) -> Context:
-    start = functools.partial(decoder.start, 1, capacity)
-    return self._call(("start", _identity(decoder.drafter), capacity), start)
+  def start(self, decoder: Decoder, capacity: int, batch: int = 1) -> Context:
+    start = functools.partial(decoder.start, batch, capacity)
+    return self._call(("start", _identity(decoder.drafter), batch, capacity), start)
 
   def prefill(
     self,
@@ -113,11 +127,13 @@ class Programs:
     tokens: np.ndarray,
     counts: np.ndarray,
     source: RowSource,
+    all_logits: bool,
   ) -> tuple[Context, StepResult]:
-    name = "prefill", _identity(drafting.decoder.drafter)
-    step = functools.partial(prefill_step, drafting.decoder, self._gather)
+    """The result's output is a `Scored`, of every token or of the last."""
+    name = "prefill", _identity(drafting.decoder.drafter), all_logits
+    step = functools.partial(prefill_step, drafting.decoder, self._gather, all_logits)
     arguments = drafting.params, context, tokens, counts, self.numbers([source])
-    context, result = self._enqueue(name, step, *arguments, donate=1, output=lambda x: x.logits)
+    (context, _), result = self._enqueue(name, step, *arguments, donate=1)
     result.wait()
     return context, result
 
@@ -125,7 +141,7 @@ class Programs:
     """Draws the first token. The result's output is an `Emitted`."""
     step = functools.partial(Decoder.begin, backend=self.model.backend)
     arguments = context.logits, context.state.length, cursor
-    (cursor, _), result = self._enqueue(("sampling",), step, *arguments, output=lambda x: x[1])
+    (cursor, _), result = self._enqueue(("sampling",), step, *arguments)
     result.wait()
     return cursor, result
 
@@ -134,27 +150,34 @@ class Programs:
     decoder = drafting.decoder
     name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
     step = functools.partial(round_step, decoder, self._gather, depth)
-    (context, cursor, _), result = self._enqueue(
-      name, step, drafting.params, *rows, donate=1, output=lambda x: x[2]
-    )
+    (context, cursor, _), result = self._enqueue(name, step, drafting.params, *rows, donate=1)
     return Rows(context, cursor, rows.sources), result
 
   def score(
-    self, params: Params, state: State, tokens: np.ndarray, counts: np.ndarray, source: RowSource
+    self,
+    params: Params,
+    state: State,
+    tokens: np.ndarray,
+    counts: np.ndarray,
+    sources: Sequence[RowSource],
   ) -> tuple[State, StepResult]:
-    """The result's output is the logits."""
+    """The result's output is a `Scored`."""
 
-    def step(params: Params, state: State, tokens: Any, counts: Any, sources: Any) -> Any:
+    def score_step(params: Params, state: State, tokens: Any, counts: Any, sources: Any) -> Any:
       gather = functools.partial(self._gather, sources)
       logits, trail = forward(self.model, params, state, tokens, gather, counts=counts)
-      return commit(state, trail, counts), logits
+      return commit(state, trail, counts), Scored.of(logits)
 
-    arguments = params, state, tokens, counts, self.numbers([source])
-    (state, _), result = self._enqueue(
-      ("score",), step, *arguments, donate=1, output=lambda x: x[1]
-    )
+    arguments = params, state, tokens, counts, self.numbers(sources)
+    (state, _), result = self._enqueue(("score",), score_step, *arguments, donate=1)
     result.wait()
     return state, result
+
+  def logprobs(self, logits: jax.Array, tokens: Any, top: int) -> Logprobs:
+    """With at least `top` alternatives. It does not wait."""
+    top = min(max(power_of_two(top), _USUAL_TOP) if top > 1 else 1, logits.shape[2])
+    step = functools.partial(log_probabilities, top=top)
+    return self._enqueue(("log-probabilities", top), step, logits, tokens, output=lambda x: x)[0]
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
     """In place. Zeros fill up a row of a smaller capacity, so nothing of the last one stays."""
@@ -192,7 +215,7 @@ class Programs:
     function: Callable[..., Any],
     *arguments: Any,
     donate: int | None = None,
-    output: Callable[[Any], Any],
+    output: Callable[[Any], Any] = lambda outputs: outputs[-1],
   ) -> tuple[Any, StepResult]:
     """Returns all the function's outputs. `output` picks those that the result waits for."""
     if self._everywhere:
@@ -241,14 +264,19 @@ class Programs:
 def prefill_step(
   decoder: Decoder,
   gather: SourceGather,
+  all_logits: bool,
   params: Params,
   context: Context,
   tokens: jax.Array,
   counts: jax.Array,
   sources: jax.Array,
-) -> Context:
+) -> tuple[Context, Scored]:
   bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  return bound.prefill(params, context, tokens, counts)
+  if all_logits:
+    context, logits = prefill_with_logits(bound, params, context, tokens, counts)
+    return context, Scored.of(logits)
+  context = bound.prefill(params, context, tokens, counts)
+  return context, Scored.of(context.logits[:, None])
 
 
 def round_step(

@@ -3,8 +3,12 @@
 import collections
 import dataclasses
 import logging
+import reprlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fnx.engine.drafting import Acceptance
@@ -16,15 +20,20 @@ from fnx.ops.mapped import Reads
 from fnx.ple import Counters
 from fnx.ple.callback import RowSource
 from fnx.speculative import Emitted
+from fnx.speculative.logprobs import Logprobs, TopLogprobs
+from fnx.text.streaming import ReplyText
 from fnx.text.tokenizer import Tokenizer
 
 OnTokens = Callable[[list[int]], None]
 
 # A request starts with room for this much of its reply, so that most never need to grow.
 _HEADROOM = 256
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
+_SHORT.maxlist = 16
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Generation:
   """Prefill yields the first token, so len(tokens) == 1 + rounds + accepted."""
 
@@ -49,10 +58,61 @@ class Generation:
   compile_s: float
   prefill_s: float  # this and the next exclude compilation
   decode_s: float
+  # One for each new token, and with `echo` for each of the prompt's but the first.
+  logprobs: list[float] | None = None
+  top_logprobs: list[TopLogprobs] | None = None
+  prompt_logprobs: list[float] | None = None
+  prompt_top_logprobs: list[TopLogprobs] | None = None
 
   @property
   def tokens_per_round(self) -> float:
     return 1 + self.accepted / max(self.rounds, 1)
+
+  def __repr__(self) -> str:
+    shown = self.tokens if self.text is None else self.text
+    return (
+      f"Generation({_SHORT.repr(shown)}, {len(self.tokens)} tokens,"
+      f" finish_reason={self.finish_reason!r}, tokens_per_round={self.tokens_per_round:.2f})"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta:
+  """What a reply has gained. Text that may turn out to be a stop string waits, with its tokens."""
+
+  tokens: list[int]
+  pieces: list[str]  # each token's part of the text
+  logprobs: list[float] | None
+  top_logprobs: list[TopLogprobs] | None
+  result: Generation | None  # in the last one
+
+  @property
+  def text(self) -> str:
+    return "".join(self.pieces)
+
+
+class Drawn(NamedTuple):
+  """A step's tokens, on the host."""
+
+  step: StepResult
+  emitted: Emitted
+  logprobs: Logprobs | None
+
+  @classmethod
+  def of(cls, step: StepResult, logprobs: Logprobs | None) -> "Drawn":
+    return cls(step, *jax.device_get((step.wait().replace(logits=None), logprobs)))
+
+
+@dataclasses.dataclass
+class _Listed:
+  chosen: list[float] = dataclasses.field(default_factory=list)
+  top: list[TopLogprobs] = dataclasses.field(default_factory=list)
+
+  def add(self, found: Logprobs | None, row: int, count: int, top: int | None) -> None:
+    if found is not None and top is not None:
+      chosen, likeliest = found.listed(row, count, top)
+      self.chosen += chosen
+      self.top += likeliest
 
 
 class Request:
@@ -77,6 +137,10 @@ class Request:
     self.unreported: collections.deque[list[int]] = collections.deque()
     self._tokenizer = tokenizer
     self._on_tokens = on_tokens
+    self._text = ReplyText(tokenizer, settings.stop_strings) if tokenizer else None
+    self._logprobs = _Listed()
+    self._prompt_logprobs = _Listed()
+    self._read = 0  # tokens that `read` has given out
     self._rounds = 0
     self._drafted = 0
     self._seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
@@ -101,22 +165,27 @@ class Request:
   def charge_compiling(self, seconds: float) -> None:
     self._seconds["compile_s"] += seconds
 
-  def record_chunk(self, count: int, logits: np.ndarray, step: StepResult) -> None:
+  def record_chunk(self, count: int, step: StepResult, logprobs: Logprobs | None) -> None:
+    """With `echo`, the step has every token's logits, and `logprobs` are of the tokens after."""
     self._charge("prefill_s", step)
     self.prefilled_tokens += count
-    if not np.isfinite(logits).all():
-      self.error = step.failure(self.cached_tokens + self.prefilled_tokens - 1, self.source)
+    position = self.cached_tokens + self.prefilled_tokens
+    is_finite = np.asarray(step.output.finite)[0, :count]
+    if not is_finite.all():
+      self.error = step.failure(position - len(is_finite) + int(is_finite.argmin()), self.source)
+    is_last = position == len(self.settings.prompt)
+    self._prompt_logprobs.add(logprobs, 0, count - is_last, self.settings.logprobs)
 
-  def record_first_token(self, emitted: Emitted, step: StepResult) -> None:
-    self._charge("prefill_s", step)
-    self._record_tokens(emitted, 0, step)
+  def record_first_token(self, drawn: Drawn) -> None:
+    self._charge("prefill_s", drawn.step)
+    self._record_tokens(drawn, 0)
 
-  def record_round(self, emitted: Emitted, row: int, depth: int, step: StepResult) -> None:
-    self._charge("decode_s", step)
+  def record_round(self, drawn: Drawn, row: int, depth: int) -> None:
+    self._charge("decode_s", drawn.step)
     self._rounds += 1
-    self._drafted += int(emitted.drafted[row])
-    self.acceptance.record(int(emitted.count[row]) - 1, min(depth, self.settings.depth))
-    self._record_tokens(emitted, row, step)
+    self._drafted += int(drawn.emitted.drafted[row])
+    self.acceptance.record(int(drawn.emitted.count[row]) - 1, min(depth, self.settings.depth))
+    self._record_tokens(drawn, row)
 
   def fail(self, cause: BaseException) -> None:
     """For a step that was broken off, and may have consumed this request's state."""
@@ -145,9 +214,10 @@ class Request:
       self._is_closed = True
       self.source.close()
       logging.getLogger("fnx").info(
-        "request done (%s): prompt_tokens=%d new_tokens=%d %s",
+        "request done (%s): prompt_tokens=%d cached_tokens=%d new_tokens=%d %s",
         f"error: {one_line(self.error)}" if self.error else self.finish_reason,
         len(self.settings.prompt),
+        self.cached_tokens,
         len(self.tokens),
         self.source.counters,
       )
@@ -156,9 +226,10 @@ class Request:
     if self.error:
       raise self.error
     assert self.finish_reason
+    has_logprobs = self.settings.logprobs is not None
     return Generation(
       tokens=list(self.tokens),
-      text=self._tokenizer.decode(self.tokens) if self._tokenizer else None,
+      text=self._final_text(),
       finish_reason=self.finish_reason,
       prompt_tokens=len(self.settings.prompt),
       cached_tokens=self.cached_tokens,
@@ -166,34 +237,85 @@ class Request:
       rounds=self._rounds,
       drafted=self._drafted,
       accepted=max(len(self.tokens) - 1 - self._rounds, 0),
+      logprobs=list(self._logprobs.chosen) if has_logprobs else None,
+      top_logprobs=list(self._logprobs.top) if has_logprobs else None,
+      prompt_logprobs=self._prompt_logprobs.chosen if self.settings.echo else None,
+      prompt_top_logprobs=self._prompt_logprobs.top if self.settings.echo else None,
       **{**vars(self.source.counters), **vars(self._expert_reads), **self._seconds},
     )
+
+  def read(self, result: Generation | None) -> Delta:
+    """What has been settled since the last call. With the `result`, that is all the rest."""
+    stop = len(self.tokens)
+    if text := self._text:
+      (text.finish if result else text.extend)(self.tokens)
+      stop = text.settled
+    new = slice(self._read, stop)
+    self._read = stop
+    has_logprobs = self.settings.logprobs is not None
+    return Delta(
+      self.tokens[new],
+      text.pieces[new] if text else [""] * len(self.tokens[new]),
+      self._logprobs.chosen[new] if has_logprobs else None,
+      self._logprobs.top[new] if has_logprobs else None,
+      result,
+    )
+
+  def _final_text(self) -> str | None:
+    if self._text and self.settings.stop_strings:
+      self._text.finish(self.tokens)
+      return "".join(self._text.pieces)
+    return self._tokenizer.decode(self.tokens) if self._tokenizer else None
 
   def _charge(self, phase: str, step: StepResult) -> None:
     """Each request in a step is charged all of it."""
     self._seconds[phase] += step.seconds
     self._expert_reads += step.expert_reads
 
-  def _record_tokens(self, emitted: Emitted, row: int, step: StepResult) -> None:
+  def _record_tokens(self, drawn: Drawn, row: int) -> None:
     settings = self.settings
-    new = emitted.tokens[row, : emitted.count[row]].tolist()
-    self.tokens += new
+    emitted = drawn.emitted
+    start = len(self.tokens)
+    self.tokens += emitted.tokens[row, : emitted.count[row]].tolist()
+    has_stopped = self._cut_at_a_stop_string()
+    new = self.tokens[start:]
+    self._logprobs.add(drawn.logprobs, row, len(new), settings.logprobs)
     if new and self._on_tokens:
       self.unreported.append(new)
-    if emitted.failed[row]:
-      self.error = step.failure(len(settings.prompt) + len(self.tokens) - 1, self.source)
-    elif new[-1] in settings.stop_tokens:
+    if emitted.failed[row] and not has_stopped:
+      self.error = drawn.step.failure(len(settings.prompt) + len(self.tokens) - 1, self.source)
+    elif has_stopped or new[-1] in settings.stop_tokens:
       self.finish_reason = "stop"
     elif len(self.tokens) == settings.max_tokens:
       self.finish_reason = "length"
+
+  def _cut_at_a_stop_string(self) -> bool:
+    """Drops the accepted drafts after the token that completes one."""
+    if not (self._text and self.settings.stop_strings):
+      return False
+    is_whole = len(self.tokens) == self.settings.max_tokens
+    (self._text.finish if is_whole else self._text.extend)(self.tokens)
+    del self.tokens[len(self._text.pieces) :]
+    return self._text.has_stopped
 
 
 class Ticket:
   """The caller's handle on a request that was submitted to a `Batch`."""
 
-  def __init__(self, request: Request, finish: Callable[[Request], None]) -> None:
+  def __init__(
+    self,
+    request: Request,
+    finish: Callable[[Request], None],
+    turn: Callable[[], AbstractContextManager[Any]],
+  ) -> None:
     self._request = request
     self._finish = finish
+    self._turn = turn
+
+  def __repr__(self) -> str:
+    request = self._request
+    state = "failed" if request.error else request.finish_reason or "running"
+    return f"Ticket({len(request.tokens)} of {request.settings.max_tokens} tokens, {state})"
 
   @property
   def tokens(self) -> list[int]:
@@ -213,6 +335,11 @@ class Ticket:
     """The result keeps the tokens so far, with the reason "cancelled"."""
     if not self.done:
       self._request.finish_reason = "cancelled"
+
+  def read(self) -> Delta:
+    """What is new since the last `read`. It does not step. Raises the error of one that failed."""
+    with self._turn():
+      return self._request.read(self.result() if self.done else None)
 
   def result(self) -> Generation:
     """Steps the batch until this request is done. Raises the error of one that failed."""

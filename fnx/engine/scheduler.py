@@ -10,22 +10,23 @@ import dataclasses
 import itertools
 import logging
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from fnx.engine.chunks import Chunks, padded, token_bar
+from fnx.engine.chunks import SCORE_CHUNK, Chunks, padded, token_bar
 from fnx.engine.drafting import Drafting
 from fnx.engine.prefix_cache import Prefix, PrefixCache
 from fnx.engine.programs import Programs, Rows, StepResult, context_shapes
-from fnx.engine.request import OnTokens, Request, Ticket
+from fnx.engine.request import Drawn, OnTokens, Request, Ticket
 from fnx.engine.slots import Slots
 from fnx.engine.validation import Prompt, Validator
 from fnx.errors import one_line
-from fnx.memory.size_classes import width_for
 from fnx.speculative import Context
+from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
 from fnx.validation.arguments import checked
 
@@ -50,6 +51,7 @@ class _Prefill:
 @dataclasses.dataclass(frozen=True)
 class _Round:
   step: StepResult
+  logprobs: Logprobs | None
   depth: int
   requests: dict[int, Request]  # by the rows that they had then
 
@@ -78,6 +80,10 @@ class Batch:
     self._ahead: _Round | None = None  # queued, with its tokens still unread
     self._to_report: dict[Request, None] = {}
 
+  def __repr__(self) -> str:
+    running = len(self._slots.requests) + bool(self._prefill)
+    return f"Batch(width={self._width}, {running} running, {len(self._waiting)} waiting)"
+
   @checked
   def submit(
     self,
@@ -91,19 +97,30 @@ class Batch:
     top_p: float | None = None,
     min_p: float | None = None,
     presence_penalty: float | None = None,
+    repetition_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    logit_bias: Mapping[int, float] | None = None,
+    thinking_budget: int | None = None,
+    stop: str | Sequence[str] | None = None,
     stop_tokens: Iterable[int] | None = None,
+    logprobs: int | None = None,
+    echo: bool = False,
     chat: bool = False,
+    template_options: Mapping[str, Any] | None = None,
     on_tokens: OnTokens | None = None,
   ) -> Ticket:
-    """Queues text or token ids to continue. A setting left at None comes from the checkpoint.
+    """Queues text, token ids or a list of messages. A setting left at None is the checkpoint's.
 
-    `on_tokens` is called with each step's new tokens. A reply also ends at the context limit.
+    `logprobs` is how many alternatives to list beside each new token's log-probability, and `echo`
+    adds the prompt's. `on_tokens` is called with each step's new tokens.
     """
     settings = self._validator.settings(
-      self._validator.encode(prompt, chat=chat),
+      self._validator.encode(prompt, chat=chat, template_options=template_options),
       max_tokens=max_tokens,
       depth=depth,
-      has_drafter=bool(self._drafting.decoder.drafter),
+      logprobs=logprobs,
+      echo=echo,
+      stop=stop,
       stop_tokens=stop_tokens,
       seed=seed,
       temperature=temperature,
@@ -111,13 +128,19 @@ class Batch:
       top_p=top_p,
       min_p=min_p,
       presence_penalty=presence_penalty,
+      repetition_penalty=repetition_penalty,
+      frequency_penalty=frequency_penalty,
+      logit_bias=logit_bias,
+      thinking_budget=thinking_budget,
     )
+    if not self._drafting.decoder.drafter:
+      settings = dataclasses.replace(settings, depth=0)
     tokenizer = self._validator.tokenizer
     with self._programs.turn, interrupts.held():
       request = Request(settings, self._programs.new_source(), tokenizer, on_tokens)
       self._waiting.append(request)
       self._announce()
-    return Ticket(request, self._finish)
+    return Ticket(request, self._finish, lambda: self._programs.turn)
 
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains."""
@@ -208,14 +231,21 @@ class Batch:
   def _feed_chunk(self, prefill: _Prefill) -> None:
     request = prefill.request
     chunks = prefill.chunks
-    tokens = chunks.take(prefill.position)
+    start = prefill.position
+    width = chunks.width(start)
+    tokens = chunks.take(start)
+    echo = request.settings.echo
     prefill.context, step = self._programs.prefill(
-      self._drafting, prefill.context, *padded(tokens, chunks.width), request.source
+      self._drafting, prefill.context, *padded(tokens, width), request.source, echo
     )
+    logprobs = None
+    if echo:
+      following, _ = padded(chunks.prompt[start + 1 :][: len(tokens)], width)
+      logprobs = jax.device_get(self._logprobs(step.output.logits, following, [request]))
     if prefill.bar is None:  # only now, so that compiling does not count as a wait
-      prefill.bar = token_bar("prefill", len(chunks.prompt) - prefill.position)
+      prefill.bar = token_bar("prefill", len(chunks.prompt) - start)
     prefill.bar.update(len(tokens))
-    request.record_chunk(len(tokens), np.asarray(prefill.context.logits), step)
+    request.record_chunk(len(tokens), step, logprobs)
     if prefill.position in chunks.frontiers and not request.error:
       self._save_prefix(request, chunks.prompt[: prefill.position], prefill.context)
 
@@ -223,7 +253,8 @@ class Batch:
     request = prefill.request
     cursor = request.settings.cursor(self._drafting.min_confidence)
     cursor, step = self._programs.begin(prefill.context, cursor)
-    request.record_first_token(jax.device_get(step.output), step)
+    logprobs = self._logprobs(step.output.logits, step.output.tokens, [request])
+    request.record_first_token(Drawn.of(step, logprobs))
     if not request.done:
       row = Rows(prefill.context, cursor, self._programs.numbers([request.source]))
       self._slots.join(request, row, prefill.capacity, expected=len(self._waiting))
@@ -239,12 +270,12 @@ class Batch:
     self._ahead = None
     if self._may_run_ahead(current):
       self._ahead = self._queue_round(unread=current.depth + 1)
-    emitted = jax.device_get(current.step.wait())
+    drawn = Drawn.of(current.step, current.logprobs)
     if chooser := self._drafting.chooser:
       chooser.record(self._slots.width, current.depth, current.step.seconds)
     for row, request in current.requests.items():
       if not request.done:  # else it was cancelled, or ended in the round before
-        request.record_round(emitted, row, current.depth, current.step)
+        request.record_round(drawn, row, current.depth)
 
   def _queue_round(self, unread: int = 0) -> _Round:
     """A row may hold up to `unread` tokens that its request has not seen yet."""
@@ -255,7 +286,13 @@ class Batch:
       depth = chooser.choose(slots.width, wishes)
     slots.make_room(unread + depth, expected=len(self._waiting) + bool(self._prefill))
     slots.rows, step = self._programs.round(self._drafting, slots.rows, depth)
-    return _Round(step, depth, dict(slots.requests))
+    logprobs = self._logprobs(step.output.logits, step.output.tokens, slots.requests.values())
+    return _Round(step, logprobs, depth, dict(slots.requests))
+
+  def _logprobs(self, logits: Any, tokens: Any, requests: Iterable[Request]) -> Logprobs | None:
+    """A program of their own, so that a step costs nothing more unless someone asks for them."""
+    tops = [each.settings.logprobs for each in requests if each.settings.logprobs is not None]
+    return self._programs.logprobs(logits, tokens, max(tops)) if tops else None
 
   def _may_run_ahead(self, current: _Round) -> bool:
     """A GPU would idle while the host reads tokens. Adaptive depth and traces need them first."""
@@ -293,12 +330,17 @@ class Batch:
 
   def _chunks(self, request: Request, cached: int) -> Chunks:
     prompt = request.settings.prompt
-    frontiers = self._prefixes.frontiers(len(prompt), cached)
-    width = width_for(len(prompt) - cached, self._chunk)
-    return Chunks(prompt, request.source, width, frontiers if self._prefixes.budget else [])
+    frontiers = set()
+    if self._prefixes.budget:
+      turns = self._validator.turns
+      frontiers.update(self._prefixes.frontiers(len(prompt), cached))
+      frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
+    most = min(self._chunk, SCORE_CHUNK) if request.settings.echo else self._chunk
+    return Chunks(prompt, request.source, most, sorted(frontiers), cached)
 
   def _saved_prefix(self, request: Request) -> Prefix | None:
-    if request.source.table is not self._programs.table:  # `use_table` came after it
+    is_outdated = request.source.table is not self._programs.table  # by `use_table`
+    if is_outdated or request.settings.echo:
       return None
     return self._prefixes.longest(request.settings.prompt, self._drafting.name)
 

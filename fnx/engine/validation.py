@@ -2,21 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from fnx.engine.defaults import Defaults, read_defaults
-from fnx.errors import FnxError, check_integer
+from fnx.errors import FnxError, check_integer, check_number
 from fnx.speculative import Cursor, Sampling
+from fnx.speculative.steering import Steering, Thinking
 from fnx.text.tokenizer import Tokenizer
+from fnx.text.turns import Turns
 from fnx.validation.arguments import as_array
 from fnx.weights import Checkpoint, Weights
 
 DEEPEST = 15
+_STEERING = ("repetition_penalty", "frequency_penalty", "logit_bias", "thinking_budget")
+_MOST_TOP_LOGPROBS = 1024
+_MOST_STOP_CHARACTERS = 4096
+_LARGEST = 1e30
 
-Prompt = str | Sequence[int] | np.ndarray
+Prompt = str | Sequence[Any] | np.ndarray  # text, token ids, or a chat's messages
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,13 +35,23 @@ class Settings:
   max_tokens: int
   depth: int
   sampling: Sampling
+  steering: Callable[[], Steering]  # it has arrays of the vocabulary's size, so it is made late
   stop_tokens: frozenset[int]
-  vocab_size: int
+  stop_strings: tuple[str, ...]
+  logprobs: int | None
+  echo: bool
+
+  @property
+  def positions(self) -> int:
+    """The most that its state will hold."""
+    return len(self.prompt) + self.max_tokens - 1
 
   def cursor(self, min_confidence: float) -> Cursor:
-    stops = np.zeros(self.vocab_size, bool)
+    steering = self.steering()
+    stops = np.zeros(steering.bias.shape[1], bool)
     stops[list(self.stop_tokens)] = True
-    return Cursor.of(self.sampling, stops, self.max_tokens, self.depth, min_confidence)
+    cursor = Cursor.of(self.sampling, stops, self.max_tokens, self.depth, min_confidence)
+    return cursor.replace(steering=steering)
 
 
 class Validator:
@@ -48,6 +66,10 @@ class Validator:
     return Tokenizer(self._files) if "tokenizer.json" in self._files else None
 
   @functools.cached_property
+  def turns(self) -> Turns | None:
+    return Turns(self.tokenizer) if self.tokenizer else None
+
+  @functools.cached_property
   def defaults(self) -> Defaults:
     return read_defaults(self._config, self._files, self.tokenizer)
 
@@ -57,40 +79,113 @@ class Validator:
     *,
     max_tokens: int,
     depth: int,
-    has_drafter: bool,
-    stop_tokens: Iterable[int] | None,
-    **sampling: Any,
+    stop_tokens: Iterable[int] | None = None,
+    logprobs: int | None = None,
+    echo: bool = False,
+    **given: Any,
   ) -> Settings:
+    """`given` are the settings that a checkpoint may have too."""
     check_integer("max_tokens", max_tokens, 1)
     check_integer("depth", depth, 0, DEEPEST)
-    stop_tokens = list(self.defaults.stop_tokens if stop_tokens is None else stop_tokens)
-    for token in stop_tokens:
-      check_integer("a stop token", token, 0, self._config.vocab_size - 1)
-    given = {name: value for name, value in sampling.items() if value is not None}
+    if logprobs is not None:
+      self.check_top("logprobs", logprobs)
+    elif echo:
+      raise FnxError("echo gives the prompt's log-probabilities, so it needs logprobs")
+    chosen = self.defaults.sampling | {name: x for name, x in given.items() if x is not None}
+    stop_strings = self._stop_strings(chosen.pop("stop", ()))
+    steering = self._steering(prompt, **{x: chosen.pop(x) for x in _STEERING if x in chosen})
     return Settings(
       prompt=prompt,
       # The last token is drawn but not fed, so it needs no position.
       max_tokens=min(max_tokens, self._config.context_limit - len(prompt) + 1),
-      depth=depth if has_drafter else 0,
-      sampling=Sampling.of(**self.defaults.sampling | given),
-      stop_tokens=frozenset(map(int, stop_tokens)),
-      vocab_size=self._config.vocab_size,
+      depth=depth,
+      sampling=Sampling.of(**chosen),
+      steering=steering,
+      stop_tokens=self._stop_tokens(stop_tokens, stop_strings),
+      stop_strings=stop_strings,
+      logprobs=logprobs,
+      echo=bool(echo),
     )
 
-  def encode(self, prompt: Prompt, *, chat: bool = False) -> np.ndarray:
-    if not isinstance(prompt, str):
-      if chat:
-        raise FnxError("chat needs a text prompt, not token ids")
-      return self._checked(prompt)
-    if not prompt:
-      raise FnxError("the prompt is empty")
-    if not self.tokenizer:
-      raise FnxError("this checkpoint has no tokenizer.json, so the prompt must be token ids")
-    if chat:
-      return self._checked(self.tokenizer.encode_chat([{"role": "user", "content": prompt}]))
-    return self._checked(self.tokenizer.encode(prompt))
+  def check_top(self, name: str, count: int) -> None:
+    check_integer(name, count, 0, min(_MOST_TOP_LOGPROBS, self._config.vocab_size))
 
-  def _checked(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+  def encode(
+    self, prompt: Prompt, *, chat: bool = False, template_options: Mapping[str, Any] | None = None
+  ) -> np.ndarray:
+    if isinstance(prompt, str) and not prompt:
+      raise FnxError("the prompt is empty")
+    if chat and isinstance(prompt, str):
+      prompt = [{"role": "user", "content": prompt}]
+    if _is_a_chat(prompt):
+      tokenizer = self._needed_tokenizer("the prompt must be token ids")
+      options = {str(name): value for name, value in (template_options or {}).items()}
+      return self._checked(tokenizer.encode_chat(prompt, **options))
+    if chat:
+      raise FnxError("chat needs a text prompt, not token ids")
+    if template_options:
+      raise FnxError("template_options need a chat: a list of messages, or text with chat")
+    if isinstance(prompt, str):
+      prompt = self._needed_tokenizer("the prompt must be token ids").encode(prompt)
+    return self._checked(prompt)
+
+  def _needed_tokenizer(self, consequence: str) -> Tokenizer:
+    if not self.tokenizer:
+      raise FnxError(f"this checkpoint has no tokenizer.json, so {consequence}")
+    return self.tokenizer
+
+  def _stop_strings(self, given: str | Sequence[str]) -> tuple[str, ...]:
+    stops = (given,) if isinstance(given, str) else tuple(given)
+    if not all(stops):
+      raise FnxError("a stop string is empty")
+    check_integer("the length of all stop strings", sum(map(len, stops)), 0, _MOST_STOP_CHARACTERS)
+    if stops:
+      self._needed_tokenizer("there is no text to find a stop string in")
+    return stops
+
+  def _stop_tokens(self, given: Iterable[int] | None, strings: Sequence[str]) -> frozenset[int]:
+    tokens = list(self.defaults.stop_tokens if given is None else given)
+    for token in tokens:
+      check_integer("a stop token", token, 0, self._config.vocab_size - 1)
+    if tokenizer := self.tokenizer:  # a special token is no part of the text
+      named = (id_ for id_ in map(tokenizer.id_of, strings) if id_ is not None)
+      tokens += [x for x in named if x < self._config.vocab_size and not tokenizer.decode([x])]
+    return frozenset(map(int, tokens))
+
+  def _steering(
+    self,
+    prompt: np.ndarray,
+    repetition_penalty: float = 1.0,
+    frequency_penalty: float = 0.0,
+    logit_bias: Mapping[Any, float] | None = None,
+    thinking_budget: int | None = None,
+  ) -> Callable[[], Steering]:
+    check_number("repetition_penalty", repetition_penalty, 1 / _LARGEST, _LARGEST)
+    check_number("frequency_penalty", frequency_penalty, -_LARGEST, _LARGEST)
+    biases = {}
+    for key, bias in (logit_bias or {}).items():
+      token = (
+        int(key) if isinstance(key, str) and re.fullmatch(r"\d{1,18}", key) else key
+      )  # JSON's keys
+      check_integer("a token id in logit_bias", token, 0, self._config.vocab_size - 1)
+      bias = -_LARGEST if isinstance(bias, float) and bias == -math.inf else bias
+      check_number("a logit_bias", bias, -_LARGEST, _LARGEST)
+      biases[token] = bias
+    thinking = None if thinking_budget is None else self._thinking(prompt, thinking_budget)
+    size = self._config.vocab_size
+    return lambda: Steering.of(
+      prompt, size, biases, repetition_penalty, frequency_penalty, thinking
+    )
+
+  def _thinking(self, prompt: np.ndarray, budget: int) -> Thinking:
+    check_integer("thinking_budget", budget, 0, 2**30)
+    turns = self.turns
+    if not turns or turns.think is None or turns.end_think is None:
+      raise FnxError("thinking_budget needs a tokenizer with the tokens <think> and </think>")
+    check_integer("the id of </think>", turns.end_think, 0, self._config.vocab_size - 1)
+    return Thinking(len(prompt) + budget, turns.think, turns.end_think, turns.is_thinking(prompt))
+
+  def _checked(self, tokens: Any) -> np.ndarray:
     config = self._config
     ids = as_array("the prompt", tokens)
     if not ids.size:
@@ -110,3 +205,8 @@ class Validator:
         f" the vocabulary has ids 0 to {config.vocab_size - 1}"
       )
     return np.array(ids, np.int32)
+
+
+def _is_a_chat(prompt: Prompt) -> TypeGuard[Sequence[Any]]:
+  first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+  return isinstance(first, Mapping) or hasattr(first, "role")

@@ -11,7 +11,8 @@ from flax import struct
 from fnx import ops
 from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
 from fnx.speculative.drafters import Drafter, DraftRequest
-from fnx.speculative.sampling import Sampling, sample, sample_with_confidence
+from fnx.speculative.sampling import Sampling, sample_with_confidence
+from fnx.speculative.steering import Steering
 from fnx.speculative.strategies import Strategy, TrailCommit, Verified
 
 
@@ -33,6 +34,7 @@ class Cursor(struct.PyTreeNode):
   min_confidence: Any  # [B], a draft with no better chance than this is not verified
   token: Any  # [B], the latest emitted; the state does not hold it yet
   seen: Any  # [B, V], the ids emitted so far
+  steering: Steering | None = None
 
   @classmethod
   def of(
@@ -60,6 +62,7 @@ class Emitted(struct.PyTreeNode):
   count: jax.Array  # [B]
   drafted: jax.Array  # [B], drafts verified; count - 1 of them were accepted
   failed: jax.Array  # [B], whether the token after those met logits that are not finite
+  logits: jax.Array | None = None  # [B, T, V], the model's own, that each token was drawn from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,25 +86,15 @@ class Decoder:
     self, params: Params, context: Context, tokens: jax.Array, counts: jax.Array
   ) -> Context:
     """Feeds each row's first counts [B] of tokens [B, T]."""
-    logits, trail = forward(
-      self.model,
-      params,
-      context.state,
-      tokens,
-      self.gather,
-      counts=counts,
-      last_only=True,
-      all_streams=bool(self.drafter),
-    )
-    state = commit(context.state, trail, counts)
-    return self._advanced(params, context, state, tokens, trail, counts, logits[:, 0])
+    return _feed(self, params, context, tokens, counts, last_only=True)[0]
 
   @staticmethod
   def begin(
     logits: jax.Array, length: jax.Array, cursor: Cursor, backend: ops.Choice = "auto"
   ) -> tuple[Cursor, Emitted]:
     """Emits each row's first token, from the logits and the length that its prompt left."""
-    draws = sample(logits[:, None], length[:, None], cursor.seen[:, None], cursor.sampling, backend)
+    no_drafts = jnp.zeros((len(length), 0), jnp.int32)
+    draws, _ = _draw(cursor, logits[:, None], length[:, None], no_drafts, slice(None), backend)
     wanted = (cursor.remaining > 0)[:, None]
     return _emit(cursor, logits[:, None], draws, wanted, jnp.zeros_like(length))
 
@@ -116,8 +109,7 @@ class Decoder:
       params, context.state, window, jnp.minimum(cursor.remaining, drafted + 1)
     )
     positions = context.state.length[:, None] + 1 + offsets
-    seen = _seen_before_each(cursor.seen, drafts)
-    draws = sample(logits, positions, seen, cursor.sampling, self.model.backend)
+    draws, _ = _draw(cursor, logits, positions, drafts, slice(None), self.model.backend)
 
     # A draw counts if every draft before it equalled the target's draw and was not a stop.
     leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(cursor.stops, drafts, axis=1)
@@ -140,10 +132,8 @@ class Decoder:
       return context, jnp.zeros((len(length), 0), jnp.int32), jnp.zeros_like(length)
 
     def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-      seen = _seen_before_each(cursor.seen, drafts)[:, step]
-      position = length + 1 + step
-      one_step = logits[:, None], position[:, None], seen[:, None]
-      token, confidence = sample_with_confidence(*one_step, cursor.sampling, self.model.backend)
+      position = (length + 1 + step)[:, None]
+      token, confidence = _draw(cursor, logits[:, None], position, drafts, step, self.model.backend)
       return token[:, 0], confidence[:, 0]
 
     limit = jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth))
@@ -189,6 +179,55 @@ class Decoder:
     return Context(state, memory, jnp.where(kept[:, None] > 0, logits, context.logits))
 
 
+def _feed(
+  decoder: Decoder,
+  params: Params,
+  context: Context,
+  tokens: jax.Array,
+  counts: jax.Array,
+  last_only: bool,
+) -> tuple[Context, jax.Array]:
+  logits, trail = forward(
+    decoder.model,
+    params,
+    context.state,
+    tokens,
+    decoder.gather,
+    counts=counts,
+    last_only=last_only,
+    all_streams=bool(decoder.drafter),
+  )
+  state = commit(context.state, trail, counts)
+  last = logits[:, 0] if last_only else logits[jnp.arange(len(counts)), counts - 1]
+  return decoder._advanced(params, context, state, tokens, trail, counts, last), logits
+
+
+def prefill_with_logits(
+  decoder: Decoder, params: Params, context: Context, tokens: jax.Array, counts: jax.Array
+) -> tuple[Context, jax.Array]:
+  """`Decoder.prefill`, and the logits [B, T, V] after each token."""
+  return _feed(decoder, params, context, tokens, counts, last_only=False)
+
+
+def _draw(
+  cursor: Cursor,
+  logits: jax.Array,
+  positions: jax.Array,
+  drafts: jax.Array,
+  steps: Any,
+  backend: ops.Choice,
+) -> tuple[jax.Array, jax.Array]:
+  """Tokens and confidences [B, T]. `steps` says how many of the drafts come before each."""
+
+  def at_steps(before_each: jax.Array) -> jax.Array:
+    return before_each[:, steps].reshape(logits.shape)
+
+  if steering := cursor.steering:
+    logits = steering.steered(logits, positions, at_steps(steering.counts_before_each(drafts)))
+  seen = at_steps(_seen_before_each(cursor.seen, drafts))
+  return sample_with_confidence(logits, positions, seen, cursor.sampling, backend)
+
+
 def _seen_before_each(seen: jax.Array, drafts: jax.Array) -> jax.Array:
   """The ids [B, depth + 1, V] that each draw would find emitted, were all drafts accepted."""
   masks = [seen]
@@ -211,8 +250,9 @@ def _emit(
     token=token,
     seen=jnp.asarray(cursor.seen).at[rows[:, None], draws].max(emitted),
     remaining=jnp.where(finished, 0, cursor.remaining - count),
+    steering=cursor.steering and cursor.steering.after(draws, emitted),
   )
-  return cursor, Emitted(draws, count, drafted, failed)
+  return cursor, Emitted(draws, count, drafted, failed, logits)
 
 
 def _leading(flags: jax.Array) -> jax.Array:

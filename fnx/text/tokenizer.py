@@ -1,17 +1,20 @@
 """Text to token ids and back, with the checkpoint's `tokenizer.json` as shipped."""
 
 import functools
+import logging
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import tokenizers
 
 from fnx.errors import FnxError, check_integer, one_line
-from fnx.text.chat import render_chat
+from fnx.text.chat import ChatTemplate, checked_messages, plain
 from fnx.validation.arguments import checked
+
+# It is driven into an added token that a user has spelt out, and taken out once that is safe.
+_WEDGE = uuid.uuid4().hex
 
 
 class Tokenizer:
@@ -20,42 +23,38 @@ class Tokenizer:
     if "tokenizer.json" not in files:
       raise FnxError("there is no tokenizer.json among these files")
     self._files = files
-    self._backend = parse_tokenizer(self._files["tokenizer.json"])
+    self._backend = parse_tokenizer(files["tokenizer.json"])
+    self._added = self._backend.get_added_tokens_decoder()
 
   @checked
   def encode(self, text: str) -> list[int]:
     """A plain prompt is the model's whole input, so it may spell out special tokens."""
-    return _encode(self._backend, text)
+    return _encode(self._backend, text).ids
 
   @checked
   def encode_literal(self, text: str) -> list[int]:
     """For a corpus: a special token that is spelt out stays text."""
-    return _encode(self._literal, text)
+    return _encode(self._without_special, text).ids
 
   @checked
-  def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
-    """Applies the chat template, passing it `options` such as `enable_thinking`.
+  def encode_chat(self, messages: Sequence[Any], **options: Any) -> list[int]:
+    """Applies the chat template. `options` are those of transformers' `apply_chat_template`.
 
-    Only the template writes special tokens. One that is spelt out in a message stays text.
+    Only the template writes special and added tokens. One that is spelt out in a message, a tool
+    or an option stays text, unless `sanitize_control_tokens` is False.
     """
-    added = self._backend.get_added_tokens_decoder()
-    special_ids = {token.content: id_ for id_, token in added.items() if token.special}
-    longest_first = sorted(special_ids, key=len, reverse=True)
-    special = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
-    wedge = uuid.uuid4().hex
-
-    def disguise(value: Any) -> Any:
-      if not isinstance(value, str):
-        return value
-      return special.sub(lambda found: found[0][0] + wedge + found[0][1:], value)
-
-    ids = []
-    for piece in special.split(render_chat(self._files, jax.tree.map(disguise, messages), options)):
-      if piece in special_ids:
-        ids.append(special_ids[piece])
-      else:
-        ids += _encode(self._literal, piece.replace(wedge, ""))
-    return ids
+    source = options.pop("chat_template", None)
+    is_guarded = options.pop("sanitize_control_tokens", True) in (True, None)
+    guard = self._wedged if is_guarded else lambda value: value
+    try:
+      given = {name: guard(plain(value)) for name, value in options.items()}
+      turns = guard(checked_messages(messages))
+    except RecursionError as error:
+      raise FnxError("the chat is nested too deeply") from error
+    template = ChatTemplate(self._files, given | {"chat_template": source})
+    for name in template.unread_options:
+      logging.getLogger("fnx").warning("The chat template does not read %s.", name)
+    return self._encode_wedged(template.render(turns))
 
   @checked
   def id_of(self, token: str) -> int | None:
@@ -67,16 +66,77 @@ class Tokenizer:
     """Leaves special tokens out."""
     return self._backend.decode(_ids(tokens))
 
+  @checked
+  def token_bytes(self, token: int) -> bytes:
+    """One token's own, special or not. They may be a part of a character."""
+    (token,) = _ids([token])
+    if token not in self._added and isinstance(
+      self._backend.decoder, tokenizers.decoders.ByteLevel
+    ):
+      spelling = self._backend.id_to_token(token) or ""
+      if set(spelling) <= _byte_values().keys():
+        return bytes(map(_byte_values().__getitem__, spelling))
+    return self._backend.decode([token], skip_special_tokens=False).encode()
+
   def streaming_decoder(self) -> Callable[[Sequence[int]], str]:
     """A function from further tokens to further text. It holds back a partial character."""
     stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
     return lambda tokens: "".join(stream.step(self._backend, token) or "" for token in _ids(tokens))
 
   @functools.cached_property
-  def _literal(self) -> tokenizers.Tokenizer:
+  def _without_special(self) -> tokenizers.Tokenizer:
     backend = parse_tokenizer(self._files["tokenizer.json"])
     backend.encode_special_tokens = True
     return backend
+
+  @functools.cached_property
+  def _without_added(self) -> tokenizers.Tokenizer:
+    bare = tokenizers.Tokenizer(self._backend.model)
+    for step in ("normalizer", "pre_tokenizer"):
+      if (own := getattr(self._backend, step)) is not None:
+        setattr(bare, step, own)
+    return bare
+
+  @functools.cached_property
+  def _controls(self) -> dict[int, str]:
+    """Some vocabularies add runs of spaces too, which are no more than text."""
+    return {id_: x.content for id_, x in self._added.items() if x.content[1:].strip()}
+
+  @functools.cached_property
+  def _inside_a_control(self) -> re.Pattern[str]:
+    """Matches the first character of one."""
+    return re.compile("(?=" + ("|".join(map(re.escape, self._controls.values())) or "(?!)") + ").")
+
+  def _wedged(self, value: Any, is_part: bool = False) -> Any:
+    """A template joins a message's parts, so a token must not begin in one and end in the next."""
+    if isinstance(value, dict):
+      return {self._wedged(key): self._wedged(x, key == "text") for key, x in value.items()}
+    if isinstance(value, list):
+      return [self._wedged(item, True) for item in value]
+    if not isinstance(value, str):
+      return value
+    beginnings = (x[:end] for x in self._controls.values() for end in range(1, len(x)))
+    ends_inside = is_part and value.endswith(tuple(beginnings))
+    return self._inside_a_control.sub(rf"\g<0>{_WEDGE}", value) + _WEDGE * ends_inside
+
+  def _encode_wedged(self, text: str) -> list[int]:
+    """Between the template's own tokens, a stretch that holds a wedge is encoded as mere text."""
+    whole = _encode(self._backend, text)
+    if _WEDGE not in text:
+      return whole.ids
+    ids: list[int] = []
+    stretch: list[int] = []
+    start = 0
+    for id_, (begin, end) in [*zip(whole.ids, whole.offsets, strict=True), (None, (len(text), 0))]:
+      if id_ is not None and id_ not in self._controls:
+        stretch.append(id_)
+        continue
+      if _WEDGE in text[start:begin]:
+        stretch = _encode(self._without_added, text[start:begin].replace(_WEDGE, "")).ids
+      ids += stretch if id_ is None else [*stretch, id_]
+      stretch = []
+      start = end
+    return ids
 
 
 def parse_tokenizer(data: bytes, name: str = "tokenizer.json") -> tokenizers.Tokenizer:
@@ -90,6 +150,15 @@ def parse_tokenizer(data: bytes, name: str = "tokenizer.json") -> tokenizers.Tok
   return backend
 
 
+@functools.cache
+def _byte_values() -> dict[str, int]:
+  """A byte-level vocabulary spells printable bytes as they are, and the rest from U+0100 on."""
+  alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+  printable = [ord(letter) for letter in alphabet if ord(letter) < 256]
+  others = sorted(set(range(256)).difference(printable))
+  return dict(zip(alphabet, printable + others, strict=True))
+
+
 def _ids(tokens: Sequence[int]) -> list[int]:
   ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
   for token in ids:
@@ -98,7 +167,7 @@ def _ids(tokens: Sequence[int]) -> list[int]:
   return ids
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
   if invalid := re.search("[\ud800-\udfff]", text):
     raise FnxError(f"the prompt is not valid UTF-8 at character {invalid.start()}")
-  return backend.encode(text, add_special_tokens=False).ids
+  return backend.encode_batch([text], add_special_tokens=False)[0]  # a batch releases the GIL

@@ -41,21 +41,29 @@ class BadArgument(FnxError, TypeError):
 
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
   """An unknown keyword or a value of the wrong type raises `FnxError`. Ranges are not checked."""
-  signature = inspect.signature(function)
-  hints = functools.cache(lambda: typing.get_type_hints(function))
 
   @functools.wraps(function)
   def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    try:
-      given = signature.bind(*args, **kwargs).arguments
-    except TypeError as error:
-      raise BadArgument(_explained(error, function, set(kwargs))) from None
-    for name, value in given.items():
-      if not _is_a(value, hint := hints().get(name, Any)):
-        raise BadArgument(f"{name} must be {_described(hint)}, not {reprlib.repr(value)}")
+    check_call(function, *args, **kwargs)
     return function(*args, **kwargs)
 
   return call
+
+
+def check_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+  signature, hints = _declared(function)
+  try:
+    given = signature.bind(*args, **kwargs).arguments
+  except TypeError as error:
+    raise BadArgument(_explained(error, function, set(kwargs))) from None
+  for name, value in given.items():
+    if not _is_a(value, hint := hints.get(name, Any)):
+      raise BadArgument(f"{name} must be {_described(hint)}, not {reprlib.repr(value)}")
+
+
+@functools.cache
+def _declared(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
+  return inspect.signature(function), typing.get_type_hints(function)
 
 
 def checked_fields(kind: Class) -> Class:

@@ -23,12 +23,15 @@ class Fields(pydantic.BaseModel):
   model_config = pydantic.ConfigDict(strict=True, frozen=True, defer_build=True)
 
 
-def parse_object(data: bytes | str, name: object) -> dict[str, Any]:
+def parse_json(data: bytes | str, name: object) -> Any:
   try:
-    parsed = json.loads(data)
+    return json.loads(data)
   except (ValueError, RecursionError) as error:
     raise FnxError(f"{name} is not valid JSON: {one_line(error)}") from error
-  if not isinstance(parsed, dict):
+
+
+def parse_object(data: bytes | str, name: object) -> dict[str, Any]:
+  if not isinstance(parsed := parse_json(data, name), dict):
     raise FnxError(f"{name} must hold a JSON object")
   return parsed
 
@@ -83,4 +86,5 @@ def _has_index(value: Any, key: int | str) -> bool:
 
 @functools.cache
 def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-  return pydantic.TypeAdapter(kind)
+  has_own_config = isinstance(kind, type) and issubclass(kind, Fields)
+  return pydantic.TypeAdapter(kind, config=None if has_own_config else {"strict": True})

@@ -16,7 +16,7 @@ from fnx.weights.formats.gguf.metadata import Metadata
 _TOKENIZER = "tokenizer.json"
 _SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 # Each has an effect only through another key.
-_SAMPLING_DETAILS = ("penalty_last_n", "mirostat_tau", "mirostat_eta", "xtc_threshold")
+_SAMPLING_DETAILS = ("mirostat_tau", "mirostat_eta", "xtc_threshold")
 _UNUSED = int(gguf.TokenType.UNUSED)
 _CONTROL = int(gguf.TokenType.CONTROL)
 _ADDED = (_CONTROL, int(gguf.TokenType.USER_DEFINED))
@@ -78,6 +78,8 @@ def _generation_config(metadata: Metadata, config: Config) -> dict[str, Any]:
     for key, value in metadata.items()
     if (name := key.removeprefix("general.sampling.")) != key and name not in _SAMPLING_DETAILS
   }
+  if settings.get("repetition_penalty", 1) == 1 or settings.get("penalty_last_n") == -1:
+    settings.pop("penalty_last_n", None)  # -1 is the whole context, which is what fnx penalises
   return {"eos_token_id": sorted({end for end in ends if isinstance(end, int)}), **settings}
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's completions and chat API over one `Batch`. It needs the `serve` extra."""

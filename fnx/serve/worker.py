@@ -1,0 +1,117 @@
+"""The one thread that steps the batch, and the event loop's way to it."""
+
+import asyncio
+import dataclasses
+import logging
+import queue
+import threading
+from typing import Any
+
+from fnx.engine import Batch, Delta, Ticket
+from fnx.errors import FnxError
+
+ACCEPTED = "accepted"
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+  """One HTTP request's choices. Its events are ACCEPTED, then (index, Delta); or an exception."""
+
+  submissions: list[dict[str, Any]]  # keywords of `Batch.submit`
+  events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
+  is_cancelled: bool = False
+
+
+class Worker:
+  """Only its thread touches the batch, so that a long step never blocks the event loop."""
+
+  def __init__(self, batch: Batch) -> None:
+    self.unfinished = 0  # choices. Only the event loop changes it.
+    self._batch = batch
+    self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    self._running: dict[Job, dict[int, Ticket]] = {}
+    self._outbox: list[tuple[Job, Any]] = []
+    self._finished = 0
+    self._thread = threading.Thread(target=self._run, name="fnx-batch", daemon=True)
+
+  def start(self) -> None:
+    self._loop = asyncio.get_running_loop()
+    self._thread.start()
+
+  def stop(self) -> None:
+    """Waits for the step under way."""
+    self._inbox.put(None)
+    self._thread.join()
+
+  def add(self, job: Job) -> None:
+    self.unfinished += len(job.submissions)
+    self._inbox.put(job)
+
+  def _run(self) -> None:
+    while True:
+      while not (self._running and self._inbox.empty()):
+        if (job := self._inbox.get()) is None:
+          return
+        self._submit(job)
+        self._publish()
+      try:
+        self._cancel_abandoned()
+        self._batch.step()
+        for job in list(self._running):
+          self._read(job)
+      except Exception as error:  # a fault of fnx's own must not leave the clients waiting
+        logging.getLogger("fnx").exception("A step failed.")
+        for job in list(self._running):
+          self._fail(job, error)
+      self._publish()
+
+  def _submit(self, job: Job) -> None:
+    tickets = self._running[job] = {}
+    try:
+      for index, submission in enumerate(job.submissions):
+        tickets[index] = self._batch.submit(**submission)
+    except Exception as error:
+      self._finished += len(job.submissions) - len(tickets)
+      self._fail(job, error)
+    else:
+      self._outbox.append((job, ACCEPTED))
+
+  def _cancel_abandoned(self) -> None:
+    for job, tickets in self._running.items():
+      for ticket in tickets.values() if job.is_cancelled else ():
+        ticket.cancel()
+
+  def _read(self, job: Job) -> None:
+    tickets = self._running[job]
+    try:
+      deltas: dict[int, Delta] = {index: ticket.read() for index, ticket in tickets.items()}
+    except FnxError as error:
+      self._fail(job, error)
+      return
+    for index, delta in deltas.items():
+      if delta.tokens or delta.result:
+        self._outbox.append((job, (index, delta)))
+      if delta.result:
+        del tickets[index]
+        self._finished += 1
+    if not tickets:
+      del self._running[job]
+
+  def _fail(self, job: Job, error: Exception) -> None:
+    for ticket in self._running.pop(job).values():
+      ticket.cancel()
+      self._finished += 1
+    self._outbox.append((job, error))
+
+  def _publish(self) -> None:
+    """Wakes the event loop once for all the requests."""
+
+    def deliver(events: list[tuple[Job, Any]], finished: int) -> None:
+      self.unfinished -= finished
+      for job, event in events:
+        job.events.put_nowait(event)
+
+    if self._outbox:
+      self._loop.call_soon_threadsafe(deliver, self._outbox, self._finished)
+      self._outbox = []
+      self._finished = 0

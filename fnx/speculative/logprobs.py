@@ -1,0 +1,31 @@
+"""The model's own log-probabilities, before any bias, penalty, temperature or filter."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+
+from fnx import ops
+
+TopLogprobs = list[tuple[int, float]]  # ids and their log-probabilities, the likeliest first
+
+
+class Logprobs(struct.PyTreeNode):
+  chosen: jax.Array  # [B, T]
+  top_ids: jax.Array  # [B, T, K]
+  top: jax.Array  # [B, T, K]
+
+  def listed(self, row: int, count: int, top: int) -> tuple[list[float], list[TopLogprobs]]:
+    """On the host: those of a row's first `count` tokens, each with its `top` alternatives."""
+    ids, values = (x[row, :count, :top].tolist() for x in (self.top_ids, self.top))
+    pairs = [list(zip(*each, strict=True)) for each in zip(ids, values, strict=True)]
+    return self.chosen[row, :count].tolist(), pairs
+
+
+def log_probabilities(logits: jax.Array, tokens: jax.Array, top: int) -> Logprobs:
+  """Of tokens [B, T] under logits [B, T, V]. A token's bits depend on neither B, T nor `top`."""
+  totals = ops.tokenwise(jax.nn.logsumexp, logits, backend="xla")[..., None]
+  chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2) - totals
+  best, ids = lax.top_k(logits.reshape(-1, logits.shape[2]), top)
+  shape = *tokens.shape, top
+  return Logprobs(chosen[..., 0], ids.reshape(shape), best.reshape(shape) - totals)

@@ -16,6 +16,7 @@ from fnx.engine.request import Request
 from fnx.ple import Table
 from tests.chats import ARGUMENTS, QUESTION, WEATHER, chat_engine, serving
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 HOT = {"temperature": 2.0, "seed": 5, "max_tokens": 24}
 ENDLESS = {"prompt": "a", "max_tokens": 800, "ignore_eos": True}
 

@@ -104,6 +104,8 @@ def coded(
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:
+  if len(widths := {part.columns for part in parts}) > 1:
+    raise FnxError(f"tensors that make up one matrix have rows of {min(widths)} and {max(widths)}")
   samples = [part.empty for part in parts]
   unify = unifier(samples)
   starts = [0, *itertools.accumulate(part.rows for part in parts)]

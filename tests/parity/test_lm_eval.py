@@ -58,6 +58,9 @@ def folder(tmp_path_factory):
   named = json.dumps({"eos_token": "<|endoftext|>", "tokenizer_class": "PreTrainedTokenizerFast"})
   files = Checkpoint().files | {"tokenizer_config.json": named.encode()}
   save(dataclasses.replace(read(dtype="float32"), files=files), root / "model")
+  (root / "tokenizer").mkdir()  # beside a config, transformers would split text in Qwen's way
+  for name in ("tokenizer.json", "tokenizer_config.json"):
+    (root / "tokenizer" / name).write_bytes(files[name])
   rows = (json.dumps({"text": text, "choices": choices}) for text, choices in LINES)
   (root / "rows.jsonl").write_text("\n".join(rows))
   data = {"data_files": {"test": str(root / "rows.jsonl")}, "cache_dir": str(root / "cache")}
@@ -92,7 +95,7 @@ def test_the_server_gives_the_same_scores(folder, through_the_adapter):
     client = LocalCompletionsAPI(
       base_url=f"{url}/completions",
       model="tiny",
-      tokenizer=str(folder / "model"),
+      tokenizer=str(folder / "tokenizer"),
       batch_size=4,
       max_length=LENGTH + 2,  # this client keeps 2 positions spare
     )
@@ -101,7 +104,7 @@ def test_the_server_gives_the_same_scores(folder, through_the_adapter):
 
 def test_transformers_gives_them_within_1e_4(folder, through_the_adapter):
   model = transformers.Qwen4ExpForConditionalGeneration.from_pretrained(folder / "model").eval()
-  tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+  tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
   peer = HFLM(model, backend="causal", tokenizer=tokenizer, max_length=LENGTH, device="cpu")
   scores, replies = evaluate(folder, model=peer)
   assert scores == pytest.approx(through_the_adapter[0], rel=1e-4, abs=1e-4)

@@ -1,0 +1,188 @@
+"""Does the server keep the contract, its memory and the batch's speed under many clients?
+
+`fnx serve` runs in a process of its own. A tenth of the clients hang up in mid-reply.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+from tqdm import tqdm
+
+import fnx
+from experiments import harness, report
+
+_MODEL = flags.DEFINE_string("model", None, "By default the bundled one.")
+_CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 4.", 1)
+_SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 5.", 1)
+_TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 8.", 1)
+_PREFIX_MIB = 64  # small, so that it is full early and flat memory means no leak
+_HANG_UP_EVERY = 10
+_DISTINCT = 512  # requests, each of which is run alone too. The prefix cache holds fewer.
+
+
+@dataclasses.dataclass
+class Reply:
+  number: int
+  began: float
+  tokens: list[int] = dataclasses.field(default_factory=list)
+  first_token_s: float = 0.0
+  is_whole: bool = False
+
+
+def request(number: int, vocab_size: int) -> dict[str, Any]:
+  """Under the names that both the server and `Batch.submit` take."""
+  number %= _DISTINCT
+  generator = np.random.default_rng(number)
+  prompt = generator.integers(1, vocab_size, size=generator.integers(20, 60)).tolist()
+  most = int(generator.integers(64, 192))
+  return {"prompt": prompt, "max_tokens": most, "temperature": 0.7, "seed": number}
+
+
+@contextlib.contextmanager
+def server(width: int) -> Iterator[tuple[int, int]]:
+  """Yields its port on the loopback address, and its process id."""
+  command = [sys.executable, "-m", "fnx", "serve", "--port=0", f"--batch={width}"]
+  command += [
+    f"--prefix_budget_mib={_PREFIX_MIB}",
+    *[f"--model={_MODEL.value}"] * bool(_MODEL.value),
+  ]
+  with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    assert process.stderr
+    try:
+      line = ""
+      for line in process.stderr:
+        if line.startswith("Serving"):
+          break
+      else:
+        raise fnx.FnxError(f"the server did not start: {line}")
+      threading.Thread(target=lambda: all(process.stderr or ()), daemon=True).start()  # its log
+      yield int(line.rpartition(":")[2].partition("/")[0]), process.pid
+    finally:
+      process.terminate()
+
+
+async def ask(port: int, number: int, vocab_size: int, hangs_up: bool) -> Reply:
+  """Over a bare socket: a full client would take a share of the cores that it is measuring."""
+  body = json.dumps(request(number, vocab_size) | {"stream": True, "return_token_ids": True})
+  reply = Reply(number, time.perf_counter())
+  reader, writer = await asyncio.open_connection("127.0.0.1", port)
+  head = f"POST /v1/completions HTTP/1.1\r\nHost: fnx\r\nContent-Length: {len(body)}\r\n\r\n"
+  writer.write((head + body).encode())
+  with contextlib.closing(writer):
+    if b" 200 " not in (status := await reader.readline()):
+      raise fnx.FnxError(f"the server answered {status!r}")
+    async for line in reader:
+      reply.is_whole = line.startswith(b"data: [DONE]")
+      if line.startswith(b"data: {"):
+        reply.tokens += json.loads(line[6:])["choices"][0]["token_ids"]
+        reply.first_token_s = reply.first_token_s or time.perf_counter() - reply.began
+      if reply.is_whole or (hangs_up and len(reply.tokens) > number % 37):
+        break
+  return reply
+
+
+def serve(port: int, numbers: Iterator[int], clients: int, vocab: int, soak: bool) -> list[Reply]:
+  async def client() -> list[Reply]:
+    return [await ask(port, n, vocab, soak and not n % _HANG_UP_EVERY) for n in numbers]
+
+  async def all_clients() -> list[list[Reply]]:
+    return await asyncio.gather(*(client() for _ in range(clients)))
+
+  return [reply for replies in asyncio.run(all_clients()) for reply in replies]
+
+
+def resident_mib(pid: int) -> float:
+  return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+
+
+def main() -> None:
+  quick = report.QUICK.value
+  clients, seconds, timed = (4, 5, 8) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
+  engine = fnx.load(_MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
+  vocab = engine.config.vocab_size
+  memory: list[tuple[float, float]] = []
+
+  def of_pass(number: int) -> range:
+    return range(number * timed, (number + 1) * timed)
+
+  def through_a_batch(number: int) -> dict[str, float]:
+    began = time.perf_counter()
+    batch = engine.batch(clients)
+    tickets = [batch.submit(**request(n, vocab)) for n in of_pass(number)]
+    count = sum(len(ticket.result().tokens) for ticket in tickets)
+    return {"seconds": (time.perf_counter() - began) / count}
+
+  with server(clients) as (port, pid):
+
+    def through_the_server(number: int) -> dict[str, float]:
+      began = time.perf_counter()
+      replies = serve(port, iter(of_pass(number)), clients, vocab, soak=False)
+      return {"seconds": (time.perf_counter() - began) / sum(len(x.tokens) for x in replies)}
+
+    def until_the_end() -> Iterator[int]:
+      with tqdm(desc="soaking", total=seconds, unit="s") as bar:
+        while (elapsed := time.perf_counter() - began) < seconds:
+          bar.update(int(elapsed) - bar.n)
+          memory.append((elapsed, resident_mib(pid)))
+          yield len(memory)
+
+    arms = {"batch": through_a_batch, "server": through_the_server}
+    batch = engine.batch(clients)
+    for count in tqdm(sorted({min(2**i, clients) for i in range(10)}), "compiling each width"):
+      serve(port, iter(range(count)), count, vocab, soak=False)
+      for ticket in [batch.submit(**request(n, vocab)) for n in range(count)]:
+        ticket.result()
+    for arm in arms.values():
+      arm(3)
+    trials = harness.alternate(arms, 1 if quick else 3, "timing")
+    began = time.perf_counter()
+    replies = serve(port, until_the_end(), clients, vocab, soak=True)
+
+  engine.prefixes.budget = 0
+  engine.prefixes.clear()
+  differing = 0
+  numbers = tqdm({reply.number % _DISTINCT for reply in replies}, "solo runs", unit="request")
+  solos = {number: engine.generate(**request(number, vocab)).tokens for number in numbers}
+  for reply in replies:
+    solo = solos[reply.number % _DISTINCT]
+    differing += reply.tokens != (solo if reply.is_whole else solo[: len(reply.tokens)])
+  waits = np.array([reply.first_token_s for reply in replies if reply.first_token_s])
+  settled = [size for at, size in memory if at > seconds / 4]
+  soak = {
+    "clients": clients,
+    "requests": len(replies),
+    "hung_up": sum(not reply.is_whole for reply in replies),
+    "tokens": sum(len(reply.tokens) for reply in replies),
+    "differing": differing,
+    "first_token_median_s": float(np.median(waits)),
+    "first_token_p99_s": float(np.quantile(waits, 0.99)),
+    "memory_mib": settled[-1],
+    "growth_mib": settled[-1] - settled[0],
+  }
+  speeds = {f"{name}_tokens_per_s": 1 / trial.median("seconds") for name, trial in trials.items()}
+  speeds |= harness.ratios(trials["server"], trials["batch"], "seconds")
+  report.publish({"soak": [soak], "throughput": [speeds]})
+  with report.plot("serve_load", 2) as (sizes, latencies):
+    sizes.plot(*zip(*memory, strict=True))
+    sizes.set(
+      xlabel="seconds", ylabel="MiB", title="The server's memory", ylim=(0, 1.2 * max(settled))
+    )
+    latencies.hist(waits, 40)
+    latencies.set(xlabel="seconds", ylabel="requests", title="Time to the first token")
+  if differing:
+    raise fnx.FnxError(f"{differing} replies differ from their solo runs")
+
+
+if __name__ == "__main__":
+  report.run(main)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LAYERS ?= 48
 
-.PHONY: demo test lint emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test lint processes emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+processes: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 tests/processes
 
 emulated: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/emulated

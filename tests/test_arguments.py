@@ -12,7 +12,20 @@ from fnx.engine import Batch, Tokenizer, plan
 from tests.support import FIXTURES, TINY, tiny_engine, tiny_weights
 
 MODEL = FIXTURES / "transformers"
-JUNK = [object(), b"x", {"a": 1}, [object()], [[1], 2], 1.5, -1, True, "\0", np.ones((2, 2)), len]
+JUNK = [
+  object(),
+  b"x",
+  {"a": 1},
+  [object()],
+  [[1], 2],
+  1.5,
+  -1,
+  True,
+  "\0",
+  "x" * 300,
+  np.ones((2, 2)),
+  len,
+]
 
 
 def calls():

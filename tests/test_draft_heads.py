@@ -8,9 +8,9 @@ import pytest
 
 from fnx import FnxError
 from fnx.model import FlashNext, forward_draft, initial_draft_state
-from fnx.weights import Checkpoint, head_norms, norms, read, save
-from fnx.weights.formats import tuned
-from fnx.weights.matrices import Matrix
+from fnx.weights import Checkpoint, read, save
+from fnx.weights.formats import head_norms, norms, tuned
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import param_shapes
 from tests import stored_packs as packs
 from tests.quantised_packs import CONFIG, assert_values

@@ -25,7 +25,7 @@ from fnx.storage.extents import spans
 from fnx.storage.files import CAN_ADVISE, OpenFile
 from fnx.storage.lazy import FileTensor
 from fnx.weights import Checkpoint, random_weights, read, residence, save, write_gguf
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import expert_files, nbytes
 from tests import gguf_packs
 from tests.quantised_packs import CONFIG, write_pack

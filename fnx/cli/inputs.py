@@ -21,7 +21,7 @@ from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.files import cache_folder
 from fnx.storage.paths import read_text, read_tokens
 from fnx.weights import Checkpoint, residence
-from fnx.weights.norms import DRAFT_CHOICES, TRUNK_CHOICES
+from fnx.weights.formats.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
 PROMPT_FLAGS = ("prompt", "prompt_file", "tokens")
 _CONTEXT = 32_768

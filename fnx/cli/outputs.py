@@ -10,7 +10,7 @@ from absl import flags
 from fnx.errors import FnxError
 from fnx.storage import staging, tensor_files
 from fnx.storage.paths import read_npy, user_path
-from fnx.weights.contents import Contents
+from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
 _INPUT_FLAGS = ("model", "draft_head", "table", "hotness", "tokens", "prompt_file", "data")

@@ -164,6 +164,7 @@ class Batch:
     while not request.done:
       self.step()
     with self._programs.turn:
+      request.report()
       self._report_and_retire()
       request.close()
 
@@ -175,6 +176,8 @@ class Batch:
       try:
         yield
       except BaseException as error:
+        if isinstance(error, Exception) and all(request.done for request in requests):
+          logging.getLogger("fnx").warning("Tidying after a request failed: %s", one_line(error))
         for request in requests:
           request.fail(error)
         traceback.clear_frames(error.__traceback__)  # they hold device memory

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import reprlib
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from fnx.errors import FnxError, one_line
 from fnx.validation.arguments import as_array
 from fnx.validation.json_files import TokenId, parse_json, typed
 
+_LONGEST_NAME = 255
+
 UserPath = str | os.PathLike[str]
 
 
@@ -23,7 +26,10 @@ def user_path(given: UserPath) -> Path:
   """A shell leaves the ~ of `--flag=~/file` as it is."""
   if "\0" in os.fspath(given):
     raise FnxError(f"{given!r} is no path: it holds a NUL")
-  return Path(os.path.expanduser(given))
+  path = Path(os.path.expanduser(given))
+  if any(len(part) > _LONGEST_NAME for part in path.parts):
+    raise FnxError(f"{reprlib.repr(os.fspath(given))} is no path: a name in it is too long")
+  return path
 
 
 def read_input(given: UserPath) -> bytes:

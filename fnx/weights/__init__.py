@@ -3,9 +3,8 @@
 from fnx.weights.checkpoint import Checkpoint, read, read_table
 from fnx.weights.conversion import convert
 from fnx.weights.formats.gguf.export import write_gguf
-from fnx.weights.presets import PRESETS
 from fnx.weights.save import save
-from fnx.weights.synthetic import random_weights
+from fnx.weights.synthetic import PRESETS, random_weights
 from fnx.weights.tree import Weights
 
 __all__ = [

@@ -18,11 +18,11 @@ from fnx.ple import Table, TableOptions, hotness
 from fnx.ple.formats import layouts, row_files
 from fnx.system import forks
 from fnx.validation.arguments import checked
-from fnx.weights import head_norms, heads, hub, residence, sharding, sources
-from fnx.weights import norms as folding
-from fnx.weights.contents import Contents
-from fnx.weights.formats import assembly, foreign
-from fnx.weights.matrices import Matrix, flat_shape, take
+from fnx.weights import hub, residence, sharding, sources
+from fnx.weights.formats import assembly, foreign, head_norms, heads
+from fnx.weights.formats import norms as folding
+from fnx.weights.formats.contents import Contents
+from fnx.weights.formats.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
 from fnx.weights.tree import TreePath, Weights, nbytes, param_shapes, published_name, table_prefixes
 
@@ -61,23 +61,27 @@ class Checkpoint:
       check_choice(name, choices[0] if value is None else value, choices)
     if yarn is not None:
       check_number("yarn", yarn, 1)
-    self.found = found = _with_table_file(sources.find(source, draft_head), table_file)
-    self.files = found.files
-    self.layout = found.layout
-    own_dtype = "float32" if found.stores_float32 else "bfloat16"
-    self.dtype = np.dtype(own_dtype if dtype is None else dtype)
-    config = found.config if yarn is None else with_yarn(found.config, yarn)
-    if mtp_hidden_norm is not None:
-      config = dataclasses.replace(config, mtp_hidden_norm=mtp_hidden_norm)
-    self._given_norms = norms or found.norms
-    # Set here so that one trace of the model gives the shapes of both trunk and head.
-    config = dataclasses.replace(config, mtp_num_hidden_layers=int(bool(found.head)))
-    with foreign.naming_the_format(found.files):
-      self._trunk = assembly.assemble(config, found.tensors)
-    self._head = heads.check(found.head, config, draft_norms or found.draft_norms)
-    self.config = self._head.config
-    self._stored = self._trunk | self._head.matrices
-    self._tuned = _tuned_matrices(found, self.config)
+
+    def open_files() -> None:
+      self.found = found = _with_table_file(sources.find(source, draft_head), table_file)
+      self.files = found.files
+      self.layout = found.layout
+      own_dtype = "float32" if found.stores_float32 else "bfloat16"
+      self.dtype = np.dtype(own_dtype if dtype is None else dtype)
+      config = found.config if yarn is None else with_yarn(found.config, yarn)
+      if mtp_hidden_norm is not None:
+        config = dataclasses.replace(config, mtp_hidden_norm=mtp_hidden_norm)
+      self._given_norms = norms or found.norms
+      # Set here so that one trace of the model gives the shapes of both trunk and head.
+      config = dataclasses.replace(config, mtp_num_hidden_layers=int(bool(found.head)))
+      with foreign.naming_the_format(found.files):
+        self._trunk = assembly.assemble(config, found.tensors)
+      self._head = heads.check(found.head, config, draft_norms or found.draft_norms)
+      self.config = self._head.config
+      self._stored = self._trunk | self._head.matrices
+      self._tuned = _tuned_matrices(found, self.config)
+
+    sources.from_one_save(source, open_files)  # the head's files are opened after the trunk's
 
   @functools.cached_property
   def norms(self) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from fnx.storage.quantised import Quantised
 from fnx.validation.arguments import checked
 from fnx.weights import residence, sharding
 from fnx.weights.checkpoint import Checkpoint
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.save import LAYOUTS, write_checkpoint
 from fnx.weights.tree import (
   TreePath,

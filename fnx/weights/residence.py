@@ -17,7 +17,7 @@ from fnx.model import Params
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
 from fnx.storage.concatenated import Concatenated
 from fnx.system import machine
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
 
 CHOICES = ("auto", "resident", "mapped")

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from fnx.errors import FnxError, check_integer
 from fnx.ops import Split
 from fnx.storage.quantised import Quantised
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath
 
 # Cut along their outputs, so that no sum crosses a device.

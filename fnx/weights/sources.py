@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from fnx.config import Config
 from fnx.errors import FnxError
@@ -12,13 +13,15 @@ from fnx.storage import staging
 from fnx.storage.paths import user_path
 from fnx.storage.remote import Location, listed, on_disk
 from fnx.weights import hub
-from fnx.weights.contents import Contents, Head, HeadPlace
 from fnx.weights.formats import orbax_layout, tuned
+from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import layout as gguf_layout
 from fnx.weights.formats.gguf import places as gguf_places
 from fnx.weights.formats.safetensors import folders
 
 Source = str | os.PathLike[str] | None
+
+Result = TypeVar("Result")
 
 _BUNDLED = Path(__file__).parent.parent / "bundled"
 
@@ -42,9 +45,7 @@ def find(
     with hub.visiting(str(source)) as (root, tag):
       found = _find_at(_model_in(root, tag))
   else:
-    folder = _BUNDLED if source is None else user_path(source)
-    anchor = tuned.MARKER if (folder / tuned.MARKER).exists() else "config.json"
-    found = staging.read_whole(folder, anchor, lambda: _find_at(_locate(source), above))
+    found = from_one_save(source, lambda: _find_at(_locate(source), above))
   if draft_head is None:
     return found
   head = None
@@ -53,6 +54,13 @@ def find(
     head = HeadPlace(str(draft_head), opener, is_named=True)
   changed = {name: x for name, x in found.tuned.items() if not name.startswith("mtp.")}
   return dataclasses.replace(found, head=head, tuned=changed, draft_norms=None)
+
+
+def from_one_save(source: Source, read: Callable[[], Result]) -> Result:
+  """Calls `read` again if a save replaces the checkpoint meanwhile."""
+  folder = _BUNDLED if source is None else user_path(source)
+  anchor = tuned.MARKER if (folder / tuned.MARKER).exists() else "config.json"
+  return staging.read_whole(folder, anchor, read)
 
 
 def config_without_headers(source: Source) -> Config | None:

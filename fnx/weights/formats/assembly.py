@@ -7,8 +7,7 @@ import numpy as np
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.weights.formats import foreign
-from fnx.weights.formats.safetensors import compressed_tensors, fp8, mlx, nvfp4
-from fnx.weights.matrices import (
+from fnx.weights.formats.matrices import (
   Matrix,
   Tensors,
   flat_shape,
@@ -18,6 +17,7 @@ from fnx.weights.matrices import (
   stacked,
   take,
 )
+from fnx.weights.formats.safetensors import compressed_tensors, fp8, mlx, nvfp4
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name
 
 _QUANTISED = {

@@ -26,7 +26,7 @@ from fnx.storage.lazy import Lazy
 from fnx.storage.quantised import LEAVES, Format, Quantised
 from fnx.validation.json_files import Fields, FileName, Size, read_versioned
 from fnx.weights.formats import orbax_tree
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, interleaved, reader
+from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, interleaved, reader
 from fnx.weights.tree import TreePath, on_host, published_name
 
 MARKER = "fnx_format.json"

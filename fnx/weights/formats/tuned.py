@@ -17,9 +17,9 @@ from fnx.ple.formats.stored import Patch
 from fnx.storage import digests, staging, tensor_files
 from fnx.storage.paths import user_path
 from fnx.validation.json_files import Fields, FileName, read_versioned
-from fnx.weights.contents import Contents
-from fnx.weights.matrices import Matrix, peek
-from fnx.weights.norms import DRAFT_CHOICES
+from fnx.weights.formats.contents import Contents
+from fnx.weights.formats.matrices import Matrix, peek
+from fnx.weights.formats.norms import DRAFT_CHOICES
 from fnx.weights.tree import TRUNK, table_prefixes
 
 MARKER = "fnx_tuned.json"

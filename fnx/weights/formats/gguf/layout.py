@@ -17,13 +17,13 @@ from fnx.storage.files import OpenFile, unfinished
 from fnx.storage.gguf_files import Blocks, GgufFile
 from fnx.storage.quantised import Quantised, joined
 from fnx.storage.remote import Location, on_disk, read_each
-from fnx.weights.contents import Contents, Head, HeadPlace
 from fnx.weights.formats import aliases, foreign
+from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import metadata as gguf_metadata
 from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.formats.gguf import places as gguf_places
 from fnx.weights.formats.gguf.small_files import SmallFiles
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, stacked
+from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, peek, stacked
 
 
 def find(path: Location) -> Contents:

@@ -10,7 +10,7 @@ from fnx.errors import FnxError, check_integer
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
 from fnx.weights.formats import unapplied
-from fnx.weights.matrices import peek
+from fnx.weights.formats.matrices import peek
 
 ARCHITECTURE = "qwen4exp"
 KEYS = {

@@ -9,8 +9,8 @@ from fnx.storage import affine, small_floats
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights.formats import foreign
+from fnx.weights.formats.matrices import Matrix, Tensors, coded, peek, reader, take
 from fnx.weights.formats.safetensors import nvfp4
-from fnx.weights.matrices import Matrix, Tensors, coded, peek, reader, take
 
 # A repeat of the shape, and scales for activations, which fnx does not quantise.
 _UNUSED = ("weight_shape", "input_global_scale", "input_scale", "input_zero_point")

@@ -16,11 +16,11 @@ from fnx.storage.remote import Location, RemotePath, listed, on_disk, open_locat
 from fnx.storage.tensor_files import TensorFile
 from fnx.validation.json_files import parse_object
 from fnx.weights import hub
-from fnx.weights.contents import Contents, Head, HeadPlace
 from fnx.weights.formats import aliases, foreign, orbax_layout, unapplied
+from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.matrices import Tensors
 from fnx.weights.formats.safetensors import table_sidecars
-from fnx.weights.matrices import Tensors
 from fnx.weights.tree import TRUNK, table_prefixes
 
 SMALL_FILES = (

@@ -8,8 +8,8 @@ from fnx.errors import FnxError
 from fnx.storage.extents import in_files
 from fnx.storage.quantised import Format, Quantised
 from fnx.weights.formats import foreign
+from fnx.weights.formats.matrices import Matrix, Tensors, peek, reader, take
 from fnx.weights.formats.safetensors import compressed_tensors
-from fnx.weights.matrices import Matrix, Tensors, peek, reader, take
 
 _BLOCK = 128
 

@@ -3,7 +3,7 @@
 from fnx.errors import FnxError
 from fnx.storage import affine, small_floats
 from fnx.storage.quantised import Format
-from fnx.weights.matrices import Matrix, Tensors, coded, peek, take
+from fnx.weights.formats.matrices import Matrix, Tensors, coded, peek, take
 
 
 def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix:

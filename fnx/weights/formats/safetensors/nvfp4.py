@@ -6,7 +6,7 @@ from fnx.errors import FnxError
 from fnx.storage.extents import in_files
 from fnx.storage.lazy import Tensor
 from fnx.storage.quantised import Format, Quantised
-from fnx.weights.matrices import Matrix, Tensors, flat_shape, peek, reader, take
+from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, peek, reader, take
 
 _FORMAT = Format(4, 16, "fp4")
 

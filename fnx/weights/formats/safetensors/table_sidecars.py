@@ -10,7 +10,7 @@ from fnx.storage.files import unfinished
 from fnx.storage.remote import Location
 from fnx.storage.tensor_files import TensorFile
 from fnx.validation.json_files import Fields, FileName, typed
-from fnx.weights.matrices import Tensors
+from fnx.weights.formats.matrices import Tensors
 
 _USUAL_NAMES = ("ngram-table.safetensors", "ngram_table.bin")  # MTPLX's and mlx-serve's
 

@@ -8,7 +8,7 @@ from fnx.config import Config
 from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
-from fnx.weights.matrices import Tensors
+from fnx.weights.formats.matrices import Tensors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,11 @@ import pytest
 from fnx import FnxError
 from fnx.reference import ReferenceDecoder
 from fnx.weights import read
-from tests.on_a_mesh import PROMPT
+from tests.processes.on_a_mesh import PROMPT
 from tests.quantised_packs import CONFIG, write_pack
 
 
-def launch(request, devices, *arguments, module="tests.on_a_mesh"):
+def launch(request, devices, *arguments, module="tests.processes.on_a_mesh"):
   flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
   return subprocess.Popen(
     [sys.executable, "-m", module, *arguments],

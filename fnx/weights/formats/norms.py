@@ -8,7 +8,7 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage.remote import read_each
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath
 
 TRUNK_CHOICES = ("raw", "folded")

@@ -7,7 +7,7 @@ compared with its own published mean, and with 0, which is where a head's traini
 import math
 
 from fnx.errors import FnxError
-from fnx.weights.norms import DRAFT_CHOICES, Matrices, is_pre_fc, means, paths_of_norms
+from fnx.weights.formats.norms import DRAFT_CHOICES, Matrices, is_pre_fc, means, paths_of_norms
 from fnx.weights.tree import TreePath, published_name
 
 _EMBEDDING = ("mtp", "pre_fc_norm_embedding", "weight")

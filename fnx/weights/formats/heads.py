@@ -6,10 +6,9 @@ import logging
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.storage.files import OpenFile
-from fnx.weights import head_norms
-from fnx.weights.contents import Head, HeadPlace
-from fnx.weights.formats import assembly
-from fnx.weights.matrices import Matrix
+from fnx.weights.formats import assembly, head_norms
+from fnx.weights.formats.contents import Head, HeadPlace
+from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath
 
 _ROUTER = "mtp.layers.0.mlp.gate.weight"

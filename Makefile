@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LAYERS ?= 48
 
-.PHONY: demo test lint processes emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test lint processes ideas emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 
 processes: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/processes
+
+ideas: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 tests/ideas
 
 emulated: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/emulated

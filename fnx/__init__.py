@@ -3,5 +3,6 @@
 from fnx.config import Config
 from fnx.engine import Engine, Generation, load
 from fnx.errors import FnxError
+from fnx.model import Parts
 
-__all__ = ["Config", "Engine", "FnxError", "Generation", "load"]
+__all__ = ["Config", "Engine", "FnxError", "Generation", "Parts", "load"]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -44,6 +45,8 @@ _LARGEST = {
 }
 _LARGEST_STRETCH = 2**12
 _LARGEST_FLOAT = 1e30
+_FROM_THE_TENSORS = ("mtp_num_hidden_layers", "mtp_num_experts")
+_PLAIN_ROPE_KEYS = ("rope_type", "rope_theta", "partial_rotary_factor")
 _INERT_ROPE_KEYS = ("mrope_", "original_max_position_embeddings", "finetuned")
 
 
@@ -225,7 +228,7 @@ class Config:
     text = dataclasses.asdict(self)
     rope = _without_nulls(text["rope_parameters"])
     if rope["rope_type"] == "default":
-      rope = {key: rope[key] for key in ("rope_type", "rope_theta", "partial_rotary_factor")}
+      rope = {key: rope[key] for key in _PLAIN_ROPE_KEYS}
     text.update(
       _FIXED,
       model_type="qwen4_exp_text",
@@ -292,10 +295,30 @@ def with_yarn(config: Config, factor: float) -> Config:
   return dataclasses.replace(config, rope_parameters=rope)
 
 
+def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
+  """By a field's name, or for one of `Rope`'s by `rope_parameters.NAME`."""
+  rope = {f"rope_parameters.{field.name}": field.name for field in dataclasses.fields(Rope)}
+  own = {field.name for field in dataclasses.fields(Config)} - set(_FROM_THE_TENSORS)
+  for key in overrides:
+    if key not in own and key not in rope:
+      guesses = "".join(
+        f"; did you mean {x}?" for x in get_close_matches(str(key), [*own, *rope], 1)
+      )
+      raise FnxError(f"the config has no setting {key} that can be changed{guesses}")
+  changes: dict[str, Any] = {
+    key: tuple(x) if isinstance(x, list) else x for key, x in overrides.items() if key in own
+  }
+  if of_rope := {rope[key]: value for key, value in overrides.items() if key in rope}:
+    changed = changes["rope_parameters"] = dataclasses.replace(config.rope_parameters, **of_rope)
+    if changed.rope_type != "yarn" and (unused := of_rope.keys() - _PLAIN_ROPE_KEYS):
+      raise FnxError(f"rope_parameters.{min(unused)} has an effect only under YaRN")
+  return dataclasses.replace(config, **changes)
+
+
 def unread_rope_settings(published: Mapping[str, Any]) -> list[str]:
   """Those of a valid config that `Config.from_dict` leaves out, although they are not neutral."""
   rope, outer = _rope_settings(published)
-  read = {"rope_type", "rope_theta", "partial_rotary_factor"}
+  read = set(_PLAIN_ROPE_KEYS)
   if rope["rope_type"] == "yarn":
     read = {field.name for field in dataclasses.fields(Rope)} | {"apply_yarn_scaling"}
     read |= set() if "attention_factor" in rope else {"attn_factor"}

@@ -94,7 +94,7 @@ def open_model(folder):
 def open_settings(folder):
   validator = Validator(Checkpoint(folder))
   prompt = validator.encode("a", chat=True)
-  validator.settings(prompt, max_tokens=1, depth=0, has_drafter=False, stop_tokens=None)
+  validator.settings(prompt, max_tokens=1, depth=0)
 
 
 def open_config(path):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.engine.drafting import Acceptance, DepthChooser
+from fnx.engine.drafting import AcceptanceRate, DepthChooser
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
 from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, with_draft_vocabulary
@@ -120,7 +120,7 @@ def test_adaptive_depth_follows_acceptance_and_the_cost_at_this_width(chance, wi
   """Simulated costs: a draft adds a tenth of a step alone, and a whole step in a wide batch."""
   chooser, acceptance, generator, chosen = (
     DepthChooser(),
-    Acceptance(),
+    AcceptanceRate(),
     np.random.default_rng(0),
     [],
   )

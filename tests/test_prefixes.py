@@ -201,11 +201,10 @@ def test_a_request_from_before_a_new_table_leaves_no_prefix(engine):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_every_stored_format_opens(version, tmp_path, monkeypatch):
+def test_every_stored_format_opens(version, tmp_path):
   weights, folder = read(FIXTURES / "transformers"), FIXTURES / f"prefixes_v{version}"
   stored = json.loads((folder / "prefixes.json").read_text())
-  monkeypatch.setattr(prefixes, "numerics_digest", lambda *_: stored["entries"][0]["numerics"])
-  (prefix,) = prefixes.read(folder, weights, "xla")
+  (prefix,) = prefixes.read(folder, weights, stored["entries"][0]["numerics"])
   assert (prefix.tokens.tolist(), prefix.drafter) == (
     [3, 1, 4, 1, 5],
     stored["entries"][0]["drafter"],

@@ -3,7 +3,7 @@
 import jax
 from absl import flags
 
-from fnx.cli import inputs
+from fnx.cli import ideas, inputs
 from fnx.diagnostics import Outcome, check_contract, check_reference
 from fnx.errors import FnxError
 from fnx.ops import resolve_backend
@@ -15,19 +15,23 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("mesh", None, "Spread the weights over this many devices.", 1, None, values)
   inputs.define_weights_flag(values)
   inputs.define_backend_flag(values)
+  ideas.define_idea_flag(values)
   flags.DEFINE_bool("reference", True, "Check rule 3 too, which loads float32 weights.", values)
 
 
 def run(values: flags.FlagValues) -> None:
   backend = resolve_backend(values.backend)
+  parts = ideas.parts(values.idea)
   options = inputs.checkpoint_options(values) | {"weights": values.weights}
   weights = read(values.model, mesh=values.mesh, **options)
   print(
     f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {weights.dtype.name}, {backend}\n"
   )
-  passed = [_show(outcome) for outcome in check_contract(weights, backend)]
+  passed = [_show(outcome) for outcome in check_contract(weights, backend, parts)]
   del weights  # two copies may not fit
-  if values.reference:
+  if values.reference and parts and parts.changes_logits:
+    print("skip  rule 3  the reference decoder computes the published model, not this idea")
+  elif values.reference:
     options["dtype"] = "float32"
     passed.append(_show(check_reference(read(values.model, mesh=values.mesh, **options), backend)))
   if not all(passed):

@@ -12,6 +12,7 @@ import numpy as np
 from absl import flags
 
 import fnx
+from fnx.cli import ideas
 from fnx.engine import plan
 from fnx.engine.chunks import SCORE_CHUNK
 from fnx.engine.validation import Validator
@@ -40,6 +41,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
   flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
+  ideas.define_set_flag(values)
   flags.DEFINE_float("yarn", None, "Stretch the context by this factor.", 1, None, values)
 
 
@@ -71,6 +73,7 @@ def define_engine_flags(values: flags.FlagValues, chunk: int) -> None:
   define_model_flags(values)
   define_device_flags(values)
   define_backend_flag(values)
+  ideas.define_idea_flag(values)
   flags.DEFINE_bool("compile_cache", True, "Keep compiled programs in ~/.cache/fnx.", values)
   flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
   _define_table_flags(values)
@@ -116,6 +119,7 @@ def _table_options(values: flags.FlagValues) -> TableOptions:
 def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
   names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn")
   options = {name: values[name].value for name in names if name in values}
+  options["overrides"] = ideas.overrides(values.set)
   return options | ({"table_file": values.table} if "table" in values else {})
 
 
@@ -177,6 +181,7 @@ def load_engine(
     "mesh": values.mesh or (jax.device_count() if jax.process_count() > 1 else 1),
     "device_bytes": device_bytes(values),
     "table_options": _table_options(values),
+    "parts": ideas.parts(values.idea),
   }
   drafts: dict[str, Any] = {x: values[x].value for x in ("depth", "rollback") if x in values}
   planned = plan(

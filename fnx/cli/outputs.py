@@ -13,7 +13,7 @@ from fnx.storage.paths import read_npy, user_path
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
-_INPUT_FLAGS = ("model", "draft_head", "table", "hotness", "tokens", "prompt_file", "data")
+_INPUT_FLAGS = ("model", "draft_head", "table", "hotness", "tokens", "prompt_file", "data", "idea")
 _WEIGHTS = (".safetensors", ".gguf")
 
 

@@ -5,8 +5,8 @@ import sys
 
 from absl import flags
 
-from fnx.cli import inputs
-from fnx.config import Config, with_yarn
+from fnx.cli import ideas, inputs
+from fnx.config import Config, with_overrides, with_yarn
 from fnx.engine import plan
 from fnx.engine.chunks import CHUNK, SCORE_CHUNK
 from fnx.engine.drafting import STRATEGIES
@@ -21,6 +21,7 @@ _DOES_NOT_FIT = 2  # an exit status; 1 is bad input
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_model_flags(values)
   inputs.define_device_flags(values)
+  ideas.define_idea_flag(values)
   flags.DEFINE_string("config", None, "A config.json, in place of --model.", values)
   flags.DEFINE_enum("preset", None, PRESETS, "A shape, in place of --model.", values)
   flags.DEFINE_integer("context", 4096, "Tokens in each sequence.", 1, None, values)
@@ -39,11 +40,14 @@ def run(values: flags.FlagValues) -> None:
   model = _model(values)
   if isinstance(model, Config) and values.yarn:
     model = with_yarn(model, values.yarn)
+  if isinstance(model, Config):
+    model = with_overrides(model, ideas.overrides(values.set))
   planned = plan(
     model,
     values.context,
     values.batch,
     mesh=values.mesh or 1,
+    parts=ideas.parts(values.idea),
     dtype=values.dtype or "bfloat16",
     device_bytes=inputs.device_bytes(values),
     **{name: getattr(values, name) for name in ("depth", "chunk", "rollback", "weights", "score")},

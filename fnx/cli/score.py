@@ -21,6 +21,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
   out = outputs.file(values, "OUT.npy")
+  if values.reference and values.idea:
+    raise FnxError("the reference decoder computes the published model, so it takes no --idea")
   if values.reference and not values.dtype:
     values["dtype"].parse("float32")  # the default would round a GGUF's float32 norms and routers
   engine, tokens = inputs.open_model_and_prompt(

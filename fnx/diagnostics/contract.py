@@ -10,7 +10,9 @@ import numpy as np
 from fnx.config import Config
 from fnx.engine import Engine, Generation
 from fnx.engine.drafting import STRATEGIES
+from fnx.model import Parts
 from fnx.reference import ReferenceDecoder
+from fnx.speculative import SameDraw
 from fnx.validation.arguments import checked
 from fnx.weights import Weights
 
@@ -29,10 +31,15 @@ class Outcome:
 
 
 @checked
-def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]:
-  """Rules 1 and 2, an outcome at a time. A reply is compared by tokens and by final logits."""
+def check_contract(
+  weights: Weights, backend: str = "auto", parts: Parts | None = None
+) -> Iterator[Outcome]:
+  """Rules 1 and 2, an outcome at a time. A reply is compared by tokens and by final logits.
+
+  Under another acceptance rule, drafts are compared with each other: they give up serial's tokens.
+  """
   # Each reply leaves a prefix checkpoint, which is where its final logits are read.
-  engine = Engine(weights, prefix_budget=2**62, backend=backend)
+  engine = Engine(weights, prefix_budget=2**62, backend=backend, parts=parts)
   prompt = _prompt(weights.config)
   whole = engine.score(prompt)
   for chunk in (1, 7):
@@ -55,12 +62,12 @@ def check_contract(weights: Weights, backend: str = "auto") -> Iterator[Outcome]
   result, seen = drafted(prompt, temperature=0.0)
   same = seen == cold(prompt, depth=0, temperature=0.0)[1]
   yield Outcome(2, "drafted = serial, greedy", same, _drafts(result))
-  _, serial = cold(prompt, depth=0, **_SAMPLED)
+  is_serial = engine.model.parts.acceptance in (None, SameDraw())
+  _, serial = cold(prompt, depth=0, **_SAMPLED) if is_serial else drafted(prompt, **_SAMPLED)
+  claim = "drafted = serial" if is_serial else "drafted = drafted"
   for rollback in STRATEGIES:
     result, seen = drafted(prompt, rollback=rollback, **_SAMPLED)
-    yield Outcome(
-      2, f"drafted = serial, sampled, {rollback} rollback", seen == serial, _drafts(result)
-    )
+    yield Outcome(2, f"{claim}, sampled, {rollback} rollback", seen == serial, _drafts(result))
 
   shorter = prompt[:-5]
   common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED}

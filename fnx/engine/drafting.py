@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fnx.engine.prefix_cache import NO_DRAFTER
-from fnx.errors import check_choice, check_integer
+from fnx.errors import FnxError, check_choice, check_integer
 from fnx.model import FlashNext, Params
 from fnx.speculative import (
   Chain,
@@ -19,6 +19,7 @@ from fnx.speculative import (
   MtpDrafter,
   RecurrentSlots,
   Replay,
+  SameDraw,
   Strategy,
   TrailCommit,
   with_draft_vocabulary,
@@ -44,7 +45,7 @@ DraftVocab = int | Sequence[int] | np.ndarray | None
 
 
 @dataclasses.dataclass
-class Acceptance:
+class AcceptanceRate:
   """One request's recent chance that a draft holds, given that those before it did."""
 
   held: float = 1.0
@@ -69,7 +70,7 @@ class DepthChooser:
   def record(self, width: int, depth: int, seconds: float) -> None:
     self._seconds.setdefault((width, depth), collections.deque(maxlen=5)).append(seconds)
 
-  def choose(self, width: int, requests: Sequence[tuple[Acceptance, int]]) -> int:
+  def choose(self, width: int, requests: Sequence[tuple[AcceptanceRate, int]]) -> int:
     """`requests` pairs each one's acceptance with its own depth limit."""
     deepest = max(limit for _, limit in requests)
     rungs = [*(depth for depth in _RUNGS if depth < deepest), deepest]
@@ -117,6 +118,10 @@ class DraftingChoices:
     adaptive: bool,
     draft_vocab: DraftVocab,
   ) -> Drafting:
+    if adaptive and self._model.parts.acceptance not in (None, SameDraw()):
+      raise FnxError(
+        "adaptive depth picks drafts by their noise, which would bias this acceptance rule"
+      )
     name, chosen = self._drafter(drafter)
     if isinstance(rollback, str):
       check_choice("rollback", rollback, tuple(STRATEGIES))

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from fnx.engine import prefixes, scoring
+from fnx.config import Config
+from fnx.engine import patches, prefixes, scoring
 from fnx.engine.chunks import CHUNK, SCORE_CHUNK, token_bar
 from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
 from fnx.engine.planning import plan
@@ -23,7 +24,8 @@ from fnx.engine.scoring import Scores
 from fnx.engine.validation import Prompt, Validator
 from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
-from fnx.model import FlashNext
+from fnx.model import FlashNext, Parts
+from fnx.model.parts import STOCK
 from fnx.ops import resolve_backend
 from fnx.ple import Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
@@ -34,6 +36,7 @@ from fnx.text.tokenizer import Tokenizer
 from fnx.validation.arguments import checked
 from fnx.weights import Checkpoint, Weights, save
 from fnx.weights.sharding import make_mesh
+from fnx.weights.tree import param_shapes
 
 _OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
@@ -50,6 +53,7 @@ def load(
   context: int = 1,
   device_bytes: int | None = None,
   weights: str = "auto",
+  parts: Parts | None = None,
   **options: Any,
 ) -> "Engine":
   """Opens a folder, a GGUF file, a Hugging Face id, or with no argument the bundled model.
@@ -58,6 +62,7 @@ def load(
   `context` tokens is refused before it is loaded; `device_bytes` overrides the device's size.
   `weights` says whether routed experts are "resident" or "mapped", read in place from their files.
   "auto" maps them on the CPU if the run would not fit otherwise. It changes no bit.
+  `parts` replace pieces of the model.
   """
   forks.check_jax_runs()
   given = path_or_hub_id
@@ -73,13 +78,16 @@ def load(
     device_bytes=device_bytes,
     table_options=table_options,
     weights=weights,
+    parts=parts,
   )
   planned.check()
   # The plan may be for one token, so where the size is the machine's, loading keeps a margin too.
   if planned.mapped or device_bytes:
     weights = "mapped" if planned.mapped else "resident"
   loaded = checkpoint.load(mesh=devices, table_options=table_options, weights=weights)
-  return Engine(loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend)
+  return Engine(
+    loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend, parts=parts
+  )
 
 
 class Engine:
@@ -93,23 +101,81 @@ class Engine:
     prefix_budget: int = 0,
     prefix_grid: int = PREFIX_GRID,
     backend: str = "auto",
+    parts: Parts | None = None,
   ) -> None:
     forks.check_jax_runs()
-    self.weights = weights
-    self.config = weights.config
-    self._backend = resolve_backend(backend)
-    self.model = FlashNext(weights.config, weights.dtype, backend=self._backend)
     self.prefixes = PrefixCache(prefix_budget, prefix_grid)
+    chosen = resolve_backend(backend)
+    self._run(FlashNext(weights.config, weights.dtype, True, chosen, parts or STOCK), weights)
+
+  def _run(self, model: FlashNext, weights: Weights) -> None:
+    """Later requests compile anew. Those under way finish as they began, and save no prefix."""
+    if np.dtype(model.dtype) != weights.dtype:
+      raise FnxError(f"the weights are {weights.dtype.name}; load them in the model's dtype")
+    if model.config != weights.config:
+      if param_shapes(model.config) != param_shapes(weights.config):
+        raise FnxError("these weights do not have the shapes that the new config implies")
+      _check_hash(weights.table, model.config)
+      weights = dataclasses.replace(weights, config=model.config)
+    model.parts.check_fit(model.config)
+    if earlier := getattr(self, "_programs", None):
+      earlier.is_retired = True
+    self._model = model
+    self._weights = weights
     self._validator = Validator(weights)
-    self._programs = Programs(self.model, weights)
-    self._drafting = DraftingChoices(self.model)
+    self._programs: Programs = Programs(model, weights)
+    self._drafting = DraftingChoices(model)
+    self._code = patches.Code()
+    self.prefixes.clear()
+
+  @property
+  def model(self) -> FlashNext:
+    """This, `config` and `weights` may be assigned to, which drops programs and prefixes."""
+    return self._model
+
+  @model.setter
+  @checked
+  def model(self, model: FlashNext) -> None:
+    self._run(model, self.weights)
+
+  @property
+  def config(self) -> Config:
+    return self._model.config
+
+  @config.setter
+  @checked
+  def config(self, config: Config) -> None:
+    self._run(self.model.clone(config=config), self.weights)
+
+  @property
+  def weights(self) -> Weights:
+    return self._weights
+
+  @weights.setter
+  @checked
+  def weights(self, weights: Weights) -> None:
+    self._run(self.model.clone(config=weights.config, dtype=weights.dtype), weights)
+
+  @property
+  def _numerics(self) -> str:
+    model = self.model
+    changes = model.parts.fingerprint + patches.fingerprint() + "inexact" * (not model.exact)
+    return prefixes.numerics_digest(self.weights, self._programs.backend.name, changes)
+
+  def _follow_patches(self) -> None:
+    forks.check_jax_runs()
+    patches.refuse_patches_that_kernels_would_miss()
+    if self._code.was_patched():
+      jax.clear_caches()  # the ops keep their own traces
+      self._run(self.model, self.weights)
 
   def __repr__(self) -> str:
     config = self.config
     head = "a" if config.mtp_num_hidden_layers else "no"
     return (
       f"Engine({len(config.layer_types)} layers of {config.num_experts} experts, {head} draft head,"
-      f" {config.vocab_size:,} ids, {self.weights.dtype.name}, backend={self._backend!r})"
+      f" {config.vocab_size:,} ids, {self.weights.dtype.name},"
+      f" backend={self._programs.backend.name!r})"
     )
 
   @property
@@ -134,10 +200,9 @@ class Engine:
   @checked
   def use_table(self, table: Table) -> None:
     """Later requests read `table`. Nothing is compiled again, and saved prefixes are dropped."""
-    if not all(getattr(table.config, name) == getattr(self.config, name) for name in HASH_SETTINGS):
-      raise FnxError("this table belongs to a model with another hash or row width")
+    _check_hash(table, self.config)
     with self._programs.turn:
-      self.weights = dataclasses.replace(self.weights, table=table)
+      self._weights = dataclasses.replace(self.weights, table=table)
       self._programs.table = table
       self.prefixes.clear()
 
@@ -243,7 +308,7 @@ class Engine:
     `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
     draft, or a count of the lowest ids. `chunk` is the most tokens in a prefill step.
     """
-    forks.check_jax_runs()
+    self._follow_patches()
     check_integer("width", width, 1)
     check_integer("chunk", chunk, 1)
     if adaptive and self.weights.mesh and jax.process_count() > 1:
@@ -255,6 +320,7 @@ class Engine:
   def score(self, tokens: Prompt, *, chunk: int = SCORE_CHUNK) -> np.ndarray:
     """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
     check_integer("chunk", chunk, 1)
+    self._follow_patches()
     return scoring.logits(self._programs, self.weights.params, self.encode(tokens), chunk)
 
   @checked
@@ -266,6 +332,7 @@ class Engine:
     self._validator.check_top("top", top)
     check_integer("width", width, 1)
     sequences = [self.encode(prompt) for prompt in prompts]
+    self._follow_patches()
     return scoring.logprobs(self._programs, self.weights.params, sequences, top, width)
 
   @checked
@@ -277,7 +344,7 @@ class Engine:
   def save_prefixes(self, folder: UserPath) -> None:
     """An interrupted save leaves the folder's previous contents."""
     with self._programs.turn:
-      prefixes.write(user_path(folder), self.weights, self._backend, self.prefixes)
+      prefixes.write(user_path(folder), self.weights, self._numerics, self.prefixes)
 
   @checked
   def load_prefixes(self, folder: UserPath) -> None:
@@ -285,7 +352,7 @@ class Engine:
     if not self.prefixes.budget:
       raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
     with self._programs.turn:
-      entries = prefixes.read(user_path(folder), self.weights, self._backend)
+      entries = prefixes.read(user_path(folder), self.weights, self._numerics)
       for prefix in tqdm(entries, "opening prefixes", delay=5, leave=False):
         if prefix.arrays:
           self.prefixes.add(prefix)
@@ -294,3 +361,8 @@ class Engine:
           drafter = prefix.drafter if prefix.drafter in DRAFTERS else "mtp"
           depth = int(prefix.drafter != NO_DRAFTER)
           self.generate(prefix.tokens, 1, depth, drafter=drafter)
+
+
+def _check_hash(table: Table, config: Config) -> None:
+  if not all(getattr(table.config, name) == getattr(config, name) for name in HASH_SETTINGS):
+    raise FnxError("this table belongs to a model with another hash or row width")

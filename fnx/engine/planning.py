@@ -14,7 +14,8 @@ from fnx.engine.chunks import CHUNK
 from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.memory.size_classes import capacity_for, power_of_two
-from fnx.model import FlashNext
+from fnx.model import FlashNext, Parts
+from fnx.model.parts import STOCK
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.speculative import Decoder, MtpDrafter
 from fnx.validation.arguments import checked
@@ -83,6 +84,7 @@ def plan(
   table_options: TableOptions | None = None,
   weights: str = "auto",
   score: bool = False,
+  parts: Parts | None = None,
 ) -> Plan:
   """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
 
@@ -111,7 +113,7 @@ def plan(
     sizes = model.sizes
     dtype = model.dtype.name
 
-  network = FlashNext(config, np.dtype(dtype))
+  network = FlashNext(config, np.dtype(dtype), parts=parts or STOCK)
   decoder = Decoder(
     network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
   )

@@ -65,10 +65,9 @@ def holds_prefixes(folder: Path) -> bool:
   return staging.read_whole(folder, _INDEX, look)
 
 
-def write(folder: Path, weights: Weights, backend: str, prefixes: Iterable[Prefix]) -> None:
+def write(folder: Path, weights: Weights, numerics: str, prefixes: Iterable[Prefix]) -> None:
   holds_prefixes(folder)
   prefixes = list(prefixes)
-  numerics = numerics_digest(weights, backend)
   entries = [
     _Entry(
       drafter=prefix.drafter,
@@ -88,11 +87,10 @@ def write(folder: Path, weights: Weights, backend: str, prefixes: Iterable[Prefi
     (staged / _INDEX).write_text(json.dumps(index) + "\n")
 
 
-def read(folder: Path, weights: Weights, backend: str) -> list[Prefix]:
+def read(folder: Path, weights: Weights, numerics: str) -> list[Prefix]:
   """An entry that must be rebuilt, being damaged or of other numerics, comes without arrays."""
   if not holds_prefixes(folder):
     raise FnxError(f"{folder} holds no prefix cache")
-  numerics = numerics_digest(weights, backend)
   index, prefixes, damage = staging.read_whole(
     folder, _INDEX, lambda: _read(staging.current(folder), numerics)
   )
@@ -197,7 +195,7 @@ def _rows_digest(table: Table, tokens: np.ndarray) -> str:
   )
 
 
-def numerics_digest(weights: Weights, backend: str) -> str:
+def numerics_digest(weights: Weights, backend: str, changes: str) -> str:
   """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
   package = Path(__file__).parents[1]
   sources = [
@@ -216,6 +214,7 @@ def numerics_digest(weights: Weights, backend: str) -> str:
   facts = (
     weights.config,
     backend,
+    changes,
     find_backend(backend).build,
     jax.__version__,
     jaxlib.__version__,

@@ -93,6 +93,7 @@ class Programs:
     self.backend = find_backend(model.backend)
     self.table = weights.table
     self.compile_s = 0.0
+    self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
     self._gather = SourceGather(weights.config, weights.mesh, self.backend.host_function)
     self._experts = expert_files(weights.params)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnx.engine.drafting import Acceptance
+from fnx.engine.drafting import AcceptanceRate
 from fnx.engine.programs import StepResult
 from fnx.engine.validation import Settings
 from fnx.errors import FnxError, one_line
@@ -132,7 +132,7 @@ class Request:
     self.error: BaseException | None = None
     self.cached_tokens = 0
     self.prefilled_tokens = 0
-    self.acceptance = Acceptance()
+    self.acceptance = AcceptanceRate()
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[list[int]] = collections.deque()
     self._tokenizer = tokenizer

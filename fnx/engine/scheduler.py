@@ -24,7 +24,7 @@ from fnx.engine.programs import Programs, Rows, StepResult, context_shapes
 from fnx.engine.request import Drawn, OnTokens, Request, Ticket
 from fnx.engine.slots import Slots
 from fnx.engine.validation import Prompt, Validator
-from fnx.errors import one_line
+from fnx.errors import FnxError, one_line
 from fnx.speculative import Context
 from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
@@ -114,6 +114,8 @@ class Batch:
     `logprobs` is how many alternatives to list beside each new token's log-probability, and `echo`
     adds the prompt's. `on_tokens` is called with each step's new tokens.
     """
+    if self._programs.is_retired:
+      raise FnxError("the engine's model has changed since this batch was made; make a new one")
     settings = self._validator.settings(
       self._validator.encode(prompt, chat=chat, template_options=template_options),
       max_tokens=max_tokens,
@@ -341,16 +343,19 @@ class Batch:
     most = min(self._chunk, SCORE_CHUNK) if request.settings.echo else self._chunk
     return Chunks(prompt, request.source, most, sorted(frontiers), cached)
 
+  def _is_outdated(self, request: Request) -> bool:
+    """Whether the engine has taken another table or model, for which its prefixes now are."""
+    return request.source.table is not self._programs.table or self._programs.is_retired
+
   def _saved_prefix(self, request: Request) -> Prefix | None:
-    is_outdated = request.source.table is not self._programs.table  # by `use_table`
-    if is_outdated or request.settings.echo:
+    if self._is_outdated(request) or request.settings.echo:
       return None
     return self._prefixes.longest(request.settings.prompt, self._drafting.name)
 
   def _save_prefix(self, request: Request, tokens: np.ndarray, context: Context) -> None:
     # The device runs on past a request that only the host knows to have ended.
     is_in_step = np.asarray(context.state.length)[0] == len(tokens)
-    if is_in_step and request.source.table is self._programs.table:
+    if is_in_step and not self._is_outdated(request):
       shapes = context_shapes(self._drafting.decoder, 1, len(tokens))
       try:
         self._prefixes.add(Prefix.of(tokens, self._drafting.name, context, shapes))

@@ -6,13 +6,23 @@ Activations are float32 in both dtypes. bfloat16 applies to weights, matmul inpu
 
 from fnx.model.flash_next import FlashNext, Gather, Params
 from fnx.model.functions import forward, forward_draft, initial_params
+from fnx.model.parts import Codec, DeltaRule, Mixer, Parts, Read, Router, Selector, Site, Token
 from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
 
 __all__ = [
+  "Codec",
+  "DeltaRule",
   "FlashNext",
   "Gather",
+  "Mixer",
   "Params",
+  "Parts",
+  "Read",
+  "Router",
+  "Selector",
+  "Site",
   "State",
+  "Token",
   "Trail",
   "commit",
   "forward",

@@ -1,6 +1,7 @@
 """QSA: gated grouped-query attention over the blocks of keys that an indexer selects."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,14 @@ from jax import lax
 
 from fnx import ops
 from fnx.model.basics import Part, merge_last, split_last
+from fnx.model.parts import Selector, Site, Token
 from fnx.model.rope import rotate
 from fnx.model.state import AttentionState
 
 
 class SparseAttention(Part):
   @nn.compact
-  def __call__(
-    self, x: jax.Array, state: AttentionState, length: jax.Array
-  ) -> tuple[jax.Array, AttentionState]:
-    """The trail is the state with all T tokens appended; what lies past a length is never read."""
+  def __call__(self, x: jax.Array, state: Any, length: jax.Array) -> tuple[jax.Array, Any]:
     config = self.config
     heads = config.num_attention_heads
     key_heads = config.num_key_value_heads
@@ -36,19 +35,32 @@ class SparseAttention(Part):
     keys = self.tokenwise(rope, self.norm("k_norm", keys), positions)
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
-    blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
-    trail = AttentionState(
-      keys=ops.write_cache(state.keys, positions, keys, **self.form),
-      values=ops.write_cache(state.values, positions, values, **self.form),
-      pooled=pooled,
-      window=window,
-    )
-    block = config.indexer_compress_ratio
-    outputs = ops.sparse_attention(
-      queries, trail.keys, trail.values, blocks, positions, block=block, **self.form
-    )
+    if self.site and (mixer := self.parts.mixer_at(self.site)) is not None:
+      outputs, trail = state.run(mixer, Token(queries, keys, values, positions))
+    else:
+      outputs, trail = self._attend(x, state, Token(queries, keys, values, positions))
     outputs = self.tokenwise(lambda output, gate: output * jax.nn.sigmoid(gate), outputs, gates)
     return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail
+
+  @nn.nowrap
+  def _attend(
+    self, x: jax.Array, state: AttentionState, tokens: Token
+  ) -> tuple[jax.Array, AttentionState]:
+    """The trail is the state with all T tokens appended; what lies past a length is never read."""
+    queries, keys, values, positions, *_ = tokens
+    blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
+    block = self.config.indexer_compress_ratio
+    if self.site and (codec := self.parts.cache_codec) is not None:
+      keys = ops.write_encoded(state.keys, positions, self.tokenwise(codec.encode, keys))
+      values = ops.write_encoded(state.values, positions, self.tokenwise(codec.encode, values))
+      outputs = ops.attend_to_encoded(codec.decode, queries, keys, values, blocks, positions, block)
+    else:
+      keys = ops.write_cache(state.keys, positions, keys, **self.form)
+      values = ops.write_cache(state.values, positions, values, **self.form)
+      outputs = ops.sparse_attention(
+        queries, keys, values, blocks, positions, block=block, **self.form
+      )
+    return outputs, AttentionState(keys, values, pooled, window)
 
 
 class Indexer(Part):
@@ -83,6 +95,19 @@ class Indexer(Part):
 
     pooled = ops.write_cache(state.pooled, touched, keys, **self.form)
     budget = config.indexer_budget // block
-    blocks = ops.select_blocks(queries, pooled, positions, block=block, budget=budget, **self.form)
+    if (selector := self.parts.selector) is not None and (site := self.site):
+      rescore = functools.partial(_rescored, selector, site)
+      blocks = ops.select_blocks_by(rescore, queries, pooled, positions, block, budget)
+    else:
+      blocks = ops.select_blocks(
+        queries, pooled, positions, block=block, budget=budget, **self.form
+      )
     self.sow("intermediates", "selection", (queries, pooled, blocks))
     return blocks, pooled, window
+
+
+def _rescored(selector: Selector, site: Site, *arguments: jax.Array) -> jax.Array:
+  scores, blocks, position = arguments
+  return jnp.broadcast_to(selector(scores, blocks, position, site), scores.shape).astype(
+    jnp.float32
+  )

@@ -1,5 +1,6 @@
 """The base of every module, and the layers that several parts share."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from jax.typing import DTypeLike
 
 from fnx import ops
 from fnx.config import Config
+from fnx.errors import FnxError
+from fnx.model.parts import STOCK, Parts, Read, Site
+from fnx.model.taps import COLLECTION
 
 small_normal = nn.initializers.normal(0.02)
 
@@ -22,6 +26,13 @@ class Part(nn.Module):
   dtype: DTypeLike = jnp.float32
   exact: bool = True
   backend: ops.Choice = "auto"
+  parts: Parts = STOCK
+
+  @property
+  def site(self) -> Site | None:
+    """None outside the trunk's layers."""
+    kind, _, number = self.path[0].partition("_")
+    return Site(self.config, int(number)) if kind == "layers" else None
 
   @property
   def form(self) -> dict[str, Any]:
@@ -32,7 +43,7 @@ class Part(nn.Module):
 
   @nn.nowrap
   def child(self, kind: type["Part"], name: str | None = None, **fields: Any) -> Any:
-    return kind(self.config, self.dtype, self.exact, self.backend, name=name, **fields)
+    return kind(self.config, self.dtype, self.exact, self.backend, self.parts, name=name, **fields)
 
   @nn.nowrap
   def weight(self, name: str, init: Callable[..., jax.Array], *shape: int) -> Any:
@@ -45,6 +56,22 @@ class Part(nn.Module):
   @nn.nowrap
   def tokenwise(self, fn: Callable[..., Any], *args: Any) -> Any:
     return ops.tokenwise(fn, *args, **self.form)
+
+  @nn.nowrap
+  def tap(self, values: jax.Array, name: str = "") -> jax.Array:
+    """Passes this module's output [B, T, ...], or what it calls `name`, through any taps on it."""
+    if not self.parts.taps:
+      return values
+    full_name = re.sub(r"\blayers_", "layers.", ".".join(filter(None, (*self.path, name))))
+    if taps := self.parts.taps_at(full_name).values():
+      for patch in (tap for tap in taps if not isinstance(tap, Read)):
+        patched = self.tokenwise(patch, values)
+        if patched.shape != values.shape:
+          own, wanted = (list(x.shape[2:]) for x in (patched, values))
+          raise FnxError(f"the tap on {full_name} must return the shape {wanted}, not {own}")
+        values = patched.astype(values.dtype)
+      self.sow(COLLECTION, full_name, values)
+    return values
 
   @nn.nowrap
   def linear(self, name: str, x: jax.Array, features: int) -> jax.Array:
@@ -75,7 +102,7 @@ class Linear(Part):
 
   def __call__(self, x: jax.Array, product: jax.Array) -> jax.Array:
     """The product passes through this call, where Flax's tools can capture or change it."""
-    return product
+    return self.tap(product)
 
 
 class RMSNorm(Part):
@@ -88,7 +115,8 @@ class RMSNorm(Part):
     groups = x.shape[-2] if self.per_stream else 1
     weight = self.weight("weight", nn.initializers.zeros, groups * x.shape[-1])
     offset = weight.reshape(x.shape[-2:] if self.per_stream else -1)
-    return ops.rms_norm(x, offset, self.config.rms_norm_eps, **self.form)
+    normed = ops.rms_norm(x, offset, self.config.rms_norm_eps, **self.form)
+    return normed if self.name == "k_layernorm" else self.tap(normed)  # that has a row per block
 
 
 class CausalConv(Part):
@@ -101,7 +129,8 @@ class CausalConv(Part):
   def __call__(self, x: jax.Array, window: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Maps x [B, T, D], which follows window [B, W, D], to outputs and a trail [B, W + T, D]."""
     weight = self.weight("weight", nn.initializers.normal(0.3), x.shape[-1], 1, self.width)
-    return ops.causal_conv(x, window, weight[:, 0], self.dilation, **self.form)
+    outputs, trail = ops.causal_conv(x, window, weight[:, 0], self.dilation, **self.form)
+    return self.tap(outputs), trail
 
 
 def split_last(x: jax.Array, groups: int) -> jax.Array:

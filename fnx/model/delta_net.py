@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ from jax import lax
 
 from fnx import ops
 from fnx.model.basics import CausalConv, Part, merge_last, split_last
-from fnx.model.state import DeltaState, DeltaTrail
+from fnx.model.parts import Token
+from fnx.model.state import DeltaTrail, MixerTrail
 
 
 class GatedDeltaNet(Part):
   @nn.compact
-  def __call__(self, x: jax.Array, state: DeltaState) -> tuple[jax.Array, DeltaTrail]:
+  def __call__(self, x: jax.Array, state: Any, length: jax.Array) -> tuple[jax.Array, Any]:
     config = self.config
     heads = config.linear_num_value_heads
     key_heads = config.linear_num_key_heads
@@ -48,12 +50,18 @@ class GatedDeltaNet(Part):
       )
 
     queries, keys, values, log_decays, betas = self.tokenwise(by_head, qkv, a, b)
-    outputs, deltas = ops.delta_rule(
-      state.memory, queries, keys, values, log_decays, betas, **self.form
-    )
+    trail: DeltaTrail | MixerTrail
+    if self.site and (mixer := self.parts.mixer_at(self.site)) is not None:
+      positions = length[:, None] + jnp.arange(x.shape[1])
+      tokens = Token(queries, keys, values, positions, log_decays, betas)
+      outputs, trail = state.run(mixer, tokens, window)
+    else:
+      outputs, deltas = ops.delta_rule(
+        state.memory, queries, keys, values, log_decays, betas, **self.form
+      )
+      write = ops.memory_writer(ops.find_backend(self.form["backend"]))
+      trail = DeltaTrail(window, keys, deltas, log_decays, write)
     outputs = self.child(GatedNorm, "norm")(outputs, split_last(output_gate, heads))
-    write = ops.memory_writer(ops.find_backend(self.form["backend"]))
-    trail = DeltaTrail(window, keys, deltas, log_decays, write)
     return self.linear("out_proj", merge_last(outputs), config.hidden_size), trail
 
 
@@ -65,7 +73,8 @@ class GatedNorm(Part):
     scale = self.weight("weight", nn.initializers.ones, x.shape[-1])
     activation = jax.nn.sigmoid if self.config.output_gate_type == "sigmoid" else jax.nn.silu
     eps = self.config.rms_norm_eps
-    return self.tokenwise(lambda x, gate: ops.unit_rms(x, eps) * scale * activation(gate), x, gate)
+    gated = self.tokenwise(lambda x, gate: ops.unit_rms(x, eps) * scale * activation(gate), x, gate)
+    return self.tap(gated)
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

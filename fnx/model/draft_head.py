@@ -27,6 +27,6 @@ class DraftHead(Part):
     streams = self.tokenwise(jnp.add, self.linear("fc_hidden", normed, width), token[:, :, None])
     experts = self.config.mtp_num_experts or self.config.num_experts
     config = dataclasses.replace(self.config, num_experts=experts)
-    layer = DecoderLayer(config, self.dtype, self.exact, self.backend, name="layers_0")
+    layer = DecoderLayer(config, self.dtype, self.exact, self.backend, self.parts, name="layers_0")
     streams, trail = layer(streams, state.layers[0], state.length)
     return self.child(StreamReducer, "hyper_connection_mixer")(streams), streams, trail

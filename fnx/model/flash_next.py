@@ -37,7 +37,7 @@ class Vocabulary(Part):
 
 
 class FlashNext(Part):
-  """`FlashNext(config, dtype, exact, backend)`. Only `exact=False` has reverse-mode gradients."""
+  """`FlashNext(config, dtype, exact, backend, parts)`. `jax.grad` needs `exact=False`."""
 
   def setup(self) -> None:
     self.embed_tokens = self.child(Vocabulary)
@@ -67,7 +67,8 @@ class FlashNext(Part):
       rows, gathered = gather(history, counts)
       rows_of = {layer - 1: rows[:, :, i] for i, layer in enumerate(self.config.ple_layer_ids)}
 
-    streams = jnp.repeat(self.embed_tokens.embed(tokens)[:, :, None], self.config.hc_count, axis=2)
+    embedded = self.tap(self.embed_tokens.embed(tokens), "embed_tokens")
+    streams = jnp.repeat(embedded[:, :, None], self.config.hc_count, axis=2)
     offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
     after_each = []
     trails = []
@@ -79,7 +80,7 @@ class FlashNext(Part):
 
     if last_only and all_streams:
       streams = pick_tokens(streams, offsets)
-    logits = self.lm_head.score(self.hyper_connection_mixer(streams))
+    logits = self.tap(self.lm_head.score(self.hyper_connection_mixer(streams)), "lm_head")
     # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
     sound = gathered[:, None] & state.has_room(offsets)
     logits = jnp.where(sound[..., None], logits, jnp.nan)
@@ -94,5 +95,6 @@ class FlashNext(Part):
     hidden, streams, trail = self.mtp(streams, self.embed_tokens.embed(tokens), state)
     sound = state.has_room(jnp.arange(tokens.shape[1])[None])
     matrix = self.lm_head.matrix if lm_head is None else lm_head
-    logits = jnp.where(sound[..., None], ops.matmul(hidden, matrix, **self.form), jnp.nan)
+    logits = self.tap(ops.matmul(hidden, matrix, **self.form), "mtp.lm_head")
+    logits = jnp.where(sound[..., None], logits, jnp.nan)
     return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))

@@ -1,11 +1,13 @@
 """The model as pure functions of its parameters. They leave their arguments alive."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 
+from fnx.model import taps
 from fnx.model.flash_next import FlashNext, Gather, Params
+from fnx.model.parts import STOCK
 from fnx.model.state import State, Trail, initial_draft_state, initial_state
 
 
@@ -27,10 +29,10 @@ def forward(
   the state's capacity, and for a row whose gather failed. With `last_only` and without
   `all_streams`, which a drafter needs, the last layer's experts run for that token alone.
   """
-  outputs: Any = model.apply(
-    {"params": params}, state, tokens, gather, counts, last_only, all_streams
-  )
-  return outputs
+  arguments = state, tokens, gather, counts, last_only, all_streams
+  outputs, sown = model.apply({"params": params}, *arguments, mutable=taps.COLLECTION)
+  taps.deliver(model.parts, sown, state.length, counts, tokens.shape[1], of_head=False)
+  return cast(tuple[jax.Array, Trail], outputs)
 
 
 def forward_draft(
@@ -47,10 +49,12 @@ def forward_draft(
   `state` is the head's own. The trail's streams feed the next draft step. `lm_head` [N, D]
   stands in for the model's, to score fewer ids.
   """
-  outputs: Any = model.apply(
-    {"params": params}, state, streams, tokens, lm_head, method=FlashNext.draft
+  arguments = state, streams, tokens, lm_head
+  outputs, sown = model.apply(
+    {"params": params}, *arguments, method=FlashNext.draft, mutable=taps.COLLECTION
   )
-  return outputs
+  taps.deliver(model.parts, sown, state.length, None, tokens.shape[1], of_head=True)
+  return cast(tuple[jax.Array, Trail], outputs)
 
 
 def initial_params(model: FlashNext, key: jax.Array) -> Params:
@@ -65,4 +69,4 @@ def initial_params(model: FlashNext, key: jax.Array) -> Params:
     if config.mtp_num_hidden_layers:
       model.draft(initial_draft_state(model, 1, 1), trail.streams[-1], tokens)
 
-  return model.clone(exact=False).init(key, method=touch_every_part)["params"]
+  return model.clone(exact=False, parts=STOCK).init(key, method=touch_every_part)["params"]

@@ -17,7 +17,7 @@ class StreamReducer(Part):
   def __call__(self, streams: jax.Array) -> jax.Array:
     normed = self.norm("hc_norm", streams, per_stream=True)
     low = self.linear("input_mix_weight_down", merge_last(normed), self.config.hc_lowrank)
-    return _mix(self, normed, low)
+    return self.tap(_mix(self, normed, low))
 
 
 class HyperConnection(Part):

@@ -3,13 +3,14 @@
 import jax
 from flax import linen as nn
 
+from fnx.config import LINEAR
 from fnx.model.attention import SparseAttention
 from fnx.model.basics import Part, pick_tokens
 from fnx.model.delta_net import GatedDeltaNet
 from fnx.model.hyper_connection import HyperConnection
 from fnx.model.moe import MixtureOfExperts
 from fnx.model.ple import PerLayerEmbedding
-from fnx.model.state import DeltaState, LayerState, LayerTrail
+from fnx.model.state import LayerState, LayerTrail
 
 
 class DecoderLayer(Part):
@@ -22,7 +23,7 @@ class DecoderLayer(Part):
     rows: jax.Array | None = None,
     wanted: jax.Array | None = None,
   ) -> tuple[jax.Array, LayerTrail]:
-    """`rows` are the n-gram rows of a PLE layer. The state's type says which mixer runs.
+    """`rows` are the n-gram rows of a PLE layer.
 
     With `wanted` [B, N], only the tokens at those offsets pass the experts, which keep no state.
     """
@@ -30,15 +31,12 @@ class DecoderLayer(Part):
     if rows is not None:
       streams, ple_window = self.child(PerLayerEmbedding, "ple")(streams, rows, state.ple_window)
 
-    context: tuple[jax.Array, ...]
-    if isinstance(state.mixer, DeltaState):
+    if self.site and self.config.layer_types[self.site.layer] == LINEAR:
       mixer = self.child(GatedDeltaNet, "linear_attn")
-      context = ()
     else:
       mixer = self.child(SparseAttention, "self_attn")
-      context = (length,)
     streams, mixer_trail = self.child(HyperConnection, "attn_hyper_connection")(
-      streams, lambda x: mixer(x, state.mixer, *context)
+      streams, lambda x: mixer(x, state.mixer, length)
     )
 
     if wanted is not None:
@@ -47,4 +45,4 @@ class DecoderLayer(Part):
     streams, _ = self.child(HyperConnection, "mlp_hyper_connection")(
       streams, lambda x: (mlp(x), None)
     )
-    return streams, LayerTrail(mixer_trail, ple_window)
+    return self.tap(streams), LayerTrail(mixer_trail, ple_window)

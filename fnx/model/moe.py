@@ -1,6 +1,8 @@
 """Mixture of experts: a few routed experts per token, and one gated shared expert."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,9 @@ from flax import linen as nn
 from jax import lax
 
 from fnx import ops
+from fnx.errors import FnxError
 from fnx.model.basics import Linear, Part, small_normal
+from fnx.model.parts import Router, Site
 
 
 class MixtureOfExperts(Part):
@@ -16,9 +20,13 @@ class MixtureOfExperts(Part):
   def __call__(self, x: jax.Array) -> jax.Array:
     config = self.config
 
-    def route(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def top_experts(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
       shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
       return shares / shares.sum() if config.norm_topk_prob else shares, experts
+
+    route: Callable[..., Any] = top_experts
+    if (router := self.parts.router) is not None and (site := self.site):
+      route = functools.partial(_checked_route, router, site)
 
     shared_expert = self.child(SharedExpert, "shared_expert")
     logits, shared_gate, *shared_inputs = self.project(
@@ -29,6 +37,8 @@ class MixtureOfExperts(Part):
       shared_expert.up_proj,
     )
     shares, experts = self.tokenwise(route, logits)
+    # The kernels would read past the experts.
+    experts = self._in_range(self.tap(experts, "gate.experts"))
     self.sow("intermediates", "routing", (logits, experts))
 
     def combine(
@@ -38,7 +48,12 @@ class MixtureOfExperts(Part):
       return functools.reduce(jnp.add, shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
 
     routed = self.child(Experts, "experts")(x, experts)
-    return self.tokenwise(combine, shares, routed, shared_gate, shared_expert(*shared_inputs))
+    shared = shared_expert(*shared_inputs)
+    return self.tap(self.tokenwise(combine, shares, routed, shared_gate, shared))
+
+  @nn.nowrap
+  def _in_range(self, experts: jax.Array) -> jax.Array:
+    return experts.clip(0, self.config.num_experts - 1) if self.parts.changes_logits else experts
 
 
 class Experts(Part):
@@ -65,6 +80,14 @@ class SharedExpert(Part):
   def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
     """The caller has made the first two projections, together with the router's."""
     return self.project(self.tokenwise(_swiglu, gate, up), self.down_proj)[0]
+
+
+def _checked_route(router: Router, site: Site, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+  shares, experts = map(jnp.asarray, router(logits, site))
+  if shares.shape != experts.shape or experts.ndim != 1 or experts.dtype.kind not in "iu":
+    raise FnxError("a router must return shares [K], and then the experts' integer ids [K]")
+  is_in_range = (experts >= 0) & (experts < len(logits))
+  return jnp.where(is_in_range, shares.astype(jnp.float32), jnp.nan), experts.astype(jnp.int32)
 
 
 def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:

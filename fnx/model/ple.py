@@ -16,6 +16,7 @@ class PerLayerEmbedding(Part):
     config = self.config
     count = config.hc_count
     width = config.hidden_size
+    rows = self.tap(rows, "ple_embedding")
     keys = split_last(self.linear("key_proj", rows, count * width), count)
     keys = self.norm("norm_key", keys, per_stream=True)
     queries = self.norm("norm_query", streams, per_stream=True)

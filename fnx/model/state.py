@@ -1,6 +1,10 @@
-"""What the model remembers, what a call would change, and `commit`, which joins the two."""
+"""What the model remembers, what a call would change, and `commit`, which joins the two.
+
+Each kind of state says how it takes a trail, and what a checkpoint must copy of it.
+"""
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +13,17 @@ from flax import struct
 from fnx import ops
 from fnx.config import LINEAR
 from fnx.model.basics import Part
+from fnx.model.parts import Codec, Mixer, Site, Token
 
 
-class DeltaState(struct.PyTreeNode):
-  memory: jax.Array  # [B, H, key width, value width], float32 in both dtypes
-  window: jax.Array  # [B, W, D], the convolution's latest inputs
+class _OfOneSize(struct.PyTreeNode):
+  """A state that does not grow, so a checkpoint copies all of it."""
+
+  def checkpoint(self) -> Self:
+    return jax.tree.map(jnp.copy, self)
+
+  def restored(self, saved: Self) -> Self:
+    return saved.checkpoint()  # again, so that donating the result does not spend the checkpoint
 
 
 class DeltaTrail(struct.PyTreeNode):
@@ -30,22 +40,73 @@ class DeltaTrail(struct.PyTreeNode):
     return self.write(memory, self.keys, self.deltas, self.log_decays, stop, start)
 
 
+class DeltaState(_OfOneSize):
+  memory: jax.Array  # [B, H, key width, value width], float32 in both dtypes
+  window: jax.Array  # [B, W, D], the convolution's latest inputs
+
+  def committed(self, trail: DeltaTrail, counts: jax.Array) -> "DeltaState":
+    return DeltaState(trail.written(self.memory, counts), _slid(self.window, trail.window, counts))
+
+
+class MixerTrail(struct.PyTreeNode):
+  """The tokens themselves, which a commit writes again."""
+
+  window: jax.Array | None
+  tokens: Token  # of arrays [B, T, ...]
+  write: Callable[..., Any] = struct.field(pytree_node=False)
+
+
+class MixerState(_OfOneSize):
+  """That of a `Mixer` from outside."""
+
+  memory: Any  # of arrays [B, ...]
+  window: jax.Array | None  # in a DeltaNet layer, the convolution's
+
+  def committed(self, trail: MixerTrail, counts: jax.Array) -> "MixerState":
+    memory = ops.advance(trail.write, self.memory, trail.tokens, counts)
+    return MixerState(memory, _slid(self.window, trail.window, counts))
+
+  def run(
+    self, mixer: Mixer, tokens: Token, window: jax.Array | None = None
+  ) -> tuple[jax.Array, MixerTrail]:
+    outputs = ops.recur(mixer.write, mixer.read, self.memory, tokens)
+    return outputs, MixerTrail(window, tokens, mixer.write)
+
+
 class AttentionState(struct.PyTreeNode):
   """Also serves as QSA's trail, with a window that is T longer."""
 
-  keys: jax.Array  # [B, C, key heads, D]; this and the next two are append-only caches
-  values: jax.Array  # [B, C, key heads, D]
+  # The first three are append-only caches. Under a codec, keys and values are pytrees.
+  keys: Any  # [B, C, key heads, D]
+  values: Any  # [B, C, key heads, D]
   pooled: jax.Array  # [B, blocks, index width], an index key per finished block
   window: jax.Array  # [B, block - 1, index width], the latest raw index keys
 
+  @property
+  def capacity(self) -> int:
+    return jax.tree.leaves(self.keys)[0].shape[1]
+
+  def committed(self, trail: "AttentionState", counts: jax.Array) -> "AttentionState":
+    return trail.replace(window=_slid(self.window, trail.window, counts))
+
+  def checkpoint(self) -> Self:
+    """Rows that are written later lie past the lengths, so the caches need no copy."""
+    return self.replace(keys=None, values=None, pooled=None, window=jnp.copy(self.window))
+
+  def restored(self, saved: Self) -> Self:
+    return self.replace(window=jnp.copy(saved.window))
+
+
+KINDS = DeltaState, MixerState, AttentionState
+
 
 class LayerState(struct.PyTreeNode):
-  mixer: DeltaState | AttentionState
+  mixer: Any  # one of the KINDS
   ple_window: jax.Array | None  # [B, W, S * D]
 
 
 class LayerTrail(struct.PyTreeNode):
-  mixer: DeltaTrail | AttentionState
+  mixer: Any  # that kind's trail
   ple_window: jax.Array | None  # [B, W + T, S * D]
 
 
@@ -59,7 +120,7 @@ class State(struct.PyTreeNode):
     fits = jnp.ones((len(self.length), offsets.shape[1]), bool)
     for layer in self.layers:
       if isinstance(layer.mixer, AttentionState):
-        fits &= self.length[:, None] + offsets < layer.mixer.keys.shape[1]
+        fits &= self.length[:, None] + offsets < layer.mixer.capacity
     return fits
 
 
@@ -73,14 +134,15 @@ class Trail(struct.PyTreeNode):
 def initial_state(model: Part, batch: int, capacity: int) -> State:
   """The trunk's state before any token, with room for `capacity` tokens in each row."""
   config = model.config
+  model.parts.check_fit(config)
   ple_span = (config.ple_conv_kernel_size - 1) * config.ngram_size
   ple_shape = (batch, ple_span, config.hc_count * config.hidden_size)
   layers = tuple(
     LayerState(
-      _empty_delta(model, batch) if kind == LINEAR else _empty_attention(model, batch, capacity),
+      _empty_mixer(model, Site(config, i), batch, capacity),
       jnp.zeros(ple_shape, jnp.float32) if i + 1 in config.ple_layer_ids else None,
     )
-    for i, kind in enumerate(config.layer_types)
+    for i in range(len(config.layer_types))
   )
   history = jnp.full((batch, config.ngram_size - 1), config.eos_token_id, jnp.int32)
   return State(jnp.zeros(batch, jnp.int32), history, layers)
@@ -88,7 +150,7 @@ def initial_state(model: Part, batch: int, capacity: int) -> State:
 
 def initial_draft_state(model: Part, batch: int, capacity: int) -> State:
   """The same for the draft head, which is one QSA layer with no PLE."""
-  layer = LayerState(_empty_attention(model, batch, capacity), None)
+  layer = LayerState(_empty_attention(model, batch, capacity, None), None)
   return State(jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 0), jnp.int32), (layer,))
 
 
@@ -99,23 +161,31 @@ def commit(state: State, trail: Trail, kept: jax.Array | int) -> State:
   """
   tokens = trail.history.shape[1] - state.history.shape[1]
   counts = jnp.broadcast_to(jnp.clip(jnp.asarray(kept, jnp.int32), 0, tokens), state.length.shape)
+  layers = tuple(
+    LayerState(
+      old.mixer.committed(new.mixer, counts), _slid(old.ple_window, new.ple_window, counts)
+    )
+    for old, new in zip(state.layers, trail.layers, strict=True)
+  )
+  return State(state.length + counts, _slid(state.history, trail.history, counts), layers)
 
-  def slide(window: jax.Array, longer: jax.Array) -> jax.Array:
-    slots = counts[:, None] + jnp.arange(window.shape[1])
-    return jax.vmap(lambda row, slots: row[slots])(longer, slots)
 
-  def commit_layer(layer: LayerState, new: LayerTrail) -> LayerState:
-    window = slide(layer.mixer.window, new.mixer.window)
-    mixer: DeltaState | AttentionState
-    if isinstance(new.mixer, DeltaTrail):
-      assert isinstance(layer.mixer, DeltaState)
-      mixer = DeltaState(new.mixer.written(layer.mixer.memory, counts), window)
-    else:
-      mixer = new.mixer.replace(window=window)
-    return LayerState(mixer, jax.tree.map(slide, layer.ple_window, new.ple_window))
+def _slid(window: jax.Array | None, longer: jax.Array | None, counts: jax.Array) -> Any:
+  """A window [B, W, ...], moved on by counts [B] along the `longer` one that begins with it."""
+  if window is None:
+    return None
+  slots = counts[:, None] + jnp.arange(window.shape[1])
+  return jax.vmap(lambda row, slots: row[slots])(longer, slots)
 
-  layers = tuple(map(commit_layer, state.layers, trail.layers))
-  return State(state.length + counts, slide(state.history, trail.history), layers)
+
+def _empty_mixer(model: Part, site: Site, batch: int, capacity: int) -> Any:
+  is_linear = site.config.layer_types[site.layer] == LINEAR
+  if (mixer := model.parts.mixer_at(site)) is not None:
+    memory = jax.tree.map(lambda x: jnp.stack([jnp.asarray(x)] * batch), mixer.start(site))
+    return MixerState(memory, _empty_delta(model, batch).window if is_linear else None)
+  if is_linear:
+    return _empty_delta(model, batch)
+  return _empty_attention(model, batch, capacity, model.parts.cache_codec)
 
 
 def _empty_delta(model: Part, batch: int) -> DeltaState:
@@ -130,15 +200,21 @@ def _empty_delta(model: Part, batch: int) -> DeltaState:
   )
 
 
-def _empty_attention(model: Part, batch: int, capacity: int) -> AttentionState:
+def _empty_attention(model: Part, batch: int, capacity: int, codec: Codec | None) -> AttentionState:
   config = model.config
   stored = ops.cache_dtype(model.dtype)
   block = config.indexer_compress_ratio
   index_width = config.indexer_head_dim
-  shape = (batch, capacity, config.num_key_value_heads, config.head_dim)
+  shape = config.num_key_value_heads, config.head_dim
+  one_token = jax.ShapeDtypeStruct(shape, stored if codec is None else jnp.float32)
+  held = one_token if codec is None else jax.eval_shape(codec.encode, one_token)
+
+  def cache() -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((batch, capacity, *x.shape), x.dtype), held)
+
   return AttentionState(
-    keys=jnp.zeros(shape, stored),
-    values=jnp.zeros(shape, stored),
+    keys=cache(),
+    values=cache(),
     pooled=jnp.zeros((batch, -(-capacity // block), index_width), stored),
     window=jnp.zeros((batch, block - 1, index_width), jnp.float32),
   )

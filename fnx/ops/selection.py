@@ -15,7 +15,10 @@ from fnx.ops.shapes import check_shapes
 
 
 def block_scores(queries: jax.Array, pooled: jax.Array) -> jax.Array:
-  """Scores pooled keys [..., N, D] for index queries [..., T, H, D], giving [..., T, N]."""
+  """Scores pooled keys [..., N, D] for index queries [..., T, H, D], giving [..., T, N].
+
+  The kernels have their own form of this, so change the selection with `Parts.selector` instead.
+  """
   matches = jax.nn.relu(jnp.einsum("...THD,...ND->...THN", queries, pooled, precision="highest"))
   heads = (matches[..., head, :] for head in range(queries.shape[-2]))
   return functools.reduce(jnp.add, heads) * queries.shape[-1] ** -0.5

@@ -5,6 +5,7 @@ Axes: B batch, T tokens, V vocabulary.
 
 from fnx.model import commit
 from fnx.ops.sampling import sampling_noise
+from fnx.speculative.acceptance import Acceptance, RejectionSampling, SameDraw, Verification
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import Chain, Drafter, DraftRequest, Proposal
 from fnx.speculative.lookup import LookupDrafter
@@ -14,6 +15,7 @@ from fnx.speculative.sampling import Sampling, sample
 from fnx.speculative.strategies import RecurrentSlots, Replay, Strategy, TrailCommit, Verified
 
 __all__ = [
+  "Acceptance",
   "Chain",
   "Context",
   "Cursor",
@@ -25,10 +27,13 @@ __all__ = [
   "MtpDrafter",
   "Proposal",
   "RecurrentSlots",
+  "RejectionSampling",
   "Replay",
+  "SameDraw",
   "Sampling",
   "Strategy",
   "TrailCommit",
+  "Verification",
   "Verified",
   "checkpoint",
   "commit",

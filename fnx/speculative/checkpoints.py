@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fnx.model import State
-from fnx.model.state import AttentionState
+from fnx.model.state import KINDS
 
 
 def checkpoint(state: State) -> State:
@@ -16,11 +16,9 @@ def checkpoint(state: State) -> State:
   """
 
   def copy(part: Any) -> Any:
-    if _is_attention(part):
-      return part.replace(keys=None, values=None, pooled=None, window=jnp.copy(part.window))
-    return jnp.copy(part)
+    return part.checkpoint() if _is_of_a_mixer(part) else jnp.copy(part)
 
-  return jax.tree.map(copy, state, is_leaf=_is_attention)
+  return jax.tree.map(copy, state, is_leaf=_is_of_a_mixer)
 
 
 def rollback(state: State, saved: State) -> State:
@@ -28,10 +26,10 @@ def rollback(state: State, saved: State) -> State:
 
   def restore(now: Any, then: Any) -> Any:
     # Copies again, so that donating the result does not spend the checkpoint.
-    return now.replace(window=jnp.copy(then.window)) if _is_attention(now) else jnp.copy(then)
+    return now.restored(then) if _is_of_a_mixer(now) else jnp.copy(then)
 
-  return jax.tree.map(restore, state, saved, is_leaf=_is_attention)
+  return jax.tree.map(restore, state, saved, is_leaf=_is_of_a_mixer)
 
 
-def _is_attention(part: Any) -> bool:
-  return isinstance(part, AttentionState)
+def _is_of_a_mixer(part: Any) -> bool:
+  return isinstance(part, KINDS)

@@ -14,6 +14,13 @@ from fnx.model import Params, Trail
 class Proposal(struct.PyTreeNode):
   tokens: jax.Array  # [B, depth]
   confidence: jax.Array  # [B, depth]: each draft's chance if those before it hold; 0 for no draft
+  # [B, depth, V], what each draft was drawn from. Without it, a draft counts as certain.
+  probabilities: jax.Array | None = None
+
+  def with_probabilities(self, vocab_size: int) -> "Proposal":
+    if self.probabilities is not None:
+      return self
+    return self.replace(probabilities=jax.nn.one_hot(self.tokens, vocab_size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +32,8 @@ class DraftRequest:
   # draw(logits [B, V], drafts [B, depth], step) samples drafts[:, step] with the target's noise.
   # It returns the tokens [B] and a confidence [B] in them.
   draw: Callable[[jax.Array, jax.Array, jax.Array | int], tuple[jax.Array, jax.Array]]
+  # With the same arguments, the distribution [B, V] that `draw` samples. None if no rule needs it.
+  distribution: Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array] | None = None
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
@@ -78,5 +87,7 @@ class Chain:
     served = request.usable(first.confidence) > 0
     rest = dataclasses.replace(request, limit=jnp.where(served, 0, request.limit))
     second, second_memory = self.second.propose(params, memory[1], rest)
-    proposal = jax.tree.map(lambda a, b: jnp.where(served[:, None], a, b), first, second)
+    if known := [x.probabilities for x in (first, second) if x.probabilities is not None]:
+      first, second = (x.with_probabilities(known[0].shape[2]) for x in (first, second))
+    proposal = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(served, a, b), first, second)
     return proposal, (first_memory, second_memory)

@@ -71,14 +71,17 @@ class MtpDrafter:
       i, head, streams, token, proposal = carry
       logits, trail = self._predict(params, head, streams, token[:, None])
       token, chance = request.draw(logits[:, 0], proposal.tokens, i)
-      proposal = Proposal(
-        proposal.tokens.at[:, i].set(token), proposal.confidence.at[:, i].set(chance)
-      )
+      drawn_from = request.distribution and request.distribution(logits[:, 0], proposal.tokens, i)
+      new = Proposal(token, chance, drawn_from)
+      proposal = jax.tree.map(lambda held, x: held.at[:, i].set(x), proposal, new)
       return i + 1, commit(head, trail, 1), trail.streams[-1], token, proposal
 
     saved = checkpoint(memory.head)
     blank = jnp.zeros((len(request.token), request.depth))
-    start = 0, memory.head, memory.streams, request.token, Proposal(blank.astype(jnp.int32), blank)
+    empty = Proposal(blank.astype(jnp.int32), blank)
+    if request.distribution:
+      empty = empty.with_probabilities(self.model.config.vocab_size)
+    start = 0, memory.head, memory.streams, request.token, empty
     if ops.find_backend(self.model.backend).is_remote:  # asking whether to go on would cost more
       end = functools.reduce(lambda carry, _: step(carry), range(request.depth), start)
     else:

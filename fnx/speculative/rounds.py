@@ -10,7 +10,9 @@ from flax import struct
 
 from fnx import ops
 from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
-from fnx.speculative.drafters import Drafter, DraftRequest
+from fnx.ops.xla.sampling import distributions
+from fnx.speculative.acceptance import Acceptance, Verification
+from fnx.speculative.drafters import Drafter, DraftRequest, Proposal
 from fnx.speculative.sampling import Sampling, sample_with_confidence
 from fnx.speculative.steering import Steering
 from fnx.speculative.strategies import Strategy, TrailCommit, Verified
@@ -102,7 +104,8 @@ class Decoder:
     self, params: Params, context: Context, cursor: Cursor, depth: int
   ) -> tuple[Context, Cursor, Emitted]:
     """Emits 1 to depth + 1 tokens for each unfinished row: the ones that depth 0 would."""
-    context, drafts, drafted = self._draft(params, context, cursor, depth)
+    context, proposal, drafted = self._draft(params, context, cursor, depth)
+    drafts = proposal.tokens
     window = jnp.concatenate([cursor.token[:, None], drafts], axis=1)
     offsets = jnp.arange(window.shape[1])
     logits, verified = self._verify(
@@ -110,6 +113,8 @@ class Decoder:
     )
     positions = context.state.length[:, None] + 1 + offsets
     draws, _ = _draw(cursor, logits, positions, drafts, slice(None), self.model.backend)
+    if (rule := self.model.parts.acceptance) is not None and drafts.shape[1]:
+      draws = _judged(rule, cursor, proposal, drafted, logits, positions, draws)
 
     # A draw counts if every draft before it equalled the target's draw and was not a stop.
     leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(cursor.stops, drafts, axis=1)
@@ -125,22 +130,33 @@ class Decoder:
 
   def _draft(
     self, params: Params, context: Context, cursor: Cursor, depth: int
-  ) -> tuple[Context, jax.Array, jax.Array]:
-    """Returns drafts [B, depth], and how many [B] of them to verify."""
+  ) -> tuple[Context, Proposal, jax.Array]:
+    """Also returns how many [B] of the drafts to verify."""
     length = context.state.length
     if not (self.drafter and depth):
-      return context, jnp.zeros((len(length), 0), jnp.int32), jnp.zeros_like(length)
+      nothing = jnp.zeros((len(length), 0), jnp.int32)
+      return context, Proposal(nothing, nothing), jnp.zeros_like(length)
 
     def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
       position = (length + 1 + step)[:, None]
       token, confidence = _draw(cursor, logits[:, None], position, drafts, step, self.model.backend)
       return token[:, 0], confidence[:, 0]
 
+    def distribution(logits: jax.Array, drafts: jax.Array, step: Any) -> jax.Array:
+      position = (length + 1 + step)[:, None]
+      steered = _steered(cursor, logits[:, None], position, drafts, step)
+      return distributions(*steered, cursor.sampling)[:, 0]
+
+    wanted = distribution if self.model.parts.acceptance is not None else None
     limit = jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth))
-    request = DraftRequest(cursor.token, depth, limit, cursor.min_confidence, draw)
+    request = DraftRequest(cursor.token, depth, limit, cursor.min_confidence, draw, wanted)
     proposal, memory = self.drafter.propose(params, context.memory, request)
     drafts = jnp.clip(proposal.tokens, 0, self.model.config.vocab_size - 1).astype(jnp.int32)
-    return context.replace(memory=memory), drafts, request.usable(proposal.confidence)
+    return (
+      context.replace(memory=memory),
+      proposal.replace(tokens=drafts),
+      request.usable(proposal.confidence),
+    )
 
   def _verify(
     self, params: Params, state: State, window: jax.Array, counts: jax.Array
@@ -218,14 +234,45 @@ def _draw(
   backend: ops.Choice,
 ) -> tuple[jax.Array, jax.Array]:
   """Tokens and confidences [B, T]. `steps` says how many of the drafts come before each."""
+  logits, seen = _steered(cursor, logits, positions, drafts, steps)
+  return sample_with_confidence(logits, positions, seen, cursor.sampling, backend)
+
+
+def _judged(
+  rule: Acceptance,
+  cursor: Cursor,
+  proposal: Proposal,
+  drafted: jax.Array,
+  logits: jax.Array,
+  positions: jax.Array,
+  draws: jax.Array,
+) -> jax.Array:
+  """The draws [B, depth + 1], with the rule's tokens in the places of verified drafts."""
+  drafts = proposal.tokens
+
+  def target() -> jax.Array:
+    steered = _steered(cursor, logits[:, :-1], positions[:, :-1], drafts, slice(-1))
+    return distributions(*steered, cursor.sampling)
+
+  proposed: Any = proposal.with_probabilities(logits.shape[2]).probabilities
+  seeds = cursor.sampling.seed
+  tokens = rule(Verification(drafts, draws[:, :-1], proposed, target, positions[:, :-1], seeds))
+  tokens = jnp.clip(tokens, 0, logits.shape[2] - 1).astype(jnp.int32)
+  is_verified = jnp.arange(drafts.shape[1]) < drafted[:, None]
+  return draws.at[:, :-1].set(jnp.where(is_verified, tokens, draws[:, :-1]))
+
+
+def _steered(
+  cursor: Cursor, logits: jax.Array, positions: jax.Array, drafts: jax.Array, steps: Any
+) -> tuple[jax.Array, jax.Array]:
+  """The logits that a draw starts from, and the ids that it finds emitted."""
 
   def at_steps(before_each: jax.Array) -> jax.Array:
     return before_each[:, steps].reshape(logits.shape)
 
   if steering := cursor.steering:
     logits = steering.steered(logits, positions, at_steps(steering.counts_before_each(drafts)))
-  seen = at_steps(_seen_before_each(cursor.seen, drafts))
-  return sample_with_confidence(logits, positions, seen, cursor.sampling, backend)
+  return logits, at_steps(_seen_before_each(cursor.seen, drafts))
 
 
 def _seen_before_each(seen: jax.Array, drafts: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Sampling whose noise is a function of (seed, position, token id), by the Gumbel-max trick.
 
-A position's token therefore does not depend on how the position was reached, and a drafter that
-uses the same noise agrees with the target as often as their distributions allow.
+A position's token therefore does not depend on how the position was reached. A drafter that uses
+the same noise agrees with the target often, but less often than `RejectionSampling` keeps a draft.
 """
 
 import functools

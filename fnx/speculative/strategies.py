@@ -10,7 +10,7 @@ from jax import lax
 
 from fnx.errors import check_integer
 from fnx.model import State, Trail, commit
-from fnx.model.state import DeltaState, DeltaTrail, LayerState, LayerTrail
+from fnx.model.state import AttentionState, DeltaState, DeltaTrail, LayerState, LayerTrail
 from fnx.speculative.checkpoints import checkpoint, rollback
 
 
@@ -109,7 +109,7 @@ def _memories(memory: jax.Array, trail: DeltaTrail, first: jax.Array, slots: int
 
 
 def _with_caches(trail: LayerTrail, layer: LayerState) -> LayerTrail:
-  if isinstance(layer.mixer, DeltaState):
+  if not isinstance(layer.mixer, AttentionState):
     return trail
   return trail.replace(mixer=layer.mixer.replace(window=trail.mixer.window))
 

@@ -72,6 +72,8 @@ class ChatTemplate:
   def render(self, messages: Sequence[Message]) -> str:
     if not self._continued:
       return self._rendered(messages)
+    if not messages:
+      raise FnxError("continue_final_message needs a message")
     field = self._continued if isinstance(self._continued, str) else "content"
     end = f"{uuid.uuid4().hex} "
     text = self._rendered([*messages[:-1], _with_end(messages[-1], field, end)])
@@ -115,8 +117,8 @@ def plain(value: Any) -> Any:
 
 def checked_messages(messages: Any) -> list[Message]:
   """Fields that are None are left out, and reasoning gets each of the names that templates read."""
-  if not _is_list_of_dicts(messages := plain(messages)) or not messages:
-    raise FnxError("messages must be a list of one or more dicts, each with a role")
+  if not _is_list_of_dicts(messages := plain(messages)):
+    raise FnxError("messages must be a list of dicts, each with a role")
   checked = []
   for number, given in enumerate(messages):
     message = {key: value for key, value in given.items() if value is not None}

@@ -42,6 +42,10 @@ def tune(
   """
   check_choice("only", only, PARTS)
   check_integer("save_every", save_every, 1)
+  if options.get("overrides"):
+    raise FnxError(
+      "a tuned model lies on its base as that is; save the changed config with `convert`"
+    )
   checkpoint = Checkpoint(model, **options)
   folder = user_path(out).absolute()
   config = checkpoint.config

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from fnx.config import Config, with_yarn
+from fnx.config import Config, with_overrides, with_yarn
 from fnx.errors import FnxError, check_choice, check_number
 from fnx.model import Params
 from fnx.ops.weights import Narrow
@@ -35,7 +36,8 @@ class Checkpoint:
   `dtype` defaults to bfloat16, or to float32 for a checkpoint that stores it. `table_file` is a
   packed copy of the table, to read in its place. `draft_head` names a head that is kept apart,
   or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
-  leave that in doubt. `yarn` stretches the context by that factor.
+  leave that in doubt. `yarn` stretches the context by that factor. `overrides` change the
+  config, as far as the tensors still fit it.
 
   Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
@@ -52,6 +54,7 @@ class Checkpoint:
     norms: str | None = None,
     draft_norms: str | None = None,
     yarn: float | None = None,
+    overrides: Mapping[str, Any] | None = None,
   ) -> None:
     for name, value, choices in (
       ("dtype", dtype, ("float32", "bfloat16")),
@@ -69,6 +72,7 @@ class Checkpoint:
       own_dtype = "float32" if found.stores_float32 else "bfloat16"
       self.dtype = np.dtype(own_dtype if dtype is None else dtype)
       config = found.config if yarn is None else with_yarn(found.config, yarn)
+      config = with_overrides(config, overrides or {})
       if mtp_hidden_norm is not None:
         config = dataclasses.replace(config, mtp_hidden_norm=mtp_hidden_norm)
       self._given_norms = norms or found.norms

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.ple import Table, TableOptions
 from fnx.ple.formats.codecs import Affine, Codec, Floats
+from fnx.storage import affine
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.paths import user_path
 from fnx.storage.quantised import Quantised
@@ -32,6 +33,7 @@ from fnx.weights.tree import (
 # They decide which experts and blocks run, and they are small.
 _UNQUANTISED = ("gate", "shared_expert_gate", "index_qk_proj", "block_inject_weight")
 _SMALLEST_GROUP = 16
+_UNQUANTISED_BITS = 16
 
 
 @checked
@@ -42,13 +44,16 @@ def convert(
   layout: str = "safetensors",
   bits: int | None = None,
   group_size: int = 64,
+  table_bits: int | None = None,
 ) -> None:
   """Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
 
   With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
+  `table_bits` gives the table a width of its own, of which 16 is no quantising.
   """
   check_choice("layout", layout, LAYOUTS)
   check_choice("bits", bits, (None, 4, 8))
+  check_choice("table_bits", table_bits, (None, *affine.WIDTHS, _UNQUANTISED_BITS))
   check_integer("group_size", group_size, _SMALLEST_GROUP)
   if user_path(out).resolve() in (checkpoint.found.path, *checkpoint.found.bases):
     raise FnxError(f"{out} is the source; converting would replace it")
@@ -66,8 +71,12 @@ def convert(
       matrices[path] = matrix.floats()
 
   table = checkpoint.table(TableOptions(cache_bytes=0, hotness=False))
-  keeps_table = layout == "orbax" and not bits
-  tensors = table_tensors(table, None if keeps_table else _table_codec(table, bits, dtype))
+  keeps_table = layout == "orbax" and not (bits or table_bits)
+  if table_bits and not table.stored:
+    raise FnxError("table_bits was given, but this model has no n-gram table")
+  tensors = table_tensors(
+    table, None if keeps_table else _table_codec(table, bits, table_bits, dtype)
+  )
 
   pieces = residence.pieces(matrices, shapes)
   described = [sharding.described(piece.matrix, piece.shape, dtype) for piece in pieces]
@@ -85,12 +94,15 @@ def convert(
   write_checkpoint(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
 
 
-def _table_codec(table: Table, bits: int | None, dtype: np.dtype) -> Codec | None:
+def _table_codec(
+  table: Table, bits: int | None, own_bits: int | None, dtype: np.dtype
+) -> Codec | None:
   if not table.stored:
     return None
   width = table.stored[0].codec.width
-  if bits and not width % 8:
-    return Affine(width, bits, math.gcd(width, 32))
+  chosen = own_bits or (None if width % 8 else bits)
+  if chosen and chosen != _UNQUANTISED_BITS:
+    return Affine(width, chosen, math.gcd(width, 32))
   return Floats(width, dtype.name)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ _MASKED_CAPACITY = 512
 _GATHERED_TOKENS = 8
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
+Take = Callable[[jax.Array, jax.Array], jax.Array]  # from a batch row and slots to their values
+
 
 def in_pages(
   queries: jax.Array,
@@ -23,9 +26,20 @@ def in_pages(
   blocks: jax.Array,
   positions: jax.Array,
   block: int,
+  decode: Callable[[Any], jax.Array] = read_cache,
 ) -> jax.Array:
-  attend = functools.partial(_attend_by_pages, keys, values, block)
-  tokens = _by_token(_by_key_head(queries, keys), blocks, positions)
+  """`decode` gives the float32 values of one token's part of a cache, which may be a pytree."""
+
+  def taker(cache: Any) -> Take:
+    def take(batch_row: jax.Array, slots: jax.Array) -> jax.Array:
+      held = jax.tree.map(lambda x: x.at[batch_row, slots].get(mode="clip"), cache)
+      return jax.vmap(decode)(held).astype(jnp.float32)
+
+    return take
+
+  attend = functools.partial(_attend_by_pages, taker(keys), taker(values), block)
+  key_heads = jax.eval_shape(taker(keys), 0, jnp.zeros(1, jnp.int32)).shape[1]
+  tokens = _by_token(_by_key_head(queries, key_heads), blocks, positions)
   return map_rows(attend, *tokens).reshape(queries.shape)
 
 
@@ -37,7 +51,7 @@ def at_once(
   positions: jax.Array,
   block: int,
 ) -> jax.Array:
-  grouped = _by_key_head(queries, keys)
+  grouped = _by_key_head(queries, keys.shape[2])
   if keys.shape[1] <= _MASKED_CAPACITY:
     outputs = _attend_through_mask(keys, values, block, grouped, blocks, positions)
   else:
@@ -47,8 +61,8 @@ def at_once(
   return outputs.reshape(queries.shape)
 
 
-def _by_key_head(queries: jax.Array, keys: jax.Array) -> jax.Array:
-  return queries.reshape(*queries.shape[:2], keys.shape[2], -1, queries.shape[-1])
+def _by_key_head(queries: jax.Array, key_heads: int) -> jax.Array:
+  return queries.reshape(*queries.shape[:2], key_heads, -1, queries.shape[-1])
 
 
 def _by_token(queries: jax.Array, blocks: jax.Array, positions: jax.Array) -> list[jax.Array]:
@@ -95,8 +109,8 @@ def _attend_at_once(
 
 
 def _attend_by_pages(
-  keys: jax.Array,
-  values: jax.Array,
+  keys: Take,
+  values: Take,
   block: int,
   query: jax.Array,
   blocks: jax.Array,
@@ -111,12 +125,12 @@ def _attend_by_pages(
     peak, mass, total = carry
     n = page * page_size + jnp.arange(page_size)
     slots = slots_of(n)
-    scores = _einsum("GHD,NGD->GHN", query, _take(keys, batch_row, slots))
+    scores = _einsum("GHD,NGD->GHN", query, keys(batch_row, slots))
     scores = jnp.where(n < count, scores * query.shape[-1] ** -0.5, -jnp.inf)
     new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - new_peak)
     fade = jnp.exp(peak - new_peak)
-    mixed = _einsum("GHN,NGD->GHD", weights, _take(values, batch_row, slots))
+    mixed = _einsum("GHN,NGD->GHD", weights, values(batch_row, slots))
     return new_peak, fade * mass + weights.sum(-1, keepdims=True), fade * total + mixed
 
   zeros = jnp.zeros((*query.shape[:2], 1), jnp.float32)

@@ -29,8 +29,7 @@ def _sample_one(
   is_sampled = sampling.temperature > 0
 
   def add_noise() -> jax.Array:
-    scores = (logits - logits.max()) / sampling.temperature
-    allowed = _in_nucleus(scores, sampling) & (jnp.exp(scores) >= sampling.min_p)
+    scores, allowed = _filtered(logits, sampling)
     return jnp.where(
       allowed, scores + sampling_noise(sampling.seed, position, len(logits)), -jnp.inf
     )
@@ -38,6 +37,30 @@ def _sample_one(
   scores = lax.cond(is_sampled, add_noise, lambda: logits)
   behind = (scores - scores.max()) * jnp.where(is_sampled, sampling.temperature, 1)
   return jnp.argmax(scores).astype(jnp.int32), 1 / jnp.exp(behind).sum()
+
+
+def distributions(logits: jax.Array, seen: jax.Array, sampling: Any) -> jax.Array:
+  """The probabilities [B, T, V] with which a draw picks each id."""
+
+  def of_one(logits: jax.Array, seen: jax.Array, sampling: Any) -> jax.Array:
+    logits = jnp.where(seen, logits - sampling.presence_penalty, logits)
+
+    def sampled() -> jax.Array:
+      scores, allowed = _filtered(logits, sampling)
+      return jax.nn.softmax(jnp.where(allowed, scores, -jnp.inf))
+
+    greedy = jax.nn.one_hot(jnp.argmax(logits), len(logits))
+    return lax.cond(sampling.temperature > 0, sampled, lambda: greedy)
+
+  flat = (x.reshape(-1, logits.shape[2]) for x in (logits, seen))
+  per_token = jax.tree.map(lambda x: jnp.repeat(x, logits.shape[1], axis=0), sampling)
+  return map_rows(of_one, *flat, per_token).reshape(logits.shape)
+
+
+def _filtered(logits: jax.Array, sampling: Any) -> tuple[jax.Array, jax.Array]:
+  """The scores at the temperature, and which ids pass the filters."""
+  scores = (logits - logits.max()) / sampling.temperature
+  return scores, _in_nucleus(scores, sampling) & (jnp.exp(scores) >= sampling.min_p)
 
 
 def _in_nucleus(scores: jax.Array, sampling: Any) -> jax.Array:

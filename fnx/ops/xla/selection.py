@@ -1,6 +1,7 @@
 """Block selection in XLA. The exact form computes scores in tiles of a fixed shape."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from fnx.ops.xla.loops import map_rows, sealed_loop
 
 _TILE, PAGE = 4, 256  # tokens and blocks per product
 _PAGES_PER_MERGE = 32
+_LOWEST = -1e38  # of a finished block
+_UNFINISHED = -2e38
+_UNSCORED = -3e38
 
 
 def at_once(
@@ -26,7 +30,12 @@ def at_once(
 
 
 def in_pages(
-  queries: jax.Array, pooled: jax.Array, positions: jax.Array, block: int, budget: int
+  queries: jax.Array,
+  pooled: jax.Array,
+  positions: jax.Array,
+  block: int,
+  budget: int,
+  rescore: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
   batch, tokens = positions.shape
   finished = jnp.minimum((positions + 1) // block, pooled.shape[1])
@@ -38,17 +47,24 @@ def in_pages(
   # The engine's capacities are whole pages, so its caches are not copied here.
   pooled = jnp.pad(pooled, [(0, 0), (0, -pooled.shape[1] % PAGE), (0, 0)])
   batch_rows = jnp.repeat(jnp.arange(batch), -(-tokens // _TILE))
-  scan = functools.partial(_scan, pooled, budget)
-  chosen = map_rows(scan, tiled(queries), tiled(finished), batch_rows)
+  scan = functools.partial(_scan, pooled, budget, rescore)
+  chosen = map_rows(scan, tiled(queries), tiled(finished), tiled(positions), batch_rows)
   return chosen.reshape(batch, -1, budget)[:, :tokens]
 
 
 def _ranked(scores: jax.Array, is_finished: jax.Array) -> jax.Array:
-  return jnp.where(is_finished, jnp.where(scores > 0, scores, 0), -1)  # top_k ranks -0.0 below 0.0
+  # top_k ranks -0.0 below 0.0.
+  return jnp.where(is_finished, jnp.where(scores > 0, scores, 0), _UNFINISHED)
 
 
 def _scan(
-  pooled: jax.Array, budget: int, queries: jax.Array, finished: jax.Array, batch_row: jax.Array
+  pooled: jax.Array,
+  budget: int,
+  rescore: Callable[..., jax.Array] | None,
+  queries: jax.Array,
+  finished: jax.Array,
+  positions: jax.Array,
+  batch_row: jax.Array,
 ) -> jax.Array:
   """One tile of tokens from one batch row."""
   stride = min(_PAGES_PER_MERGE, pooled.shape[1] // PAGE)
@@ -59,17 +75,24 @@ def _scan(
 
     def score_page(page: jax.Array, scores: jax.Array) -> jax.Array:
       keys = lax.dynamic_slice(pooled, (batch_row, page * PAGE, 0), (1, PAGE, pooled.shape[2]))
-      is_finished = page * PAGE + jnp.arange(PAGE) < finished[:, None]
-      ranked = _ranked(block_scores(queries, read_cache(keys[0])), is_finished)
+      blocks = page * PAGE + jnp.arange(PAGE)
+      own = block_scores(queries, read_cache(keys[0]))
+      ranked = _ranked(own, blocks < finished[:, None])
+      if rescore:
+        given = jax.vmap(rescore, (0, None, 0))(own, blocks, positions)
+        given = jnp.where(given > _LOWEST, jnp.where(given == 0, 0, given), _LOWEST)
+        ranked = jnp.where(blocks < finished[:, None], given, _UNFINISHED)
       return lax.dynamic_update_slice(scores, ranked, (0, budget + (page - first) * PAGE))
 
     # The best so far come first, so that they win their ties.
-    scores = jnp.pad(best[0], [(0, 0), (0, stride * PAGE)], constant_values=-2)
+    scores = jnp.pad(best[0], [(0, 0), (0, stride * PAGE)], constant_values=_UNSCORED)
     scores = sealed_loop(first, jnp.minimum(first + stride, pages), score_page, scores)
     scores, places = lax.top_k(scores, budget)
     kept = jnp.take_along_axis(best[1], places, axis=1, mode="clip")
     return scores, jnp.where(places < budget, kept, first * PAGE + places - budget)
 
   in_order = jnp.broadcast_to(jnp.arange(budget), (_TILE, budget))
-  _, ids = sealed_loop(0, -(-pages // stride), merge, (jnp.full(in_order.shape, -2.0), in_order))
+  _, ids = sealed_loop(
+    0, -(-pages // stride), merge, (jnp.full(in_order.shape, _UNSCORED), in_order)
+  )
   return jnp.where(finished[:, None] > budget, jnp.sort(ids), in_order)

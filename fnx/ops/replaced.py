@@ -1,0 +1,81 @@
+"""The ops that run a caller's own function. No kernel has it, so they are always XLA's loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnx.ops.xla import attention, selection
+from fnx.ops.xla.loops import put_row, row, sealed_loop, with_spare
+
+Step = Callable[[Any, Any], Any]  # of a state and a token
+
+
+def recur(write: Step, read: Step, states: Any, tokens: Any) -> jax.Array:
+  """The outputs [B, T, ...] of tokens [B, T, ...] from states [B, ...], which are only read."""
+
+  def one_sequence(state: Any, tokens: Any) -> jax.Array:
+    count = len(jax.tree.leaves(tokens)[0])
+    tokens = jax.tree.map(with_spare, tokens)
+    shape = jax.eval_shape(read, state, row(tokens, jnp.int32(0))).shape
+
+    def step(t: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+      state = _written(write, carry[0], tokens, t, t + 1)
+      return state, put_row(carry[1], t, read(state, row(tokens, t)).astype(jnp.float32))
+
+    blank = jnp.zeros((max(count, 2), *shape), jnp.float32)
+    return sealed_loop(0, count, step, (state, blank))[1][:count]
+
+  return lax.map(lambda each: one_sequence(*each), (states, tokens))
+
+
+def advance(write: Step, states: Any, tokens: Any, counts: jax.Array) -> Any:
+  """The states after each row's first counts [B] tokens."""
+
+  def one_sequence(state: Any, tokens: Any, count: jax.Array) -> Any:
+    return _written(write, state, jax.tree.map(with_spare, tokens), 0, count)
+
+  return lax.map(lambda each: one_sequence(*each), (states, tokens, counts))
+
+
+def _written(write: Step, state: Any, tokens: Any, start: Any, stop: Any) -> Any:
+  """The forward pass and the commit both run this very loop, so they round alike."""
+  return sealed_loop(start, stop, lambda t, state: write(state, row(tokens, t)), state)
+
+
+def select_blocks_by(
+  rescore: Callable[..., jax.Array],
+  queries: jax.Array,
+  pooled: jax.Array,
+  positions: jax.Array,
+  block: int,
+  budget: int,
+) -> jax.Array:
+  """`select_blocks`, by what rescore(scores [N], blocks [N], position) makes of the scores."""
+  queries, pooled = lax.stop_gradient((queries, pooled))
+  return selection.in_pages(queries, pooled, positions.astype(jnp.int32), block, budget, rescore)
+
+
+def write_encoded(cache: Any, slots: jax.Array, encoded: Any) -> Any:
+  """`write_cache` for a pytree of caches, which takes its values as they are."""
+  rows = jnp.arange(len(slots))[:, None]
+  return jax.tree.map(
+    lambda held, new: held.at[rows, slots].set(new, mode="drop", unique_indices=True),
+    cache,
+    encoded,
+  )
+
+
+def attend_to_encoded(
+  decode: Callable[[Any], jax.Array],
+  queries: jax.Array,
+  keys: Any,
+  values: Any,
+  blocks: jax.Array,
+  positions: jax.Array,
+  block: int,
+) -> jax.Array:
+  """`sparse_attention`. Only the keys and values that a token reads are decoded."""
+  return attention.in_pages(queries, keys, values, blocks, positions, block, decode)

@@ -17,7 +17,6 @@ from experiments import report
 from fnx.ple import Affine, Table, TableOptions
 from fnx.weights import read_table
 
-_MODEL = flags.DEFINE_string("model", None, "A checkpoint; else the bundled one.")
 _TABLE = flags.DEFINE_string("table", None, "A packed copy of its table, to probe instead.")
 _RUN = 64  # consecutive rows, so that neighbours can be compared
 _ENERGY = 0.82  # the share for which MTPLX reported a rank
@@ -104,7 +103,7 @@ def _product_quantisation_loss(values: np.ndarray) -> float:
 
 def main() -> None:
   options = TableOptions(cache_bytes=0, hotness=False)
-  with read_table(_MODEL.value, table_file=_TABLE.value, table_options=options) as table:
+  with read_table(report.MODEL.value, table_file=_TABLE.value, table_options=options) as table:
     records, codec = sample(table, 4096 if report.QUICK.value else 65_536)
   shape = len(records), codec.width
   subjects = {

@@ -1,29 +1,39 @@
-"""What every experiment shares: its two flags, its table, its results file and its plot."""
+"""What every experiment shares: its three flags, its table, its results file and its plot."""
 
 import contextlib
 import json
 import platform
 import resource
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from absl import app, flags, logging
-from matplotlib.figure import Figure
 
 import fnx
+from fnx.diagnostics import plots
 from fnx.system.machine import cores
+from fnx.weights import Checkpoint
 
 OUT = flags.DEFINE_string("out", None, "The folder for results.json and the plot.", required=True)
 QUICK = flags.DEFINE_bool("quick", False, "A small run, to see that the experiment works.")
+MODEL = flags.DEFINE_string(
+  "model", None, "A folder, a .gguf file or a Hugging Face id; else the experiment's own model."
+)
 
 
-def run(experiment: Callable[[], None]) -> None:
+def run(experiment: Callable[[], None], why_no_model: str = "") -> None:
+  """An experiment that has no use for --model gives the reason, with which it is refused."""
+
   def main(argv: Sequence[str]) -> None:
     if argv[1:]:
       sys.exit(f"unexpected argument {argv[1]!r}")
+    if MODEL.value is not None and why_no_model:
+      sys.exit(f"this experiment takes no --model: {why_no_model}")
+    if MODEL.value == "":
+      sys.exit("--model is empty")
     if not flags.FLAGS["verbosity"].present:
       logging.set_verbosity(logging.WARNING)  # each request logs a line at INFO
     try:
@@ -33,6 +43,28 @@ def run(experiment: Callable[[], None]) -> None:
       sys.exit(str(error))
 
   app.run(main)
+
+
+def model_flag() -> list[str]:
+  """What hands --model on to another command."""
+  return [] if MODEL.value is None else [f"--model={MODEL.value}"]
+
+
+def checkpoint(
+  *, tokenizer: bool = False, draft_head: bool = False, table: bool = False, **options: Any
+) -> Checkpoint:
+  """--model or the bundled one, not loaded yet. It is refused if it lacks a part asked for."""
+  opened = Checkpoint(MODEL.value, **options)
+  lacks = {
+    "tokenizer": tokenizer and "tokenizer.json" not in opened.files,
+    "draft head": draft_head and not opened.config.mtp_num_hidden_layers,
+    "n-gram table": table and not opened.config.ple_layer_ids,
+  }
+  if missing := [part for part, is_missing in lacks.items() if is_missing]:
+    raise fnx.FnxError(
+      f"{MODEL.value} has no {' and no '.join(missing)}, which this experiment needs"
+    )
+  return opened
 
 
 def show(rows: list[dict[str, Any]]) -> None:
@@ -55,18 +87,15 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
     "platform": platform.platform(),
     "cores": cores(),
   }
-  results = {"machine": machine, "quick": QUICK.value, **context, **tables}
+  results = {"machine": machine, "quick": QUICK.value, "model": MODEL.value, **context, **tables}
   (_folder() / "results.json").write_text(json.dumps(results, indent=2) + "\n")
 
 
-@contextlib.contextmanager
-def plot(name: str, panels: int = 1) -> Iterator[Any]:
-  figure = Figure(figsize=(3.2 * max(panels, 2), 3.6), dpi=120, layout="constrained")
-  figure.subplots(1, panels)
-  for axes in figure.axes:
-    axes.spines[["top", "right"]].set_visible(False)
-  yield figure.axes
-  figure.savefig(_folder() / f"{name}.png")
+def plot(
+  name: str, panels: int = 1, size: tuple[float, float] | None = None, **shared: bool
+) -> contextlib.AbstractContextManager[list[Any]]:
+  """A row of axes, saved in --out as a PNG and a PDF. `shared` may hold sharex and sharey."""
+  return plots.figure(_folder() / name, panels, size, **shared)
 
 
 def peak_memory() -> int:

@@ -20,9 +20,9 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import harness, report
+from experiments import report
+from fnx.diagnostics import harness
 
-_MODEL = flags.DEFINE_string("model", None, "By default the bundled one.")
 _CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 4.", 1)
 _SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 5.", 1)
 _TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 8.", 1)
@@ -55,7 +55,7 @@ def server(width: int) -> Iterator[tuple[int, int]]:
   command = [sys.executable, "-m", "fnx", "serve", "--port=0", f"--batch={width}"]
   command += [
     f"--prefix_budget_mib={_PREFIX_MIB}",
-    *[f"--model={_MODEL.value}"] * bool(_MODEL.value),
+    *report.model_flag(),
   ]
   with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
     assert process.stderr
@@ -109,7 +109,7 @@ def resident_mib(pid: int) -> float:
 def main() -> None:
   quick = report.QUICK.value
   clients, seconds, timed = (4, 5, 8) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
-  engine = fnx.load(_MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
+  engine = fnx.load(report.MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
   vocab = engine.config.vocab_size
   memory: list[tuple[float, float]] = []
 

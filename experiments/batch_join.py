@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import harness, published, report
+from experiments import published, report
+from fnx.diagnostics import harness
 from fnx.engine.programs import Programs, Rows
 from fnx.engine.slots import Slots
 from fnx.model import FlashNext

@@ -13,7 +13,8 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import harness, report
+from experiments import report
+from fnx.diagnostics import harness
 from fnx.model import FlashNext, initial_params
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
 from fnx.weights import PRESETS

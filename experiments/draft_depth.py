@@ -9,8 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import harness, report
+from experiments import report
 from experiments.prompts import held_out_prompts
+from fnx.diagnostics import harness
 from fnx.model import FlashNext
 from fnx.ple import HostGather
 from fnx.speculative import (

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import fnx
-from experiments import harness, models, report
+from experiments import models, report
+from fnx.diagnostics import harness
 from fnx.engine import plan
 from fnx.weights import Checkpoint
 

@@ -26,8 +26,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import harness, published_gguf, report, runners
+from experiments import published_gguf, report, runners
 from experiments.published import PUBLISHED
+from fnx.diagnostics import harness
 from fnx.engine import plan
 from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint, residence

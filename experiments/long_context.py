@@ -13,8 +13,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import harness, report
+from experiments import report
 from fnx.config import Rope
+from fnx.diagnostics import harness
 from fnx.model import commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.train import held_out_documents, standard_library

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from experiments import disk, harness, report
+from experiments import disk, report
+from fnx.diagnostics import harness
 from fnx.ple import Counters, Table
 
 _SIZES = (16, 64, 4096, 8192)

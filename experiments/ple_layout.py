@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 import fnx
-from experiments import disk, harness, report
+from experiments import disk, report
+from fnx.diagnostics import harness
 from fnx.ple import Counters, Table, TableOptions, rank_rows
 from fnx.weights import PRESETS, read_table
 

@@ -6,7 +6,8 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import disk, harness, report
+from experiments import disk, report
+from fnx.diagnostics import harness
 
 _SLICE = flags.DEFINE_bool("slice", False, "Use `slice`, and one short prompt, not a tiny model.")
 _MODES = ("off", "to_frontier", "across")

@@ -17,7 +17,8 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import harness, models, profiling, report, runners
+from experiments import models, profiling, report, runners
+from fnx.diagnostics import harness
 from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint
 

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from experiments import gpu_plan, harness, offline_h100, ple_structure
+from experiments import gpu_plan, offline_h100, ple_structure
 from fnx import ops
+from fnx.diagnostics import harness
 
 
 def test_arms_alternate_and_share_the_number_of_each_pass():

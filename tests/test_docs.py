@@ -1,0 +1,46 @@
+"""Every relative link in the README and the docs leads to a file, and to a heading in it."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page: Path) -> str:
+  return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page: Path) -> set[str]:
+  """As GitHub makes them from the headings."""
+  headings = re.findall(r"^#+ (.+)", prose(page), flags=re.MULTILINE)
+  return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page: Path) -> list[str]:
+  without_code = re.sub(r"`[^`]*`", "", prose(page))
+  broken = []
+  for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", without_code):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+      broken.append(link)
+  return broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+  assert broken_links(page) == []
+
+
+def test_a_missing_file_or_heading_is_found(tmp_path):
+  page = tmp_path / "page.md"
+  page.write_text(
+    "# Will `it` fit?\n"
+    "```sh\n# A comment\n[a](in_a_fence.md)\n```\n"
+    "[b](#will-it-fit) [c](page.md#will-it-fit) [d](https://example.com) `[e](in_code.md)`\n"
+    "[f](gone.md) [`g`](#a-comment)\n"
+  )
+  assert broken_links(page) == ["gone.md", "#a-comment"]

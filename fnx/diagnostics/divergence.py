@@ -1,19 +1,17 @@
 """Finding where two traces part, and whether that is anyone's fault."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
-from fnx.diagnostics.traces import layer_of, place
+from fnx.diagnostics import ties
+from fnx.diagnostics.traces import Activations, layer_of, place, rows_of
 from fnx.errors import FnxError, check_number
 from fnx.validation.arguments import checked
 
-Activations = Mapping[str, np.ndarray]
-
-# Each kind of choice, and the name of the scores that decide it.
-_CHOICES = {".gate.experts": ".gate", ".indexer.blocks": ".indexer.scores"}
+_IDS = (*ties.CHOICES, ".row_ids")
+_OF_THE_TOKENS_ALONE = (".row_ids", ".ple_embedding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,104 +36,131 @@ def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -
   """The earliest position that differs, and there the first name in the order of computation.
 
   A position's error is its largest difference, divided by its largest magnitude if that is over 1.
+  If a near-tie comes first, but something differs that it cannot explain, that is named instead.
   """
   check_number("tolerance", tolerance, 0)
+  if not all(np.size(trace.get("tokens", ())) for trace in (a, b)):
+    raise FnxError("a trace has no tokens, so there is nothing to compare")
   if not np.array_equal(np.ravel(a["tokens"]), np.ravel(b["tokens"])):
     raise FnxError("the traces are of different tokens")
   names = sorted((name for name in a if name in b and place(name)), key=lambda n: place(n) or ())
   if not names:
     raise FnxError("the traces share no activation; see docs/porting.md for the names")
 
-  length = np.size(a["tokens"])
-  first = None
+  partings = {}
   by_layer: dict[str, np.ndarray] = {}
   for name in names:
-    ours = _rows(a, name)
-    theirs = _rows(b, name)
+    ours = rows_of(a, name)
+    theirs = rows_of(b, name)
     if ours.shape != theirs.shape:
-      raise FnxError(f"{name} has shape {list(a[name].shape)} and {list(b[name].shape)}")
-    if name.endswith((*_CHOICES, ".row_ids")):
+      raise FnxError(f"{name} has shape {list(np.shape(a[name]))} and {list(np.shape(b[name]))}")
+    if name.endswith(ties.CHOICES):  # they are sets
+      differs = (np.sort(ours) != np.sort(theirs)).any(1)
+    elif name.endswith(".row_ids"):
       differs = (ours != theirs).any(1)
     else:
       errors = _errors(ours, theirs)
       differs = errors > tolerance
-      worst = by_layer.setdefault(layer_of(name), np.zeros(length))[: len(errors)]
+      worst = by_layer.setdefault(layer_of(name), np.zeros(np.size(a["tokens"])))[: len(errors)]
       np.maximum(worst, errors, out=worst)
-    # The head's row i depends on the trunk at i only, and its names come last.
-    if differs.any() and (first is None or differs.argmax() < first.position):
-      first = _explain(a, b, name, int(differs.argmax()), tolerance)
-  if first and not first.name.endswith((*_CHOICES, ".row_ids")):
-    first = _unrecorded_tie(a, b, names, first, tolerance) or first
+    if differs.any():
+      partings[name] = int(differs.argmax())
+  first = _Judge(a, b, partings, tolerance).first_among(names)
   return Comparison(first, by_layer, names, sorted({*a, *b} - {*names, "tokens"}))
 
 
-def _rows(trace: Activations, name: str) -> np.ndarray:
-  """[positions, values], whatever axes the writer kept. Choices are sets, so they are sorted."""
-  count = np.size(trace["tokens"]) - name.startswith("mtp.")
-  array = trace[name]
-  if not count:
-    return np.zeros((0, 1))
-  if array.size % count or not array.size:
-    raise FnxError(
-      f"{name} has shape {list(array.shape)}, which is not one row for each of {count}"
-    )
-  rows = array.reshape(count, -1).astype(np.float64)
-  return np.sort(rows) if name.endswith(tuple(_CHOICES)) else rows
+@dataclasses.dataclass(frozen=True)
+class _Judge:
+  a: Activations
+  b: Activations
+  partings: dict[str, int]  # each name's first position that differs
+  tolerance: float
+
+  def first_among(self, names: Sequence[str]) -> Divergence | None:
+    if not (parted := [name for name in names if name in self.partings]):
+      return None
+    # The head's row i depends on the trunk at i only, and its names come last.
+    name = min(parted, key=self.partings.__getitem__)
+    index = names.index(name)
+    position = self.partings[name]
+    detail = self._describe(name, position)
+    if name.endswith(ties.CHOICES):
+      candidates = self._recorded_tie(name, position)
+    elif name.endswith(_OF_THE_TOKENS_ALONE):
+      candidates = []
+    else:
+      candidates = self._unrecorded_ties(names[index - 1] if index else None, name, position)
+
+    found = Divergence(name, position, False, detail)
+    for choice, swaps, remark in candidates:
+      # A choice cannot touch what is computed before it, at any position.
+      untouched = [x for i, x in enumerate(names) if i < index or x.endswith(_OF_THE_TOKENS_ALONE)]
+      if (earlier := self.first_among(untouched)) and not earlier.near_tie:
+        return earlier
+      if not (unexplained := self._first_beyond_reach(choice, swaps, names[index:])):
+        return Divergence(name, position, True, f"{detail}, {remark}")
+      found = unexplained
+    return found
+
+  def _rows(self, name: str, position: int) -> tuple[np.ndarray, np.ndarray]:
+    return rows_of(self.a, name)[position], rows_of(self.b, name)[position]
+
+  def _describe(self, name: str, position: int) -> str:
+    ours, theirs = self._rows(name, position)
+    if name.endswith(".row_ids"):
+      head = int((ours != theirs).argmax())
+      return f"head {head} reads row {ours[head]:.0f} in A and {theirs[head]:.0f} in B"
+    if not name.endswith(ties.CHOICES):
+      return f"the error is {_errors(ours[None], theirs[None])[0]:.2e}"
+    only_a, only_b = (", ".join(f"{x:.0f}" for x in ids) for ids in _swapped(ours, theirs))
+    detail = f"A chose [{only_a}] where B chose [{only_b}]"
+    scores = ties.Choice(self.a, name, position).scores_name
+    has_scores = scores in self.a or scores in self.b
+    return detail if has_scores else f"{detail}; neither trace has {scores}"
+
+  def _recorded_tie(self, name: str, position: int) -> list[tuple[ties.Choice, int, str]]:
+    """Both traces hold the choices. They tie if those that were swapped have like scores."""
+    only_a, only_b = _swapped(*self._rows(name, position))
+    swapped = np.concatenate([only_a, only_b])
+    choices = (ties.Choice(trace, name, position) for trace in (self.a, self.b))
+    choice = next((each for each in choices if each.scores_name in each.trace), None)
+    if not choice or not 0 < len(only_a) == len(only_b):
+      return []
+    scores = rows_of(choice.trace, choice.scores_name)[position]
+    if not np.isin(swapped, np.arange(len(scores))).all():
+      return []
+    gap = np.ptp(scores[swapped.astype(int)]) / max(np.abs(scores).max(), 1)
+    return [(choice, len(only_a), f"{gap:.1e} apart in score")] if gap <= 2 * self.tolerance else []
+
+  def _unrecorded_ties(
+    self, agreed: str | None, name: str, position: int
+  ) -> list[tuple[ties.Choice, int, str]]:
+    """Those known to one trace only, between the last name that `agreed` and this one."""
+    return [
+      (choice, 1, f"after {choice.name} was decided by {lead:.1e}")
+      for trace in (self.a, self.b)
+      for choice in ties.choices_between(trace, agreed, name, position)
+      if (lead := choice.lead()) <= 2 * self.tolerance
+    ]
+
+  def _first_beyond_reach(
+    self, choice: ties.Choice, swaps: int, names: Sequence[str]
+  ) -> Divergence | None:
+    found = []
+    for name in (x for x in names if x in self.partings and not x.endswith(_IDS)):
+      rows = rows_of(self.a, name), rows_of(self.b, name)
+      if beyond := ties.first_beyond_reach(choice, swaps, name, *rows):
+        position, how = beyond
+        detail = f"{how}, which the near-tie at {choice.position} in {choice.name} cannot explain"
+        found.append(Divergence(name, position, False, detail))
+    return min(found, key=lambda each: each.position, default=None)
+
+
+def _swapped(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+  return np.setdiff1d(ours, theirs), np.setdiff1d(theirs, ours)
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
   with np.errstate(invalid="ignore"):
     scale = np.maximum(np.maximum(np.abs(ours), np.abs(theirs)).max(1), 1)
     return np.nan_to_num(np.abs(ours - theirs).max(1) / scale, nan=np.inf, posinf=np.inf)
-
-
-def _explain(
-  a: Activations, b: Activations, name: str, position: int, tolerance: float
-) -> Divergence:
-  ours, theirs = (_rows(trace, name)[position] for trace in (a, b))
-  if name.endswith(".row_ids"):
-    head = int((ours != theirs).argmax())
-    detail = f"head {head} reads row {ours[head]:.0f} in A and {theirs[head]:.0f} in B"
-    return Divergence(name, position, False, detail)
-  suffix = next((suffix for suffix in _CHOICES if name.endswith(suffix)), None)
-  if not suffix:
-    return Divergence(
-      name, position, False, f"the error is {_errors(ours[None], theirs[None])[0]:.2e}"
-    )
-
-  only_a, only_b = (np.setdiff1d(*pair).astype(int) for pair in ((ours, theirs), (theirs, ours)))
-  detail = f"A chose {only_a.tolist()} where B chose {only_b.tolist()}"
-  scores_name = name.removesuffix(suffix) + _CHOICES[suffix]
-  swapped = [*only_a, *only_b]
-  scored = next((trace for trace in (a, b) if scores_name in trace), None)
-  if scored is None:
-    return Divergence(name, position, False, f"{detail}; neither trace has {scores_name}")
-  scores = _rows(scored, scores_name)[position]
-  if not 0 < len(only_a) == len(only_b) or min(swapped) < 0 or max(swapped) >= len(scores):
-    return Divergence(name, position, False, detail)
-  gap = np.ptp(scores[swapped]) / max(np.abs(scores).max(), 1)
-  return Divergence(
-    name, position, bool(gap <= 2 * tolerance), f"{detail}, {gap:.1e} apart in score"
-  )
-
-
-def _unrecorded_tie(
-  a: Activations, b: Activations, compared: list[str], found: Divergence, tolerance: float
-) -> Divergence | None:
-  """A near-tie, known to one trace only, between the last name that agreed and `found`."""
-  index = compared.index(found.name)
-  after = place(compared[index - 1]) if index else ()
-  before = place(found.name)
-  for trace, suffix in itertools.product((a, b), _CHOICES):
-    for name in trace:
-      scores_name = name.removesuffix(suffix) + _CHOICES[suffix]
-      between = (after or ()) < (place(name) or ()) < (before or ())
-      if not (name.endswith(suffix) and between and scores_name in trace):
-        continue
-      scores, chosen = (_rows(trace, key)[found.position] for key in (scores_name, name))
-      won = np.isin(np.arange(len(scores)), chosen)
-      gap = scores[won].min(initial=np.inf) - scores[~won].max(initial=-np.inf)
-      if abs(gap) <= 2 * tolerance * max(np.abs(scores).max(), 1):
-        detail = f"{found.detail}, after {name} was decided by {gap:.1e}"
-        return dataclasses.replace(found, near_tie=True, detail=detail)
-  return None

@@ -15,6 +15,8 @@ from fnx.weights.formats.safetensors.folders import TRACE_KEY
 
 _VERSION = "1"
 
+Activations = Mapping[str, np.ndarray]
+
 
 def _within(module: str, parts: str) -> list[str]:
   return [f"{module}.{part}" for part in parts.split()]
@@ -63,6 +65,19 @@ def layer_of(name: str) -> str:
   name = name.removeprefix("model.language_model.")
   found = re.match(r"mtp|layers\.\d+|\w+", name)
   return found[0] if found else name
+
+
+def rows_of(trace: Activations, name: str) -> np.ndarray:
+  """Float64 [positions, values], whatever axes and dtype the writer kept."""
+  count = np.size(trace["tokens"]) - name.startswith("mtp.")
+  array = np.asarray(trace[name])
+  if not count:
+    return np.zeros((0, 1))
+  if array.size % count or not array.size:
+    raise FnxError(
+      f"{name} has shape {list(array.shape)}, which is not one row for each of {count}"
+    )
+  return array.reshape(count, -1).astype(np.float64)
 
 
 @checked

@@ -19,17 +19,21 @@ _FLOATS = {
   "repetition_penalty": "Shrinks ids of the prompt and the reply; 1 is off.",
 }
 _OF_A_REQUEST = (*_FLOATS, "top_k", "seed", "thinking_budget", "stop", "max_tokens", "depth")
-_OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
+OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
 
-def define_speed_flags(values: flags.FlagValues) -> None:
-  """None of these changes a token."""
+def define_draft_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, DEEPEST, values)
   flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
   flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
   flags.DEFINE_integer("draft_vocab", None, "The head drafts only ids below this.", 1, None, values)
   flags.DEFINE_enum("mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm.", values)
+
+
+def define_speed_flags(values: flags.FlagValues) -> None:
+  """None of these changes a token."""
+  define_draft_flags(values)
   flags.DEFINE_integer("prefix_budget_mib", 4096, "The prefix cache's size.", 1, None, values)
   flags.DEFINE_integer("prefix_grid", PREFIX_GRID, "Spacing of its checkpoints.", 1, None, values)
 
@@ -70,7 +74,7 @@ def template_options(values: flags.FlagValues) -> dict[str, Any]:
 
 def batch_settings(values: flags.FlagValues) -> dict[str, Any]:
   """Keywords of `Engine.batch`."""
-  settings = {name: values[name].value for name in _OF_A_BATCH}
+  settings = {name: values[name].value for name in OF_A_BATCH}
   return settings if values.depth else settings | {"drafter": None, "rollback": "trail"}
 
 

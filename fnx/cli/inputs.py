@@ -13,7 +13,7 @@ from absl import flags
 
 import fnx
 from fnx.cli import ideas
-from fnx.engine import plan
+from fnx.engine import Plan, plan
 from fnx.engine.chunks import SCORE_CHUNK
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError, check_integer, check_number
@@ -69,13 +69,15 @@ def _define_process_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("process_id", None, "This one's number, from 0.", 0, None, values)
 
 
-def define_engine_flags(values: flags.FlagValues, chunk: int) -> None:
+def define_engine_flags(values: flags.FlagValues, chunk: int | None) -> None:
+  """`chunk` is the default of --chunk, or None for a command that has its own steps."""
   define_model_flags(values)
   define_device_flags(values)
   define_backend_flag(values)
   ideas.define_idea_flag(values)
   flags.DEFINE_bool("compile_cache", True, "Keep compiled programs in ~/.cache/fnx.", values)
-  flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
+  if chunk:
+    flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
   _define_table_flags(values)
 
 
@@ -168,35 +170,59 @@ def open_for_a_run(values: flags.FlagValues, needs_head: bool = True) -> Checkpo
   return open_checkpoint(values, needs_head)
 
 
+def planned(
+  values: flags.FlagValues,
+  checkpoint: Checkpoint,
+  context: int,
+  batch: int = 1,
+  score: bool = False,
+  sharers: int = 1,
+  parts: fnx.Parts | None = None,
+) -> Plan:
+  """`sharers` is the number of engines that divide the memory between them."""
+  drafts: dict[str, Any] = {x: values[x].value for x in ("depth", "rollback") if x in values}
+  return plan(
+    checkpoint,
+    context,
+    batch,
+    chunk=values.chunk if "chunk" in values else SCORE_CHUNK,
+    weights=values.weights,
+    score=score,
+    mesh=_devices(values),
+    device_bytes=(device_bytes(values) or residence.device_size()) // sharers,
+    table_options=_table_options(values),
+    parts=parts,
+    **(drafts or {"depth": 0}),
+  )
+
+
+def _devices(values: flags.FlagValues) -> int:
+  return values.mesh or (jax.device_count() if jax.process_count() > 1 else 1)
+
+
 def load_engine(
   values: flags.FlagValues,
   checkpoint: Checkpoint,
   context: int,
   batch: int = 1,
   score: bool = False,
+  sharers: int = 1,
   **options: Any,
 ) -> fnx.Engine:
   """A run that cannot fit is refused before the weights are loaded."""
-  shared: dict[str, Any] = {
-    "mesh": values.mesh or (jax.device_count() if jax.process_count() > 1 else 1),
-    "device_bytes": device_bytes(values),
-    "table_options": _table_options(values),
-    "parts": ideas.parts(values.idea),
-  }
-  drafts: dict[str, Any] = {x: values[x].value for x in ("depth", "rollback") if x in values}
-  planned = plan(
+  parts = ideas.parts(values.idea)
+  needs = planned(values, checkpoint, context, batch, score, sharers, parts)
+  needs.check()
+  return fnx.load(
     checkpoint,
-    context,
-    batch,
-    chunk=values.chunk,
-    weights=values.weights,
-    score=score,
-    **(drafts or {"depth": 0}),
-    **shared,
+    backend=values.backend,
+    weights="mapped" if needs.mapped else "resident",
+    mesh=_devices(values),
+    device_bytes=device_bytes(values),
+    table_options=_table_options(values),
+    parts=parts,
+    **options,
   )
-  planned.check()
-  weights = "mapped" if planned.mapped else "resident"
-  return fnx.load(checkpoint, backend=values.backend, weights=weights, **shared, **options)
 
 
 def open_model_and_prompt(

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
+from fnx.diagnostics import plots
 from fnx.errors import FnxError
 from fnx.storage import staging, tensor_files
 from fnx.storage.paths import read_npy, user_path
@@ -29,8 +30,22 @@ def folder(values: flags.FlagValues) -> Path:
 def file(values: flags.FlagValues, example: str) -> Path:
   if not values.out:
     raise FnxError(f"give --out={example}")
-  given = {f"--{name}": values[name].value for name in _INPUT_FLAGS if name in values}
-  return checked_file("--out", values.out, given.items())
+  return checked_file("--out", values.out, _inputs(values))
+
+
+def plot(values: flags.FlagValues, *paths: str) -> Path | None:
+  """The file that --plot names, if any. `paths` are the command's arguments."""
+  if not values.plot:
+    return None
+  named = plots.checked_path(values.plot, "--plot")
+  inputs = [*_inputs(values), *(("an input", path) for path in paths)]
+  for suffix in plots.SUFFIXES:
+    checked_file("--plot", str(named.with_suffix(suffix)), inputs)
+  return named
+
+
+def _inputs(values: flags.FlagValues) -> list[tuple[str, str | None]]:
+  return [(f"--{name}", values[name].value) for name in _INPUT_FLAGS if name in values]
 
 
 def checked_file(flag: str, name: str, inputs: Iterable[tuple[str, str | None]]) -> Path:
@@ -61,9 +76,9 @@ def spare_the_model(out: Path, found: Contents, is_earlier_output: Callable[[Pat
     raise FnxError(f"--out would overwrite {out}, which is part of a model; name another file")
 
 
-def spare_the_corpus(out: Path, documents: Iterable[Path]) -> None:
+def spare_the_corpus(out: Path, documents: Iterable[Path], flag: str = "--out") -> None:
   if any(_are_same(out, path) for path in documents):
-    raise FnxError("--out would overwrite a file of --data")
+    raise FnxError(f"{flag} would overwrite a file of --data")
 
 
 def is_logits(path: Path) -> bool:

@@ -1,18 +1,33 @@
-"""Tools for people who port this model: the contract as a check, traces, and their comparison."""
+"""Comparing two models, checking the contract, and checking another engine against this one.
 
+`fnx.diagnostics.harness` times any two functions as A B B A.
+"""
+
+from fnx.diagnostics.comparing import compare, save_baseline
 from fnx.diagnostics.contract import Outcome, check_contract, check_reference
 from fnx.diagnostics.divergence import Comparison, Divergence, compare_traces
 from fnx.diagnostics.record import record_trace
+from fnx.diagnostics.report import Report
+from fnx.diagnostics.samples import Sample, read_samples, write_samples
 from fnx.diagnostics.traces import read_trace, write_trace
+from fnx.diagnostics.verdicts import Finding, check_logprobs
 
 __all__ = [
   "Comparison",
   "Divergence",
+  "Finding",
   "Outcome",
+  "Report",
+  "Sample",
   "check_contract",
+  "check_logprobs",
   "check_reference",
+  "compare",
   "compare_traces",
+  "read_samples",
   "read_trace",
   "record_trace",
+  "save_baseline",
+  "write_samples",
   "write_trace",
 ]

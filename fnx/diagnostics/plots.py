@@ -6,14 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fnx.errors import FnxError
+from fnx.storage.paths import UserPath, user_path
 from fnx.storage.staging import write_file
 
 SUFFIXES = (".png", ".pdf")
 
 
+def checked_path(given: UserPath, name: str = "a plot's path") -> Path:
+  if (path := user_path(given)).suffix not in SUFFIXES:
+    raise FnxError(f"{name} must name a .png or .pdf file, not {given}")
+  return path
+
+
 @contextlib.contextmanager
 def figure(
-  path: Path, panels: int = 1, size: tuple[float, float] | None = None, **shared: bool
+  path: Path, panels: int = 1, size: tuple[float, float] | None = None, **shared: Any
 ) -> Iterator[list[Any]]:
   """A row of axes, saved under both suffixes. `shared` may hold sharex and sharey."""
   from matplotlib.figure import Figure  # slow to import

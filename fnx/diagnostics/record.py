@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from tqdm import tqdm
 
 from fnx import ops
+from fnx.diagnostics import stepping
 from fnx.diagnostics.traces import place
 from fnx.engine import Engine
 from fnx.engine.chunks import SCORE_CHUNK, padded
@@ -35,7 +35,7 @@ def record_trace(
   """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1."""
   check_integer("chunk", chunk, 1)
   tokens = engine.encode(prompt)
-  model = engine.model
+  model = stepping.current_model(engine)
   table = engine.weights.table
   if len(tokens) > _LONGEST:
     raise FnxError(f"a trace holds at most {_LONGEST} tokens, not {len(tokens)}")
@@ -53,8 +53,8 @@ def record_trace(
   rows = np.pad(rows, [(0, width), (0, 0), (0, 0)])
   pieces = collections.defaultdict(list)
   for start in tqdm(range(0, len(tokens), width), "tracing", unit="chunk", delay=5, leave=False):
-    window = padded(tokens[start : start + width + 1], width + 1)[0]
-    states, found = step(engine.weights.params, states, window, rows[None, start : start + width])
+    window = padded(tokens[start : start + width + 1], width + 1)
+    states, found = step(engine.weights.params, states, *window, rows[None, start : start + width])
     for name, value in found.items():
       pieces[name].append(np.asarray(value)[0].reshape(width, -1))
   for name, values in pieces.items():
@@ -63,30 +63,31 @@ def record_trace(
 
 
 def _step(
-  model: FlashNext, params: Params, states: tuple[State, State], window: jax.Array, rows: jax.Array
+  model: FlashNext,
+  params: Params,
+  states: tuple[State, State],
+  window: jax.Array,
+  count: jax.Array,
+  rows: jax.Array,
 ) -> tuple[tuple[State, State], Activations]:
   """`window` has one token more than the step feeds, for the draft head to look ahead to."""
   trunk, head = states
   tokens = window[:, :-1]
+  real = jnp.minimum(count - jnp.arange(2), tokens.shape[1])  # for the trunk, and for the head
   found: Activations = {}
 
-  def run(state: State, logits_name: str, *args: Any, **options: Any) -> Any:
-    (logits, trail), sown = model.apply(
-      {"params": params},
-      state,
-      *args,
-      capture_intermediates=True,
-      mutable="intermediates",
-      **options,
+  def run(state: State, logits_name: str, count: jax.Array, *args: Any, **options: Any) -> Any:
+    logits, trail, notes = stepping.apply(
+      model, params, state, *args, counts=count, capture_intermediates=True, **options
     )
-    notes = traverse_util.flatten_dict(sown["intermediates"])
     found.update(_name_notes(model, notes, state.length), **{logits_name: logits})
     return commit(state, trail, tokens.shape[1]), trail
 
-  trunk, trail = run(trunk, "lm_head", tokens, lambda *_: (rows, jnp.ones(1, bool)))
+  trunk, trail = run(trunk, "lm_head", real[:1], tokens, stepping.given_rows(rows))
   found[TRUNK + "embed_tokens"] = ops.embed(params["embed_tokens"]["weight"], tokens, **model.form)
   if model.config.mtp_num_hidden_layers:
-    head, _ = run(head, "mtp.lm_head", trail.streams[-1], window[:, 1:], method=FlashNext.draft)
+    inputs = trail.streams[-1], window[:, 1:]
+    head, _ = run(head, "mtp.lm_head", real[1:], *inputs, method=FlashNext.draft)
   return (trunk, head), found
 
 

@@ -17,6 +17,7 @@ from fnx.validation.arguments import checked
 
 END_OF_TEXT = "<|endoftext|>"
 HELD_OUT_SHARE = 0.03
+_CHARACTERS_AT_ONCE = 2**18
 
 
 def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[Path]:
@@ -35,17 +36,18 @@ def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[P
   return sorted(_walk(folder, recipe, skip and skip.resolve()), key=shuffled)
 
 
-def read_document(path: Path) -> str:
+def read_pieces(path: Path) -> Iterator[str]:
+  """Tokenizing takes many times a text's size in memory, so a long one is cut, at line ends."""
   try:
-    return path.read_text(encoding="utf-8-sig")
+    with path.open(encoding="utf-8-sig") as file:
+      while piece := file.read(_CHARACTERS_AT_ONCE) + file.readline(_CHARACTERS_AT_ONCE):
+        yield piece
   except UnicodeDecodeError as error:
-    raise FnxError(
-      f"{path} is not UTF-8 text (byte {error.start}); convert it, or name it in --exclude"
-    ) from error
+    raise FnxError(f"{path} is not UTF-8 text; convert it, or name it in --exclude") from error
 
 
 def read_documents(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[str]:
-  documents = list(map(read_document, list_files(folder, recipe, skip)))
+  documents = ["".join(read_pieces(path)) for path in list_files(folder, recipe, skip)]
   if not any(documents):
     raise FnxError(f"{folder} holds no text in files that match {', '.join(recipe.include)}")
   return [document for document in documents if document]

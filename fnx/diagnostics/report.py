@@ -1,0 +1,148 @@
+"""The result of a comparison, as figures, a table and a plot."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fnx.diagnostics import plots
+from fnx.diagnostics.quality import KL_EDGES, Difference, Interval, Tally
+from fnx.diagnostics.speeds import Speed
+from fnx.storage.paths import UserPath
+from fnx.validation.arguments import checked
+
+# Each figure's label and format.
+_ROWS = {
+  "perplexity_a": ("perplexity of A", ".4f"),
+  "perplexity_b": ("perplexity of B", ".4f"),
+  "perplexity_ratio": ("B's over A's", ".4f"),
+  "kl_mean": ("KL(A || B) in nats, mean", ".2e"),
+  "kl_median": ("  median", ".2e"),
+  "kl_p99": ("  99th percentile", ".2e"),
+  "kl_max": ("  worst", ".2e"),
+  "top1_agreement": ("same likeliest token", ".2%"),
+  "expert_agreement": ("same routed experts", ".2%"),
+}
+_BINS_PER_BAR = 40
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+  """`print` it for a table. `intervals` has each figure's 95% interval, from 49 positions on."""
+
+  positions: int
+  differing: int  # positions at which some bit of the logits differs
+  first_difference: Difference | None
+  perplexity_a: float | None  # None if no document has a second token
+  perplexity_b: float | None
+  perplexity_ratio: float | None
+  kl_mean: float
+  kl_median: float  # this and the next are within 0.5%
+  kl_p99: float
+  kl_max: float
+  kl_max_at: tuple[int, int]  # the document and the position
+  top1_agreement: float
+  expert_agreement: float | None  # None unless both have the same layers and experts
+  intervals: dict[str, Interval]
+  speed: Speed | None
+  _tally: Tally = dataclasses.field(repr=False, compare=False)
+
+  @classmethod
+  def _of(cls, tally: Tally, speed: Speed | None) -> "Report":
+    figures: Any
+    figures, intervals = tally.estimates()
+    return cls(
+      positions=tally.positions,
+      differing=tally.differing,
+      first_difference=tally.first,
+      kl_max=tally.worst,
+      kl_max_at=tally.worst_at,
+      intervals=intervals,
+      speed=speed,
+      _tally=tally,
+      **figures,
+    )
+
+  @property
+  def same_bits(self) -> bool:
+    return not self.differing
+
+  def as_json(self) -> dict[str, Any]:
+    fields = dataclasses.asdict(dataclasses.replace(self, _tally=None))  # type: ignore[arg-type]
+    del fields["_tally"]
+    return {"same_bits": self.same_bits, **fields}
+
+  def __str__(self) -> str:
+    return "\n".join([*self._bits(), "", *self._quality(), *self._speed()])
+
+  def _bits(self) -> list[str]:
+    if not (first := self.first_difference):
+      return [f"Bits: the same at all {self.positions:,} positions."]
+    return [
+      f"Bits: they differ at {self.differing:,} of {self.positions:,} positions,"
+      f" first at position {first.position} of document {first.document}, in {first.block}."
+    ]
+
+  def _quality(self) -> list[str]:
+    lines = [f"{'Quality':28}{'':>10}  95% interval" if self.intervals else "Quality"]
+    for name, (label, form) in _ROWS.items():
+      if (value := getattr(self, name)) is not None:
+        spread = " to ".join(format(end, form) for end in self.intervals.get(name, ()))
+        lines.append(f"  {label:26}{value:>10{form}}  {spread}".rstrip())
+    return lines
+
+  def _speed(self) -> list[str]:
+    if not (speed := self.speed):
+      return []
+    lines = ["", f"{'Speed':28}{'A':>10}{'B':>10}"]
+    for label, (a, b), form, verdict in (
+      ("prefill, tokens/s", speed.prefill_tok_s, ",.1f", speed.prefill_verdict),
+      ("decode, tokens/s", speed.decode_tok_s, ",.1f", speed.decode_verdict),
+      ("tokens per round", speed.tokens_per_round, ".2f", None),
+    ):
+      said = {"same": "no clear difference", None: ""}.get(verdict, f"B is {verdict}")
+      lines.append(f"  {label:26}{a:>10{form}}{b:>10{form}}  {said}".rstrip())
+    lines.append(f"  The timed replies have {'the same' if speed.same_tokens else 'other'} tokens.")
+    if not speed.decode_verdict:
+      lines.append("  A was timed apart from B, so there is no verdict.")
+    return lines
+
+  @checked
+  def plot(self, path: UserPath) -> None:
+    """Writes it as both PNG and PDF."""
+    with plots.figure(plots.checked_path(path), 3 if self.speed else 2) as axes:
+      self._plot_distribution(axes[0])
+      self._plot_by_position(axes[1])
+      if self.speed:
+        _plot_speed(axes[2], self.speed)
+
+  def _plot_distribution(self, axes: Any) -> None:
+    zeros, *counts, _ = 100 * self._tally.kl_counts / self.positions
+    starts = np.arange(0, len(counts), _BINS_PER_BAR)
+    bars = np.add.reduceat(counts, starts)
+    axes.set(xscale="log", xlabel="KL(A || B), nats", ylabel="positions, %")
+    axes.set_title(f"Divergence (none at {zeros:.0f}%)" if zeros else "Divergence")
+    if len(used := np.flatnonzero(bars)):
+      edges = KL_EDGES[[*starts, -1]]
+      axes.stairs(bars[used[0] : used[-1] + 1], edges[used[0] : used[-1] + 2], fill=True)
+      axes.axvline(self.kl_mean, color="black", linewidth=1, label="mean")
+      axes.legend(frameon=False)
+
+  def _plot_by_position(self, axes: Any) -> None:
+    counts, sums = self._tally.by_offset
+    seen = np.flatnonzero(counts)
+    axes.plot((seen + 0.5) * self._tally.offset_step, sums[seen] / counts[seen], marker=".")
+    axes.set(xlabel="position in the window, tokens", ylabel="mean KL(A || B), nats")
+    axes.set(title="Divergence along the context", xlim=(0, None), ylim=(0, None))
+
+
+def _plot_speed(axes: Any, speed: Speed) -> None:
+  for place, key in enumerate(("prefill_tok_s", "decode_tok_s")):
+    median = getattr(speed, key)[0] or 1
+    for side, (name, passes) in enumerate(zip("AB", speed.passes, strict=True)):
+      speeds = [measured[key] / median for measured in passes]
+      places = [place + 0.3 * side - 0.15] * len(speeds)
+      axes.plot(places, speeds, "o", color=f"C{side}", alpha=0.6, label=None if place else name)
+  axes.set(xticks=[0, 1], xticklabels=["prefill", "decode"], xlim=(-0.5, 1.5), ylim=(0, None))
+  axes.set(title="Speed in each pass", xlabel="phase", ylabel="tokens/s, over A's median")
+  axes.legend(frameon=False, loc="lower center", ncols=2)

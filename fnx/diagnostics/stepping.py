@@ -1,0 +1,102 @@
+"""Feeding a sequence to a step function of the diagnostics' own, which looks inside the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from fnx.engine import Engine
+from fnx.model import FlashNext, Gather, Params, State, commit, initial_state, taps
+from fnx.ple.hashing import with_blank_history
+
+Notes = dict[tuple[str, ...], Any]  # what the modules have sown, by their paths
+
+
+def current_model(engine: Engine) -> FlashNext:
+  """Like any call on the engine, this takes up or refuses a patch to fnx's code."""
+  engine._follow_patches()
+  return engine.model
+
+
+def given_rows(rows: jax.Array) -> Gather:
+  return lambda *_: (rows, jnp.ones(len(rows), bool))
+
+
+def apply(
+  model: FlashNext, params: Params, state: State, *args: Any, counts: Any = None, **options: Any
+) -> tuple[jax.Array, Any, Notes]:
+  """`forward`, or with `method` the draft head. Also returns what Flax's `options` captured."""
+  is_head = "method" in options
+  arguments = args if is_head else (*args, counts)
+  mutable = ["intermediates", taps.COLLECTION]
+  (logits, trail), sown = model.apply(
+    {"params": params}, state, *arguments, mutable=mutable, **options
+  )
+  taps.deliver(model.parts, sown, state.length, counts, logits.shape[1], is_head)
+  return logits, trail, traverse_util.flatten_dict(sown.get("intermediates", {}))
+
+
+class Stepper:
+  """One sequence in each of `batch` rows. It compiles one program, for steps of `width` tokens.
+
+  `look(model, run, *extras)` says what a step returns. `run(**options)` is `apply` on the step's
+  tokens, and gives the logits and the notes.
+  """
+
+  def __init__(
+    self, engine: Engine, look: Callable[..., Any], capacity: int, width: int, batch: int = 1
+  ) -> None:
+    self._model = current_model(engine)
+    self._weights = engine.weights
+    self._look = look
+    self._shape = batch, capacity
+    self._width = width
+    self.restart()
+
+  def restart(self) -> None:
+    self._state = _start(self._model, *self._shape)
+    self._history = with_blank_history(self._model.config, np.zeros(0, np.int32))
+
+  def feed(self, tokens: np.ndarray, *extras: Any) -> Any:
+    """Up to `width` more tokens. The result is on the host, and padded to the width."""
+    known = np.concatenate([self._history, tokens])
+    self._history = known[len(tokens) :]
+    rows = self._weights.table.gather(known)
+    inputs = pad(np.asarray(tokens, np.int32), self._width), pad(rows, self._width), len(tokens)
+    arguments = self._weights.params, self._state, *inputs, extras
+    self._state, seen = _step(self._model, self._look, *arguments)
+    return jax.device_get(seen)
+
+
+def pad(rows: np.ndarray, width: int) -> np.ndarray:
+  return np.pad(rows, [(0, width - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+
+def _run_step(
+  model: FlashNext,
+  look: Callable[..., Any],
+  params: Params,
+  state: State,
+  tokens: jax.Array,
+  rows: jax.Array,
+  count: jax.Array,
+  extras: tuple[Any, ...],
+) -> tuple[State, Any]:
+  tokens, rows, counts = (jnp.stack([x] * len(state.length)) for x in (tokens, rows, count))
+  trails = []
+
+  def run(**options: Any) -> tuple[jax.Array, Notes]:
+    gather = given_rows(rows)
+    logits, trail, notes = apply(model, params, state, tokens, gather, counts=counts, **options)
+    trails.append(trail)
+    return logits, notes
+
+  seen = look(model, run, *extras)
+  return commit(state, trails[-1], counts), seen
+
+
+_start = jax.jit(initial_state, static_argnums=(0, 1, 2))
+_step = jax.jit(_run_step, static_argnums=(0, 1), donate_argnums=3)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LAYERS ?= 48
 
-.PHONY: demo test lint processes ideas emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test lint processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -22,6 +22,9 @@ processes: $(VENV)/.installed-dev
 
 ideas: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/ideas
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 tests/quick
 
 emulated: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 tests/emulated

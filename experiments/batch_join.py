@@ -20,10 +20,16 @@ _WIDTH = 8
 
 
 def main() -> None:
-  config = published.with_layers(4 if report.QUICK.value else 48)
-  capacity = 1024 if report.QUICK.value else 32_768
-  model = FlashNext(config, published.BFLOAT16)
-  decoder = Decoder(model, drafter=MtpDrafter(model))
+  quick = report.QUICK.value
+  config = published.with_layers(4 if quick else 48)
+  dtype = published.BFLOAT16
+  if report.MODEL.value:
+    checkpoint = report.checkpoint()
+    config = checkpoint.config
+    dtype = checkpoint.dtype
+  capacity = 1024 if quick else 32_768
+  model = FlashNext(config, dtype)
+  decoder = Decoder(model, drafter=MtpDrafter(model) if config.mtp_num_hidden_layers else None)
   programs = Programs(model, random_weights(PRESETS["tiny"]))  # moving rows reads no weight
   slots = Slots(programs, decoder, _WIDTH)
   request: Any = types.SimpleNamespace()
@@ -68,7 +74,9 @@ def main() -> None:
   report.publish({"joins": rows, "sizes": sizes})
   with report.plot("batch_join") as (axes,):
     axes.bar(list(trials), [row["join_ms"] for row in rows])
-    axes.set(xlabel="rows in the batch before", ylabel="milliseconds", title="One join")
+    axes.set(
+      xlabel="requests in the batch before", ylabel="time, ms", title="One request joins a batch"
+    )
 
 
 if __name__ == "__main__":

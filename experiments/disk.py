@@ -1,8 +1,10 @@
-"""A large table on a real disk, and the means to make it cold."""
+"""A large table on a real disk, random or that of --model, and the means to make it cold."""
 
 import contextlib
 import ctypes
 import dataclasses
+import functools
+import hashlib
 import json
 import mmap
 import os
@@ -24,7 +26,7 @@ from fnx.ple import Counters, Table, TableOptions, ngram_hashes, pack
 from fnx.weights import PRESETS, Weights, random_weights, read_table
 
 _TABLES = flags.DEFINE_string("tables", None, "A folder in which to keep the 13 GB of test tables.")
-_RECORD_BYTES = 100  # 160 values in 4 bits, with a scale and a bias for every 32
+_PLAIN = TableOptions(cache_bytes=0, hotness=False)
 
 
 def write_regions(folder: Path, config: fnx.Config, *, sparse: bool = False) -> Path:
@@ -55,38 +57,45 @@ def write_regions(folder: Path, config: fnx.Config, *, sparse: bool = False) -> 
 
 @dataclasses.dataclass
 class Disk:
-  """The same rows in three files: "regions", "records" and "padded"."""
+  """The same rows in the model's own layout, and packed as "records" and "padded"."""
 
-  folder: Path
-  base: int  # rows per head
+  folder: Path  # of the packed files
+  source: str | Path
+  own_layout: str
+  config: fnx.Config
   worst_resident: float = 0.0  # the largest share of a file's pages that outlived an eviction
 
-  def config(self, preset: str = "tiny") -> fnx.Config:
-    return dataclasses.replace(PRESETS[preset], ple_embed_dim=2560, ngram_vocab_size_base=self.base)
-
   def path(self, layout: str) -> Path:
-    return self.folder / ("model/ngram-table.safetensors" if layout == "regions" else layout)
+    return self.folder / layout
 
-  def table(self, layout: str, preset: str = "tiny", **options: Any) -> Table:
-    file = None if layout == "regions" else self.path(layout)
-    stored = read_table(self.folder / "model", table_file=file).stored
-    return Table(self.config(preset), stored, TableOptions(**{"cache_bytes": 0, **options}))
+  def table(self, layout: str, **options: Any) -> Table:
+    file = None if layout == self.own_layout else self.path(layout)
+    stored = read_table(self.source, table_file=file, table_options=_PLAIN).stored
+    return Table(self.config, stored, TableOptions(**{"cache_bytes": 0, **options}))
 
-  def engine(self, preset: str = "tiny", **options: Any) -> fnx.Engine:
-    """Random weights around this table."""
-    small = dataclasses.replace(self.config(preset), ngram_vocab_size_base=2)
-    params = random_weights(small).params
-    return fnx.Engine(
-      Weights(self.config(preset), params, self.table("records", preset)), **options
-    )
+  def use_preset(self, preset: str) -> None:
+    """A random table serves either preset, each with its own hash."""
+    self.config = _around_a_table(preset, self.config.ngram_vocab_size_base)
+
+  def engine(self, **options: Any) -> fnx.Engine:
+    """--model, or random weights around the random table."""
+    if report.MODEL.value:
+      return fnx.load(self.source, table_file=self.path("records"), table_options=_PLAIN, **options)
+    params = random_weights(dataclasses.replace(self.config, ngram_vocab_size_base=2)).params
+    return fnx.Engine(Weights(self.config, params, self.table("records")), **options)
 
   def evict(self, layout: str) -> None:
-    """Pages that are mapped stay in, so no mapping of this file may be in use."""
-    with self.path(layout).open("rb") as file:
-      if hasattr(os, "posix_fadvise"):
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    self.worst_resident = max(self.worst_resident, resident_share(self.path(layout)))
+    """Pages that are mapped stay in, so no mapping of these files may be in use."""
+    for path in self._own_files if layout == self.own_layout else [self.path(layout)]:
+      with path.open("rb") as file:
+        if hasattr(os, "posix_fadvise"):
+          os.fsync(file.fileno())
+          os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+      self.worst_resident = max(self.worst_resident, resident_share(path))
+
+  @functools.cached_property
+  def _own_files(self) -> list[Path]:
+    return [file.path for file in self.table(self.own_layout).stored[0].files]
 
   def facts(self) -> dict[str, Any]:
     evicted = self.worst_resident < 0.001
@@ -100,17 +109,40 @@ class Disk:
 
 
 @contextlib.contextmanager
-def tables() -> Iterator[Disk]:
-  """4.3 GB in each layout, or 51 MB with --quick."""
-  base = 32_000 if report.QUICK.value else 2_700_000
+def tables(*layouts: str) -> Iterator[Disk]:
+  """With packed copies in these layouts."""
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    disk = Disk(Path(_TABLES.value or scratch).expanduser() / f"table-{base}", base)
-    if not (disk.folder / "model/config.json").exists():
-      write_regions(disk.folder / "model", disk.config())
-    for layout in ("records", "padded"):
+    folder = Path(_TABLES.value or scratch).expanduser()
+    disk = _given(folder) if report.MODEL.value else _random(folder)
+    disk.folder.mkdir(parents=True, exist_ok=True)
+    for layout in layouts:
       if not disk.path(layout).exists():
-        pack(disk.table("regions"), disk.path(layout), pad=layout == "padded")
+        pack(disk.table(disk.own_layout), disk.path(layout), pad=layout == "padded")
     yield disk
+
+
+def _given(folder: Path) -> Disk:
+  checkpoint = report.checkpoint(table=True)
+  if len(checkpoint.config.ple_layer_ids) > 1:
+    raise fnx.FnxError(f"{report.MODEL.value} has several n-gram tables; this experiment times one")
+  digest = hashlib.sha256(bytes(checkpoint.found.path)).hexdigest()[:12]
+  return Disk(folder / f"table-of-{digest}", str(report.MODEL.value), "stored", checkpoint.config)
+
+
+def _random(folder: Path) -> Disk:
+  """4.3 GB in each layout, or 51 MB with --quick."""
+  rows_per_head = 32_000 if report.QUICK.value else 2_700_000
+  folder /= f"table-{rows_per_head}"
+  config = _around_a_table("tiny", rows_per_head)
+  if not (folder / "model/config.json").exists():
+    write_regions(folder / "model", config)
+  return Disk(folder, folder / "model", "regions", config)
+
+
+def _around_a_table(preset: str, rows_per_head: int) -> fnx.Config:
+  return dataclasses.replace(
+    PRESETS[preset], ple_embed_dim=2560, ngram_vocab_size_base=rows_per_head
+  )
 
 
 def mapped_records(disk: Disk, *, read_around: bool = False) -> tuple[mmap.mmap, np.ndarray]:
@@ -120,7 +152,8 @@ def mapped_records(disk: Disk, *, read_around: bool = False) -> tuple[mmap.mmap,
   if not read_around:
     mapping.madvise(mmap.MADV_RANDOM)
   start = 8 + int.from_bytes(mapping[:8], "little")
-  return mapping, np.frombuffer(mapping, np.uint8, offset=start).reshape(-1, _RECORD_BYTES)
+  shape = json.loads(mapping[8:start])["records.0"]["shape"]
+  return mapping, np.frombuffer(mapping, np.uint8, offset=start).reshape(shape)
 
 
 class PlainMappedTable(Table):

@@ -77,8 +77,9 @@ def plan(quick: bool) -> list[Arm]:
     for temperature in (0.0, 0.7)
     for depth in ((0, 3) if quick else (0, 1, 2, 3, 7))
   ]
-  variants: dict[str, dict[str, Any]] = {name: {"rollback": name} for name in ("slots", "replay")}
-  if not quick:
+  variants: dict[str, dict[str, Any]] = {}
+  if not quick:  # each is a program to compile
+    variants |= {name: {"rollback": name} for name in ("slots", "replay")}
     variants |= {name: {"drafter": name} for name in ("lookup", "lookup+mtp")}
     variants |= {"256 ids": {"draft_vocab": 256}, "adaptive": {"adaptive": True, "depth": 7}}
   return arms + [
@@ -106,24 +107,29 @@ def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
         row for row in rows if row["temperature"] == temperature and row["arm"] in ("serial", "mtp")
       ]
       depths = [row["depth"] for row in own]
-      deepest = own[-1]["survival"]
+      deepest = 100 * np.array(own[-1]["survival"])
       survival.plot(range(1, len(deepest) + 1), deepest, "o-", label=f"temperature {temperature}")
       per_round.plot(depths, [row["tokens_per_round"] for row in own], "o-")
       speed.plot(depths, [row["speed_up"] for row in own], "o-")
-    survival.set(xlabel="draft", title="Share of rounds that accept it", ylim=(0, 1))
-    survival.legend(frameon=False)
-    per_round.set(xlabel="depth", title="Tokens per round")
-    speed.set(xlabel="depth", title="Speed against serial")
+    survival.set(xlabel="draft's place in the round", ylabel="rounds that accept it, %")
+    survival.set(title="Acceptance", ylim=(0, 100))
+    per_round.set(xlabel="drafts per round", ylabel="tokens per round", title="Yield")
+    speed.set(xlabel="drafts per round", ylabel="times serial decoding's speed", title="Speed")
+    for axes in (survival, per_round, speed):
+      axes.locator_params(axis="x", integer=True)
+      axes.set_ylim(bottom=0)
+    report.legend(survival)
     speed.axhline(1, color="grey", linewidth=0.8)
-  with report.plot("strategies", 2) as panels:
-    titles = {"ms_per_round": "ms per round", "scratch_kib": "Scratch memory of a round, KiB"}
-    for axes, (key, title) in zip(panels, titles.items(), strict=True):
-      axes.bar([row["strategy"] for row in strategies], [row[key] for row in strategies])
-      axes.set_title(title)
+  with report.plot("strategies", 2) as (times, sizes):
+    names = [row["strategy"] for row in strategies]
+    times.bar(names, [row["ms_per_round"] for row in strategies])
+    times.set(xlabel="rollback strategy", ylabel="time, ms", title="A round with 3 drafts")
+    sizes.bar(names, [row["scratch_kib"] for row in strategies])
+    sizes.set(xlabel="rollback strategy", ylabel="memory, KiB", title="Its scratch memory")
 
 
 def main() -> None:
-  engine = fnx.load()
+  engine = fnx.load(report.checkpoint(tokenizer=True, draft_head=True))
   arms = plan(report.QUICK.value)
   prompts = held_out_prompts(engine, 4 if report.QUICK.value else 32)
   runs = {arm.name: functools.partial(arm.run, engine, prompts) for arm in arms}
@@ -132,13 +138,15 @@ def main() -> None:
   rows = [arm.row(serial[arm.settings["temperature"]], trials) for arm in arms]
 
   at_depth_3 = {row["arm"]: row for row in rows if (row["temperature"], row["depth"]) == (0.7, 3)}
+  at_depth_3["trail"] = at_depth_3["mtp"]
+  timed = [name for name in _STRATEGIES if name in at_depth_3]
   strategies = [
     {
       "strategy": name,
-      "ms_per_round": at_depth_3["mtp" if name == "trail" else name]["ms_per_round"],
-      "scratch_kib": scratch_bytes(engine, strategy, 1024) // 1024,
+      "ms_per_round": at_depth_3[name]["ms_per_round"],
+      "scratch_kib": scratch_bytes(engine, _STRATEGIES[name], 1024) // 1024,
     }
-    for name, strategy in tqdm(_STRATEGIES.items(), "sizing", leave=False)
+    for name in tqdm(timed, "sizing", leave=False)
   ]
   report.publish(
     {"arms": rows, "strategies": strategies}, prompts=len(prompts), new_tokens=_NEW_TOKENS

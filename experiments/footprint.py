@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 import fnx
 from experiments import models, report
@@ -60,9 +61,9 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
     "--max_tokens=1",
   ]
   environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
-  rows = []
   environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as in its own cache
-  for start in ("first", "second", "third"):
+  rows = []
+  for start in ("first", "second", "third")[: 2 if report.QUICK.value else 3]:
     began = time.perf_counter()
     with subprocess.Popen(
       command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
@@ -77,25 +78,33 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
   return rows
 
 
+def draw(peaks: list[dict[str, Any]], started: list[dict[str, Any]]) -> None:
+  with report.plot("footprint", 2, size=(9, 3.8)) as (sizes, times):
+    places = np.arange(len(peaks))
+    sizes.bar(places - 0.2, [row["planned_gib"] for row in peaks], 0.4, label="planned")
+    sizes.bar(places + 0.2, [row["peak_gib"] for row in peaks], 0.4, label="measured")
+    labels = [f"{row['model']}\n{row['batch']} x {row['context']:,}" for row in peaks]
+    sizes.set(xticks=places, xticklabels=labels, xlabel="model, and requests x tokens")
+    sizes.set(ylabel="memory, GiB", title="Peak memory")
+    report.legend(sizes)
+    times.bar(*zip(*(row.values() for row in started), strict=True), color="C7")
+    times.set(xlabel="start of the command", ylabel="time, s", title="To the first token")
+
+
 def main() -> None:
-  quick = report.QUICK.value
-  cases = (
-    [("4bit", 64, 1)]
-    if quick
-    else [("bf16", 1024, 1), ("4bit", 4096, 1), ("4bit", 16_384, 1), ("4bit", 16_384, 8)]
-  )
+  report.refuse_with_model(models.FOLDER)
+  given = models.on_disk(report.checkpoint()) if report.MODEL.value else None
+  cases = [("bf16", 1024, 1), ("4bit", 4096, 1), ("4bit", 16_384, 1), ("4bit", 16_384, 8)]
+  if report.QUICK.value:
+    cases = [("4bit", 64, 1)]
   with models.folder() as folder, tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    peaks = [harness.alone(memory, models.written(folder, name), *run) for name, *run in cases]
-    tables = {"memory": peaks, "starts": starts(models.written(folder, "bf16"), Path(scratch))}
-  report.publish(tables)
-  with report.plot("footprint", 2) as (sizes, times):
-    for shift, key in ((-0.2, "planned_gib"), (0.2, "peak_gib")):
-      sizes.bar(np.arange(len(peaks)) + shift, [row[key] for row in peaks], 0.4, label=key)
-    labels = [f"{row['model']}\n{row['batch']} x {row['context'] // 1024}K" for row in peaks]
-    sizes.set(xticks=range(len(peaks)), xticklabels=labels, title="GiB")
-    sizes.legend(frameon=False)
-    times.bar(*zip(*(row.values() for row in tables["starts"]), strict=True))
-    times.set_title("Seconds to the first token")
+    peaks = [
+      harness.alone(memory, given or models.written(folder, form), context, batch)
+      for form, context, batch in tqdm(cases, "measuring memory", leave=False)
+    ]
+    started = starts(given or models.written(folder, "bf16"), Path(scratch))
+  report.publish({"memory": peaks, "starts": started})
+  draw(peaks, started)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import published_gguf, report, runners
+from experiments import models, published_gguf, report, runners
 from experiments.published import PUBLISHED
+from fnx.config import LINEAR, SPARSE
 from fnx.diagnostics import harness
 from fnx.engine import plan
 from fnx.system import machine
@@ -40,6 +41,7 @@ _KEEP = flags.DEFINE_string("keep", None, "A folder in which to keep the files f
 _SPARE_DISK = 8 * 2**30
 _GIB = 2**30
 _WARMING_STEPS = 4
+_TITLES = {"prefill": "Prefill", "decode": "Decoding"}
 
 
 def checks(path: Path) -> list[dict[str, Any]]:
@@ -47,8 +49,8 @@ def checks(path: Path) -> list[dict[str, Any]]:
   weights = Checkpoint(path, dtype="float32").load(weights="mapped")
   config = weights.config
   params = weights.params
-  files = sorted(path.parent.glob("*.gguf"))[1:]  # the first has only the metadata
-  stored = {tensor.name: tensor for file in files for tensor in gguf.GGUFReader(file).tensors}
+  readers = map(gguf.GGUFReader, _trunk_files(path))
+  stored = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
   generator: Any = np.random.default_rng(0)
 
   def compared(what: str, name: str, found: Any, x: np.ndarray | None = None) -> dict[str, Any]:
@@ -69,14 +71,15 @@ def checks(path: Path) -> list[dict[str, Any]]:
   gate, up = np.split(fnx.ops.expert_matmul(x[None], last_expert, experts["gate_up_proj"])[0], 2)
   down = fnx.ops.expert_matmul(hidden[None], last_expert, experts["down_proj"])[0]
   embedded = fnx.ops.embed(params["embed_tokens"]["weight"], jnp.array(config.vocab_size - 1))
-  logit = fnx.ops.matmul(x, params["lm_head"]["weight"])[-1]
+  is_tied = config.tie_word_embeddings
+  logit = fnx.ops.matmul(x, params["embed_tokens" if is_tied else "lm_head"]["weight"])[-1]
   table_row = weights.table.values(np.array([len(weights.table.stored[0]) - 1]))[0]
   return [
     compared("last expert, gate", f"blk.{layer}.ffn_gate_exps.weight", gate, x),
     compared("last expert, up", f"blk.{layer}.ffn_up_exps.weight", up, x),
     compared("last expert, down", f"blk.{layer}.ffn_down_exps.weight", down, hidden),
     compared("last token's embedding", "token_embd.weight", embedded),
-    compared("last token's logit", "output.weight", logit, x),
+    compared("last token's logit", "token_embd.weight" if is_tied else "output.weight", logit, x),
     compared("last table row", "per_layer_token_embd.weight", table_row),
   ]
 
@@ -154,9 +157,10 @@ def time_llama_cpp(path: Path, prompt: np.ndarray, steps: int, _: str) -> dict[s
 
 def speed(path: Path, vocabulary: int, length: int, steps: int, weights: str) -> dict[str, Any]:
   """Each pass is a new process that finds nothing of the files in memory."""
+  files = _trunk_files(path)
 
   def arm(timer: Any, number: int) -> dict[str, float]:
-    for file in path.parent.glob("*.gguf"):
+    for file in files:
       with file.open("rb") as opened:
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return harness.alone(timer, path, _tokens(vocabulary, length, number), steps, weights)
@@ -178,19 +182,24 @@ def speed(path: Path, vocabulary: int, length: int, steps: int, weights: str) ->
     }
     for name, trial in trials.items()
   ]
-  with report.plot("full_size", 2) as panels:
+  with report.plot("full_size", 2, sharey=True) as panels:
     for axes, key, count in zip(panels, ("prefill", "decode"), (length, 1), strict=True):
       for name, trial in trials.items():
         axes.barh(name, count / trial.median(key), color="C0" if name == "fnx" else "C7", alpha=0.7)
         axes.plot([count / seconds for seconds in trial.values(key)], [name] * 2, "k.")
-      axes.set(xlabel="tokens per second", title=key)
-      axes.invert_yaxis()
+      axes.set(xlabel="speed, tokens per second", title=_TITLES[key])
+    panels[0].set_ylabel("engine (a dot is one pass)")
+    panels[0].invert_yaxis()
   if len(trials) == 1:
     return {"speed": rows}
   return {
     "speed": rows,
     "ratios": [harness.ratios(trials["fnx"], trials["llama.cpp"], "prefill", "decode")],
   }
+
+
+def _trunk_files(path: Path) -> list[Path]:
+  return [file.path for file in Checkpoint(path, draft_head=False).found.opened]
 
 
 def _tokens(vocabulary: int, count: int, seed: int) -> np.ndarray:
@@ -215,8 +224,8 @@ def _from_proc(file: str, *names: str) -> int:
 
 
 @contextlib.contextmanager
-def model(config: fnx.Config) -> Iterator[tuple[Path, int]]:
-  """Its first file, and the experts that each layer really has."""
+def random_model(config: fnx.Config) -> Iterator[tuple[Path, dict[str, Any]]]:
+  """Its first file, and its sizes."""
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
     folder = Path(_KEEP.value or scratch).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
@@ -230,12 +239,32 @@ def model(config: fnx.Config) -> Iterator[tuple[Path, int]]:
       path = published_gguf.write(folder, config, experts)
       note.write_text(json.dumps([str(path.relative_to(folder)), experts]))
     name, experts = json.loads(note.read_text())
-    yield folder / name, experts
+    written = published_gguf.written_bytes(config, experts)
+    sizes = {
+      "size_gib": sum(file.stat().st_size for file in folder.rglob("*.gguf")) / _GIB,
+      "written_gib": written / _GIB,
+      "experts_written": experts,
+      "experts_gib": (written - published_gguf.written_bytes(config, 0)) / _GIB,
+    }
+    yield folder / name, sizes
+
+
+@contextlib.contextmanager
+def given_model() -> Iterator[tuple[Path, dict[str, Any]]]:
+  generates = "command" in _CHOSEN.value
+  checkpoint = report.checkpoint(
+    tokenizer=generates, draft_head=generates, table="checks" in _CHOSEN.value
+  )
+  if checkpoint.layout != "GGUF":
+    raise fnx.FnxError(f"{report.MODEL.value} is not GGUF, which this experiment's peers read")
+  path = models.on_disk(checkpoint)
+  yield path, {"size_gib": sum(file.stat().st_size for file in _trunk_files(path)) / _GIB}
 
 
 def main() -> None:
   if unknown := set(_CHOSEN.value) - set(_PARTS):
     raise fnx.FnxError(f"{min(unknown)} is no part; choose from {', '.join(_PARTS)}")
+  report.refuse_with_model(_EXPERTS, _KEEP)
   config = PUBLISHED
   weights = "auto"
   context = 4096
@@ -243,23 +272,13 @@ def main() -> None:
   steps = 32
   if report.QUICK.value:
     config = dataclasses.replace(PRESETS["tiny"], ple_embed_dim=512, hidden_size=512)
+    config = dataclasses.replace(config, layer_types=(LINEAR, SPARSE), ple_layer_ids=(1,))
     weights = "mapped"
     context = 64
     length = 32
     steps = 4
-  with model(config) as (path, experts):
-    written = published_gguf.written_bytes(config, experts)
-    tables: dict[str, Any] = {
-      "files": [
-        {
-          "size_gib": sum(x.stat().st_size for x in path.parents[1].rglob("*.gguf")) / _GIB,
-          "written_gib": written / _GIB,
-          "experts_written": experts,
-          "experts_gib": (written - published_gguf.written_bytes(config, 0)) / _GIB,
-          "memory_gib": residence.device_size() / _GIB,
-        }
-      ]
-    }
+  with given_model() if report.MODEL.value else random_model(config) as (path, sizes):
+    tables: dict[str, Any] = {"files": [sizes | {"memory_gib": residence.device_size() / _GIB}]}
     if "checks" in _CHOSEN.value:
       tables["checks"] = harness.alone(checks, path)
     if "command" in _CHOSEN.value:
@@ -267,7 +286,7 @@ def main() -> None:
     if "memory" in _CHOSEN.value:
       tables["memory"] = harness.alone(memory, path, context, weights)
     if "speed" in _CHOSEN.value:
-      tables |= speed(path, config.vocab_size, length, steps, weights)
+      tables |= speed(path, Checkpoint(path).config.vocab_size, length, steps, weights)
   report.publish(tables)
 
 

@@ -1,4 +1,4 @@
-"""Does the contract hold on this GPU, and how fast is fnx there? It downloads nothing."""
+"""Does the contract hold on this GPU, and how fast is fnx there? It needs no download."""
 
 import concurrent.futures
 import os
@@ -8,11 +8,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
 from absl import flags
 
 from experiments import report
 
-_EMULATED = flags.DEFINE_bool("emulated", False, "Rehearse on the emulator; it implies --quick.")
+_EMULATED = flags.DEFINE_bool("emulated", False, "Rehearse on the emulator, timing a tiny model.")
 _MINUTES = flags.DEFINE_float("minutes", 7.5, "A step that runs past this is stopped, and fails.")
 _SUITE = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
 _DEVICE = (
@@ -44,6 +45,9 @@ def run(name: str, arguments: list[str], deadline: float, is_alone: bool = True)
 
 
 def main() -> None:
+  jax.config.update("jax_platforms", "cpu")  # the card's memory is for the steps' processes
+  if report.MODEL.value:
+    report.checkpoint(draft_head=True)
   out = Path(str(report.OUT.value))
   deadline = time.monotonic() + 60 * _MINUTES.value
   device = " ".join(run("JAX", ["-c", _DEVICE], deadline)["output"])
@@ -51,13 +55,16 @@ def main() -> None:
     sys.exit(f"JAX sees no GPU, only: {device}. Install the `cuda` extra.")
   steps = [run("building and first contact", ["-c", _FIRST_CONTACT], deadline)]
   untimed = {
-    "the contract": ["-m", "fnx", "check"],
+    "the contract": ["-m", "fnx", "check", *report.model_flag()],
     "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda or products_are"],
   }
+  if report.QUICK.value:
+    del untimed["the ops' suite"]
   with concurrent.futures.ThreadPoolExecutor() as pool:
     steps += pool.map(lambda name: run(name, untimed[name], deadline, is_alone=False), untimed)
   for name, flag in (("speed", "--exact"), ("speed with exact=False", "--noexact")):
     arguments = ["-m", "experiments.gpu_speed", flag, f"--out={out / flag.strip('-')}"]
+    arguments += report.model_flag()
     steps.append(
       run(name, arguments + ["--quick"] * (report.QUICK.value or _EMULATED.value), deadline)
     )

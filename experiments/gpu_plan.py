@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -29,6 +30,7 @@ _LAYERS = flags.DEFINE_integer("layers", 48, "Of the published model; --quick is
 _CONTEXT = 32_768
 _CHUNK = 512
 _DEPTH = 3
+_FP8_BLOCK = 128
 # By name: the program, the layout and the number of cards.
 _PLANS = {
   "decode": ("decode", "mlx", 1),
@@ -119,18 +121,37 @@ def faults(plans: dict[str, dict[str, Any]], kernels: list[dict[str, Any]]) -> l
   return found + [f"{each['kernel']} spills registers" for each in kernels if each["spilled_bytes"]]
 
 
+def chosen_config() -> fnx.Config:
+  """Of --model only the shapes count: it is planned in both layouts, whichever it is stored in."""
+  report.refuse_with_model(_LAYERS)
+  if report.MODEL.value:
+    return report.checkpoint(draft_head=True).config
+  return published.with_layers(4 if report.QUICK.value else _LAYERS.value)
+
+
+def chosen_plans(config: fnx.Config) -> list[str]:
+  if report.QUICK.value:
+    return ["round"]
+  if config.hidden_size % _FP8_BLOCK or config.moe_intermediate_size % _FP8_BLOCK:
+    print("These experts are no whole FP8 blocks, so that layout is left out.", file=sys.stderr)
+    return [name for name, (_, layout, _) in _PLANS.items() if layout != "fp8"]
+  return list(_PLANS)
+
+
 def main() -> None:
   jax.config.update("jax_platforms", "cpu")
-  layers = 4 if report.QUICK.value else _LAYERS.value
+  config = chosen_config()
   offline_h100.cards(1)  # if the plugin is missing, say so before anything is built
   backend = Cuda("sm_90")
+  oldest = [] if report.QUICK.value else [Cuda("sm_80")]  # that fnx supports
   kernels = [
     {"target": each.target, **row}
-    for each in (backend, Cuda("sm_80"))  # the oldest that fnx supports
+    for each in (backend, *oldest)
     for row in offline_h100.resources(each.library.path.with_suffix(".log").read_text())
   ]
-  config = published.with_layers(layers)
-  plans = {name: planned(name, config, backend) for name in tqdm(_PLANS, "compiling", leave=False)}
+  names = tqdm(chosen_plans(config), "compiling", leave=False)
+  plans = {name: planned(name, config, backend) for name in names}
+  layers = len(config.layer_types)
   report.show([{"program": name, **plan} for name, plan in plans.items()])
   facts: dict[str, Any] = {"figures": "computed", "layers": layers, "context": _CONTEXT, **plans}
   report.publish({"kernels": kernels}, **facts)

@@ -97,15 +97,16 @@ def time_inexact(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str
 
 def main() -> None:
   residence.claim_most_of_a_gpu()
-  config = PRESETS["tiny"]
-  length = 32
-  count = 4
-  if not report.QUICK.value:
-    config = fitting_config()
-    length = 512
-    count = 128
+  quick = report.QUICK.value
+  length = 32 if quick else 512
+  count = 4 if quick else 128
+  given = report.checkpoint(draft_head=_EXACT.value) if report.MODEL.value else None
   rate = runners.bandwidth(1)
-  engine = fnx.Engine(random_weights(config))
+  if given:
+    engine = fnx.load(given)
+  else:
+    engine = fnx.Engine(random_weights(PRESETS["tiny"] if quick else fitting_config()))
+  config = engine.config
   prompt = np.random.default_rng(0).integers(config.vocab_size, size=length)
   speeds = (time_engine if _EXACT.value else time_inexact)(engine, prompt, count)
   token_bytes = runners.bytes_per_token(config, engine.weights.params)

@@ -1,9 +1,6 @@
 """What does a long context cost in time, memory and compilations?"""
 
-import concurrent.futures
-import dataclasses
 import functools
-import multiprocessing
 import statistics
 import time
 from typing import Any
@@ -14,25 +11,22 @@ from absl import flags
 
 import fnx
 from experiments import report
-from fnx.config import Rope
 from fnx.diagnostics import harness
 from fnx.model import commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.train import held_out_documents, standard_library
-from fnx.weights import PRESETS, random_weights, read
+from fnx.weights import PRESETS, Weights, random_weights, read
 
 _PARTS = flags.DEFINE_list("parts", "plain,yarn,decode", "Which of the three to run.")
 _CHUNK = 256
+_LABELS = {"plain": "plain rotary positions", "yarn": "stretched twofold by YaRN"}
 
 
-def prefills(lengths: list[int], yarn: bool) -> list[dict[str, Any]]:
+def prefills(model: str | None, lengths: list[int], yarn: bool) -> list[dict[str, Any]]:
   """One conversation that doubles with each turn. It runs alone, to own its peak memory."""
-  weights = read()
-  if yarn:
-    rope: Rope = dataclasses.replace(weights.config.rope_parameters, rope_type="yarn", factor=2.0)
-    weights = dataclasses.replace(
-      weights, config=dataclasses.replace(weights.config, rope_parameters=rope)
-    )
+  weights = read(model, yarn=2.0 if yarn else None)
+  limit = weights.config.context_limit
+  lengths = sorted({min(length, limit) for length in lengths})
   engine = fnx.Engine(weights, prefix_budget=2**29, prefix_grid=2**30)
   text = np.concatenate([engine.encode(text) for text in held_out_documents(*standard_library())])
   tokens = np.resize(text, lengths[-1])
@@ -52,9 +46,8 @@ def prefills(lengths: list[int], yarn: bool) -> list[dict[str, Any]]:
   return results
 
 
-def decode_steps(preset: str, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
+def decode_steps(name: str, weights: Weights, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
   """The caches hold random values, so that every token selects blocks from all over them."""
-  weights = random_weights(PRESETS[preset])
   generator = np.random.default_rng(0)
   model = fnx.Engine(weights).model
   gather = HostGather(weights.table)
@@ -88,7 +81,7 @@ def decode_steps(preset: str, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
   base = trials[str(lengths[0])]
   return [
     {
-      "model": preset,
+      "model": name,
       "context": int(length),
       "ms_per_step": 1e3 * trial.median("seconds"),
       "ratio": trial.median("seconds") / base.median("seconds"),
@@ -98,38 +91,52 @@ def decode_steps(preset: str, lengths: tuple[int, ...]) -> list[dict[str, Any]]:
   ]
 
 
+def draw_prefills(runs: dict[str, list[dict[str, Any]]]) -> None:
+  shown = {
+    "ms_per_token": ("Prefill of the latest turn", "time per token, ms"),
+    "peak_gib": ("Peak memory", "memory, GiB"),
+    "compilations": ("Compilations so far", "programs"),
+  }
+  with report.plot("long_context", 3, sharex=True) as panels:
+    for axes, (key, (title, unit)) in zip(panels, shown.items(), strict=True):
+      for name, rows in runs.items():
+        lengths = [row["tokens"] for row in rows]
+        axes.semilogx(lengths, [row[key] for row in rows], "o-", base=2, label=_LABELS[name])
+      highest = max(row[key] for rows in runs.values() for row in rows)
+      axes.set(xlabel="context, tokens", ylabel=unit, title=title, ylim=(0, 1.1 * highest))
+    report.legend(panels[0])
+
+
+def draw_steps(steps: list[dict[str, Any]]) -> None:
+  with report.plot("long_decoding") as (axes,):
+    axes.bar([f"{row['context']:,}" for row in steps], [row["ms_per_step"] for row in steps])
+    axes.set(xlabel="context, tokens", ylabel="time, ms", title="One decoding step")
+
+
 def main() -> None:
   quick = report.QUICK.value
+  model = report.MODEL.value
   parts = _PARTS.value
   if not parts or set(parts) - {"plain", "yarn", "decode"}:
     raise fnx.FnxError("--parts takes some of plain, yarn and decode")
   plans = {
-    "plain": [1024, 2048] if quick else [2**n for n in range(12, 19)],
-    "yarn": [2048] if quick else [2**15, 2**17, 2**18, 2**19],
+    "plain": [_CHUNK, 2 * _CHUNK] if quick else [2**n for n in range(12, 19)],
+    "yarn": [2 * _CHUNK] if quick else [2**15, 2**17, 2**18, 2**19],
   }
-  runs = {}
-  for name in (name for name in plans if name in parts):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-      runs[name] = pool.submit(prefills, plans[name], name == "yarn").result()
+  names = [name for name in plans if name in parts]
+  report.checkpoint(tokenizer=bool(names))
+  runs = {name: harness.alone(prefills, model, plans[name], name == "yarn") for name in names}
   tables = {"prefills": [row for rows in runs.values() for row in rows]} if runs else {}
   if "decode" in parts:
-    tables["decode"] = decode_steps("tiny" if quick else "slice", (4096, 32_768))
+    preset = "tiny" if quick else "slice"
+    weights = read(model, dtype="bfloat16") if model else random_weights(PRESETS[preset])
+    contexts = (512, 4096) if quick else (4096, 32_768)
+    tables["decode"] = decode_steps(model or preset, weights, contexts)
   report.publish(tables, chunk=_CHUNK)
-
-  titles = {
-    "ms_per_token": "ms per token of the latest turn",
-    "peak_gib": "Peak memory, GiB",
-    "compilations": "Programs compiled",
-  }
-  with report.plot("long_context", 3) as panels:
-    for axes, (key, title) in zip(panels, titles.items(), strict=True):
-      for name, rows in runs.items():
-        axes.semilogx(
-          [row["tokens"] for row in rows], [row[key] for row in rows], "o-", base=2, label=name
-        )
-      axes.set(xlabel="context, tokens", title=title, ylim=(0, None))
-    if runs:
-      panels[0].legend(frameon=False)
+  if runs:
+    draw_prefills(runs)
+  if "decode" in parts:
+    draw_steps(tables["decode"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One random model in the forms that the benchmarks load: `slice`, or `tiny` with --quick."""
+"""What the benchmarks load: --model as it is stored, or else one random model in several forms."""
 
 import contextlib
 import sys
@@ -9,9 +9,10 @@ from pathlib import Path
 from absl import flags
 
 from experiments import report, runners
+from fnx.ple import TableOptions
 from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
 
-_MODELS = flags.DEFINE_string("models", None, "A folder in which to keep the 15 GB of models.")
+FOLDER = flags.DEFINE_string("models", None, "A folder in which to keep the 15 GB of models.")
 # The tensor types of Unsloth's UD-Q4_K_XL in most of its layers. The other matrices are Q8_0.
 UD_TYPES = {
   "ffn_(gate|up)_exps": "Q4_K",
@@ -27,11 +28,18 @@ _QUANTISED: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+def on_disk(checkpoint: Checkpoint) -> Path:
+  """Its folder or first file, which any engine can open. A Hugging Face id is downloaded."""
+  checkpoint.matrices()
+  checkpoint.table(TableOptions(cache_bytes=0, hotness=False)).close()
+  return checkpoint.found.path
+
+
 @contextlib.contextmanager
 def folder() -> Iterator[Path]:
-  """It is named after the preset."""
+  """It is named after the preset: `slice`, or `tiny` with --quick."""
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    path = Path(_MODELS.value or scratch, "tiny" if report.QUICK.value else "slice").expanduser()
+    path = Path(FOLDER.value or scratch, "tiny" if report.QUICK.value else "slice").expanduser()
     path.mkdir(parents=True, exist_ok=True)
     yield path
 

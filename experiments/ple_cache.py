@@ -13,6 +13,7 @@ from tqdm import tqdm
 import fnx
 from experiments import disk, report
 from experiments.prompts import held_out_prompts
+from experiments.published import PUBLISHED
 from fnx.ple import Counters, HostGather, Table, TableOptions, rank_rows
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
 from fnx.train import standard_library
@@ -39,7 +40,8 @@ def hit_rates(engine: fnx.Engine, folder: Path) -> list[dict[str, Any]]:
   read = tokens[-count:]
 
   # The published table's size and row width, so that collisions and bytes are the real ones.
-  config = dataclasses.replace(engine.config, ple_embed_dim=2560, ngram_vocab_size_base=20_000_000)
+  own = engine.config
+  config = dataclasses.replace(PUBLISHED, vocab_size=own.vocab_size, eos_token_id=own.eos_token_id)
   disk.write_regions(folder, config, sparse=True)
   np.save(folder / "seed.npy", rank_rows(config, [corpus]))
   results = []
@@ -106,16 +108,18 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-  engine = fnx.load()
+  engine = fnx.load(report.checkpoint(tokenizer=True, draft_head=True, table=True))
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
     rates = hit_rates(engine, Path(folder))
   report.publish({"hit_rates": rates, "guessing": guessing(engine)})
   with report.plot("ple_cache") as (axes,):
     for name in ("empty", "seeded"):
       percents = [row[f"{name}_hit_percent"] for row in rates]
-      axes.semilogx([row["cache_mib"] for row in rates], percents, "o-", base=2, label=name)
-    axes.set(xlabel="cache size, MiB", title="Hits, in % of distinct rows", ylim=(0, 100))
-    axes.legend(frameon=False, title="the cache starts")
+      sizes = [row["cache_mib"] for row in rates]
+      axes.semilogx(sizes, percents, "o-", base=2, label=f"the cache starts {name}")
+    axes.set(xticks=sizes, xticklabels=sizes, xlabel="cache size, MiB", title="The row cache")
+    axes.set(ylabel="hits, % of a round's distinct rows", ylim=(0, 100))
+    report.legend(axes)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from fnx.ple import Counters, Table
 
 _SIZES = (16, 64, 4096, 8192)
 _ROWS_PER_TURN = 8192
+_TITLES = {"cold": "Cold: rows are on the disk", "warm": "Warm: rows are in memory"}
 _SEEDS = itertools.count()
 
 Gather = Callable[[np.ndarray], Any]
@@ -147,20 +148,18 @@ def warm(files: disk.Disk) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-  with disk.tables() as files:
+  with disk.tables("records") as files:
     results = [row for size in _SIZES for row in cold(files, size)] + warm(files)
     report.publish({"gathers": results}, **files.facts())
-  with report.plot("ple_gather", 3) as (*panels, key):
+  with report.plot("ple_gather", 2, size=(8.4, 4.2), sharex=True, sharey=True) as panels:
     colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(row["arm"] for row in results))}
-    for axes, state in zip(panels, ("cold", "warm"), strict=True):
+    for axes, (state, title) in zip(panels, _TITLES.items(), strict=True):
       for name, colour in colours.items():
         if own := [row["us"] for row in results if (row["pages"], row["arm"]) == (state, name)]:
           axes.loglog(_SIZES, own, "o-", color=colour, label=name)
-      axes.set(xlabel="rows", title=f"Microseconds per gather, {state}")
-    for name, colour in colours.items():
-      key.plot([], "o-", color=colour, label=name)
-    key.legend(frameon=False, loc="center left")
-    key.axis("off")
+      axes.set(xlabel="rows in a gather", title=title)
+    panels[0].set_ylabel("time per gather, microseconds")
+    report.legend(*panels)
 
 
 if __name__ == "__main__":

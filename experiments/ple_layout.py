@@ -1,8 +1,6 @@
 """What does the table's layout cost on a cold disk: per round, in decoding, and in memory?"""
 
-import concurrent.futures
 import dataclasses
-import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -19,7 +17,7 @@ from fnx.diagnostics import harness
 from fnx.ple import Counters, Table, TableOptions, rank_rows
 from fnx.weights import PRESETS, read_table
 
-_LAYOUTS = ("regions", "records", "padded")
+_PACKED = ("records", "padded")
 _ROUND_ROWS = 64  # a token and three drafts
 
 
@@ -46,23 +44,29 @@ def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
 
     return run
 
-  trials = harness.alternate({layout: arm(layout) for layout in _LAYOUTS}, 4, "cold rounds")
+  trials = harness.alternate(
+    {layout: arm(layout) for layout in (files.own_layout, *_PACKED)},
+    1 if report.QUICK.value else 4,
+    "cold rounds",
+  )
   return [
     {
       "layout": layout,
       "page_ins_per_round": trial.median("page_ins"),
       "pages_per_missed_row": trial.median("pages"),
       "us_per_round": 1e6 * trial.median("seconds"),
-      "against_regions": trial.against(trials["regions"]),
+      f"against_{files.own_layout}": trial.against(trials[files.own_layout]),
     }
     for layout, trial in trials.items()
   ]
 
 
-def decoding(files: disk.Disk, preset: str, tokens: int, repeats: int) -> list[dict[str, Any]]:
+def decoding(
+  files: disk.Disk, model: str, tokens: int, repeats: int, all_arms: bool
+) -> list[dict[str, Any]]:
   """Serial decoding, so that the rows of one token are all that a step can queue."""
-  engine = files.engine(preset)
-  warm = files.table("padded", preset, prewarm=True)
+  engine = files.engine()
+  warm = files.table("padded", prewarm=True)
   prompt = np.arange(8)
   hotness = files.folder / "hotness.npy"
   replies: dict[int, list[int]] = {}
@@ -89,7 +93,7 @@ def decoding(files: disk.Disk, preset: str, tokens: int, repeats: int) -> list[d
     """With the reply's own rows, which is the best case. `ple_cache` has real hit rates."""
     reply = replies.get(seed) or generate(warm, seed).tokens
     np.save(hotness, rank_rows(engine.config, [np.array([*prompt, *reply])]))
-    return files.table("records", preset, cache_bytes=2**24, hotness=hotness)
+    return files.table("records", cache_bytes=2**24, hotness=hotness)
 
   def plain(read_around: bool) -> Table:
     table = disk.PlainMappedTable(engine.config, warm.stored)
@@ -97,24 +101,25 @@ def decoding(files: disk.Disk, preset: str, tokens: int, repeats: int) -> list[d
     return table
 
   default = TableOptions().cache_bytes
+  own = files.own_layout
   arms = {
     "prewarmed": arm(None, lambda _: warm),
-    "cold records": arm("records", lambda _: files.table("records", preset)),
+    "cold records": arm("records", lambda _: files.table("records")),
   }
-  if preset == "tiny":
+  if all_arms:
     arms |= {
       "cold, row cache on": arm("records", lambda _: files.table("records", cache_bytes=default)),
-      "cold regions": arm("regions", lambda _: files.table("regions")),
+      f"cold {own}": arm(own, lambda _: files.table(own)),
       "seeded": arm("records", seeded),
       "plain mapping": arm("records", lambda _: plain(read_around=True)),
       "plain, MADV_RANDOM": arm("records", lambda _: plain(read_around=False)),
     }
   generate(warm, 0)  # compiles
-  trials = harness.alternate(arms, repeats, f"decoding on {preset}")
+  trials = harness.alternate(arms, repeats, f"decoding on {model}")
   base = trials["prewarmed"]
   return [
     {
-      "model": preset,
+      "model": model,
       "arm": name,
       "tokens_per_s": (tokens - 1) / trial.median("seconds"),
       "against_prewarmed": trial.against(base, floor=harness.REQUEST_FLOOR_S),
@@ -155,27 +160,35 @@ def published_size(folder: Path, tokens: int) -> dict[str, Any]:
   }
 
 
+def draw(rounds: list[dict[str, Any]], decoded: list[dict[str, Any]]) -> None:
+  layouts = [row["layout"] for row in rounds]
+  with report.plot("ple_layout", 3, size=(11.5, 3.6)) as (pages, times, blocked):
+    pages.bar(layouts, [row["page_ins_per_round"] for row in rounds])
+    pages.set(xlabel="layout", ylabel="pages read", title=f"Disk reads for {_ROUND_ROWS} cold rows")
+    times.bar(layouts, [row["us_per_round"] for row in rounds])
+    times.set(xlabel="layout", ylabel="time, microseconds", title="Time to gather them")
+    blocked.barh([row["arm"] for row in decoded], [row["blocked_us"] for row in decoded])
+    blocked.set(xlabel="time per token, microseconds", ylabel="table", title="Waiting in decoding")
+    blocked.invert_yaxis()
+
+
 def main() -> None:
   quick = report.QUICK.value
-  with (
-    tempfile.TemporaryDirectory(dir=report.OUT.value) as folder,
-    concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-  ):
-    memory = pool.submit(published_size, Path(folder), 1024 if quick else 65_536).result()
-  with disk.tables() as files:
+  given = report.MODEL.value
+  with disk.tables(*_PACKED) as files:
     rounds = cold_rounds(files)
-    decoded = decoding(files, "tiny", *((32, 1) if quick else (200, 4)))
-    on_slice = [] if quick else decoding(files, "slice", 24, 4)
-    tables = {"rounds": rounds, "decoding": decoded + on_slice, "published_size": [memory]}
-    report.publish(tables, **files.facts())
-  with report.plot("ple_layout", 3) as (pages, times, blocked):
-    pages.bar(_LAYOUTS, [row["page_ins_per_round"] for row in rounds])
-    pages.set_title(f"Page-ins for {_ROUND_ROWS} cold rows")
-    times.bar(_LAYOUTS, [row["us_per_round"] for row in rounds])
-    times.set_title("Microseconds for them")
-    blocked.barh([row["arm"] for row in decoded], [row["blocked_us"] for row in decoded])
-    blocked.set(xlabel="microseconds per token", title="Blocked in decoding")
-    blocked.invert_yaxis()
+    decoded = decoding(files, given or "tiny", *((32, 1) if quick else (200, 4)), all_arms=True)
+    tables = {"rounds": rounds, "decoding": list(decoded)}
+    if not (quick or given):
+      files.use_preset("slice")
+      tables["decoding"] += decoding(files, "slice", 24, 4, all_arms=False)
+    facts = files.facts()
+  if not given:
+    with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
+      memory = harness.alone(published_size, Path(folder), 1024 if quick else 65_536)
+    tables["published_size"] = [memory]
+  report.publish(tables, **facts)
+  draw(rounds, decoded)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,11 @@ from experiments import disk, report
 from fnx.diagnostics import harness
 
 _SLICE = flags.DEFINE_bool("slice", False, "Use `slice`, and one short prompt, not a tiny model.")
-_MODES = ("off", "to_frontier", "across")
+_MODES = {
+  "off": "no prefetch",
+  "to_frontier": "prefetch up to a checkpoint",
+  "across": "prefetch across checkpoints",
+}
 
 
 def arm(
@@ -18,7 +22,7 @@ def arm(
 ) -> harness.Arm:
   def run(number: int) -> dict[str, float]:
     prompt = np.random.default_rng(number).integers(engine.config.vocab_size - 1, size=length)
-    with files.table("records", "slice" if _SLICE.value else "tiny", prefetch=mode) as table:
+    with files.table("records", prefetch=mode) as table:
       engine.use_table(table)
       if cached:
         engine.generate(prompt[:cached], 1, 0, chunk=chunk)
@@ -35,17 +39,18 @@ def arm(
 
 
 def main() -> None:
+  report.refuse_with_model(_SLICE)
   quick = report.QUICK.value
   chunk, lengths = (64, [256, 512]) if quick else (256, [512, 2048, 8192, 32_768])
   if _SLICE.value:
     chunk = 64
     lengths = [256]
   results: list[dict[str, Any]] = []
-  with disk.tables() as files:
+  with disk.tables("records") as files:
+    if _SLICE.value:
+      files.use_preset("slice")
     # A frontier at every chunk's end, as far as the plan of checkpoints allows.
-    engine = files.engine(
-      "slice" if _SLICE.value else "tiny", prefix_budget=2**30, prefix_grid=chunk
-    )
+    engine = files.engine(prefix_budget=2**30, prefix_grid=chunk)
     for length in lengths:
       for cached in (0, length // 2):
         arms = {mode: arm(engine, files, mode, length, cached, chunk) for mode in _MODES}
@@ -65,16 +70,16 @@ def main() -> None:
           for mode, trial in trials.items()
         ]
     report.publish({"prefills": results}, chunk=chunk, **files.facts())
-  with report.plot("ple_prefetch", 2) as panels:
+  with report.plot("ple_prefetch", 2, size=(7.6, 3.8), sharex=True, sharey=True) as panels:
     for axes, on_prefix in zip(panels, (False, True), strict=True):
-      for mode in _MODES:
+      for mode, label in _MODES.items():
         own = [r for r in results if (r["prefetch"], bool(r["cached"])) == (mode, on_prefix)]
-        axes.plot(lengths, [row["later_blocked_percent"] for row in own], "o-", label=mode)
-      axes.set_xscale("log", base=2)
-      axes.set(xlabel="prompt tokens", title="Half of it cached" if on_prefix else "A new prompt")
-      axes.set_ylim(bottom=0)
-    panels[0].set_ylabel("% of prefill blocked, after the first chunk")
-    panels[0].legend(frameon=False)
+        percents = [row["later_blocked_percent"] for row in own]
+        axes.semilogx(lengths, percents, "o-", base=2, label=label)
+      axes.set(xticks=lengths, xticklabels=lengths, xlabel="prompt, tokens")
+      axes.set_title("Half of it cached" if on_prefix else "A new prompt")
+    panels[0].set(ylabel="waiting after the first chunk, % of prefill", ylim=(0, None))
+    report.legend(panels[0])
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ _ENERGY = 0.82  # the share for which MTPLX reported a rank
 def sample(table: Table, rows: int) -> tuple[np.ndarray, Affine]:
   """Records from all over the first PLE layer. Floats are probed as 4-bit codes."""
   if not table.stored:
-    raise fnx.FnxError("this model has no n-gram table")
+    raise fnx.FnxError(f"{report.MODEL.value} has no n-gram table, which this experiment needs")
   codec = table.stored[0].codec
   size = int(table.hashes[0].sizes.sum())
   runs = np.linspace(0, size // _RUN - 1, min(rows, size) // _RUN, dtype=int)
@@ -116,12 +116,15 @@ def main() -> None:
     for name, subject in tqdm(subjects.items(), "probing", leave=False)
   ]
   report.publish({"tables": results}, rows_sampled=len(records), energy_for_rank=_ENERGY)
-  with report.plot("ple_structure", 2) as panels:
-    for axes, kind in zip(panels, ("svd", "dct"), strict=True):
-      for row in results:
-        axes.plot([0, *row[f"{kind}_energy"]], label=row["table"])
-      axes.set(xlabel="components kept", title=f"Share of the energy, {kind.upper()}")
-    panels[0].legend(frameon=False)
+  titles = {"svd": "Singular value decomposition", "dct": "Cosine transform of each row"}
+  with report.plot("ple_structure", 2, sharex=True, sharey=True) as panels:
+    for axes, (kind, title) in zip(panels, titles.items(), strict=True):
+      for row, style in zip(results, ("-", "--", "-"), strict=True):
+        axes.plot(100 * np.array([0, *row[f"{kind}_energy"]]), style, label=row["table"])
+      axes.set(xlabel="components kept", title=title)
+      axes.locator_params(axis="x", integer=True)
+    panels[0].set_ylabel("energy kept, %")
+    report.legend(panels[0])
 
 
 if __name__ == "__main__":

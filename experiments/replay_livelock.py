@@ -24,7 +24,6 @@ from fnx.ple import HostGather
 from fnx.speculative import checkpoint, rollback
 
 _NOISE = flags.DEFINE_float("noise", 0, "Simulated shape dependence, for the inexact arms.", 0)
-_DEPTH = 3
 _SPAN = 64
 _NEW_TOKENS = 12
 _CAPACITY = 96
@@ -37,7 +36,7 @@ _restore = jax.jit(rollback)
 class Target:
   """Greedy decoding with a program for each batch width, as in an engine that does not pad."""
 
-  def __init__(self, engine: fnx.Engine, exact: bool) -> None:
+  def __init__(self, engine: fnx.Engine, exact: bool, depth: int) -> None:
     model = engine.model.clone(exact=exact)
     gather = HostGather(engine.weights.table)
 
@@ -45,6 +44,7 @@ class Target:
       logits, trail = forward(model, params, state, tokens[None], gather)
       return commit(state, trail, kept), logits[0]
 
+    self.depth = depth
     self.noise = 0.0 if exact else _NOISE.value
     self.blank = initial_state(model, 1, _CAPACITY)
     self._params = engine.weights.params
@@ -54,7 +54,8 @@ class Target:
     """Commits all the tokens, or the first `kept`. Returns the logits after each."""
     count = len(tokens) if kept is None else kept
     state, logits = self._step(self._params, state, np.array(tokens, np.int32), count)
-    if self.noise and len(tokens) <= _DEPTH + 1:  # the same at each width, as a kernel's error is
+    if self.noise and len(tokens) <= self.depth + 1:
+      # The same at each width, as a kernel's error is.
       logits += np.random.default_rng(len(tokens)).normal(0, self.noise, logits.shape[1])
     return state, np.asarray(logits)
 
@@ -84,25 +85,26 @@ def serial(target: Target, state: State, token: int) -> list[int]:
   return tokens[1:]
 
 
-def lookup(text: list[int]) -> list[int]:
+def lookup(text: list[int], depth: int) -> list[int]:
   """Drafts what followed the last token before. Asked again, it gives the same answer."""
   earlier = [i for i, token in enumerate(text[:-1]) if token == text[-1]]
-  return (text[earlier[-1] + 1 if earlier else -1 :] * _DEPTH)[:_DEPTH]
+  return (text[earlier[-1] + 1 if earlier else -1 :] * depth)[:depth]
 
 
 def speculate(target: Target, state: State, prompt: list[int], reverify: bool) -> Run:
+  depth = target.depth
   run = Run()
   futile = 0
   while len(run.tokens) < _NEW_TOKENS and not run.stalled:
     text = prompt + run.tokens
     restores_before = run.restores
-    window = [text[-1], *lookup(text)]
+    window = [text[-1], *lookup(text, depth)]
     saved = _save(state)
     state, logits = target.feed(state, window)
     best = logits.argmax(-1).tolist()
-    kept = next((i + 1 for i in range(_DEPTH) if window[i + 1] != best[i]), _DEPTH + 1)
+    kept = next((i + 1 for i in range(depth) if window[i + 1] != best[i]), depth + 1)
     new = best[:kept]
-    if kept <= _DEPTH:
+    if kept <= depth:
       run.restores += 1
       state, logits = target.feed(_restore(state, saved), window[:kept])
       if reverify and logits.argmax(-1).tolist() != new:
@@ -131,10 +133,11 @@ def summarise(runs: list[Run], truths: list[list[int]]) -> dict[str, Any]:
 
 
 def main() -> None:
-  engine = fnx.load(dtype="bfloat16")
-  searched, requests = (200, 12) if report.QUICK.value else (1600, 120)
+  engine = fnx.load(report.checkpoint(tokenizer=True, dtype="bfloat16"))
+  depth = 1 if report.QUICK.value else 3  # each width up to a round's is a program to compile
+  searched, requests = (40, 6) if report.QUICK.value else (1600, 120)
   spans = held_out_prompts(engine, searched, _SPAN)
-  targets = {exact: Target(engine, exact) for exact in (False, True)}
+  targets = {exact: Target(engine, exact, depth) for exact in (False, True)}
   ties = closest_ties(targets[False], spans, requests)
   runs: dict[tuple[bool, bool], list[Run]] = {(e, r): [] for e in targets for r in (True, False)}
   truths: dict[bool, list[list[int]]] = {exact: [] for exact in targets}
@@ -155,7 +158,9 @@ def main() -> None:
     }
     for (exact, reverify), own in runs.items()
   ]
-  report.publish({"arms": rows}, requests=requests, positions_searched=searched * _SPAN)
+  report.publish(
+    {"arms": rows}, requests=requests, positions_searched=searched * _SPAN, depth=depth
+  )
   if not rows[0]["stalls"]:
     print("\nNo near-tie flipped on this back end. --noise=1e-3 simulates one that strays further.")
   shown = next((i for i, run in enumerate(runs[False, True]) if run.stalled), 0)
@@ -168,8 +173,11 @@ def main() -> None:
       )
       label += ", noise added" if targets[exact].noise else ""
       axes.plot(own[shown].emitted_by_pass, style, label=label)
-    axes.set(xlabel="verification passes", ylabel="tokens emitted", title=f"Request {shown}")
-    axes.legend(frameon=False)
+    axes.set(
+      xlabel="verification passes", ylabel="tokens emitted", title=f"Progress of request {shown}"
+    )
+    axes.locator_params(integer=True)
+    report.legend(axes, columns=2)
 
 
 if __name__ == "__main__":

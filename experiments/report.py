@@ -24,14 +24,10 @@ MODEL = flags.DEFINE_string(
 )
 
 
-def run(experiment: Callable[[], None], why_no_model: str = "") -> None:
-  """An experiment that has no use for --model gives the reason, with which it is refused."""
-
+def run(experiment: Callable[[], None]) -> None:
   def main(argv: Sequence[str]) -> None:
     if argv[1:]:
       sys.exit(f"unexpected argument {argv[1]!r}")
-    if MODEL.value is not None and why_no_model:
-      sys.exit(f"this experiment takes no --model: {why_no_model}")
     if MODEL.value == "":
       sys.exit("--model is empty")
     if not flags.FLAGS["verbosity"].present:
@@ -43,6 +39,13 @@ def run(experiment: Callable[[], None], why_no_model: str = "") -> None:
       sys.exit(str(error))
 
   app.run(main)
+
+
+def refuse_with_model(*others: flags.FlagHolder[Any]) -> None:
+  """For flags that concern only the experiment's own model."""
+  for other in others:
+    if MODEL.value is not None and other.present:
+      raise fnx.FnxError(f"--{other.name} and --model exclude each other")
 
 
 def model_flag() -> list[str]:
@@ -92,10 +95,21 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
 
 
 def plot(
-  name: str, panels: int = 1, size: tuple[float, float] | None = None, **shared: bool
+  name: str, panels: int = 1, size: tuple[float, float] | None = None, **shared: Any
 ) -> contextlib.AbstractContextManager[list[Any]]:
   """A row of axes, saved in --out as a PNG and a PDF. `shared` may hold sharex and sharey."""
   return plots.figure(_folder() / name, panels, size, **shared)
+
+
+def legend(*panels: Any, columns: int = 4) -> None:
+  """One for these panels, below the whole figure, where it can cover no data."""
+  entries: dict[str, Any] = {}
+  for axes in panels:
+    handles, labels = axes.get_legend_handles_labels()
+    entries.update(zip(labels, handles, strict=True))
+  panels[0].figure.legend(
+    entries.values(), entries.keys(), loc="outside lower center", ncols=columns, frameon=False
+  )
 
 
 def peak_memory() -> int:

@@ -23,9 +23,9 @@ import fnx
 from experiments import report
 from fnx.diagnostics import harness
 
-_CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 4.", 1)
-_SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 5.", 1)
-_TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 8.", 1)
+_CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 2.", 1)
+_SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 2.", 1)
+_TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 4.", 1)
 _PREFIX_MIB = 64  # small, so that it is full early and flat memory means no leak
 _HANG_UP_EVERY = 10
 _DISTINCT = 512  # requests, each of which is run alone too. The prefix cache holds fewer.
@@ -44,7 +44,8 @@ def request(number: int, vocab_size: int) -> dict[str, Any]:
   """Under the names that both the server and `Batch.submit` take."""
   number %= _DISTINCT
   generator = np.random.default_rng(number)
-  prompt = generator.integers(1, vocab_size, size=generator.integers(20, 60)).tolist()
+  shortest = 33 if report.QUICK.value else 20  # so that one prefill program serves them all
+  prompt = generator.integers(1, vocab_size, size=generator.integers(shortest, 60)).tolist()
   most = int(generator.integers(64, 192))
   return {"prompt": prompt, "max_tokens": most, "temperature": 0.7, "seed": number}
 
@@ -108,7 +109,7 @@ def resident_mib(pid: int) -> float:
 
 def main() -> None:
   quick = report.QUICK.value
-  clients, seconds, timed = (4, 5, 8) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
+  clients, seconds, timed = (2, 2, 4) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
   engine = fnx.load(report.MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
   vocab = engine.config.vocab_size
   memory: list[tuple[float, float]] = []
@@ -148,6 +149,7 @@ def main() -> None:
     trials = harness.alternate(arms, 1 if quick else 3, "timing")
     began = time.perf_counter()
     replies = serve(port, until_the_end(), clients, vocab, soak=True)
+    memory.append((time.perf_counter() - began, resident_mib(pid)))
 
   engine.prefixes.budget = 0
   engine.prefixes.clear()
@@ -175,11 +177,10 @@ def main() -> None:
   report.publish({"soak": [soak], "throughput": [speeds]})
   with report.plot("serve_load", 2) as (sizes, latencies):
     sizes.plot(*zip(*memory, strict=True))
-    sizes.set(
-      xlabel="seconds", ylabel="MiB", title="The server's memory", ylim=(0, 1.2 * max(settled))
-    )
+    sizes.set(xlabel="time under load, s", ylabel="resident memory, MiB")
+    sizes.set(title="The server's memory", ylim=(0, 1.2 * max(size for _, size in memory)))
     latencies.hist(waits, 40)
-    latencies.set(xlabel="seconds", ylabel="requests", title="Time to the first token")
+    latencies.set(xlabel="wait, s", ylabel="requests", title="Time to the first token")
   if differing:
     raise fnx.FnxError(f"{differing} replies differ from their solo runs")
 

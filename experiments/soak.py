@@ -11,6 +11,7 @@ from tqdm import tqdm
 import fnx
 from experiments import report
 from experiments.prompts import held_out_prompts
+from fnx.engine.chunks import CHUNK
 
 _MODES: list[dict[str, Any]] = [
   {"drafter": "mtp", "rollback": "trail"},
@@ -18,10 +19,12 @@ _MODES: list[dict[str, Any]] = [
   {"drafter": "lookup", "rollback": "replay"},
 ]
 _REQUESTS_PER_WAVE = 6
-_DEPTH = 5
+_GRID = 16
 
 
-def draw_request(generator: np.random.Generator, prompts: list[np.ndarray]) -> dict[str, Any]:
+def draw_request(
+  generator: np.random.Generator, prompts: list[np.ndarray], vocab_size: int
+) -> dict[str, Any]:
   """Prompts recur with other lengths, so that some resume from a saved prefix."""
 
   def pick(*choices: Any) -> Any:
@@ -35,7 +38,7 @@ def draw_request(generator: np.random.Generator, prompts: list[np.ndarray]) -> d
     "top_p": pick(1.0, 0.9),
     "min_p": pick(0.0, 0.05),
     "presence_penalty": pick(0.0, 0.0, 0.8),
-    "stop_tokens": pick([], [0], [int(generator.integers(1024))]),
+    "stop_tokens": pick([], [0], [int(generator.integers(vocab_size))]),
     "seed": int(generator.integers(2**63)),
   }
 
@@ -46,19 +49,24 @@ def peak_mib() -> float:
 
 
 def main() -> None:
-  goal = 1000 if report.QUICK.value else 100_000
-  engine = fnx.load(prefix_budget=16 * 2**20, prefix_grid=16)
+  quick = report.QUICK.value
+  goal = 1000 if quick else 100_000
+  depth = 2 if quick else 5
+  chunk = _GRID if quick else CHUNK  # the narrowest makes one prefill program serve all prompts
+  checkpoint = report.checkpoint(tokenizer=True, draft_head=True)
+  engine = fnx.load(checkpoint, prefix_budget=16 * 2**20, prefix_grid=_GRID)
+  vocab_size = engine.config.vocab_size
   plain = fnx.Engine(engine.weights)
   generator = np.random.default_rng(0)
   prompts = held_out_prompts(engine, 12)
   totals = dict.fromkeys(("requests", "tokens", "accepted", "cached", "differing", "stalls"), 0)
   memory = []
-  modes = itertools.cycle(_MODES[:1] if report.QUICK.value else _MODES)
+  modes = itertools.cycle(_MODES[:1] if quick else _MODES)
   with tqdm(desc="soak", total=goal, unit="token", leave=False) as bar:
     while totals["tokens"] < goal:
-      batch = engine.batch(2, **next(modes))
-      requests = [draw_request(generator, prompts) for _ in range(_REQUESTS_PER_WAVE)]
-      tickets = [batch.submit(**request, depth=_DEPTH) for request in requests]
+      batch = engine.batch(2, chunk=chunk, **next(modes))
+      requests = [draw_request(generator, prompts, vocab_size) for _ in range(_REQUESTS_PER_WAVE)]
+      tickets = [batch.submit(**request, depth=depth) for request in requests]
       while not all(ticket.done for ticket in tickets):
         decoding = [
           (ticket, len(ticket.tokens)) for ticket in tickets if ticket.tokens and not ticket.done
@@ -74,7 +82,8 @@ def main() -> None:
         totals["tokens"] += len(result.tokens)
         totals["accepted"] += result.accepted
         totals["cached"] += result.cached_tokens
-        totals["differing"] += result.tokens != plain.generate(**request, depth=0).tokens
+        serial = plain.generate(**request, depth=0, chunk=chunk)
+        totals["differing"] += result.tokens != serial.tokens
       memory.append((totals["tokens"], peak_mib()))
       bar.update(totals["tokens"] - bar.n)
 
@@ -83,10 +92,11 @@ def main() -> None:
   row = {**totals, "peak_mib": memory[-1][1], "growth_mib": memory[-1][1] - settled}
   report.publish({"soak": [row]}, memory=memory)
   with report.plot("soak") as (axes,):
-    axes.plot(*zip(*memory, strict=True))
+    axes.plot(*zip(*memory, strict=True), ".-")
     axes.set(
+      title="Memory during the soak",
       xlabel="tokens generated with drafts",
-      ylabel="peak resident MiB",
+      ylabel="peak resident memory, MiB",
       ylim=(0, 1.1 * memory[-1][1]),
     )
   if totals["differing"] or totals["stalls"]:

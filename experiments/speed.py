@@ -30,16 +30,29 @@ _PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part in
 _GGUF_FILES = ("bf16", "q8_0", "ud", "q4_0")  # which fnx and llama.cpp both read
 _PEERS = {
   "transformers": ("torch", "transformers"),
+  "llama": ("llama_cpp",),
   **{f"llama-{name}": ("llama_cpp",) for name in _GGUF_FILES},
   **{f"fnx-{name}": ("llama_cpp",) for name in _GGUF_FILES[1:]},  # it writes their files
 }
 _ON_REQUEST = ("fnx-inexact", "fnx-xla")
+_QUICK_ENGINES = ("fnx-bf16", "llama-bf16", "transformers", "fnx-4bit-drafts")
+_GIVEN = "given"  # the form of --model, which is timed as it is stored
+_TITLES = {"prefill": "Prefill", "decode": "Decoding", "batch": "Decoding a batch of 8"}
 _runner: list[runners.Runner] = []  # in each engine's process
 
 
 def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runner]]]:
   """By name: the form of the model, and what runs it."""
   llama: Callable[[Path], runners.Runner] = functools.partial(runners.LlamaCpp, threads=threads)
+  if report.MODEL.value:
+    return {
+      "fnx": (_GIVEN, runners.Fnx),
+      "llama": (_GIVEN, llama),
+      "transformers": (_GIVEN, functools.partial(runners.Transformers, threads=threads)),
+      "fnx-inexact": (_GIVEN, runners.Inexact),
+      "fnx-xla": (_GIVEN, functools.partial(runners.Fnx, backend="xla")),
+      "fnx-drafts": (_GIVEN, runners.Drafts),
+    }
   return {
     **{
       f"{engine}-{name}": (f"{name}.gguf", runner)
@@ -91,6 +104,7 @@ def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> di
 def ratios(trials: dict[str, harness.Trial]) -> list[dict[str, Any]]:
   pairs = [(f"fnx-{name}", f"llama-{name}") for name in _GGUF_FILES]
   pairs += [("fnx-bf16", other) for other in ("transformers", "fnx-inexact", "fnx-xla")]
+  pairs += [("fnx", other) for other in ("llama", "transformers", "fnx-inexact", "fnx-xla")]
   rows = []
   for ours, theirs in (pair for pair in pairs if set(pair) <= trials.keys()):
     row: dict[str, Any] = {"fnx": ours, "against": theirs}
@@ -139,20 +153,22 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
   report.publish(
     {name: table for name, table in tables.items() if table}, prompt_tokens=length, threads=threads
   )
-  with report.plot("speed", 3) as panels:
-    for axes, key, count in zip(
-      panels, ("prefill", "decode", "batch"), (length, 1, runners.BATCH), strict=True
-    ):
-      for name, trial in ((name, t) for name, t in trials.items() if "decode" in t.passes[0]):
-        speeds = (
-          [count / seconds for seconds in trial.values(key)] if key in trial.passes[0] else []
-        )
-        axes.barh(
-          name, statistics.median(speeds or [0]), color="C0" if "fnx" in name else "C7", alpha=0.7
-        )
+  if decoders := {name: trial for name, trial in trials.items() if "decode" in trial.passes[0]}:
+    draw_speeds(decoders, length)
+
+
+def draw_speeds(trials: dict[str, harness.Trial], length: int) -> None:
+  tokens = {"prefill": length, "decode": 1, "batch": runners.BATCH}
+  with report.plot("speed", 3, sharey=True) as panels:
+    for axes, (key, title) in zip(panels, _TITLES.items(), strict=True):
+      for name, trial in trials.items():
+        speeds = [tokens[key] / measured[key] for measured in trial.passes if key in measured]
+        colour = "C0" if "fnx" in name else "C7"
+        axes.barh(name, statistics.median(speeds or [0]), color=colour, alpha=0.7)
         axes.plot(speeds, [name] * len(speeds), "k.")
-      axes.set(xlabel="tokens per second", title=key.replace("batch", "batch of 8"))
-      axes.invert_yaxis()
+      axes.set(xlabel="speed, tokens per second", title=title)
+    panels[0].set_ylabel("engine (a dot is one pass)")
+    panels[0].invert_yaxis()
 
 
 def profile(paths: dict[str, Path], prompt: np.ndarray) -> None:
@@ -163,47 +179,68 @@ def profile(paths: dict[str, Path], prompt: np.ndarray) -> None:
       rows += [{"engine": name} | row for row in profiling.by_part(steps, prompt[:count], repeats)]
   report.publish({"profile": rows})
   shown = [row for row in rows if row["engine"] == rows[0]["engine"] and row["xla_ms"] is not None]
-  with report.plot("profile", 3) as panels:
+  with report.plot("profile", 3, size=(11, 3.8), sharey=True) as panels:
     for axes, count in zip(panels, dict.fromkeys(row["tokens"] for row in shown), strict=False):
       parts, kernels, xla = zip(
         *((r["part"], r["kernels_ms"], r["xla_ms"]) for r in shown if r["tokens"] == count),
         strict=True,
       )
-      axes.barh(parts, kernels, label="kernels")
-      axes.barh(parts, xla, left=kernels, label="XLA")
-      axes.set(xlabel="ms", title=f"{rows[0]['engine']}, {count} tokens")
-      axes.invert_yaxis()
-    panels[0].legend(frameon=False)
+      axes.barh(parts, kernels, label="in fnx's kernels")
+      axes.barh(parts, xla, left=kernels, label="in XLA's")
+      axes.set(xlabel="time, ms", title=f"A step of {count} token{'s' * (count > 1)}")
+    panels[0].set_ylabel(f"part of the model, in {rows[0]['engine']}")
+    panels[0].invert_yaxis()
+    report.legend(panels[0])
 
 
-def chosen_engines() -> list[str]:
+def unfit_engines(checkpoint: Checkpoint) -> dict[str, str]:
+  """Those that cannot run --model, and why."""
+  layout = checkpoint.layout
+  unfit = {}
+  if layout != "GGUF":
+    unfit["llama"] = "is not GGUF"
+  if layout != "published":
+    unfit["transformers"] = "is not in the published layout"
+  if not checkpoint.config.mtp_num_hidden_layers:
+    unfit["fnx-drafts"] = "has no draft head"
+  return unfit
+
+
+def chosen_engines(given: Checkpoint | None) -> list[str]:
   known = engines(1)
-  lacking = {
-    name for name, needs in _PEERS.items() if not all(map(importlib.util.find_spec, needs))
-  }
+  unfit = unfit_engines(given) if given else {}
+  lacking = {name for name in known if not all(map(importlib.util.find_spec, _PEERS.get(name, ())))}
   if _ENGINES.value:
+    if bad := set(_ENGINES.value) & unfit.keys():
+      raise fnx.FnxError(f"{min(bad)} cannot run {report.MODEL.value}, which {unfit[min(bad)]}")
     if bad := set(_ENGINES.value) - (known.keys() - lacking):
       raise fnx.FnxError(f"{min(bad)} is unknown or not installed; choose from {', '.join(known)}")
     return _ENGINES.value
   if _PROFILE.value:
-    return ["fnx-bf16", "fnx-4bit"]
-  if lacking:
-    print(f"Not installed, so left out: {', '.join(sorted(lacking))}.", file=sys.stderr)
-  return [name for name in known if name not in (*lacking, *_ON_REQUEST)]
+    return ["fnx"] if given else ["fnx-bf16"] if report.QUICK.value else ["fnx-bf16", "fnx-4bit"]
+  wanted = _QUICK_ENGINES if report.QUICK.value and not given else known
+  usual = [name for name in wanted if name not in (*unfit, *_ON_REQUEST)]
+  if left_out := lacking.intersection(usual):
+    print(f"Not installed, so left out: {', '.join(sorted(left_out))}.", file=sys.stderr)
+  return [name for name in usual if name not in lacking]
 
 
 def main() -> None:
+  report.refuse_with_model(models.FOLDER)
   preset, length, steps, repeats = (
     ("tiny", 32, 4, 1) if report.QUICK.value else ("slice", 512, 16, _REPEATS.value)
   )
   # Inherited by the engines' processes, which may have to share a GPU.
   os.environ.update(FNX_THREADS=str(_THREADS.value), XLA_PYTHON_CLIENT_PREALLOCATE="false")
-  prompts = np.random.default_rng(0).integers(
-    PRESETS[preset].vocab_size - 1, size=(2 * repeats, length)
-  )
-  names = chosen_engines()
+  given = report.checkpoint() if report.MODEL.value else None
+  config = given.config if given else PRESETS[preset]
+  prompts = np.random.default_rng(0).integers(config.vocab_size - 1, size=(2 * repeats, length))
+  names = chosen_engines(given)
   with models.folder() as folder:
-    paths = {name: models.written(folder, engines(1)[name][0]) for name in names}
+    if given:
+      paths = dict.fromkeys(names, models.on_disk(given))
+    else:
+      paths = {name: models.written(folder, engines(1)[name][0]) for name in names}
     if _PROFILE.value:
       profile(
         {name: path for name, path in paths.items() if "fnx" in name and "drafts" not in name},

@@ -1,5 +1,6 @@
 """Does tuning the draft head on new text raise acceptance there, and leave the output alone?"""
 
+import dataclasses
 import itertools
 import tempfile
 from pathlib import Path
@@ -36,14 +37,16 @@ def tokens_per_round(results: list[fnx.Generation]) -> float:
 def main() -> None:
   """The text is the prose of Python's language reference, which the bundled model never saw."""
   quick = report.QUICK.value
-  base = fnx.load()
+  base = fnx.load(report.checkpoint(tokenizer=True, draft_head=True))
   # Topics quote one another, so repeated paragraphs are dropped before the text is split.
   paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
   tokens = base.encode("\n\n".join(paragraphs))
   training, unseen = np.split(tokens, [len(tokens) * 9 // 10])
-  recipe = Recipe(steps=4 if quick else 200, learning_rate=1e-3)
+  recipe = Recipe(steps=200, learning_rate=1e-3)
+  if quick:
+    recipe = dataclasses.replace(recipe, steps=4, window=16)
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
-    losses = tune(None, "mtp", training, folder, recipe)
+    losses = tune(report.MODEL.value, "mtp", training, folder, recipe)
     tuned = fnx.load(Path(folder, "model"))
 
   rows: list[dict[str, Any]] = []
@@ -66,11 +69,12 @@ def main() -> None:
         np.arange(len(rows)) + shift,
         [row[f"tokens_per_round_{when}"] for row in rows],
         0.4,
-        label=when,
+        label=f"{when} tuning",
       )
-    labels = [f"{row['reply_tokens']} tokens, T={row['temperature']}" for row in rows]
-    axes.set(xticks=range(len(rows)), xticklabels=labels, title="Tokens per round")
-    axes.legend(frameon=False)
+    labels = [f"{row['reply_tokens']} tokens\nat {row['temperature']}" for row in rows]
+    axes.set(xticks=range(len(rows)), xticklabels=labels, xlabel="reply length, and temperature")
+    axes.set(ylabel="tokens per round", title="Yield of 3 drafts on unseen prose")
+    report.legend(axes)
 
 
 if __name__ == "__main__":

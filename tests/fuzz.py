@@ -22,7 +22,8 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from fnx.diagnostics import compare_traces, read_trace
+from fnx.diagnostics import baselines, compare_traces, read_samples, read_trace
+from fnx.diagnostics.verdicts import check_samples
 from fnx.engine import plan, prefixes
 from fnx.engine.validation import Validator
 from fnx.memory import Trace
@@ -120,6 +121,8 @@ def targets(root):
   config = base.config.to_dict()
   config["text_config"]["rope_parameters"] |= {"rope_type": "yarn", "factor": 2, "attn_factor": 2}
   (root / "config.json").write_text(json.dumps(config))
+  rows = {"logprobs": [-1, -2], "top_logprobs": [{"3": -1}, [[4, -2]]], "greedy": True}
+  (root / "logprobs.jsonl").write_text(json.dumps({"prompt": [1], "tokens": [2, 3], **rows}))
   run = json.loads((root / "training_v2/run.json").read_text())
 
   def in_folder(function, folder, *names):
@@ -128,6 +131,9 @@ def targets(root):
   def open_run(folder):
     with run_folder.opened(folder, run["settings"]):
       run_folder.resume(folder, lambda *_: None)
+
+  def open_baseline(folder):
+    list(baselines.Baseline(folder).steps())
 
   def open_rows(path):
     read_table(root / "transformers", table_file=path).gather(np.zeros(9, int))
@@ -139,6 +145,7 @@ def targets(root):
     "tokens.npy": lambda path: np.array(read_npy(path)),
     "trace_v1.safetensors": lambda path: compare_traces(read_trace(path), read_trace(path)),
     "memory_trace_v1.json": Trace.load,
+    "logprobs.jsonl": lambda path: check_samples(base.config, read_samples(path)),
   }
   chat = "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"
   return {
@@ -149,6 +156,7 @@ def targets(root):
     **in_folder(open_model, "tuned_v1", "fnx_tuned.json"),
     **in_folder(open_settings, "chat", *chat),
     **in_folder(lambda folder: prefixes.read(folder, base, "xla"), "prefixes_v2", "prefixes.json"),
+    **in_folder(open_baseline, "baseline_v1", "baseline.json"),
     **in_folder(open_run, "training_v2", "run.json", "checkpoints/2/manifest.json"),
   }
 

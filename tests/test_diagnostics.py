@@ -64,11 +64,8 @@ def test_a_wrong_tap_is_found_at_its_module_and_at_the_first_position_that_it_to
   assert (first.name, first.position, first.near_tie) == (LAYER + "0.ple.conv1d", 9, False)
 
 
-@pytest.mark.parametrize(
-  ("choices", "scores"), [(EXPERTS, EXPERTS[:-8]), (BLOCKS, BLOCKS[:-6] + "scores")]
-)
-@pytest.mark.parametrize(("gap", "near_tie"), [(1e-6, True), (0.1, False)])
-def test_a_near_tie_is_told_from_a_fault(choices, scores, gap, near_tie):
+def tied(choices, scores, gap):
+  """Two traces that chose otherwise at position 20, where the scores are `gap` apart."""
   a, b = copy(), copy()
   stronger, weaker = a[choices][20]
   other = next(i for i in range(5) if i not in (stronger, weaker))
@@ -76,11 +73,48 @@ def test_a_near_tie_is_told_from_a_fault(choices, scores, gap, near_tie):
     trace[scores][20, :5] = 0
     trace[scores][20, [stronger, weaker, other]] = 1, 0.5, 0.5 - gap
   b[choices][20, 1] = other
-  b["lm_head"][20:] += 1
+  return a, b
+
+
+@pytest.mark.parametrize(
+  ("choices", "scores"), [(EXPERTS, EXPERTS[:-8]), (BLOCKS, BLOCKS[:-6] + "scores")]
+)
+@pytest.mark.parametrize(("gap", "near_tie"), [(1e-6, True), (0.1, False)])
+def test_a_near_tie_is_told_from_a_fault(choices, scores, gap, near_tie):
+  a, b = tied(choices, scores, gap)
+  b["lm_head"][20:] += 0.05 * np.roll(b["lm_head"][20:], 1, axis=1)
   first = compare_traces(a, b).first
   assert (first.name, first.position, first.near_tie) == (choices, 20, near_tie)
   first = compare_traces(a, {"tokens": TOKENS, "lm_head": b["lm_head"]}).first
   assert (first.name, first.position, first.near_tie) == ("lm_head", 20, near_tie)
+
+
+@pytest.mark.parametrize(
+  "garble",
+  [lambda x: x * np.nan, lambda x: x * np.inf, np.zeros_like, np.fliplr, lambda x: 3 * x],
+  ids=["NaN", "infinite", "zeros", "shuffled", "tripled"],
+)
+@pytest.mark.parametrize("start", [20, 25])
+def test_a_near_tie_does_not_excuse_garbage(garble, start):
+  a, b = tied(EXPERTS, EXPERTS[:-8], 1e-6)
+  b["lm_head"][20] += 0.05 * b["lm_head"][20, ::-1]
+  b["lm_head"][start:] = garble(b["lm_head"][start:])
+  for theirs in (b, {"tokens": TOKENS, "lm_head": b["lm_head"]}):
+    first = compare_traces(a, theirs, tolerance=1e-2).first
+    assert (first.name, first.position, first.near_tie) == ("lm_head", start, False)
+
+
+@pytest.mark.parametrize(
+  ("dtype", "tolerance"),
+  [("float64", 0), ("float16", 1e-3), ("bfloat16", 1e-2), ("float8_e4m3fn", 0.1)],
+)
+def test_a_trace_may_have_any_float_dtype(dtype, tolerance, tmp_path):
+  logits = recorded()["lm_head"].astype(dtype)
+  logits[17, 3] = 40
+  write_trace(tmp_path / "b", {"tokens": TOKENS, "lm_head": logits})
+  theirs = read_trace(tmp_path / "b")
+  assert theirs["lm_head"].dtype == dtype
+  assert compare_traces(recorded(), theirs, tolerance=tolerance).first.position == 17
 
 
 def test_another_engine_may_write_fewer_names_other_axes_and_unsorted_choices():
@@ -96,6 +130,8 @@ def test_another_engine_may_write_fewer_names_other_axes_and_unsorted_choices():
   ("theirs", "cause"),
   [
     ({"tokens": TOKENS[::-1]}, "different tokens"),
+    ({"tokens": TOKENS[:0], "lm_head": np.ones((0, 67))}, "no tokens"),
+    ({"tokens": TOKENS, "lm_head": np.ones((0, 67))}, "lm_head has shape"),
     ({"tokens": TOKENS}, "share no activation"),
     ({"tokens": TOKENS, "lm_head": np.ones((30, 5))}, "lm_head has shape"),
   ],

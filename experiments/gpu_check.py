@@ -58,11 +58,14 @@ def main() -> None:
     "the contract": ["-m", "fnx", "check", *report.model_flag()],
     "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda or products_are"],
   }
+  timed = {"speed": "--exact", "speed with exact=False": "--noexact"}
   if report.QUICK.value:
-    del untimed["the ops' suite"]
+    print("--quick only builds the kernels and times a tiny model.", file=sys.stderr)
+    untimed = {}
+    timed = {"speed": "--exact"}
   with concurrent.futures.ThreadPoolExecutor() as pool:
     steps += pool.map(lambda name: run(name, untimed[name], deadline, is_alone=False), untimed)
-  for name, flag in (("speed", "--exact"), ("speed with exact=False", "--noexact")):
+  for name, flag in timed.items():
     arguments = ["-m", "experiments.gpu_speed", flag, f"--out={out / flag.strip('-')}"]
     arguments += report.model_flag()
     steps.append(
@@ -76,11 +79,8 @@ def main() -> None:
     for step in steps
   ]
   (out / "report.md").write_text("\n".join([f"# fnx on {device}\n", *sections]))
-  print(
-    *(f"{step['outcome']:18}{step['step']}" for step in steps),
-    f"See {out / 'report.md'}.",
-    sep="\n",
-  )
+  report.publish({"steps": steps}, device=device)
+  print(f"See {out / 'report.md'}.")
   sys.exit(any(step["outcome"] != "pass" for step in steps))
 
 

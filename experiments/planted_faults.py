@@ -54,7 +54,9 @@ def draw(faults: list[dict[str, Any]], right: list[dict[str, Any]]) -> None:
     image = axes.imshow(100 * np.array(shares), vmin=0, vmax=100, cmap="Oranges", aspect="auto")
     for y, rows in enumerate(groups.values()):
       for probe in {probe for row in rows for probe in row["failed"]}:
-        axes.text(probes.index(probe), y, "failed", ha="center", va="center", fontsize=8)
+        x = probes.index(probe)
+        colour = "white" if shares[y][x] > 0.6 else "black"
+        axes.text(x, y, "failed", ha="center", va="center", fontsize=8, color=colour)
     axes.set_yticks(range(len(groups)), groups)
     axes.set_xticks(range(len(probes)), probes, rotation=30, ha="right")
     axes.set(title="What each probe finds", xlabel="probe", ylabel="engine")

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,8 +104,9 @@ def command(path: Path, flags_: list[str]) -> list[dict[str, Any]]:
   return rows
 
 
-def memory(path: Path, context: int, weights: str) -> list[dict[str, Any]]:
-  """The peak of all but file pages, from loading to the end of a drafted reply."""
+@contextlib.contextmanager
+def watched_memory() -> Iterator[Callable[[], int]]:
+  """Yields a function that gives the peak bytes inside the `with`, of all but file pages."""
   peak = 0
   done = threading.Event()
 
@@ -115,15 +116,23 @@ def memory(path: Path, context: int, weights: str) -> list[dict[str, Any]]:
       peak = max(peak, 1024 * _from_proc("status", "RssAnon", "RssShmem", "VmPTE"))
 
   threading.Thread(target=watch, daemon=True).start()
-  checkpoint = Checkpoint(path)
-  engine = fnx.load(checkpoint, weights=weights)
-  result = engine.generate(_tokens(engine.config.vocab_size, context - 8, 0), 8, stop_tokens=[])
-  done.set()
+  try:
+    yield lambda: peak
+  finally:
+    done.set()
+
+
+def memory(path: Path, context: int, weights: str) -> list[dict[str, Any]]:
+  """The peak from loading to the end of a drafted reply."""
+  with watched_memory() as peak:
+    checkpoint = Checkpoint(path)
+    engine = fnx.load(checkpoint, weights=weights)
+    result = engine.generate(_tokens(engine.config.vocab_size, context - 8, 0), 8, stop_tokens=[])
   planned = plan(checkpoint, context, weights=weights)
   return [
     {
       "context": context,
-      "peak_gib": peak / _GIB,
+      "peak_gib": peak() / _GIB,
       "planned_gib": planned.total / _GIB,
       "mapped_gib": planned.mapped / _GIB,
       "prefill_tok_s": result.prompt_tokens / result.prefill_s,

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import hashlib
 import json
 import shutil
 
@@ -55,8 +56,9 @@ def test_the_saved_model_is_the_one_that_was_trained(trained):
 def test_every_tensor_gets_a_gradient_the_indexer_and_the_table_included():
   learner = run.Learner(RECIPE)
   batches = np.random.default_rng(0).integers(280, size=(1, 2, 25), dtype=np.int32)
-  progress, _ = learner.advance(learner.start(), batches)
-  first_moments = progress["optimiser"][1][0].mu
+  learner.begin()
+  learner.advance(0, batches)
+  first_moments = learner.progress["optimiser"][1][0].mu
   assert len(first_moments["tables"]) == 1
   assert [
     path for path, moment in jax.tree.leaves_with_path(first_moments) if not np.any(moment)
@@ -115,14 +117,34 @@ def test_files_as_windows_saves_them_read_like_clean_ones(tmp_path):
   (tmp_path / "a.txt").write_bytes("\ufeffé one\r\ntwo\r\n".encode())
   (tmp_path / ".DS_Store").write_bytes(b"\xff")
   (tmp_path / "empty.txt").touch()
-  assert corpus.read_documents(tmp_path, RECIPE) == ["é one\ntwo\n"]
+  assert corpus.read_text(tmp_path, RECIPE).documents() == ["é one\ntwo\n"]
 
 
-def test_held_out_text_is_disjoint_from_training_text_and_nothing_is_lost():
-  documents = [TEXT[:1000], TEXT[1000:3500], TEXT[3500:3550]]
-  training, held_out = corpus.hold_out(documents)
-  assert "".join(training + held_out) == TEXT[:3550]
+def test_held_out_text_is_disjoint_from_training_text_and_nothing_is_lost(tmp_path):
+  for name, document in {"a": TEXT[:1000], "b": TEXT[1000:3500], "c": TEXT[3500:3550]}.items():
+    (tmp_path / name).write_text(document)
+  text = corpus.read_text(tmp_path, RECIPE)
+  training, held_out = (part.documents() for part in corpus.hold_out(text))
+  assert "".join(training + held_out) == "".join(text.documents())
   assert len("".join(held_out)) == 107
+
+
+@pytest.mark.parametrize("size", [17, 64, 1000])
+def test_a_text_that_is_read_in_pieces_has_the_tokens_and_the_digest_of_the_whole(
+  size, tmp_path, monkeypatch
+):
+  monkeypatch.setattr(corpus, "_CHARACTERS_AT_ONCE", size)
+  (tmp_path / "a").write_text(TEXT)
+  (tmp_path / "b").write_text("\u5929\u5730\u3002\u4eba\uff0c caf\u00e9  it's\n\n\n  x1 " * 40)
+  documents = [path.read_text() for path in corpus.list_files(tmp_path, RECIPE)]
+  text = corpus.read_text(tmp_path, RECIPE)
+  assert len(text.pieces) > 4 and text.documents() == documents
+  assert text.digest() == hashlib.sha256("\0".join(documents).encode()).hexdigest()
+  tokenizer = corpus.train_tokenizer(text, 330)
+  assert tokenizer.to_str() == corpus.train_tokenizer(documents, 330).to_str()
+  for part in corpus.hold_out(text):
+    whole = [token for each in part.documents() for token in (*tokenizer.encode(each).ids, 0)]
+    assert corpus.encode(tokenizer, part).tolist() == whole
 
 
 @pytest.mark.parametrize(

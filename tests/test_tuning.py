@@ -56,7 +56,7 @@ def test_tuning_the_table_touches_only_the_rows_read_and_resumes(tmp_path, monke
   assert 0 < len(moved) == report["tuned_rows"] < len(ids)
 
   with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-    patch.setattr(Tuner, "advance", lambda self, x: advance(self, x) if self.steps < 5 else 1 / 0)
+    patch.setattr(Tuner, "advance", lambda self, i, x: advance(self, i, x) if i < 5 else 1 / 0)
     tune(base, "ple", TEXT, tmp_path / "resumed", RECIPE, save_every=4)
   assert tune(base, "ple", TEXT, tmp_path / "resumed", RECIPE) == report
   assert not changed(model, tmp_path / "resumed/model")

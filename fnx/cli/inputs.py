@@ -39,6 +39,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
   dtypes = ["float32", "bfloat16"]
   flags.DEFINE_enum("dtype", None, dtypes, "Of weights and caches; else the checkpoint's.", values)
   flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
+  flags.DEFINE_string("adapter", None, "A LoRA adapter in PEFT's format, to apply.", values)
   flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
   ideas.define_set_flag(values)
@@ -119,7 +120,7 @@ def _table_options(values: flags.FlagValues) -> TableOptions:
 
 
 def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
-  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn")
+  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn", "adapter")
   options = {name: values[name].value for name in names if name in values}
   options["overrides"] = ideas.overrides(values.set)
   return options | ({"table_file": values.table} if "table" in values else {})

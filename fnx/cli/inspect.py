@@ -5,13 +5,14 @@ import json
 import math
 from typing import Any
 
+import jax
 from absl import flags
 from flax import traverse_util
 
 from fnx.cli import inputs
 from fnx.config import LINEAR
 from fnx.errors import FnxError
-from fnx.ops import Quantised
+from fnx.ops import Adapted, Quantised
 from fnx.ple.formats import codecs
 from fnx.storage.block_quantised import BlockQuantised
 from fnx.weights import Checkpoint, sources
@@ -42,7 +43,8 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
   found = checkpoint.found
   by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
   parameters = traverse_util.flatten_dict(checkpoint.shapes()).values()
-  for leaf in (part for whole in parameters for part in getattr(whole, "parts", [whole])):
+  bases = [each.base if isinstance(each, Adapted) else each for each in parameters]
+  for leaf in (part for whole in bases for part in getattr(whole, "parts", [whole])):
     name = leaf.dtype.name
     if isinstance(leaf, BlockQuantised):
       name = leaf.gguf_type
@@ -65,6 +67,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     "context_limit": config.context_limit,
     "draft_head": bool(config.mtp_num_hidden_layers),
     "norms": norms,
+    "adapter_weights": sum(factor.size for factor in jax.tree.leaves(checkpoint.adapter)),
     "in_memory": [{"format": name, **counts} for name, counts in sorted(by_format.items())],
     "memory_bytes": nbytes(checkpoint.shapes()),
     "table_on_disk": [

@@ -14,7 +14,8 @@ from fnx.storage.paths import read_npy, user_path
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
-_INPUT_FLAGS = ("model", "draft_head", "table", "hotness", "tokens", "prompt_file", "data", "idea")
+_MODEL_FLAGS = ("model", "draft_head", "adapter", "table", "hotness", "idea")
+_INPUT_FLAGS = (*_MODEL_FLAGS, "tokens", "prompt_file", "data")
 _WEIGHTS = (".safetensors", ".gguf")
 
 

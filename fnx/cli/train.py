@@ -14,16 +14,23 @@ from fnx.train import Recipe, standard_library, train, tune
 from fnx.train.tuner import PARTS
 from fnx.train.tuning import TUNING
 from fnx.validation.json_files import parse_object
+from fnx.weights.adapter import RANK
+
+_OF_TUNING = ("weights", "targets", "rank", "alpha")
 
 
 def define_flags(values: flags.FlagValues) -> None:
   default = Recipe()
   inputs.define_model_flags(values)
-  flags.DEFINE_enum("only", None, PARTS, "Tune --model's draft head, or its PLE and table.", values)
+  flags.DEFINE_enum("only", None, PARTS, "Tune --model's head, its PLE, or an adapter.", values)
+  inputs.define_weights_flag(values)
+  flags.DEFINE_list("targets", None, "The adapter's matrices; else the mixers' main ones.", values)
+  flags.DEFINE_integer("rank", None, f"The adapter's; else {RANK}.", flag_values=values)
+  flags.DEFINE_float("alpha", None, "The adapter's; else twice the rank.", flag_values=values)
   flags.DEFINE_string("tokens", None, "With --only, a file of token ids in place of text.", values)
   flags.DEFINE_string("data", None, "A UTF-8 text file, or a folder of them.", values)
   flags.DEFINE_bool("stdlib", False, "Read this Python's standard library instead.", values)
-  flags.DEFINE_string("out", None, "The run's folder. The model is written to OUT/model.", values)
+  flags.DEFINE_string("out", None, "The run's folder. It gets OUT/model, or OUT/adapter.", values)
   flags.DEFINE_string(
     "config", None, "A config.json; by default the bundled model's shape.", values
   )
@@ -48,8 +55,9 @@ def run(values: flags.FlagValues) -> None:
   if not values.out or sum(map(bool, (values.data, values.stdlib, values.tokens))) != 1:
     raise FnxError("train needs --out=FOLDER, and one of --data=FOLDER, --stdlib and --tokens")
   options = inputs.checkpoint_options(values)
+  options |= {name: values[name].value for name in _OF_TUNING if values[name].present}
   if not values.only and (values.model or values.tokens or any(options.values())):
-    raise FnxError("flags that name a model or tokens need --only=mtp or --only=ple")
+    raise FnxError("flags that name a model, an adapter or tokens need --only=mtp, ple or lora")
   if values.only and values.config:
     raise FnxError("--config is for a new model, and --only for an existing one")
   data, globs = standard_library() if values.stdlib else (values.data, Recipe())

@@ -94,8 +94,15 @@ class DepthChooser:
 class Drafting:
   name: str  # under which prefix checkpoints file the drafter's memory
   decoder: Decoder
-  params: Params
   chooser: DepthChooser | None
+  vocabulary: np.ndarray | None  # the ids that the head may draft
+  source: Params  # the engine's parameters
+  params: Params = dataclasses.field(init=False)  # those, with the vocabulary's rows
+
+  def __post_init__(self) -> None:
+    ids = self.vocabulary
+    params = self.source if ids is None else with_draft_vocabulary(self.source, ids)
+    object.__setattr__(self, "params", params)
 
   @property
   def min_confidence(self) -> float:
@@ -129,11 +136,10 @@ class DraftingChoices:
     if isinstance(draft_vocab, int | np.integer):
       check_integer("draft_vocab", draft_vocab, 1, self._model.config.vocab_size)
       draft_vocab = np.arange(draft_vocab)
-    if draft_vocab is not None and chosen:
-      params = with_draft_vocabulary(params, as_array("draft_vocab", draft_vocab))
+    ids = as_array("draft_vocab", draft_vocab) if draft_vocab is not None and chosen else None
     kind = name, repr(rollback), 0 if draft_vocab is None else np.size(draft_vocab)
     chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
-    return Drafting(name, Decoder(self._model, None, chosen, rollback), params, chooser)
+    return Drafting(name, Decoder(self._model, None, chosen, rollback), chooser, ids, params)
 
   def _drafter(self, choice: str | Drafter | None) -> tuple[str, Drafter | None]:
     if choice is None:

@@ -34,7 +34,7 @@ from fnx.storage.paths import UserPath, user_path
 from fnx.system import forks
 from fnx.text.tokenizer import Tokenizer
 from fnx.validation.arguments import checked
-from fnx.weights import Checkpoint, Weights, save
+from fnx.weights import Checkpoint, Weights, replacing, save
 from fnx.weights.sharding import make_mesh
 from fnx.weights.tree import param_shapes
 
@@ -205,6 +205,23 @@ class Engine:
       self._weights = dataclasses.replace(self.weights, table=table)
       self._programs.table = table
       self.prefixes.clear()
+
+  @checked
+  def use_params(self, params: Mapping[str, Any]) -> None:
+    """Requests that have not begun get these parameters, and saved prefixes are dropped.
+
+    They are cast to the engine's dtype. Nothing is compiled again unless their form is new, as it
+    is with the first adapter; a batch must then be made anew.
+    """
+    with self._programs.turn:
+      cast, is_alike = replacing.fitted(params, self.weights)
+      weights = dataclasses.replace(self.weights, params=cast)
+      if is_alike:
+        self._weights = weights
+        self._programs.params = cast
+        self.prefixes.clear()
+      else:
+        self._run(self.model, weights)
 
   @checked
   def encode(

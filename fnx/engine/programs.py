@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -22,7 +21,8 @@ from fnx.engine.recorder import Recorder
 from fnx.errors import FnxError, one_line
 from fnx.memory.size_classes import power_of_two
 from fnx.model import FlashNext, Params, State, commit, forward
-from fnx.ops import Backend, find_backend
+from fnx.ops import find_backend
+from fnx.ops.backend import compiler_options
 from fnx.ops.mapped import ExpertFiles, Reads
 from fnx.ple.callback import RowSource, SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted
@@ -92,6 +92,7 @@ class Programs:
     self.model = model
     self.backend = find_backend(model.backend)
     self.table = weights.table
+    self.params = weights.params  # this and the table are for the requests that begin now
     self.compile_s = 0.0
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
@@ -248,7 +249,7 @@ class Programs:
         function,
         donate_argnums=donate,
         out_shardings=self._everywhere,
-        compiler_options=_compiler_options(self.backend, name == "round"),
+        compiler_options=compiler_options(self.backend, name == "round"),
       )
       program = jitted.lower(*arguments).compile()
     _return_freed_memory()
@@ -305,17 +306,6 @@ def fitted(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def _total_reads(experts: Sequence[ExpertFiles]) -> Reads:
   return sum((files.reads for files in experts), Reads())
-
-
-@functools.cache
-def _compiler_options(backend: Backend, is_round: bool) -> dict[str, Any]:
-  options = backend.compiler_options(is_round)
-  try:
-    jax.jit(lambda: None).lower().compile(options)
-  except jax.errors.JaxRuntimeError:  # XLA's options come and go
-    logging.getLogger("fnx").warning("XLA refuses one of the options %s, so none is set.", options)
-    return {}
-  return options
 
 
 def _return_freed_memory() -> None:

@@ -203,9 +203,13 @@ class Batch:
 
   def _admit(self) -> None:
     while self._waiting and not self._prefill and len(self._slots.requests) < self._width:
+      if self._has_old_params and self._slots.requests:
+        return  # a step has one set of parameters
       request = self._waiting[0]
       with self._all_or_nothing(request):
         self._waiting.popleft()
+        if self._has_old_params:
+          self._drafting = dataclasses.replace(self._drafting, source=self._programs.params)
         if not request.done:
           self._prefill = self._start_prefill(request)
         self._announce()
@@ -343,9 +347,14 @@ class Batch:
     most = min(self._chunk, SCORE_CHUNK) if request.settings.echo else self._chunk
     return Chunks(prompt, request.source, most, sorted(frontiers), cached)
 
+  @property
+  def _has_old_params(self) -> bool:
+    return self._drafting.source is not self._programs.params
+
   def _is_outdated(self, request: Request) -> bool:
-    """Whether the engine has taken another table or model, for which its prefixes now are."""
-    return request.source.table is not self._programs.table or self._programs.is_retired
+    """Whether the engine has taken other weights or code, for which its prefixes now are."""
+    has_old_table = request.source.table is not self._programs.table
+    return has_old_table or self._has_old_params or self._programs.is_retired
 
   def _saved_prefix(self, request: Request) -> Prefix | None:
     if self._is_outdated(request) or request.settings.echo:

@@ -50,15 +50,19 @@ class SparseAttention(Part):
     queries, keys, values, positions, *_ = tokens
     blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
     block = self.config.indexer_compress_ratio
+    written = keys, values
     if self.site and (codec := self.parts.cache_codec) is not None:
-      keys = ops.write_encoded(state.keys, positions, self.tokenwise(codec.encode, keys))
-      values = ops.write_encoded(state.values, positions, self.tokenwise(codec.encode, values))
-      outputs = ops.attend_to_encoded(codec.decode, queries, keys, values, blocks, positions, block)
+      keys, values = (self.tokenwise(codec.encode, lax.stop_gradient(x)) for x in written)
+      keys = ops.write_encoded(state.keys, positions, keys)
+      values = ops.write_encoded(state.values, positions, values)
+      outputs = ops.attend_to_encoded(
+        codec.decode, queries, keys, values, blocks, positions, block, written
+      )
     else:
       keys = ops.write_cache(state.keys, positions, keys, **self.form)
       values = ops.write_cache(state.values, positions, values, **self.form)
       outputs = ops.sparse_attention(
-        queries, keys, values, blocks, positions, block=block, **self.form
+        queries, keys, values, blocks, positions, block=block, written=written, **self.form
       )
     return outputs, AttentionState(keys, values, pooled, window)
 

@@ -29,4 +29,6 @@ class DraftHead(Part):
     config = dataclasses.replace(self.config, num_experts=experts)
     layer = DecoderLayer(config, self.dtype, self.exact, self.backend, self.parts, name="layers_0")
     streams, trail = layer(streams, state.layers[0], state.length)
-    return self.child(StreamReducer, "hyper_connection_mixer")(streams), streams, trail
+    hidden = self.child(StreamReducer, "hyper_connection_mixer")(streams)
+    self.sow("intermediates", "hidden", hidden)
+    return hidden, streams, trail

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 
 from fnx import ops
 from fnx.errors import FnxError
@@ -37,7 +38,7 @@ class Vocabulary(Part):
 
 
 class FlashNext(Part):
-  """`FlashNext(config, dtype, exact, backend, parts)`. `jax.grad` needs `exact=False`."""
+  """`FlashNext(config, dtype, exact, backend, parts)`."""
 
   def setup(self) -> None:
     self.embed_tokens = self.child(Vocabulary)
@@ -54,6 +55,7 @@ class FlashNext(Part):
     counts: jax.Array | None = None,
     last_only: bool = False,
     all_streams: bool = True,
+    rematerialise: bool = False,
   ) -> tuple[jax.Array, Trail]:
     """See `forward`."""
     batch, width = tokens.shape
@@ -72,19 +74,25 @@ class FlashNext(Part):
     offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
     after_each = []
     trails = []
+    run = nn.remat(_run) if rematerialise else _run
     for i, layer in enumerate(self.layers):
       wanted = offsets if last_only and not all_streams and layer is self.layers[-1] else None
-      streams, trail = layer(streams, state.layers[i], state.length, rows_of.get(i), wanted)
+      streams, trail = run(layer, streams, state.layers[i], state.length, rows_of.get(i), wanted)
       after_each.append(streams)
       trails.append(trail)
 
     if last_only and all_streams:
       streams = pick_tokens(streams, offsets)
-    logits = self.tap(self.lm_head.score(self.hyper_connection_mixer(streams)), "lm_head")
+    logits = self.read_out(streams)
     # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
     sound = gathered[:, None] & state.has_room(offsets)
     logits = jnp.where(sound[..., None], logits, jnp.nan)
     return logits, Trail(history, tuple(trails), tuple(after_each), gathered)
+
+  @nn.nowrap
+  def read_out(self, streams: jax.Array) -> jax.Array:
+    """The logits [B, T, V] of the last layer's streams [B, T, S, D]."""
+    return self.tap(self.lm_head.score(self.hyper_connection_mixer(streams)), "lm_head")
 
   def draft(
     self, state: State, streams: jax.Array, tokens: jax.Array, lm_head: jax.Array | None = None
@@ -98,3 +106,7 @@ class FlashNext(Part):
     logits = self.tap(ops.matmul(hidden, matrix, **self.form), "mtp.lm_head")
     logits = jnp.where(sound[..., None], logits, jnp.nan)
     return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))
+
+
+def _run(layer: DecoderLayer, *arguments: Any) -> Any:
+  return layer(*arguments)

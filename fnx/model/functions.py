@@ -21,6 +21,7 @@ def forward(
   counts: jax.Array | None = None,
   last_only: bool = False,
   all_streams: bool = True,
+  rematerialise: bool = False,
 ) -> tuple[jax.Array, Trail]:
   """Runs tokens [B, T] on top of `state`. Returns logits [B, T, V] and a trail for `commit`.
 
@@ -28,8 +29,11 @@ def forward(
   With `last_only`, logits are [B, 1, V], for the last real token. They are NaN for a token past
   the state's capacity, and for a row whose gather failed. With `last_only` and without
   `all_streams`, which a drafter needs, the last layer's experts run for that token alone.
+
+  Under `jax.grad` the logits have the same bits. With `rematerialise`, the backward pass computes
+  each layer again, and so holds one layer's activations at a time.
   """
-  arguments = state, tokens, gather, counts, last_only, all_streams
+  arguments = state, tokens, gather, counts, last_only, all_streams, rematerialise
   outputs, sown = model.apply({"params": params}, *arguments, mutable=taps.COLLECTION)
   taps.deliver(model.parts, sown, state.length, counts, tokens.shape[1], of_head=False)
   return cast(tuple[jax.Array, Trail], outputs)

@@ -1,8 +1,6 @@
 """Mixture of experts: a few routed experts per token, and one gated shared expert."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +18,6 @@ class MixtureOfExperts(Part):
   def __call__(self, x: jax.Array) -> jax.Array:
     config = self.config
 
-    def top_experts(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-      shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
-      return shares / shares.sum() if config.norm_topk_prob else shares, experts
-
-    route: Callable[..., Any] = top_experts
-    if (router := self.parts.router) is not None and (site := self.site):
-      route = functools.partial(_checked_route, router, site)
-
     shared_expert = self.child(SharedExpert, "shared_expert")
     logits, shared_gate, *shared_inputs = self.project(
       x,
@@ -36,7 +26,7 @@ class MixtureOfExperts(Part):
       shared_expert.gate_proj,
       shared_expert.up_proj,
     )
-    shares, experts = self.tokenwise(route, logits)
+    shares, experts = self._route(logits)
     # The kernels would read past the experts.
     experts = self._in_range(self.tap(experts, "gate.experts"))
     self.sow("intermediates", "routing", (logits, experts))
@@ -50,6 +40,29 @@ class MixtureOfExperts(Part):
     routed = self.child(Experts, "experts")(x, experts)
     shared = shared_expert(*shared_inputs)
     return self.tap(self.tokenwise(combine, shares, routed, shared_gate, shared))
+
+  @nn.nowrap
+  def _route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's shares and experts [B, T, K]."""
+    config = self.config
+    if (router := self.parts.router) is not None and (site := self.site):
+      return self.tokenwise(functools.partial(_checked_route, router, site), logits)
+
+    def normalised(shares: jax.Array) -> jax.Array:
+      return shares / shares.sum(-1, keepdims=True) if config.norm_topk_prob else shares
+
+    def top_experts(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+      shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
+      return normalised(shares), experts
+
+    def shares_of(_: jax.Array, logits: jax.Array, experts: jax.Array) -> jax.Array:
+      return normalised(jnp.take_along_axis(jax.nn.softmax(logits), experts, axis=-1))
+
+    if not self.exact:
+      return self.tokenwise(top_experts, logits)
+    # The backward pass must not choose again: its softmax rounds otherwise, and could flip a tie.
+    shares, experts = self.tokenwise(top_experts, lax.stop_gradient(logits))
+    return ops.with_gradient_of(shares_of, lambda own, *_: own, shares, logits, experts), experts
 
   @nn.nowrap
   def _in_range(self, experts: jax.Array) -> jax.Array:

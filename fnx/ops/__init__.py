@@ -1,6 +1,7 @@
 """The primitives whose bits must not depend on shape. All of the model's arithmetic is in one.
 
 Each op has one entry point here, which hands it to a back end: `xla`, `cpu` or `cuda`.
+The entry point also carries the op's gradient rule.
 Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K experts per token.
 """
 
@@ -12,13 +13,14 @@ from fnx.ops.convolution import causal_conv
 from fnx.ops.cpu.library import set_threads
 from fnx.ops.delta import advance_memory, delta_rule, memory_writer
 from fnx.ops.embedding import embed
+from fnx.ops.gradients import with_gradient_of
 from fnx.ops.matmul import expert_matmul, matmul, matmuls
 from fnx.ops.replaced import advance, attend_to_encoded, recur, select_blocks_by, write_encoded
 from fnx.ops.sampling import draw
 from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.streams import gated_mean, rms_norm, unit_rms
 from fnx.ops.tokenwise import tokenwise
-from fnx.ops.weights import Split, Weight, is_encoded
+from fnx.ops.weights import Adapted, Split, Weight, is_encoded
 from fnx.storage.quantised import Quantised
 
 __all__ = [

@@ -5,11 +5,17 @@ capacity nor what lies past the token can change a bit.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fnx.ops.backend import Choice, find_backend
+from fnx.ops.cache import read_cache
+from fnx.ops.gradients import differentiable, with_gradient_of
 from fnx.ops.shapes import check_shapes
 
 
@@ -22,12 +28,15 @@ def sparse_attention(
   positions: jax.Array,
   *,
   block: int,
+  written: tuple[jax.Array, jax.Array] | None = None,
   exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
   """Attends from queries [B, T, H, D] to their `blocks` and to their own open block.
 
-  `keys` and `values` are caches [B, C, key heads, D] that already hold the T tokens.
+  `keys` and `values` are caches [B, C, key heads, D] that already hold the T tokens. No
+  gradient passes through a bfloat16 cache, so there it goes to those tokens' `written` keys and
+  values [B, T, key heads, D].
   """
   batch, tokens, _, width = queries.shape
   cache = batch, *keys.shape[1:3], width
@@ -38,6 +47,30 @@ def sparse_attention(
     (blocks, (batch, tokens, blocks.shape[-1])),
     (positions, (batch, tokens)),
   )
-  return find_backend(backend, exact).sparse_attention(
-    queries, keys, values, blocks.astype(np.int32), positions.astype(np.int32), block
-  )
+  arrays = queries, keys, values, blocks.astype(np.int32), positions.astype(np.int32)
+  if written is None or keys.dtype == np.float32:
+    return differentiable("sparse_attention", backend, exact, block=block)(*arrays)
+  attend = functools.partial(find_backend(backend, exact).sparse_attention, block=block)
+  return straight_through(attend, read_cache, block, written, *arrays)
+
+
+def straight_through(
+  attend: Callable[..., jax.Array],
+  decode: Callable[[Any], jax.Array],
+  block: int,
+  written: tuple[jax.Array, jax.Array],
+  *arrays: Any,
+) -> jax.Array:
+  """attend(*arrays), with gradients for the `written` tokens as if storing had not rounded them."""
+
+  def plain(written: Any, queries: Any, keys: Any, values: Any, blocks: Any, at: Any) -> jax.Array:
+    def decoded(cache: Any, new: jax.Array) -> jax.Array:
+      held = lax.stop_gradient(decode(cache)).astype(jnp.float32)
+      return held.at[jnp.arange(len(at))[:, None], at].add(
+        new - lax.stop_gradient(new), mode="drop"
+      )
+
+    caches = map(decoded, (keys, values), written)
+    return sparse_attention(queries, *caches, blocks, at, block=block, exact=False)
+
+  return with_gradient_of(plain, lambda _, *arrays: attend(*arrays), written, *arrays)

@@ -60,6 +60,10 @@ class Backend(abc.ABC):
     """The same bits for a stack that stays in its files."""
 
   @abc.abstractmethod
+  def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
+    """Maps the gradients of any of those three products back, row for row. It may have any bits."""
+
+  @abc.abstractmethod
   def decode(self, rows: Any) -> Array:
     """The float32 values of quantised rows [N, D]."""
 
@@ -132,6 +136,18 @@ def find_backend(choice: Choice, exact: bool = True) -> Backend:
   name = (os.environ.get("FNX_BACKEND") or choice) if choice == "auto" else choice
   check_choice("the back end", name, BACKENDS)
   return _best() if name == "auto" else _named(name)
+
+
+@functools.cache
+def compiler_options(backend: Backend, is_round: bool) -> dict[str, Any]:
+  """The back end's own, if this XLA takes them."""
+  options = backend.compiler_options(is_round)
+  try:
+    jax.jit(lambda: None).lower().compile(options)
+  except jax.errors.JaxRuntimeError:  # XLA's options come and go
+    logging.getLogger("fnx").warning("XLA refuses one of the options %s, so none is set.", options)
+    return {}
+  return options
 
 
 def require_platform(name: str, platform: str) -> None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Choice
+from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
 
 
@@ -27,7 +28,7 @@ def write_cache(
   """Stores values [B, T, ...] at slots [B, T] of cache [B, C, ...]; slots past C are dropped."""
   each = len(cache), slots.shape[-1]
   check_shapes("the cache", (slots, each), (values, (*each, *cache.shape[2:])))
-  return find_backend(backend, exact).write_cache(cache, slots, values)
+  return differentiable("write_cache", backend, exact)(cache, slots, values)
 
 
 def read_cache(stored: jax.Array) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import jax
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Choice
+from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
 
 
@@ -24,4 +25,4 @@ def causal_conv(
   check_shapes(
     "the convolution", (window, (batch, span, channels)), (taps, (channels, taps.shape[-1]))
   )
-  return find_backend(backend, exact).causal_conv(x, window, taps, dilation)
+  return differentiable("causal_conv", backend, exact, dilation=dilation)(x, window, taps)

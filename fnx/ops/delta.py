@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.gradients import differentiable, with_gradient_of
 from fnx.ops.shapes import check_shapes
 
 
@@ -30,7 +31,8 @@ def delta_rule(
   """Returns outputs and deltas, both shaped like values [B, T, H, D]. The memory is only read."""
   _check_writes(memory, keys, values, log_decays)
   check_shapes("the delta rule", (queries, keys.shape), (betas, log_decays.shape))
-  return find_backend(backend, exact).delta_rule(memory, queries, keys, values, log_decays, betas)
+  rule = differentiable("delta_rule", backend, exact)
+  return rule(memory, queries, keys, values, log_decays, betas)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -47,8 +49,12 @@ def advance_memory(
   """Writes each row's tokens from start [B] up to stop [B] into memory [B, H, key, value]."""
   _check_writes(memory, keys, deltas, log_decays)
   start, stop = (jnp.broadcast_to(bound, len(memory)).astype(jnp.int32) for bound in (start, stop))
-  writes = keys, deltas, log_decays
-  return find_backend(backend).advance_memory(memory, *writes, start=start, stop=stop)
+
+  def form(exact: bool) -> Callable[..., jax.Array]:
+    advance = find_backend(backend, exact).advance_memory
+    return lambda start, stop, *arrays: advance(*arrays, start=start, stop=stop)
+
+  return with_gradient_of(form(False), form(True), start, stop, memory, keys, deltas, log_decays)
 
 
 @functools.cache

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.backend import Choice, find_backend
-from fnx.ops.weights import Split, Weight, dense
+from fnx.ops.backend import Choice
+from fnx.ops.gradients import differentiable
+from fnx.ops.matmul import matmul
+from fnx.ops.weights import Adapted, Split, Weight, dense
 from fnx.storage.quantised import Quantised
 
 
@@ -20,11 +22,15 @@ def embed(
     # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
     share, ids = lax.optimization_barrier((share, ids))
     rows = jax.tree.map(lambda x: jnp.take(x, ids.ravel() - first, 0, mode="clip"), share)
-    rows = find_backend(backend, exact).decode(rows) if isinstance(rows, Quantised) else dense(rows)
+    decode = differentiable("decode", backend, exact) if isinstance(rows, Quantised) else dense
+    rows = decode(rows)
     rows = rows.reshape(*ids.shape, -1)
     is_own = (ids >= first) & (ids < first + share.shape[0])
     return jnp.where(is_own[..., None], rows.astype(jnp.float32), fill)
 
+  if isinstance(weight, Adapted):
+    change = matmul(embed(weight.up, ids), weight.down.T, exact=exact, backend=backend)
+    return embed(weight.base, ids, exact=exact, backend=backend) + change
   if not isinstance(weight, Split):
     return own_rows(weight, 0, ids, jnp.nan)
   rows = weight.on_each_device(

@@ -58,6 +58,13 @@ def in_stored_order(x: jax.Array, weight: Any) -> jax.Array:
   return x.reshape(len(x), len(order), -1)[:, np.argsort(order)].reshape(x.shape)
 
 
+def in_usual_order(x: jax.Array, weight: Any) -> jax.Array:
+  """Undoes `in_stored_order`."""
+  if not (order := runs(weight)):
+    return x
+  return x.reshape(len(x), len(order), -1)[:, np.array(order)].reshape(x.shape)
+
+
 def form(shape: tuple[int, ...], stored: Any, dtype: Any, parts: Extents = ()) -> np.ndarray:
   """`stored` is any number of rows as they are held, and `dtype` is what products round to.
 

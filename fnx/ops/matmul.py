@@ -10,9 +10,10 @@ from jax import lax
 
 from fnx.errors import FnxError
 from fnx.ops.backend import Choice, find_backend
+from fnx.ops.linear_maps import dense_products, routed_products
 from fnx.ops.mapped import Mapped
 from fnx.ops.shapes import check_shapes
-from fnx.ops.weights import Split, Weight
+from fnx.ops.weights import Adapted, Split, Weight
 from fnx.storage.concatenated import Concatenated
 
 
@@ -33,16 +34,28 @@ def matmuls(
     own = matmul(x, share, exact=exact, backend=backend)
     return lax.all_gather(own, axes, axis=x.ndim - 1, tiled=True)
 
+  if any(isinstance(weight, Adapted) for weight in weights):
+    return _with_adapters(x, weights, exact=exact, backend=backend)
   rows = x.reshape(-1, x.shape[-1])
   for weight in weights:
     check_shapes("matmul", (rows, (len(rows), weight.shape[-1])))
   whole = [weight for weight in weights if not isinstance(weight, Split)]
-  products = iter(find_backend(backend, exact).matmuls(rows, whole))
+  chosen = find_backend(backend, exact)
+  products = iter(dense_products(chosen, rows, whole) if exact else chosen.matmuls(rows, whole))
   return [
     weight.on_each_device(own_outputs, x)
     if isinstance(weight, Split)
     else next(products).reshape(*x.shape[:-1], len(weight))
     for weight in weights
+  ]
+
+
+def _with_adapters(x: jax.Array, weights: Sequence[Any], **form: Any) -> list[jax.Array]:
+  products = matmuls(x, [w.base if isinstance(w, Adapted) else w for w in weights], **form)
+  lows = iter(matmuls(x, [w.down for w in weights if isinstance(w, Adapted)], **form))
+  return [
+    product + matmul(next(lows), weight.up, **form) if isinstance(weight, Adapted) else product
+    for product, weight in zip(products, weights, strict=True)
   ]
 
 
@@ -60,8 +73,11 @@ def expert_matmul(
   x may be [..., 1, in] for experts [..., K]. `next_stack` is about to meet the same experts, so
   if it is mapped, their reads are queued too.
   """
+  product = functools.partial(expert_matmul, x, experts, exact=exact, backend=backend)
+  if isinstance(stack, Adapted):
+    change = expert_matmul(product(stack.down), experts, stack.up, exact=exact, backend=backend)
+    return product(stack.base, next_stack=next_stack) + change
   if isinstance(stack, Concatenated):
-    product = functools.partial(expert_matmul, x, experts, exact=exact, backend=backend)
     successors = *stack.parts[1:], next_stack
     outputs = [product(a, next_stack=b) for a, b in zip(stack.parts, successors, strict=True)]
     return jnp.concatenate(outputs, axis=-1)
@@ -70,7 +86,10 @@ def expert_matmul(
   # Outside a jit of its own, whose cache would keep the files open for ever.
   if not exact:
     raise FnxError('exact=False needs resident experts; load them with weights="resident"')
-  out = find_backend(backend).mapped_matmul(*_by_input(x, experts, stack), stack, next_stack)
+  while isinstance(next_stack, Adapted):
+    next_stack = next_stack.base
+  queued = next_stack if isinstance(next_stack, Mapped) else None
+  out = routed_products(find_backend(backend), queued, *_by_input(x, experts, stack), stack)
   return out.reshape(*experts.shape, stack.shape[1])
 
 
@@ -87,7 +106,9 @@ def _resident_experts(
 
   if isinstance(stack, Split):
     return stack.on_each_device(own_experts, x, experts)
-  out = find_backend(backend, exact).expert_matmul(*_by_input(x, experts, stack), stack)
+  chosen = find_backend(backend, exact)
+  arrays = *_by_input(x, experts, stack), stack
+  out = routed_products(chosen, None, *arrays) if exact else chosen.expert_matmul(*arrays)
   return out.reshape(*experts.shape, stack.shape[1])
 
 

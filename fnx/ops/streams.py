@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Choice
+from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
 
 
@@ -19,7 +20,7 @@ def rms_norm(
   check_shapes("rms_norm", (offsets, x.shape[-offsets.ndim :]))
   offsets = offsets.reshape(-1, x.shape[-1])
   rows = x.reshape(-1, *offsets.shape).astype(jnp.float32)
-  return find_backend(backend, exact).rms_norm(rows, offsets, eps).reshape(x.shape)
+  return differentiable("rms_norm", backend, exact, eps=eps)(rows, offsets).reshape(x.shape)
 
 
 def gated_mean(
@@ -29,4 +30,4 @@ def gated_mean(
   check_shapes("gated_mean", (gates, x.shape))
   *tokens, count, width = x.shape
   rows = (array.reshape(-1, count, width) for array in (gates, x))
-  return find_backend(backend, exact).gated_mean(*rows).reshape(*tokens, width)
+  return differentiable("gated_mean", backend, exact)(*rows).reshape(*tokens, width)

@@ -1,11 +1,13 @@
 """Any arithmetic that reads one token."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.gradients import closure_converted, with_gradient_of
 
 
 def tokenwise(
@@ -18,5 +20,18 @@ def tokenwise(
   """
   batch, tokens = jax.tree.leaves(args)[0].shape[:2]
   flat = jax.tree.map(lambda x: x.reshape(batch * tokens, *x.shape[2:]), args)
-  mapped = find_backend(backend, exact).map_tokens(fn, *flat)
+  mapped = _exactly(find_backend(backend), fn, flat) if exact else jax.vmap(fn)(*flat)
   return jax.tree.map(lambda y: y.reshape(batch, tokens, *y.shape[1:]), mapped)
+
+
+def _exactly(backend: Backend, fn: Callable[..., Any], args: Any) -> Any:
+  one_token = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+  converted, captured = closure_converted(fn, *one_token)
+
+  def plain(captured: Any, *args: Any) -> Any:
+    return jax.vmap(functools.partial(converted, captured))(*args)
+
+  def exact(captured: Any, *args: Any) -> Any:
+    return backend.map_tokens(functools.partial(converted, captured), *args)
+
+  return with_gradient_of(plain, exact, captured, *args)

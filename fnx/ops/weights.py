@@ -1,4 +1,4 @@
-"""The forms of a matrix: an array, `Quantised`, `Narrow`, `Mapped`, or `Split` over devices."""
+"""The forms of a matrix: an array, `Quantised`, `Narrow`, `Mapped`, `Split` or `Adapted`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -90,11 +90,45 @@ class Narrow:
 
 jax.tree_util.register_dataclass(Narrow, ("values",), ("dtype",))
 
-Weight = jax.Array | Quantised | Narrow | Mapped | Split
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adapted:
+  """A matrix or a stack in any form, plus `up` @ `down`. Those two stay in float32."""
+
+  base: Any
+  down: Any  # [..., rank, in]
+  up: Any  # [..., out, rank]
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.base.shape
+
+  @property
+  def dtype(self) -> np.dtype:
+    return self.base.dtype
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, base=self.base.astype(dtype))
+
+  def __len__(self) -> int:
+    return self.shape[0]
+
+  def __getitem__(self, index: Any) -> "Adapted":
+    down = self.down[index] if self.down.ndim == 3 else self.down
+    return Adapted(self.base[index], down, self.up[index])
+
+  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    change = np.asarray(self.up, np.float64) @ np.asarray(self.down, np.float64)
+    return np.asarray(np.asarray(self.base, np.float32) + change, dtype or np.float32)
+
+
+jax.tree_util.register_dataclass(Adapted, ("base", "down", "up"), ())
+
+Weight = jax.Array | Quantised | Narrow | Mapped | Split | Adapted
 
 
 def is_encoded(weight: Any) -> bool:
-  return isinstance(weight, Quantised | Narrow | Mapped | Split)
+  return isinstance(weight, Quantised | Narrow | Mapped | Split | Adapted)
 
 
 def dense(weight: Any) -> jax.Array:

@@ -18,6 +18,8 @@ from fnx.speculative.drafters import DraftRequest, Proposal
 
 DRAFT_VOCABULARY = "draft_vocabulary"
 
+_rows_of = jax.jit(functools.partial(ops.embed, backend="xla"))
+
 
 def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   """Parameters with which `MtpDrafter` scores only `ids`, and so reads less of `lm_head`."""
@@ -25,7 +27,7 @@ def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   ids = np.unique(ids)
   if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
     raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
-  rows = jax.jit(functools.partial(ops.embed, backend="xla"))(matrix, ids).astype(matrix.dtype)
+  rows = _rows_of(matrix, ids).astype(matrix.dtype)
   return {**params, DRAFT_VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
 
 

@@ -1,9 +1,17 @@
-"""A folder of text as a tokenizer and batches of token windows."""
+"""A folder of text as a tokenizer and batches of token windows.
 
+Text and tokens lie in temporary files, so memory does not grow with the corpus.
+"""
+
+import dataclasses
 import fnmatch
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +26,55 @@ from fnx.validation.arguments import checked
 END_OF_TEXT = "<|endoftext|>"
 HELD_OUT_SHARE = 0.03
 _CHARACTERS_AT_ONCE = 2**18
+_PIECES_AT_ONCE = 2
+# No token spans a word's end, so the pieces have the tokens of the whole.
+_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[\s\u3001\u3002\uff0c])", re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Piece:
+  offset: int
+  nbytes: int
+  characters: int
+  ends_document: bool
+
+
+class _Spool:
+  """A pipe can be read only once, and a file may change while the run reads it."""
+
+  def __init__(self) -> None:
+    self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this does)
+    weakref.finalize(self, self._file.close)
+
+  def add(self, text: str, ends_document: bool) -> _Piece:
+    offset = self._file.seek(0, os.SEEK_END)
+    return _Piece(offset, self._file.write(text.encode()), len(text), ends_document)
+
+  def read(self, piece: _Piece) -> str:
+    self._file.seek(piece.offset)
+    return self._file.read(piece.nbytes).decode()
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+  """Documents, each in one or more pieces."""
+
+  spool: _Spool
+  pieces: list[_Piece]
+
+  def __iter__(self) -> Iterator[str]:
+    return map(self.spool.read, self.pieces)
+
+  def documents(self) -> list[str]:
+    ends = [0, *(i + 1 for i, piece in enumerate(self.pieces) if piece.ends_document)]
+    return ["".join(Text(self.spool, self.pieces[a:b])) for a, b in itertools.pairwise(ends)]
+
+  def digest(self) -> str:
+    """Of the documents with a zero byte between each two."""
+    digest = hashlib.sha256()
+    for piece, text in zip(self.pieces, self, strict=True):
+      digest.update(text.encode() + b"\0" * (piece.ends_document and piece is not self.pieces[-1]))
+    return digest.hexdigest()
 
 
 def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[Path]:
@@ -37,20 +94,30 @@ def list_files(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[P
 
 
 def read_pieces(path: Path) -> Iterator[str]:
-  """Tokenizing takes many times a text's size in memory, so a long one is cut, at line ends."""
+  """Tokenizing takes many times a text's size in memory, so a long one is cut, after words."""
   try:
     with path.open(encoding="utf-8-sig") as file:
-      while piece := file.read(_CHARACTERS_AT_ONCE) + file.readline(_CHARACTERS_AT_ONCE):
-        yield piece
+      held = file.read(_CHARACTERS_AT_ONCE)
+      while following := file.read(_CHARACTERS_AT_ONCE):
+        words = _TO_LAST_WORD_END.match(held)
+        cut = words.end() if words else len(held)
+        yield held[:cut]
+        held = held[cut:] + following
   except UnicodeDecodeError as error:
     raise FnxError(f"{path} is not UTF-8 text; convert it, or name it in --exclude") from error
+  if held:
+    yield held
 
 
-def read_documents(folder: Path, recipe: Recipe, skip: Path | None = None) -> list[str]:
-  documents = ["".join(read_pieces(path)) for path in list_files(folder, recipe, skip)]
-  if not any(documents):
+def read_text(folder: Path, recipe: Recipe, skip: Path | None = None) -> Text:
+  spool = _Spool()
+  pieces: list[_Piece] = []
+  for path in tqdm(list_files(folder, recipe, skip), "reading", unit="file", delay=2, leave=False):
+    if own := [spool.add(text, False) for text in read_pieces(path)]:
+      pieces += [*own[:-1], dataclasses.replace(own[-1], ends_document=True)]
+  if not pieces:
     raise FnxError(f"{folder} holds no text in files that match {', '.join(recipe.include)}")
-  return [document for document in documents if document]
+  return Text(spool, pieces)
 
 
 def _walk(folder: Path, recipe: Recipe, skip: Path | None) -> Iterator[Path]:
@@ -66,23 +133,27 @@ def _walk(folder: Path, recipe: Recipe, skip: Path | None) -> Iterator[Path]:
       yield path
 
 
-def hold_out(documents: Sequence[str]) -> tuple[list[str], list[str]]:
+def hold_out(text: Text) -> tuple[Text, Text]:
   """Splits off the last few percent of the text. At most one document is cut in two."""
-  ends = np.cumsum([len(document) for document in documents])
+  spool = text.spool
+  ends = np.cumsum([piece.characters for piece in text.pieces])
   border = int(ends[-1] * (1 - HELD_OUT_SHARE))
   index = int(np.searchsorted(ends, border, side="right"))
-  cut = len(documents[index]) - int(ends[index] - border)
-  training = [*documents[:index], documents[index][:cut]]
-  return training, [documents[index][cut:], *documents[index + 1 :]]
+  piece = text.pieces[index]
+  whole = spool.read(piece)
+  cut = len(whole) - int(ends[index] - border)
+  training = [*text.pieces[:index], spool.add(whole[:cut], True)]
+  held_out = [spool.add(whole[cut:], piece.ends_document), *text.pieces[index + 1 :]]
+  return Text(spool, training), Text(spool, held_out)
 
 
 @checked
 def held_out_documents(data: str | os.PathLike[str], recipe: Recipe) -> list[str]:
   """The text under `data` that a run with this recipe never trains on."""
-  return hold_out(read_documents(user_path(data), recipe))[1]
+  return hold_out(read_text(user_path(data), recipe))[1].documents()
 
 
-def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(text: Iterable[str], vocab_size: int) -> Tokenizer:
   """Byte-level BPE, so any text can be encoded. The end-of-text token gets id 0."""
   tokenizer = Tokenizer(models.BPE())
   tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -93,15 +164,26 @@ def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
     initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     show_progress=False,
   )
-  tokenizer.train_from_iterator(documents, trainer)
+  tokenizer.train_from_iterator(iter(text), trainer)
   return tokenizer
 
 
-def encode(tokenizer: Tokenizer, documents: Sequence[str], end: int | None = None) -> np.ndarray:
+def encode(tokenizer: Tokenizer, text: Text, end: int | None = None) -> np.ndarray:
+  """The tokens of each document and then `end`, mapped from a file."""
   tokenizer.encode_special_tokens = True  # a document that spells the token out does not end there
   end = tokenizer.token_to_id(END_OF_TEXT) if end is None else end
-  encoded = tokenizer.encode_batch_fast(list(documents), add_special_tokens=False)
-  return np.concatenate([np.array([*document.ids, end], np.int32) for document in encoded])
+  size = sum(piece.nbytes for piece in text.pieces)
+  bar = tqdm(desc="encoding", total=size, unit="B", unit_scale=True, delay=2, leave=False)
+  with bar, tempfile.TemporaryFile() as file:
+    for first in range(0, len(text.pieces), _PIECES_AT_ONCE):
+      pieces = text.pieces[first : first + _PIECES_AT_ONCE]
+      texts = [text.spool.read(piece) for piece in pieces]
+      encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+      for piece, encoded in zip(pieces, encodings, strict=True):
+        file.write(np.array(encoded.ids + [end] * piece.ends_document, np.int32).data)
+        bar.update(piece.nbytes)
+    file.flush()
+    return np.asarray(np.memmap(file, np.int32, "r"))
 
 
 def check_enough(training: np.ndarray, held_out: np.ndarray, recipe: Recipe, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The compiled steps of training, and the state that they advance."""
+"""The compiled steps of training from scratch, and the state that they advance."""
 
 import dataclasses
 import functools
@@ -21,11 +21,11 @@ from fnx.weights.formats.orbax_tree import dotted
 
 Progress = dict[str, Any]  # "trainable" and "optimiser"
 
-# Steps per compiled call. Each call pages in its scratch memory anew, which costs 40% of a step.
-STRIDE = 10
-
 
 class Learner:
+  # Each call pages in its scratch memory anew, which costs 40% of a step.
+  stride = 10
+
   def __init__(self, recipe: Recipe) -> None:
     # Training uses the tokenizer's end-of-text id, whatever the given config says.
     self.config = dataclasses.replace(recipe.config, eos_token_id=0)
@@ -46,16 +46,19 @@ class Learner:
     self._compiled_losses = jax.jit(self._losses)
     self._compiled_steps = jax.jit(self._steps, donate_argnums=0)
 
-  def start(self) -> Progress:
-    return self._compiled_start()
+  def begin(self) -> None:
+    self.progress: Progress = self._compiled_start()
 
-  def restored(self, arrays: Mapping[str, np.ndarray]) -> Progress:
+  def saved(self) -> Progress:
+    return self.progress
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
     def restore(path: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
       if (array := arrays[dotted(path)]).shape != wanted.shape:
         raise FnxError(f"{dotted(path)} has another shape than this model's")
       return jax.device_put(array, jax.devices()[0], may_alias=False)
 
-    return jax.tree.map_with_path(restore, self._compiled_start.eval_shape())
+    self.progress = jax.tree.map_with_path(restore, self._compiled_start.eval_shape())
 
   def _start(self) -> Progress:
     key, *table_keys = jax.random.split(jax.random.key(self._seed), 1 + len(self._hashes))
@@ -66,18 +69,18 @@ class Learner:
     trainable = {"params": initial_params(self._model, key), "tables": tables}
     return {"trainable": trainable, "optimiser": self._optimiser.init(trainable)}
 
-  def advance(self, progress: Progress, batches: np.ndarray) -> tuple[Progress, dict[str, float]]:
-    """Takes a step for each of up to STRIDE batches, and consumes `progress`."""
-    padded = np.resize(batches, (STRIDE, *batches.shape[1:]))
-    progress, terms = self._compiled_steps(progress, padded, self._row_ids(padded), len(batches))
-    return progress, {name: float(term) for name, term in terms.items()}
-
-  def evaluate(self, progress: Progress, windows: np.ndarray) -> dict[str, float]:
-    _, terms = self._compiled_losses(progress["trainable"], windows, self._row_ids(windows))
+  def advance(self, step: int, batches: np.ndarray) -> dict[str, float]:
+    padded = np.resize(batches, (self.stride, *batches.shape[1:]))
+    row_ids = self._row_ids(padded)
+    self.progress, terms = self._compiled_steps(self.progress, padded, row_ids, len(batches))
     return {name: float(term) for name, term in terms.items()}
 
-  def weights(self, progress: Progress) -> Weights:
-    rounded = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), progress["trainable"])
+  def evaluate(self, windows: np.ndarray) -> dict[str, float]:
+    _, terms = self._compiled_losses(self.progress["trainable"], windows, self._row_ids(windows))
+    return {name: float(term) for name, term in terms.items()}
+
+  def weights(self) -> Weights:
+    rounded = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), self.progress["trainable"])
     table = Table(self.config, [[rows] for rows in rounded["tables"]])
     return Weights(self.config, jax.device_put(rounded["params"]), table)
 

@@ -10,7 +10,8 @@ from jax import lax
 
 from fnx import ops
 from fnx.config import Config
-from fnx.model import FlashNext, initial_draft_state, initial_state
+from fnx.model import FlashNext, Gather, Trail, initial_draft_state, initial_state
+from fnx.train.logprobs import chosen_logprobs, in_pieces
 
 # The head learns to read its own streams from the second step on; deeper steps work alike.
 _DRAFT_STEPS = 2
@@ -24,33 +25,38 @@ def losses(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
   """The total and its terms, for windows [B, T + 1] and row ids [B, T, PLE layers, heads]."""
   config = model.config
+  params = trainable["params"]
   tokens = windows[:, :-1]
   batch, width = tokens.shape
   notes: list[tuple[tuple[str, ...], Any]] = []
 
-  def run(*args: Any, **options: Any) -> Any:
-    variables = {"params": trainable["params"]}
-    outputs, sown = model.apply(variables, *args, mutable="intermediates", **options)
+  def run(*args: Any, **options: Any) -> tuple[Trail, Any]:
+    """Compiling drops the logits, which the terms take a piece at a time."""
+    (_, trail), sown = model.apply({"params": params}, *args, mutable="intermediates", **options)
     notes.extend((path, found[0]) for path, found in traverse_util.flatten_dict(sown).items())
-    return outputs
+    return trail, sown["intermediates"]
 
-  def gather(*_: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows = [table[row_ids[:, :, i]] for i, table in enumerate(trainable["tables"])]
-    return jnp.stack(rows, axis=2).reshape(batch, width, len(rows), -1), jnp.ones(batch, bool)
+  # A model that is trained from scratch is small, and would lose a quarter of its speed.
+  state = initial_state(model, batch, width)
+  trail, _ = run(
+    state, tokens, gather_from(trainable["tables"], row_ids), rematerialise=model.exact
+  )
+  streams = trail.streams[-1]
+  terms = {"next_token": -chosen_logprobs(model, params, streams, windows[:, 1:]).mean()}
 
-  logits, trail = run(initial_state(model, batch, width), tokens, gather)
-  terms = {
-    "next_token": optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
-  }
+  def draft_loss(hidden: jax.Array, streams: jax.Array) -> jax.Array:
+    """A draft is kept if it equals the trunk's draw, so the head imitates the trunk."""
+    bound = model.bind({"params": params})
+    target = lax.stop_gradient(jax.nn.softmax(bound.read_out(streams)))
+    return optax.softmax_cross_entropy(bound.lm_head.score(hidden), target)
 
-  # A draft is kept if it equals the trunk's draw, so the head imitates the trunk, not the text.
-  target = lax.stop_gradient(jax.nn.softmax(logits))
   drafts = []
   for step in range(1, _DRAFT_STEPS * config.mtp_num_hidden_layers + 1):
     state = initial_draft_state(model, batch, width)
     following = jnp.roll(tokens, -step, axis=1)
-    guesses, trail = run(state, trail.streams[-1], following, method=FlashNext.draft)
-    drafts.append(optax.softmax_cross_entropy(guesses[:, :-step], target[:, step:]).mean())
+    trail, sown = run(state, trail.streams[-1], following, method=FlashNext.draft)
+    hidden = sown["mtp"]["hidden"][0][:, :-step]
+    drafts.append(in_pieces(draft_loss, config.vocab_size, hidden, streams[:, step:]).mean())
 
   attention = [found for path, found in notes if path[-2:] == ("self_attn", "queries_and_keys")]
   indexers = [found for path, found in notes if path[-2:] == ("indexer", "queries_and_keys")]
@@ -60,6 +66,17 @@ def losses(
   )
   terms["balance"] = _mean([_balance(*found) for path, found in notes if path[-1] == "routing"])
   return jnp.stack([SHARES[name] * term for name, term in terms.items()]).sum(), terms
+
+
+def gather_from(tables: list[jax.Array], row_ids: jax.Array) -> Gather:
+  """A gather with gradients, from arrays of rows."""
+  batch, width = row_ids.shape[:2]
+
+  def gather(*_: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows = [table[row_ids[:, :, i]] for i, table in enumerate(tables)]
+    return jnp.stack(rows, axis=2).reshape(batch, width, len(rows), -1), jnp.ones(batch, bool)
+
+  return gather
 
 
 def _indexer_loss(

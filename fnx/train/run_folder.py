@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from fnx.validation.json_files import Fields, read_json, read_versioned
 from fnx.weights.formats import orbax_tree
 from fnx.weights.tree import nbytes
 
-Restored = TypeVar("Restored")
 Arrays = dict[str, np.ndarray]  # by their dotted names
 
 _RUN = "run.json"
@@ -79,8 +78,8 @@ def save_checkpoint(folder: Path, step: int, tree: Any) -> None:
     shutil.rmtree(saved[each])
 
 
-def resume(folder: Path, restore: Callable[[int, Arrays], Restored]) -> Restored | None:
-  """From the latest checkpoint that is whole. `restore` takes its step and its arrays."""
+def resume(folder: Path, restore: Callable[[Arrays], None]) -> int:
+  """Restores the latest checkpoint that is whole, and returns its step. With none, that is 0."""
   places = [(step, path, _ARRAYS) for step, path in _checkpoints(folder).items()]
   if (only_one := staging.current(folder / "checkpoint")).is_dir():  # a version 1 tuning run's
     places.append((0, only_one, "state"))
@@ -89,7 +88,7 @@ def resume(folder: Path, restore: Callable[[int, Arrays], Restored]) -> Restored
     try:
       arrays = _read(path, name)
       step = step or int(arrays["steps"])
-      restored = restore(step, arrays)
+      restore(arrays)
     except (FnxError, KeyError) as error:
       cause = f"it lacks {error}" if isinstance(error, KeyError) else error
       if path == places[-1][1]:
@@ -97,8 +96,8 @@ def resume(folder: Path, restore: Callable[[int, Arrays], Restored]) -> Restored
       log.warning("Falling back from the checkpoint %s: %s.", path, cause)
     else:
       log.warning("Resuming from step %d.", step)
-      return restored
-  return None
+      return step
+  return 0
 
 
 def _checkpoints(folder: Path) -> dict[int, Path]:

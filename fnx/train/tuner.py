@@ -11,55 +11,62 @@ from flax import traverse_util
 
 from fnx.errors import FnxError
 from fnx.model import FlashNext
+from fnx.ops import find_backend
+from fnx.ops.backend import compiler_options
 from fnx.ple.hashing import with_blank_history
-from fnx.train.losses import losses
+from fnx.train.logprobs import token_logprobs
+from fnx.train.losses import gather_from, losses
 from fnx.train.recipe import Recipe
 from fnx.train.touched_rows import TouchedRows
-from fnx.weights import Weights
+from fnx.weights import Adapter, Weights
 from fnx.weights.tree import on_host
 
-PARTS = ("mtp", "ple")
+PARTS = ("mtp", "ple", "lora")
 
 
 class Tuner:
-  """The part's parameters become float32. The rest stay as they were loaded, quantised or not."""
+  """What is tuned becomes float32. The rest stays as it was loaded: quantised, or in its files."""
 
-  def __init__(self, weights: Weights, only: str, recipe: Recipe) -> None:
+  stride = 1
+
+  def __init__(self, weights: Weights, only: str | Adapter, recipe: Recipe) -> None:
     flat = traverse_util.flatten_dict(weights.params)
-    self.tuned = {
-      path: jnp.asarray(np.asarray(on_host(flat.pop(path)), np.float32))
-      for path in list(flat)
-      if only in path
-    }
+    self.tuned: Any = only
+    if not isinstance(only, Adapter):
+      self.tuned = {
+        path: jnp.asarray(np.asarray(on_host(flat.pop(path)), np.float32))
+        for path in list(flat)
+        if only in path
+      }
     if not self.tuned:
       raise FnxError(f"this model has no {'draft head' if only == 'mtp' else 'PLE layer'} to tune")
     self._frozen = flat
     self._table = weights.table
     self._only = only
     self.rows = [TouchedRows(weights.table, i) for i in range(len(weights.table.hashes))]
-    # Float32 caches, since no gradient passes through the bfloat16 ones.
-    self._model = FlashNext(weights.config, exact=False)
+    self._model = FlashNext(weights.config, weights.dtype)
     peak = recipe.learning_rate
     warmup = recipe.steps // 30
     self._rate = optax.warmup_cosine_decay_schedule(
       0 if warmup else peak, peak, warmup, recipe.steps, peak / 30
     )
     self._optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self._rate, b2=0.98))
-    self._moments = self._optimiser.init(self.tuned)
-    self._compiled_step = jax.jit(self._step)
-    self._compiled_terms = jax.jit(self._terms)
-    self.steps = 0
+    options = compiler_options(find_backend(self._model.backend), is_round=False)
+    self._compiled_step = jax.jit(self._step, compiler_options=options)
+    self._compiled_terms = jax.jit(self._terms, compiler_options=options)
 
-  def advance(self, windows: np.ndarray) -> dict[str, float]:
+  def begin(self) -> None:
+    self._moments = self._optimiser.init(self.tuned)
+
+  def advance(self, step: int, batches: np.ndarray) -> dict[str, float]:
+    (windows,) = batches
     ids, tables, places = self._gather(windows)
     self.tuned, self._moments, gradients, terms = self._compiled_step(
       self.tuned, self._moments, self._frozen, tables, windows, places
     )
+    rate = float(self._rate(step))
     for layer, own, values, gradient in zip(self.rows, ids, tables, gradients, strict=False):
-      layer.update(
-        own, values[: len(own)], np.asarray(gradient)[: len(own)], float(self._rate(self.steps))
-      )
-    self.steps += 1
+      layer.update(own, values[: len(own)], np.asarray(gradient)[: len(own)], rate)
     return {name: float(term) for name, term in terms.items()}
 
   def evaluate(self, windows: np.ndarray) -> dict[str, float]:
@@ -75,14 +82,14 @@ class Tuner:
       **rows,
     }
 
-  def restore(self, steps: int, arrays: Mapping[str, np.ndarray]) -> None:
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
     """`arrays` are those of `saved`, by their dotted names. If one is lacking, nothing changes."""
-    current, structure = jax.tree.flatten((self.tuned, self._moments))
+    moments = jax.eval_shape(self._optimiser.init, self.tuned)
+    current, structure = jax.tree.flatten((self.tuned, moments))
     leaves = [jnp.asarray(arrays[f"arrays.a{i}"]) for i in range(len(current))]
     layers = self.rows if self._only == "ple" else []
     rows = [{name: arrays[f"rows{i}.{name}"] for name in x.saved()} for i, x in enumerate(layers)]
     self.tuned, self._moments = jax.tree.unflatten(structure, leaves)
-    self.steps = steps
     for layer, saved in zip(layers, rows, strict=True):
       layer.restore(saved)
 
@@ -103,11 +110,15 @@ class Tuner:
   def _terms(
     self, tuned: Any, tables: Any, frozen: Any, windows: jax.Array, places: jax.Array
   ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    trainable = {"params": traverse_util.unflatten_dict(frozen | tuned), "tables": tables}
-    total, terms = losses(self._model, trainable, windows, places)
-    if self._only == "ple":
-      return terms["next_token"], {"next_token": terms["next_token"]}
-    return total, {name: terms[name] for name in ("next_token", "draft")}
+    if isinstance(tuned, Adapter):
+      params = tuned.apply(traverse_util.unflatten_dict(frozen))
+    else:
+      params = traverse_util.unflatten_dict(frozen | tuned)
+    if self._only == "mtp":
+      total, terms = losses(self._model, {"params": params, "tables": tables}, windows, places)
+      return total, {name: terms[name] for name in ("next_token", "draft")}
+    loss = -token_logprobs(self._model, params, windows, gather_from(tables, places)).mean()
+    return loss, {"next_token": loss}
 
   def _step(self, tuned: Any, moments: Any, frozen: Any, tables: Any, *batch: jax.Array) -> Any:
     differentiate = jax.grad(self._terms, (0, 1), has_aux=True)

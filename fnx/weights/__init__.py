@@ -1,5 +1,6 @@
 """Checkpoints on disk, into one parameter tree and back."""
 
+from fnx.weights.adapter import Adapter
 from fnx.weights.checkpoint import Checkpoint, read, read_table
 from fnx.weights.conversion import convert
 from fnx.weights.formats.gguf.export import write_gguf
@@ -9,6 +10,7 @@ from fnx.weights.tree import Weights
 
 __all__ = [
   "PRESETS",
+  "Adapter",
   "Checkpoint",
   "Weights",
   "convert",

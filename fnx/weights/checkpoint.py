@@ -20,7 +20,8 @@ from fnx.ple.formats import layouts, row_files
 from fnx.system import forks
 from fnx.validation.arguments import checked
 from fnx.weights import hub, residence, sharding, sources
-from fnx.weights.formats import assembly, foreign, head_norms, heads
+from fnx.weights.adapter import Adapter, open_adapter
+from fnx.weights.formats import assembly, foreign, head_norms, heads, unapplied
 from fnx.weights.formats import norms as folding
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.matrices import Matrix, flat_shape, take
@@ -37,7 +38,7 @@ class Checkpoint:
   packed copy of the table, to read in its place. `draft_head` names a head that is kept apart,
   or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
   leave that in doubt. `yarn` stretches the context by that factor. `overrides` change the
-  config, as far as the tensors still fit it.
+  config, as far as the tensors still fit it. `adapter` names a LoRA adapter in PEFT's format.
 
   Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
@@ -55,6 +56,7 @@ class Checkpoint:
     draft_norms: str | None = None,
     yarn: float | None = None,
     overrides: Mapping[str, Any] | None = None,
+    adapter: Source = None,
   ) -> None:
     for name, value, choices in (
       ("dtype", dtype, ("float32", "bfloat16")),
@@ -86,6 +88,12 @@ class Checkpoint:
       self._tuned = _tuned_matrices(found, self.config)
 
     sources.from_one_save(source, open_files)  # the head's files are opened after the trunk's
+    self.adapter: Adapter | None = None
+    if adapter is None:
+      unapplied.warn_of_adapters(self.found.adapters)
+    else:
+      self.adapter, whole = open_adapter(adapter, self.config)
+      self._tuned |= whole
 
   @functools.cached_property
   def norms(self) -> tuple[str, str]:
@@ -105,7 +113,8 @@ class Checkpoint:
   def shapes(self) -> Params:
     """The parameter tree that `load` gives, with shapes and dtypes in place of arrays."""
     pieces = residence.pieces(self._stored | self._tuned, param_shapes(self.config))
-    return residence.tree_of({x: sharding.described(x.matrix, x.shape, self.dtype) for x in pieces})
+    base = residence.tree_of({x: sharding.described(x.matrix, x.shape, self.dtype) for x in pieces})
+    return jax.eval_shape(Adapter.apply, self.adapter, base) if self.adapter else base
 
   @checked
   def table(self, options: TableOptions | None = None) -> Table:
@@ -113,7 +122,8 @@ class Checkpoint:
 
   def sizes(self, weights: str, devices: int = 1) -> tuple[int, int]:
     """The parameters' bytes on each device, and those left in files, "resident" or "mapped"."""
-    held = left = 0
+    held = nbytes(self.adapter)
+    left = 0
     for piece in residence.pieces(self._stored | self._tuned, param_shapes(self.config), devices):
       if weights == "mapped" and residence.is_mappable(piece.path):
         left += nbytes(sharding.described(piece.matrix, piece.shape, piece.matrix.empty.dtype))
@@ -153,7 +163,10 @@ class Checkpoint:
         held = sharding.place(piece.path, piece.matrix, piece.shape, dtype, devices)
         loaded[piece] = held if dtype == self.dtype else Narrow(held, self.dtype)
         bar.update(nbytes(jax.block_until_ready(held)))
-    return Weights(self.config, residence.tree_of(loaded), table, self.files, self.found.vision)
+    params = residence.tree_of(loaded)
+    if self.adapter:
+      params = sharding.replicated(self.adapter, devices).apply(params)
+    return Weights(self.config, params, table, self.files, self.found.vision)
 
 
 @checked

@@ -18,6 +18,7 @@ from fnx.storage.paths import user_path
 from fnx.storage.quantised import Quantised
 from fnx.validation.arguments import checked
 from fnx.weights import residence, sharding
+from fnx.weights.adapter import merged
 from fnx.weights.checkpoint import Checkpoint
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.save import LAYOUTS, write_checkpoint
@@ -49,7 +50,8 @@ def convert(
   """Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
 
   With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
-  `table_bits` gives the table a width of its own, of which 16 is no quantising.
+  `table_bits` gives the table a width of its own, of which 16 is no quantising. The checkpoint's
+  adapter is merged into its matrices.
   """
   check_choice("layout", layout, LAYOUTS)
   check_choice("bits", bits, (None, 4, 8))
@@ -58,6 +60,8 @@ def convert(
   if user_path(out).resolve() in (checkpoint.found.path, *checkpoint.found.bases):
     raise FnxError(f"{out} is the source; converting would replace it")
   matrices = checkpoint.matrices()
+  if checkpoint.adapter:
+    matrices = merged(checkpoint.adapter, matrices)
   shapes = param_shapes(checkpoint.config)
   dtype = checkpoint.dtype
   for path, matrix in matrices.items():

@@ -21,7 +21,7 @@ from fnx.validation.arguments import checked
 from fnx.validation.json_files import parse_object
 from fnx.weights.formats import orbax_layout
 from fnx.weights.formats.safetensors import folders
-from fnx.weights.tree import Weights, mapped_bytes, nbytes, param_tensors, table_tensors
+from fnx.weights.tree import Weights, is_adapted, mapped_bytes, nbytes, param_tensors, table_tensors
 
 LAYOUTS = ("safetensors", "orbax")
 _TENSOR_FILES = ("*.safetensors", tensor_files.INDEX, orbax_layout.MARKER, orbax_layout.PARAMS)
@@ -46,6 +46,8 @@ def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "saf
   """
   check_choice("layout", layout, LAYOUTS)
   forks.check_jax_runs()
+  if is_adapted(weights.params):
+    raise FnxError("merging an adapter changes bits; save it apart, or merge it with `convert`")
   tensors = {**table_tensors(weights.table), **weights.vision}
   if layout == "safetensors":
     params = param_tensors(weights.params).items()

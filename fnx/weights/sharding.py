@@ -77,6 +77,15 @@ def place(
   return Split(spread, mesh) if count > 1 else spread
 
 
+def replicated(tree: Any, mesh: Mesh | None) -> Any:
+  if mesh is None:
+    return jax.device_put(tree)
+  everywhere = NamedSharding(mesh, PartitionSpec())
+  return jax.tree.map(
+    lambda x: jax.make_array_from_callback(x.shape, everywhere, lambda _: np.asarray(x)), tree
+  )
+
+
 def read_share(matrix: Matrix, whole: Any, index: int, count: int) -> Any:
   share = jax.tree.map(lambda x: _aligned((x.shape[0] // count, *x.shape[1:]), x.dtype), whole)
   rows = matrix.rows // count

@@ -13,7 +13,7 @@ from fnx.storage import staging
 from fnx.storage.paths import user_path
 from fnx.storage.remote import Location, listed, on_disk
 from fnx.weights import hub
-from fnx.weights.formats import orbax_layout, tuned
+from fnx.weights.formats import orbax_layout, tuned, unapplied
 from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import layout as gguf_layout
 from fnx.weights.formats.gguf import places as gguf_places
@@ -102,6 +102,12 @@ def _model_in(folder: Location, tag: str | None = None) -> Location:
 
 
 def _find_at(path: Location, above: tuple[Path, ...] = ()) -> Contents:
+  found = _open_layout(path, above)
+  beside = unapplied.adapters_in(path if path.is_dir() else path.parent)
+  return dataclasses.replace(found, adapters=(*found.adapters, *beside))
+
+
+def _open_layout(path: Location, above: tuple[Path, ...]) -> Contents:
   if isinstance(path, Path) and (path / tuned.MARKER).exists():
     if path in above:
       raise FnxError(f"{path} is among its own bases; correct base in {tuned.MARKER}")

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, initial_params
-from fnx.ops import Split
+from fnx.ops import Adapted, Split
 from fnx.ops.mapped import ExpertFiles, Mapped
 from fnx.ple import Table
 from fnx.ple.formats import layouts
@@ -43,6 +43,8 @@ class Weights:
   @property
   def mesh(self) -> Mesh | None:
     experts = self.params["layers_0"]["mlp"]["experts"]["down_proj"]
+    while isinstance(experts, Adapted):
+      experts = experts.base
     if isinstance(experts, Split | Mapped):
       return getattr(experts, "mesh", None)
     sharding = getattr(jax.tree.leaves(experts)[0], "sharding", None)
@@ -92,6 +94,10 @@ def expert_files(params: Params) -> list[ExpertFiles]:
   return list(dict.fromkeys(stack.files for stack in stacks if isinstance(stack, Mapped)))
 
 
+def is_adapted(params: Params) -> bool:
+  return any(isinstance(x, Adapted) for x in traverse_util.flatten_dict(params).values())
+
+
 def nbytes(tree: Any) -> int:
   return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
@@ -106,6 +112,8 @@ def on_host(parameter: Any) -> Any:
   """As NumPy arrays. A quantised parameter stays quantised."""
   if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(parameter)):
     raise FnxError("these weights are spread over several processes, so no one of them has all")
+  if isinstance(parameter, Adapted):
+    return Adapted(*map(on_host, (parameter.base, parameter.down, parameter.up)))
   return jax.tree.map(np.asarray, parameter.whole if isinstance(parameter, Split) else parameter)
 
 

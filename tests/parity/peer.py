@@ -70,8 +70,7 @@ def example_tokens(count=45):
   return tokens
 
 
-def logits(folder, tokens, dtype="float32"):
-  """Equal indexer scores go to the earlier block, as in fnx."""
+def load(folder, dtype="float32"):
   model, report = Qwen4ExpForConditionalGeneration.from_pretrained(
     folder,
     dtype=getattr(torch, dtype),
@@ -79,6 +78,17 @@ def logits(folder, tokens, dtype="float32"):
     output_loading_info=True,
   )
   assert not [name for name in report["missing_keys"] if not name.startswith("model.visual.")]
+  return model
+
+
+def run(model, tokens):
+  """Equal indexer scores go to the earlier block, as in fnx."""
   stable = functools.partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
-  with torch.inference_mode(), mock.patch.object(modeling_qwen4_exp, "select_topk_indices", stable):
-    return model.eval()(torch.tensor(tokens).long()[None]).logits[0].float().numpy()
+  with mock.patch.object(modeling_qwen4_exp, "select_topk_indices", stable):
+    return model.eval()(torch.tensor(tokens).long()[None]).logits[0].float()
+
+
+def logits(folder, tokens, dtype="float32"):
+  model = load(folder, dtype)
+  with torch.inference_mode():
+    return run(model, tokens).numpy()

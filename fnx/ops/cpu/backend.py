@@ -50,22 +50,38 @@ class Cpu(Xla):
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
     if not stack.stored.experts:
       return products.expert_by_expert(x, ids, stack, self._product)
+    return self._mapped_product(x, ids, stack, next_stack)
+
+  def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
+    if isinstance(weight, Mapped) and weight.stored.experts:
+      return self._mapped_product(gradients, ids, weight, None, is_transposed=True)
+    if isinstance(weight, Mapped) or not forms.has_kernels(weight):
+      return super().transposed_matmul(gradients, ids, weight)
+    return forms.in_usual_order(self._as_stored(gradients, weight, ids, True), weight)
+
+  def _product(self, x: Array, weight: Any, ids: Array | None = None) -> Array:
+    return self._as_stored(forms.in_stored_order(x, weight), weight, ids, False)
+
+  def _as_stored(self, x: Array, weight: Any, ids: Array | None, is_transposed: bool) -> Array:
+    parts, form = forms.held(weight)
+    arrays = (_ABSENT if part is None else part for part in (ids, *parts))
+    width = weight.shape[-1 if is_transposed else -2]
+    call = _call("fnx_matmul", (len(x) if ids is None else ids.size, width))
+    x = x.astype(np.float32)
+    return call(x, *arrays, isa=self.isa, is_transposed=is_transposed, form=form)[0]
+
+  def _mapped_product(
+    self, x: Array, ids: Any, stack: Mapped, next_stack: Any, is_transposed: bool = False
+  ) -> Array:
     mapping = stack.files.mapping
-    place = [mapping.number, mapping.first_parts[stack.index], 0, 0]
+    place = np.array([mapping.number, mapping.first_parts[stack.index], 0, 0], np.int64)
     is_beside = isinstance(next_stack, Mapped) and next_stack.files is stack.files
     if is_beside and len(next_stack.stored.experts) == len(stack):
       place[2:] = mapping.first_parts[next_stack.index], len(next_stack.stored.experts[0])
     form = forms.form(stack.shape, stack.stored.empty, stack.dtype, stack.stored.experts[0])
-    call = _call("fnx_mapped_matmul", (ids.size, stack.shape[1]))
+    call = _call("fnx_mapped_matmul", (ids.size, stack.shape[2 if is_transposed else 1]))
     x = x.astype(np.float32)
-    return call(x, ids, isa=self.isa, form=form, place=np.array(place, np.int64))[0]
-
-  def _product(self, x: Array, weight: Any, ids: Array | None = None) -> Array:
-    parts, form = forms.held(weight)
-    x = forms.in_stored_order(x, weight).astype(np.float32)
-    arrays = (_ABSENT if part is None else part for part in (ids, *parts))
-    call = _call("fnx_matmul", (len(x) if ids is None else ids.size, weight.shape[-2]))
-    return call(x, *arrays, isa=self.isa, form=form)[0]
+    return call(x, ids, isa=self.isa, is_transposed=is_transposed, form=form, place=place)[0]
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     try:

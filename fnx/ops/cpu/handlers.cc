@@ -46,28 +46,30 @@ Form form_of(Numbers fields) {
   return form;
 }
 
-ffi::Error multiply(Name isa, const Form& form, Source& source, Floats x, Any ids, Result out) {
+ffi::Error multiply(Name isa, bool is_transposed, const Form& form, Source& source, Floats x,
+                    Any ids, Result out) {
   const Index rows = out->dimensions()[0], uses = rows / std::max<Index>(x.dimensions()[0], 1);
   return with(isa, [&](const Kernels& kernels) {
-    kernels.matmul(
+    (is_transposed ? kernels.transposed_matmul : kernels.matmul)(
         {form, source, rows, uses, x.typed_data(), data<int32_t>(ids), out->typed_data()});
   });
 }
 
 ffi::Error Matmul(Floats x, Any ids, Any weights, Any scales, Any biases, Any row_scales,
-                  Result out, Name isa, Numbers form) {
+                  Result out, Name isa, bool is_transposed, Numbers form) {
   Resident source(form_of(form), {data<uint8_t>(weights), data<uint8_t>(scales),
                                   data<uint8_t>(biases), data<float>(row_scales), 1});
-  return multiply(isa, source.form, source, x, ids, out);
+  return multiply(isa, is_transposed, source.form, source, x, ids, out);
 }
 
 // `place` is the mapping, the stack's first part, and the next stack's first part and parts.
-ffi::Error MappedMatmul(Floats x, Any ids, Result out, Name isa, Numbers fields, Numbers place) {
+ffi::Error MappedMatmul(Floats x, Any ids, Result out, Name isa, bool is_transposed,
+                        Numbers fields, Numbers place) {
   const auto mapping = find_mapping(place[0]);
   if (!mapping) return ffi::Error::InvalidArgument("these experts' files are no longer open");
   const Form form = form_of(fields);
   MappedStack source(mapping, place[1], form.parts, place[2], place[3]);
-  const ffi::Error outcome = multiply(isa, form, source, x, ids, out);
+  const ffi::Error outcome = multiply(isa, is_transposed, form, source, x, ids, out);
   // An error would destroy the whole batch's state, so the engine learns of it through the logits.
   if (!source.was_intact()) std::fill_n(out->typed_data(), out->element_count(), NAN);
   return outcome;
@@ -185,10 +187,11 @@ extern "C" void fnx_set_host_dispatcher(Dispatcher given) { dispatcher = given; 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_matmul, Matmul, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Floats>()
-    .Attr<Name>("isa").Attr<Numbers>("form"));
+    .Attr<Name>("isa").Attr<bool>("is_transposed").Attr<Numbers>("form"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_mapped_matmul, MappedMatmul, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Ret<Floats>()
-    .Attr<Name>("isa").Attr<Numbers>("form").Attr<Numbers>("place"));
+    .Attr<Name>("isa").Attr<bool>("is_transposed").Attr<Numbers>("form")
+    .Attr<Numbers>("place"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_tokenwise, RunTokenwise, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets().Attr<Name>("isa")
     .Attr<ffi::Span<const int32_t>>("instructions").Attr<ffi::Span<const float>>("constants")

@@ -25,6 +25,7 @@ namespace {  // each instruction set has copies of its own
 // clang-format off
 #include "vectors.h"
 #include "matmul.h"
+#include "transposed.h"
 #include "delta.h"
 #include "attention.h"
 #include "selection.h"
@@ -34,7 +35,7 @@ namespace {  // each instruction set has copies of its own
 
 }  // namespace
 
-extern const Kernels FNX_ISA = {matmul,        delta_rule, advance_memory, attention,
-                                select_blocks, rms_norm,   gated_mean,     tokenwise};
+extern const Kernels FNX_ISA = {matmul,        transposed_matmul, delta_rule, advance_memory, attention,
+                                select_blocks, rms_norm,          gated_mean, tokenwise};
 
 }  // namespace fnx

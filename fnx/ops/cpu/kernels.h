@@ -119,6 +119,7 @@ struct Tokenwise {
 
 struct Kernels {
   void (*matmul)(const Product&);
+  void (*transposed_matmul)(const Product&);
   void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
                      float* outputs, float* deltas);
   void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,

@@ -91,14 +91,17 @@ void multiply(const Product& p, const Method& method, std::vector<Pass>& passes)
            [&](Index number) { method.run(form, tasks[number]); });
 }
 
-void matmul(const Product& p) {
+// Calls run(passes) for each group of matrices that is in memory, while the others arrive. The
+// result's rows are `width` long.
+template <class Run>
+void for_each_arrival(const Product& p, Index width, Index most_tokens, const Run& run) {
   const auto matrix_of = [&](Index row) -> Index { return p.ids ? p.ids[row] : 0; };
   std::vector<Index> order;
   for (Index row = 0; row < p.rows; ++row) {
     if (matrix_of(row) >= 0 && matrix_of(row) < p.form.count) {
       order.push_back(row);
     } else {  // another device's expert
-      std::fill_n(p.out + row * p.form.outputs, p.form.outputs, 0.f);
+      std::fill_n(p.out + row * width, width, 0.f);
     }
   }
   const auto is_before = [&](Index a, Index b) { return matrix_of(a) < matrix_of(b); };
@@ -108,8 +111,6 @@ void matmul(const Product& p) {
     if (awaited.empty() || awaited.back() != matrix_of(row)) awaited.push_back(matrix_of(row));
   }
 
-  // Matrices that are in memory are multiplied while the others arrive.
-  const Method method = method_for(p.form);
   for (p.source.request(awaited); !awaited.empty();) {
     std::vector<Pass> passes;
     for (Index matrix : p.source.arrived(awaited)) {
@@ -119,11 +120,17 @@ void matmul(const Product& p) {
                order.begin();
       };
       const Index first = rows_before(matrix), stop = rows_before(matrix + 1);
-      const Index count = (stop - first + method.most_tokens - 1) / method.most_tokens;
+      const Index count = (stop - first + most_tokens - 1) / most_tokens;
       const Index most = round_up((stop - first + count - 1) / count, 4);
       for (Index at = first; at < stop; at += most)
         passes.push_back({matrix, std::min(most, stop - at), &order[at], 0});
     }
-    multiply(p, method, passes);
+    run(passes);
   }
+}
+
+void matmul(const Product& p) {
+  const Method method = method_for(p.form);
+  for_each_arrival(p, p.form.outputs, method.most_tokens,
+                   [&](std::vector<Pass>& passes) { multiply(p, method, passes); });
 }

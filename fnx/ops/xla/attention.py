@@ -52,10 +52,11 @@ def at_once(
   block: int,
 ) -> jax.Array:
   grouped = _by_key_head(queries, keys.shape[2])
-  if keys.shape[1] <= _MASKED_CAPACITY:
+  if keys.shape[1] <= max(_MASKED_CAPACITY, blocks.shape[-1] * block):
     outputs = _attend_through_mask(keys, values, block, grouped, blocks, positions)
   else:
-    attend = functools.partial(_attend_at_once, keys, values, block)
+    # The backward pass gathers again, or it would keep every token's own copy of its keys.
+    attend = jax.checkpoint(functools.partial(_attend_at_once, keys, values, block))
     tokens = _by_token(grouped, blocks, positions)
     outputs = lax.map(lambda token: attend(*token), tokens, batch_size=_GATHERED_TOKENS)
   return outputs.reshape(queries.shape)
@@ -153,6 +154,7 @@ def _attend_through_mask(
   chosen = (blocks[..., None] == jnp.arange(-(-len(slots) // block))).any(-2)[..., slots // block]
   visible = (slots <= position) & (chosen | (slots >= (position + 1) // block * block))
   written = (slots <= positions[:, -1:])[..., None, None]
-  scores = _einsum("BTGHD,BCGD->BGHTC", queries * queries.shape[-1] ** -0.5, read_cache(keys))
+  keys, values = (jnp.where(written, read_cache(cache), 0) for cache in (keys, values))
+  scores = _einsum("BTGHD,BCGD->BGHTC", queries * queries.shape[-1] ** -0.5, keys)
   weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-  return _einsum("BGHTC,BCGD->BTGHD", weights, jnp.where(written, read_cache(values), 0))
+  return _einsum("BGHTC,BCGD->BTGHD", weights, values)

@@ -14,7 +14,7 @@ from fnx.ops.cpu import library
 from fnx.ops.host_calls import HostFunction, require_host_device
 from fnx.ops.streams import unit_rms
 from fnx.ops.weights import dense
-from fnx.ops.xla import attention, delta, products, sampling, selection
+from fnx.ops.xla import attention, delta, products, sampling, selection, transposed
 from fnx.ops.xla.loops import map_rows
 
 # Timed choices differ from one compilation to the next, and excess precision skips roundings.
@@ -55,6 +55,11 @@ class Xla(Backend):
 
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
     return products.expert_by_expert(x, ids, stack)
+
+  def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
+    if ids is None:
+      return transposed.to_inputs(gradients, weight)
+    return transposed.to_experts_inputs(gradients, ids, weight)
 
   def decode(self, rows: Any) -> Array:
     # Widened in the loop, or XLA would copy a bfloat16 array for each row written.

@@ -18,6 +18,18 @@ def advance(memory: jax.Array, writes: Arrays, start: jax.Array, stop: jax.Array
   return _write(memory, tuple(map(with_spare, writes)), start, stop)
 
 
+def advance_at_once(
+  memory: jax.Array, writes: Arrays, start: jax.Array, stop: jax.Array
+) -> jax.Array:
+  t = jnp.arange(len(writes[0]))
+  is_written = (t >= start) & (t < stop)
+  keys, deltas, log_decays = (jnp.where(is_written, x.T, 0).T for x in writes)
+  total = log_decays.sum(0)
+  later = lax.cumsum(log_decays, reverse=True) - log_decays
+  written = _einsum("THK,THD->HKD", keys * jnp.exp(later)[..., None], deltas)
+  return jnp.exp(total)[:, None, None] * memory + written
+
+
 def _write(memory: jax.Array, writes: Arrays, start: jax.Array | int, stop: jax.Array) -> jax.Array:
   """The forward pass and the commit both run this very loop, so they round alike."""
 

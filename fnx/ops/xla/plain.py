@@ -1,4 +1,4 @@
-"""`exact=False`: each op in the form that XLA runs best, and that has gradients."""
+"""`exact=False`: each op in the form that XLA runs best. The exact ops take these gradients."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fnx.ops.linear_maps import routed_products
 from fnx.ops.weights import dense
 from fnx.ops.xla import attention, delta, products, selection
 from fnx.ops.xla.backend import Xla
@@ -19,6 +20,8 @@ class Plain(Xla):
     return [products.dot(x, dense(weight)) for weight in weights]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
+    if not products.may_copy(ids, stack):
+      return routed_products(Xla(), None, x, ids, stack)
     return products.in_a_batch_of_tiles(x, ids, stack)
 
   def decode(self, rows: Any) -> Array:
@@ -29,6 +32,9 @@ class Plain(Xla):
 
   def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
     return jax.vmap(delta.chunk_by_chunk)(memory, *tokens)
+
+  def advance_memory(self, memory: Array, *writes: Array, start: Array, stop: Array) -> Array:
+    return jax.vmap(delta.advance_at_once)(memory, writes, start, stop)
 
   def select_blocks(
     self, queries: Array, pooled: Array, positions: Array, block: int, budget: int

@@ -1,5 +1,6 @@
 """Dense and routed products in XLA."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from fnx.storage.quantised import Quantised
 # Rows per exact product. XLA's one-row bfloat16 product is ten times slower than this, a wider
 # tile makes decoding compute-bound, and four rows hold a verify window at the default depth.
 _TILE = 4
+_MOST_COPIED = 2**28  # values of experts
 _PLAIN_TILE = 128
 _DECODED_OUTPUTS = 256  # rows of a quantised matrix that exist as floats at a time
 
@@ -53,35 +55,20 @@ def _a_block_at_a_time(rows: jax.Array, weight: Quantised) -> jax.Array:
 
 
 def expert_by_expert(
-  x: jax.Array, ids: jax.Array, stack: Any, kernel: Product | None = None
+  x: jax.Array,
+  ids: jax.Array,
+  stack: Any,
+  kernel: Product | None = None,
+  tile: int = _TILE,
+  width: int | None = None,
 ) -> jax.Array:
-  """`kernel` multiplies a tile by one expert as it is stored, in XLA's place."""
-  order, rank, starts, sizes = _sorted(ids.ravel(), len(stack))
-  rows = jnp.repeat(x, ids.shape[1], axis=0)
-  return _loop_over_experts(rows[order], starts, sizes, stack, kernel)[rank]
+  """`kernel` multiplies a tile by one expert as it is stored, in XLA's place.
 
-
-def in_a_batch_of_tiles(x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
-  rows = jnp.repeat(x, ids.shape[1], axis=0)
-  ids = ids.ravel()
-  _, rank, starts, sizes = _sorted(ids, len(stack))
-  return _batch_of_tiles(rows, ids, rank - starts[ids], sizes, stack)
-
-
-def _sorted(ids: jax.Array, experts: int) -> tuple[jax.Array, ...]:
-  """The rows' order by expert and its inverse, and each expert's first place and row count."""
-  order = jnp.argsort(ids, stable=True)
-  rank = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
-  sizes = jnp.bincount(ids, length=experts)
-  return order, rank, jnp.cumsum(sizes) - sizes, sizes
-
-
-def _loop_over_experts(
-  rows: jax.Array, starts: jax.Array, sizes: jax.Array, stack: Any, kernel: Product | None
-) -> jax.Array:
-  """Rows are sorted by expert. A tile that overruns its expert is overwritten by the next."""
+  `width` is that of its results, if they are not the expert's outputs.
+  """
+  order, rank, starts, sizes = sorted_by_expert(ids.ravel(), len(stack))
   used = jnp.nonzero(sizes, size=len(stack), fill_value=-1)[0]
-  rows = pad_rows(rows, _TILE)
+  rows = pad_rows(jnp.repeat(x, ids.shape[1], axis=0)[order], tile)
 
   def run_expert(i: jax.Array, out: jax.Array) -> jax.Array:
     # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.
@@ -92,22 +79,50 @@ def _loop_over_experts(
     weight = stored if kernel else dense(stored)
 
     def run_tile(j: jax.Array, out: jax.Array) -> jax.Array:
-      first = starts[expert] + j * _TILE
-      tile = (kernel or dot)(lax.dynamic_slice_in_dim(rows, first, _TILE), weight)
-      return lax.dynamic_update_slice_in_dim(out, jnp.where(was_read, tile, jnp.nan), first, 0)
+      """A tile that overruns its expert is overwritten by the next."""
+      first = starts[expert] + j * tile
+      own = (kernel or dot)(lax.dynamic_slice_in_dim(rows, first, tile), weight)
+      return lax.dynamic_update_slice_in_dim(out, jnp.where(was_read, own, jnp.nan), first, 0)
 
-    return sealed_loop(0, -(-sizes[expert] // _TILE), run_tile, out)
+    return sealed_loop(0, -(-sizes[expert] // tile), run_tile, out)
 
-  blank = jnp.zeros((len(rows), stack.shape[1]), jnp.float32)
-  return sealed_loop(0, jnp.count_nonzero(sizes), run_expert, blank)
+  blank = jnp.zeros((len(rows), width or stack.shape[1]), jnp.float32)
+  out = sealed_loop(0, jnp.count_nonzero(sizes), run_expert, blank)
+  return out[rank]
+
+
+def may_copy(ids: jax.Array, stack: Any) -> bool:
+  """Whether `in_a_batch_of_tiles` is affordable. At the published size it takes 13 GB a layer."""
+  return _tiling(ids.size, len(stack))[0] * math.prod(stack.shape[1:]) <= _MOST_COPIED
+
+
+def _tiling(rows: int, experts: int) -> tuple[int, int]:
+  """The number of tiles in which `in_a_batch_of_tiles` puts that many rows, and their size."""
+  size = min(_PLAIN_TILE, -(-rows // experts))
+  return min(rows, rows // size + experts), size
+
+
+def in_a_batch_of_tiles(x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
+  """Each tile gets a copy of its expert."""
+  rows = jnp.repeat(x, ids.shape[1], axis=0)
+  ids = ids.ravel()
+  _, rank, starts, sizes = sorted_by_expert(ids, len(stack))
+  return _batch_of_tiles(rows, ids, rank - starts[ids], sizes, stack)
+
+
+def sorted_by_expert(ids: jax.Array, experts: int) -> tuple[jax.Array, ...]:
+  """The rows' order by expert and its inverse, and each expert's first place and row count."""
+  order = jnp.argsort(ids, stable=True)
+  rank = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+  sizes = jnp.bincount(ids, length=experts)
+  return order, rank, jnp.cumsum(sizes) - sizes, sizes
 
 
 def _batch_of_tiles(
   rows: jax.Array, ids: jax.Array, place: jax.Array, sizes: jax.Array, stack: Any
 ) -> jax.Array:
   """Pads each expert's rows to whole tiles. `place` is a row's index among its expert's."""
-  width = min(_PLAIN_TILE, -(-len(rows) // len(stack)))
-  count = min(len(rows), len(rows) // width + len(stack))
+  count, width = _tiling(len(rows), len(stack))
   tiles_each = -(-sizes // width)
   slots = (jnp.cumsum(tiles_each) - tiles_each)[ids] * width + place
   slots = jnp.where(ids < len(stack), slots, count * width + jnp.arange(len(ids)))

@@ -8,6 +8,7 @@ from fnx.config import Config
 from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
+from fnx.storage.remote import Location
 from fnx.weights.formats.matrices import Tensors
 
 
@@ -43,4 +44,5 @@ class Contents:
   norms: str | None = None  # this and the next are known only where fnx wrote the checkpoint
   draft_norms: str | None = None
   stores_float32: bool = False
+  adapters: tuple[Location, ...] = ()  # files that lie beside the weights
   bases: tuple[Path, ...] = ()  # the paths of the checkpoints that a tuned one lies on top of

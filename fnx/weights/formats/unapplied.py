@@ -1,8 +1,9 @@
 """Warnings of settings and files that would change a checkpoint's output, which fnx leaves out."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fnx.config import unread_rope_settings
 from fnx.errors import FnxError
@@ -28,9 +29,23 @@ def warn(setting: str, place: object) -> None:
   logging.getLogger("fnx").warning("fnx does not apply %s, in %s.", setting, place)
 
 
-def warn_of_folder(folder: Location, files: Mapping[str, bytes]) -> None:
-  if adapters := [name for name in (*ADAPTERS, "adapter_config.json") if (folder / name).exists()]:
-    warn(f"the adapter {adapters[0]}", folder)
+def adapters_in(folder: Location) -> tuple[Location, ...]:
+  """The first file that shows one, there or in a folder named `adapter`."""
+  names = (*ADAPTERS, "adapter_config.json")
+  files = (place / name for place in (folder, folder / "adapter") for name in names)
+  return tuple(itertools.islice((file for file in files if file.exists()), 1))
+
+
+def warn_of_adapters(files: Iterable[Location]) -> None:
+  for file in files:
+    logging.getLogger("fnx").warning(
+      "Running without the adapter %s, in %s. --adapter applies one in PEFT's format.",
+      file.name,
+      file.parent,
+    )
+
+
+def warn_of_settings(files: Mapping[str, bytes]) -> None:
   published = parse_object(files["config.json"], "config.json")
   for setting in unread_rope_settings(published):
     warn(setting, "config.json")

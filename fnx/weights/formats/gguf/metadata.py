@@ -68,7 +68,7 @@ def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
   if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
     raise FnxError(f"the architecture is {architecture!r}, but fnx runs only {ARCHITECTURE!r}")
   if metadata.get("general.type") == "adapter":
-    raise FnxError("this GGUF file is a LoRA adapter, which fnx does not apply")
+    raise FnxError("this GGUF file is a LoRA adapter; fnx applies only those in PEFT's format")
   own = {key.removeprefix(f"{ARCHITECTURE}."): value for key, value in metadata.items()}
   try:
     fields = _fields(own, tensors)

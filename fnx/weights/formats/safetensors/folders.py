@@ -59,7 +59,7 @@ def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
   """The config comes first: the wrong model is refused before more of it is fetched."""
   if not (folder / "config.json").exists():
     is_adapter = (folder / "adapter_config.json").exists()
-    fault = "it is an adapter, which fnx does not apply" if is_adapter else "it has no config.json"
+    fault = "it is an adapter; give it as --adapter" if is_adapter else "it has no config.json"
     raise FnxError(f"{folder} is not a checkpoint: {fault}")
   published = parse_object(_read(folder / "config.json"), str(folder / "config.json"))
   config = Config.from_dict(published)
@@ -69,7 +69,7 @@ def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
 def find(folder: Location) -> Contents:
   config, files = small_files(folder)
   published = parse_object(files["config.json"], "config.json")
-  unapplied.warn_of_folder(folder, files)
+  unapplied.warn_of_settings(files)
   index = tensor_files.read_index(folder)
   trunk_files, head_files = _sort_files(folder, index, published)
   opened = _open(folder, trunk_files, index)

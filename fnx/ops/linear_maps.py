@@ -1,0 +1,79 @@
+"""A back end's products, with their gradient rules. Rounding the inputs counts as no change.
+
+The backward pass reads each matrix as it is stored. On `xla` the plain form's derivative stands in
+where it fits in memory, since that has a forward mode too.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnx.ops.backend import Backend
+from fnx.ops.gradients import differentiable
+from fnx.ops.mapped import Mapped
+from fnx.ops.weights import dense
+from fnx.ops.xla import products, transposed
+
+
+def dense_products(backend: Backend, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
+  if backend.name == "xla":
+    return differentiable("matmuls", backend, True)(x, weights)
+  return _dense(backend, x, weights)
+
+
+def routed_products(
+  backend: Backend, next_stack: Mapped | None, x: jax.Array, ids: jax.Array, stack: Any
+) -> jax.Array:
+  if backend.name == "xla" and not isinstance(stack, Mapped) and products.may_copy(ids, stack):
+    return differentiable("expert_matmul", backend, True)(x, ids, stack)
+  return _routed(backend, next_stack, x, ids, stack)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _dense(backend: Backend, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
+  return backend.matmuls(x, weights)
+
+
+def _dense_forward(backend: Backend, *args: Any) -> Any:
+  return _dense(backend, *args), args
+
+
+def _dense_backward(backend: Backend, args: Any, gradients: list[jax.Array]) -> Any:
+  x, weights = args
+  pairs = list(zip(gradients, weights, strict=True))
+  of_x = sum((backend.transposed_matmul(g, None, w) for g, w in pairs), jnp.zeros(x.shape))
+  return of_x.astype(x.dtype), [_of_leaves(w, transposed.to_matrix(g, x)) for g, w in pairs]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _routed(
+  backend: Backend, next_stack: Mapped | None, x: jax.Array, ids: jax.Array, stack: Any
+) -> jax.Array:
+  if isinstance(stack, Mapped):
+    return backend.mapped_matmul(x, ids, stack, next_stack)
+  return backend.expert_matmul(x, ids, stack)
+
+
+def _routed_forward(backend: Backend, next_stack: Mapped | None, *args: Any) -> Any:
+  return _routed(backend, next_stack, *args), args
+
+
+def _routed_backward(backend: Backend, _: Any, args: Any, gradients: jax.Array) -> Any:
+  x, ids, stack = args
+  of_x = backend.transposed_matmul(gradients, ids, stack).reshape(*ids.shape, -1).sum(1)
+  of_stack = None
+  if not isinstance(stack, Mapped):
+    of_stack = _of_leaves(stack, transposed.to_stack(gradients, x, ids, len(stack)))
+  return of_x.astype(x.dtype), None, of_stack
+
+
+def _of_leaves(weight: Any, of_values: jax.Array) -> Any:
+  """If a weight is frozen, compiling drops this, and with it the gradient of its values."""
+  return jax.vjp(lambda held: dense(held.astype(jnp.float32)), weight)[1](of_values)[0]
+
+
+_dense.defvjp(_dense_forward, _dense_backward)
+_routed.defvjp(_routed_forward, _routed_backward)

@@ -1,0 +1,138 @@
+"""A LoRA adapter: low-rank changes to some of a model's matrices."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jax import lax
+
+from fnx.config import Config
+from fnx.errors import FnxError, check_integer, check_number
+from fnx.model import Params
+from fnx.ops import Adapted
+from fnx.storage.paths import user_path
+from fnx.validation.arguments import checked
+from fnx.weights import hub, sources
+from fnx.weights.formats import peft
+from fnx.weights.formats.matrices import Matrix
+from fnx.weights.tree import TreePath, param_shapes
+
+MIXERS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
+RANK = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Adapter:
+  """A pytree whose leaves are the factors, so `jax.grad` and optax take it as it is."""
+
+  # By module: `down` [rank, in] and `up` [out, rank]. A stack has such a pair for each expert.
+  factors: dict[str, dict[str, Any]]
+  scales: tuple[tuple[str, float], ...]  # by module: alpha / rank
+
+  @classmethod
+  @checked
+  def new(
+    cls,
+    config: Config,
+    targets: Sequence[str] = MIXERS,
+    *,
+    rank: int = RANK,
+    alpha: float | None = None,
+    seed: int = 0,
+  ) -> Self:
+    """One that changes nothing yet. A target is the end of modules' names, such as "q_proj".
+
+    Routed experts are "experts.gate_up_proj" and "experts.down_proj". `alpha` defaults to 2 * rank.
+    """
+    check_integer("rank", rank, 1, peft.MOST_RANK)
+    check_integer("seed", seed, 0)
+    alpha = 2 * rank if alpha is None else alpha
+    check_number("alpha", alpha, 1e-9)
+    generator = np.random.default_rng(seed)
+    factors = {}
+    for name, (*stack, outputs, inputs) in _chosen(config, targets).items():
+      bound = 1 / math.sqrt(inputs)
+      down = generator.uniform(-bound, bound, (*stack, rank, inputs)).astype(np.float32)
+      factors[name] = {"down": down, "up": np.zeros((*stack, outputs, rank), np.float32)}
+    return cls(jax.device_put(factors), tuple((name, alpha / rank) for name in factors))
+
+  def __repr__(self) -> str:
+    size = sum(factor.size for factor in jax.tree.leaves(self))
+    return f"Adapter({len(self.factors)} matrices, {size:,} weights)"
+
+  def apply(self, params: Params) -> Params:
+    """`params` with these changes on top. The base matrices are shared, in whatever form."""
+    flat = traverse_util.flatten_dict(params)
+    for name, scale in self.scales:
+      down = self.factors[name]["down"]
+      up = self.factors[name]["up"]
+      base = flat.get(path := peft.path_of(name))
+      if base is None or base.shape != (*up.shape[:-1], down.shape[-1]):
+        raise FnxError(f"the adapter's {name} does not fit this model")
+      # The barrier keeps the bits the same inside a jit, where XLA would merge constant factors.
+      flat[path] = Adapted(base, down, lax.optimization_barrier(up) * np.float32(scale))
+    return traverse_util.unflatten_dict(flat)
+
+  def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
+    """Writes PEFT's format. `base_model` is recorded, for PEFT's own loaders."""
+    peft.write(user_path(folder), jax.device_get(self.factors), dict(self.scales), base_model)
+
+
+jax.tree_util.register_dataclass(Adapter, ("factors",), ("scales",))
+
+
+def open_adapter(source: sources.Source, config: Config) -> tuple[Adapter, dict[TreePath, Matrix]]:
+  """From a folder or a Hugging Face id. Also returns the parameters that it replaces whole."""
+  if sources.is_hub_id(source):
+    with hub.visiting(str(source)) as (root, _):
+      factors, scales, whole = peft.read(root, config)
+  else:
+    factors, scales, whole = peft.read(user_path(source or ""), config)
+  return Adapter(factors, tuple(scales.items())), whole
+
+
+def merged(adapter: Adapter, matrices: Mapping[TreePath, Matrix]) -> dict[TreePath, Matrix]:
+  changed = {
+    peft.path_of(name): _merged(matrices[peft.path_of(name)], scale, **adapter.factors[name])
+    for name, scale in adapter.scales
+  }
+  return {**matrices, **changed}
+
+
+def _merged(base: Matrix, scale: float, down: np.ndarray, up: np.ndarray) -> Matrix:
+  outputs, rank = up.shape[-2:]
+  downs = down.reshape(-1, rank, base.columns)
+  ups = up.reshape(-1, rank) * np.float32(scale)
+
+  def read(first: int, stop: int) -> np.ndarray:
+    values = np.array(base.read(first, stop), np.float32)
+    for expert in range(first // outputs, -(-stop // outputs)):
+      low = max(first, expert * outputs)
+      high = min(stop, (expert + 1) * outputs)
+      values[low - first : high - first] += ups[low:high] @ downs[expert]
+    return values
+
+  return Matrix(base.rows, base.columns, read)
+
+
+def _chosen(config: Config, targets: Sequence[str]) -> dict[str, tuple[int, ...]]:
+  shapes = param_shapes(config)
+  # The indexer only chooses, so no gradient of a log-probability reaches it.
+  modules = {name: shapes[x] for name, x in peft.modules(config).items() if "indexer" not in x}
+
+  def is_named(name: str, target: str) -> bool:
+    is_unasked_stack = ".experts." in name and "experts." not in target
+    return f".{name}".endswith(f".{target}") and not is_unasked_stack
+
+  unknown = [target for target in targets if not any(is_named(x, target) for x in modules)]
+  # A model may lack one kind of mixer, and the default targets should still serve.
+  if not targets or (unknown and tuple(targets) != MIXERS):
+    ends = {name.split(".", 3)[-1] if name.startswith("layers.") else name for name in modules}
+    fault = f"no matrix is named {unknown[0]!r}" if unknown else "the adapter needs a target"
+    raise FnxError(f"{fault}; this model has {', '.join(sorted(ends))}")
+  return {name: x for name, x in modules.items() if any(is_named(name, t) for t in targets)}

@@ -1,0 +1,83 @@
+"""Gradients against transformers' autograd, and adapters against `peft`, in both directions."""
+
+import jax
+import numpy as np
+import peft
+import pytest
+import torch
+
+import fnx
+from fnx.ple import HostGather
+from fnx.train import token_logprobs
+from fnx.weights import Checkpoint
+from tests.parity import peer
+from tests.test_adapters import random_adapter
+from tests.test_gradients import assert_close, by_name
+
+TOKENS = peer.example_tokens()
+PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
+THEIRS = {
+  "linear modules": {"target_modules": "all-linear"},
+  "experts, router and vocabulary": {
+    "target_modules": ["embed_tokens", "lm_head"],
+    "target_parameters": PARAMETERS,
+  },
+  "patterns and a whole module": {
+    "target_modules": ["q_proj", "in_proj_z"],
+    "target_parameters": PARAMETERS[:1],
+    "rank_pattern": {"q_proj": 5},
+    "alpha_pattern": {"layers.2.linear_attn.in_proj_z": 1, "gate_up_proj": 2},
+    "use_rslora": True,
+    "modules_to_save": ["lm_head"],
+  },
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("base")
+  peer.write_random_checkpoint(folder)
+  return folder
+
+
+def test_gradients_are_those_of_transformers_autograd(base):
+  model = peer.load(base)
+  logprobs = peer.run(model, TOKENS[:-1]).log_softmax(-1)
+  logprobs[np.arange(len(logprobs)), TOKENS[1:]].sum().backward()
+  engine = fnx.load(base, dtype="float32")
+  gather = HostGather(engine.weights.table)
+  total = jax.grad(lambda params: token_logprobs(engine.model, params, TOKENS[None], gather).sum())
+  ours = by_name(jax.jit(total)(engine.weights.params))
+  theirs = {name: x.grad for name, x in model.named_parameters() if name in ours}
+  assert_close(ours, {name: 0 if x is None else x.numpy() for name, x in theirs.items()}, 1e-3)
+
+
+@pytest.mark.parametrize("kind", THEIRS)
+def test_an_adapter_that_peft_wrote_gives_its_logits(kind, base, tmp_path):
+  model = peft.get_peft_model(peer.load(base), peft.LoraConfig(r=3, lora_alpha=5, **THEIRS[kind]))
+  with torch.no_grad():
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+      weight.normal_(0, 0.1)
+    expected = peer.run(model, TOKENS).numpy()
+  model.save_pretrained(tmp_path)
+  ours = fnx.load(base, dtype="float32", adapter=tmp_path).score(TOKENS)
+  np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+  assert np.abs(expected - peer.logits(base, TOKENS)).max() > 0.1
+
+  if (adapter := Checkpoint(base, adapter=tmp_path).adapter) and "whole" in kind:
+    adapter.save(tmp_path / "again")  # ranks and scales that differ must survive fnx's writing too
+    assert_peft_reads(base, tmp_path / "again")
+
+
+@pytest.mark.parametrize("targets", [None, ["v_proj"], ["experts.down_proj"]], ids=str)
+def test_peft_reads_an_adapter_that_fnx_wrote(targets, base, tmp_path):
+  random_adapter(Checkpoint(base).config, targets).save(tmp_path)
+  assert_peft_reads(base, tmp_path)
+
+
+def assert_peft_reads(base, adapter):
+  with torch.no_grad():
+    theirs = peer.run(peft.PeftModel.from_pretrained(peer.load(base), adapter), TOKENS).numpy()
+  ours = fnx.load(base, dtype="float32", adapter=adapter).score(TOKENS)
+  np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+  assert np.abs(theirs - peer.logits(base, TOKENS)).max() > 0.01

@@ -85,7 +85,7 @@ def sample(engine: fnx.Engine, each: int, length: int, generator: np.random.Gene
     is_reply[row, len(prompt) - 1 :][:length] = True
     logprobs[row, is_reply[row]] = reply.logprobs
     rewards.append(reward(f"{_PROMPTS[row // each]}{reply.text}"))
-  return Rollouts(tokens, is_reply, logprobs, np.float32(rewards).reshape(-1, each))
+  return Rollouts(tokens, is_reply, logprobs, np.array(rewards, np.float32).reshape(-1, each))
 
 
 def trainer(model: FlashNext, gather: HostGather, optimiser: Any) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ from fnx.memory import Trace
 from fnx.ple import pack
 from fnx.storage.paths import read_npy
 from fnx.train import run_folder
-from fnx.weights import Checkpoint, read, read_table, save
+from fnx.weights import Adapter, Checkpoint, read, read_table, save
 from tests.support import FIXTURES
 
 SECONDS, SPARE_BYTES = 30, 2**30  # for one file, and beyond what the process holds at the start
@@ -123,6 +123,7 @@ def targets(root):
   (root / "config.json").write_text(json.dumps(config))
   rows = {"logprobs": [-1, -2], "top_logprobs": [{"3": -1}, [[4, -2]]], "greedy": True}
   (root / "logprobs.jsonl").write_text(json.dumps({"prompt": [1], "tokens": [2, 3], **rows}))
+  Adapter.new(base.config, ["q_proj", "experts.down_proj", "embed_tokens"]).save(root / "lora")
   run = json.loads((root / "training_v2/run.json").read_text())
 
   def in_folder(function, folder, *names):
@@ -131,6 +132,9 @@ def targets(root):
   def open_run(folder):
     with run_folder.opened(folder, run["settings"]):
       run_folder.resume(folder, lambda *_: None)
+
+  def open_lora(folder):
+    Checkpoint(root / "transformers", adapter=folder).load()
 
   def open_baseline(folder):
     list(baselines.Baseline(folder).steps())
@@ -156,6 +160,7 @@ def targets(root):
     **in_folder(open_model, "tuned_v1", "fnx_tuned.json"),
     **in_folder(open_settings, "chat", *chat),
     **in_folder(lambda folder: prefixes.read(folder, base, "xla"), "prefixes_v2", "prefixes.json"),
+    **in_folder(open_lora, "lora", "adapter_config.json", "adapter_model.safetensors"),
     **in_folder(open_baseline, "baseline_v1", "baseline.json"),
     **in_folder(open_run, "training_v2", "run.json", "checkpoints/2/manifest.json"),
   }

@@ -48,6 +48,16 @@ def gradients(dtype, backend):
   return by_name(found), logits
 
 
+def summed_gradients(engine, params, tokens):
+  """Through `token_logprobs`, which are returned too."""
+
+  def total(params):
+    each = token_logprobs(engine.model, params, tokens[None], HostGather(engine.weights.table))[0]
+    return each.sum(), each
+
+  return jax.jit(jax.grad(total, has_aux=True))(params)
+
+
 def by_name(tree):
   flat = traverse_util.flatten_dict(tree).items()
   return {published_name(path): np.asarray(x, np.float64) for path, x in flat if path[0] != "mtp"}

@@ -74,9 +74,11 @@ class FlashNext(Part):
     offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
     after_each = []
     trails = []
-    run = nn.remat(_run) if rematerialise else _run
     for i, layer in enumerate(self.layers):
-      wanted = offsets if last_only and not all_streams and layer is self.layers[-1] else None
+      is_last = layer is self.layers[-1]
+      wanted = offsets if last_only and not all_streams and is_last else None
+      # The backward pass begins with the last layer, so that may as well keep its activations.
+      run = nn.remat(_run) if rematerialise and not is_last else _run
       streams, trail = run(layer, streams, state.layers[i], state.length, rows_of.get(i), wanted)
       after_each.append(streams)
       trails.append(trail)

@@ -32,14 +32,14 @@ def _each_sequence(
   """`rows` begin with the states and the tokens. Each form takes the steps, and then one row."""
   state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows[0])
   token = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), rows[1])
-  converted, captured = zip(*(closure_converted(x, state, token) for x in steps), strict=True)
+  opened = [closure_converted(step, state, token) for step in steps]
 
   def run(form: Callable[..., Any], captured: Any, rows: Any) -> Any:
-    bound = [functools.partial(*pair) for pair in zip(converted, captured, strict=True)]
+    bound = [functools.partial(step, own) for (step, _), own in zip(opened, captured, strict=True)]
     return lax.map(lambda each: form(*bound, *each), rows)
 
   forms = functools.partial(run, plain), functools.partial(run, exact)
-  return with_gradient_of(*forms, captured, rows)
+  return with_gradient_of(*forms, [captured for _, captured in opened], rows)
 
 
 def _recur(write: Step, read: Step, state: Any, tokens: Any) -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Gather, Params, forward, initial_state
@@ -14,7 +15,7 @@ _LOGITS_AT_ONCE = 2**25  # 135 tokens' at the published size
 
 
 def token_logprobs(
-  model: FlashNext, params: Params, tokens: jax.Array, gather: Gather | None = None
+  model: FlashNext, params: Params, tokens: ArrayLike, gather: Gather | None = None
 ) -> jax.Array:
   """That of each of tokens [B, T] but the first, given those before it: [B, T - 1].
 

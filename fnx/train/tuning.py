@@ -72,7 +72,7 @@ def tune(
   if adapter:
     settings["targets"] = list(adapter.factors)
     settings["rank"] = rank or RANK
-    settings["alpha"] = adapter.scales[0][1] * settings["rank"]
+    settings["alpha"] = adapter.scales[0][1] * (rank or RANK)
   with run_folder.opened(folder, settings) as run:
     tuner = Tuner(checkpoint.load(weights=weights), adapter or only, recipe)
     if not run:

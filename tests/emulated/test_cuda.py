@@ -20,7 +20,8 @@ from fnx.engine.programs import Programs
 from fnx.ops import backend as backends
 from fnx.ops.cuda import backend as cuda
 from fnx.ops.cuda import build, first_contact
-from tests.support import BACKENDS_HERE, some_tokens, tiny_weights
+from tests.support import BACKENDS_HERE, assert_same_bits, some_tokens, stepper, tiny_weights
+from tests.test_gradients import TOKENS, assert_close, gradients
 
 pytestmark = pytest.mark.skipif("cuda-emulated" not in BACKENDS_HERE, reason="needs the emulator")
 
@@ -60,6 +61,12 @@ def under_sanitiser(*arguments, **environment):
   environment |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
   command = [sys.executable, *arguments]
   return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_logits_under_grad_are_decodings_and_the_gradients_are_right():
+  found, logits = gradients("float32", "cuda-emulated")
+  assert_same_bits(logits, stepper("float32", "cuda-emulated").serial(TOKENS[:-1])[0])
+  assert_close(found, gradients("float32", "auto")[0], 1e-3)
 
 
 def test_the_ops_pass_under_the_sanitiser_with_the_lanes_in_reverse():

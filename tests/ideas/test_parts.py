@@ -23,6 +23,7 @@ from tests.support import (
   tiny_engine,
   tiny_weights,
 )
+from tests.test_gradients import by_name, summed_gradients
 
 IDEAS = Path(__file__).parents[2] / "examples/ideas"
 LAYER = "model.language_model.layers."
@@ -70,6 +71,20 @@ def test_the_contract_holds_with_the_examples(backend):
 def test_the_contract_holds_with_a_mixer_and_another_acceptance_rule():
   parts = fnx.Parts(mixers={1: example("sliding_window").mixers[3]}, acceptance=RejectionSampling())
   assert [x for x in check_contract(tiny_weights(), parts=parts) if not x.passed] == []
+
+
+def test_gradients_pass_through_parts_and_keep_their_bits():
+  parts = fnx.Parts(
+    router=lambda logits, _: (jax.nn.sigmoid(logits[:2]), jnp.arange(2)),
+    cache_codec=example("int8_kv_cache").cache_codec,
+    mixers={0: DeltaRule()},
+    taps=example("steering_vector").taps,
+  )
+  engine = engine_with(parts)
+  found, logprobs = summed_gradients(engine, engine.weights.params, TOKENS)
+  assert_same_bits(logprobs, np.float32(engine.logprobs([TOKENS])[0].logprobs))
+  assert all(x.any() == ("indexer" not in name) for name, x in by_name(found).items())
+  assert all(np.isfinite(x).all() for x in by_name(found).values())
 
 
 def test_the_stock_pieces_written_as_parts_give_the_stock_model():

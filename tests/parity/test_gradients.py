@@ -1,18 +1,15 @@
 """Gradients against transformers' autograd, and adapters against `peft`, in both directions."""
 
-import jax
 import numpy as np
 import peft
 import pytest
 import torch
 
 import fnx
-from fnx.ple import HostGather
-from fnx.train import token_logprobs
 from fnx.weights import Checkpoint
 from tests.parity import peer
 from tests.test_adapters import random_adapter
-from tests.test_gradients import assert_close, by_name
+from tests.test_gradients import assert_close, by_name, summed_gradients
 
 TOKENS = peer.example_tokens()
 PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
@@ -45,9 +42,7 @@ def test_gradients_are_those_of_transformers_autograd(base):
   logprobs = peer.run(model, TOKENS[:-1]).log_softmax(-1)
   logprobs[np.arange(len(logprobs)), TOKENS[1:]].sum().backward()
   engine = fnx.load(base, dtype="float32")
-  gather = HostGather(engine.weights.table)
-  total = jax.grad(lambda params: token_logprobs(engine.model, params, TOKENS[None], gather).sum())
-  ours = by_name(jax.jit(total)(engine.weights.params))
+  ours = by_name(summed_gradients(engine, engine.weights.params, TOKENS)[0])
   theirs = {name: x.grad for name, x in model.named_parameters() if name in ours}
   assert_close(ours, {name: 0 if x is None else x.numpy() for name, x in theirs.items()}, 1e-3)
 

@@ -15,6 +15,7 @@ from fnx.reference import ReferenceDecoder
 from fnx.weights import read
 from tests.processes.on_a_mesh import PROMPT
 from tests.quantised_packs import CONFIG, write_pack
+from tests.test_adapters import random_adapter
 
 
 def launch(request, devices, *arguments, module="tests.processes.on_a_mesh"):
@@ -60,6 +61,18 @@ def test_a_mesh_computes_the_same_function_and_drafted_equals_serial(processes, 
     assert report["tokens_gathered"] * CONFIG.ngram_heads == drafted["rows"] + serial["rows"]
     assert report["shares_read"] == ([0, 1, 2, 3] if processes == 1 else [process])
     assert report["experts_per_device"] == ([1] * 4 if processes == 1 else [2])
+
+
+def test_an_adapter_on_a_mesh_has_the_same_bits_under_grad_and_one_devices_gradients(
+  tmp_path, request
+):
+  config = dataclasses.replace(CONFIG, layer_types=CONFIG.layer_types[1:], mtp_num_hidden_layers=0)
+  write_pack(tmp_path / "model", "mlx", config)
+  random_adapter(config).save(tmp_path / "lora")
+  module = "tests.processes.gradients_on_a_mesh"
+  (report,) = last_lines([launch(request, 2, tmp_path / "model", tmp_path / "lora", module=module)])
+  assert report["under_grad"] == report["scored"]
+  assert report["largest_error"] < 1e-3
 
 
 def test_the_command_line_joins_two_processes(tmp_path, request):

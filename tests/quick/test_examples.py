@@ -20,6 +20,11 @@ def test_the_notebook_runs_and_shows_its_plot():
   assert any("image/png" in output.get("data", ()) for output in outputs)
 
 
+def test_the_manuals_script_sees_the_samplers_probabilities():
+  (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+  assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=900) == "True\n"
+
+
 def test_the_readmes_first_example_prints_what_the_readme_shows():
   def bits_and_quality(report):
     return [float(x) for x in re.findall(r"\d+\.?\d*(?:e-\d+)?", report.split("Speed")[0])]

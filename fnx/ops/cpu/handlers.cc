@@ -1,4 +1,6 @@
 // From XLA's buffers to the kernels. The ops' entry points have checked the shapes.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -40,6 +42,19 @@ const Item* data(const Any& array) {
   return array.element_count() ? static_cast<const Item*>(array.untyped_data()) : nullptr;
 }
 
+// XLA maps a call's scratch memory anew, and with small pages the faults take a sixth of the time.
+template <class Buffer>
+float* about_to_be_written(const Buffer& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(result.untyped_data());
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t stop = (start + result.size_bytes()) / kHugePage * kHugePage;
+  if (first < stop) madvise(reinterpret_cast<void*>(first), stop - first, MADV_HUGEPAGE);
+#endif
+  return static_cast<float*>(result.untyped_data());
+}
+
 Form form_of(Numbers fields) {
   Form form;
   std::memcpy(&form, fields.begin(), sizeof form);
@@ -51,7 +66,7 @@ ffi::Error multiply(Name isa, bool is_transposed, const Form& form, Source& sour
   const Index rows = out->dimensions()[0], uses = rows / std::max<Index>(x.dimensions()[0], 1);
   return with(isa, [&](const Kernels& kernels) {
     (is_transposed ? kernels.transposed_matmul : kernels.matmul)(
-        {form, source, rows, uses, x.typed_data(), data<int32_t>(ids), out->typed_data()});
+        {form, source, rows, uses, x.typed_data(), data<int32_t>(ids), about_to_be_written(*out)});
   });
 }
 
@@ -91,7 +106,10 @@ ffi::Error RunTokenwise(ffi::RemainingArgs arguments, ffi::RemainingRets results
   };
   for (size_t i = 0; i < arguments.size(); ++i)
     add(*arguments.get<Any>(i), Index(i) < mapped_count);
-  for (size_t i = 0; i < results.size(); ++i) add(**results.get<Any>(i), true);
+  for (size_t i = 0; i < results.size(); ++i) {
+    about_to_be_written(**results.get<Any>(i));
+    add(**results.get<Any>(i), true);
+  }
   return with(isa, [&](const Kernels& kernels) { kernels.tokenwise(program); });
 }
 
@@ -122,8 +140,8 @@ ffi::Error DeltaRule(Floats memory, Floats queries, Floats keys, Floats values, 
                      Floats betas, Result outputs, Result deltas, Name isa) {
   return with(isa, [&](const Kernels& kernels) {
     kernels.delta_rule(delta_of(memory, keys, log_decays), queries.typed_data(),
-                       values.typed_data(), betas.typed_data(), outputs->typed_data(),
-                       deltas->typed_data());
+                       values.typed_data(), betas.typed_data(), about_to_be_written(*outputs),
+                       about_to_be_written(*deltas));
   });
 }
 
@@ -158,7 +176,7 @@ ffi::Error SelectBlocks(Floats queries, Any pooled, Ints positions, ffi::Result<
 
 Streams streams_of(Floats x, Result out) {
   const auto shape = x.dimensions();
-  return {shape[0], shape[1], shape[2], x.typed_data(), out->typed_data()};
+  return {shape[0], shape[1], shape[2], x.typed_data(), about_to_be_written(*out)};
 }
 
 ffi::Error RmsNorm(Floats x, Floats offsets, Result out, Name isa, float epsilon) {

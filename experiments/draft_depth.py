@@ -80,8 +80,7 @@ def plan(quick: bool) -> list[Arm]:
   variants: dict[str, dict[str, Any]] = {}
   if not quick:  # each is a program to compile
     variants |= {name: {"rollback": name} for name in ("slots", "replay")}
-    variants |= {name: {"drafter": name} for name in ("lookup", "lookup+mtp")}
-    variants |= {"256 ids": {"draft_vocab": 256}, "adaptive": {"adaptive": True, "depth": 7}}
+    variants |= {"lookup": {"drafter": "lookup"}, "256 ids": {"draft_vocab": 256}}
   return arms + [
     Arm(name, {"depth": 3, "temperature": 0.7, **own}) for name, own in variants.items()
   ]

@@ -63,7 +63,9 @@ def cost(path: Path, count: int, repeats: int) -> dict[str, Any]:
     "first_step_s": first,
     "step_s": trials["step"].median("seconds"),
     "prefill_s": trials["prefill"].median("seconds"),
-    "prefills_per_step": harness.ratios(trials["prefill"], trials["step"], "seconds")["seconds_speed"],
+    "prefills_per_step": harness.ratios(trials["prefill"], trials["step"], "seconds")[
+      "seconds_speed"
+    ],
     "weights_gib": weights / _GIB,
     "beyond_weights_gib": (peak() - weights) / _GIB,
   }

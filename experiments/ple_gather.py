@@ -13,12 +13,13 @@ import numpy as np
 
 from experiments import disk, report
 from fnx.diagnostics import harness
-from fnx.ple import Counters, Table
+from fnx.ple import Counters, Table, TableOptions
 
 _SIZES = (16, 64, 4096, 8192)
 _ROWS_PER_TURN = 8192
 _TITLES = {"cold": "Cold: rows are on the disk", "warm": "Warm: rows are in memory"}
 _SEEDS = itertools.count()
+_CACHE_BYTES = TableOptions().cache_bytes
 
 Gather = Callable[[np.ndarray], Any]
 
@@ -94,8 +95,9 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
 
   with (
     files.path("records").open("rb") as file,
-    files.table("records", read_ahead=False) as parked,
-    files.table("records") as queued,
+    files.table("records", cache_bytes=_CACHE_BYTES, read_ahead=False) as parked,
+    files.table("records", cache_bytes=_CACHE_BYTES, native=False) as python,
+    files.table("records", cache_bytes=_CACHE_BYTES) as default,
   ):
     start = len(mapping) - rows.nbytes
     width = rows.shape[1]
@@ -112,8 +114,9 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
     gathers: dict[str, Gather] = {
       "one by one": one_by_one,
       "fresh threads": fresh_threads(rows),
-      "parked workers": counted(parked),
-      "queued reads": counted(queued),
+      "no read_ahead": counted(parked),
+      "in Python": counted(python),
+      "default": counted(default),
     }
     if hasattr(os, "posix_fadvise"):
       gathers["bare system calls"] = bare_calls
@@ -122,28 +125,34 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
 
 
 def warm(files: disk.Disk) -> list[dict[str, Any]]:
-  prewarmed = files.table("records", prewarm=True)
-  _, rows = disk.mapped_records(files)
-  rows.ravel()[:: mmap.PAGESIZE].max()  # the baseline's mapping is populated too
-  cached = files.table("records", cache_bytes=2**28)
+  quick = report.QUICK.value
+  _, rows = disk.mapped_records(files, read_around=True)
+  rows.ravel()[:: mmap.PAGESIZE].max()  # reads the file, and populates the baselines' mapping
+  tables = {
+    "default": files.table("records", cache_bytes=_CACHE_BYTES),
+    "no row cache": files.table("records"),
+    "in Python": files.table("records", cache_bytes=_CACHE_BYTES, native=False),
+  }
+  # As in a long run, these know that the file is warm, and their caches' memory is in use.
+  filling = np.random.default_rng(0).integers(len(rows), size=(2 if quick else 200, _ROWS_PER_TURN))
+  new = files.table("records", cache_bytes=_CACHE_BYTES)
+  new.records(filling[0])
+  for table, ids in itertools.product(tables.values(), filling):
+    table.records(ids)
+  tables["default, new cache"] = new
+  gathers: dict[str, Gather] = {
+    "fresh threads": fresh_threads(rows),
+    "a bare take": lambda ids: rows.take(ids, 0),
+    **{name: counted(table) for name, table in tables.items()},
+  }
+  default = tables["default"]
   results = []
-  missing = files.table("records", cache_bytes=2**28, prewarm=True)
-  for table in (cached, missing):  # as in a long run, the caches' own memory is in use already
-    table.records(np.arange(0, len(rows), 311))
-  with files.table("records", read_ahead=False) as parked, files.table("records") as queued:
-    gathers = {
-      "fresh threads": fresh_threads(rows),
-      "parked workers": counted(parked),
-      "queued reads": counted(queued),
-      "prewarmed": counted(prewarmed),
-    }
-    for size in _SIZES:
-      arms = {name: arm(gather, size, len(rows), len) for name, gather in gathers.items()}
-      arms["cache hits"] = arm(
-        counted(cached), size, len(rows), lambda ids: cached.records(ids.ravel())
-      )
-      arms["prewarmed, cache misses"] = arm(counted(missing), size, len(rows), len)
-      results += compare("warm", size, arms)
+  for size in _SIZES:
+    arms = {name: arm(gather, size, len(rows), len) for name, gather in gathers.items()}
+    arms["cache hits"] = arm(
+      counted(default), size, len(rows), lambda ids: default.records(ids.ravel())
+    )
+    results += compare("warm", size, arms)
   return results
 
 

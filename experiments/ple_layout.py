@@ -1,5 +1,6 @@
 """What does the table's layout cost on a cold disk: per round, in decoding, and in memory?"""
 
+import contextlib
 import dataclasses
 import statistics
 import sys
@@ -12,10 +13,10 @@ from typing import Any
 import numpy as np
 
 import fnx
-from experiments import disk, report
+from experiments import disk, models, report
 from fnx.diagnostics import harness
 from fnx.ple import Counters, Table, TableOptions, rank_rows
-from fnx.weights import PRESETS, read_table
+from fnx.weights import PRESETS, Weights, read, read_table
 
 _PACKED = ("records", "padded")
 _ROUND_ROWS = 64  # a token and three drafts
@@ -62,11 +63,12 @@ def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
 
 
 def decoding(
-  files: disk.Disk, model: str, tokens: int, repeats: int, all_arms: bool
+  files: disk.Disk, engine: fnx.Engine, model: str, tokens: int, repeats: int, all_arms: bool
 ) -> list[dict[str, Any]]:
   """Serial decoding, so that the rows of one token are all that a step can queue."""
-  engine = files.engine()
   warm = files.table("padded", prewarm=True)
+  default = TableOptions().cache_bytes
+  warm_default = files.table("padded", cache_bytes=default)
   prompt = np.arange(8)
   hotness = files.folder / "hotness.npy"
   replies: dict[int, list[int]] = {}
@@ -81,7 +83,8 @@ def decoding(
   def arm(layout: str | None, opened: Callable[[int], Table]) -> harness.Arm:
     def run(seed: int) -> dict[str, float]:
       engine.use_table(warm)  # lets go of the last arm's mapping
-      with opened(seed) as table:
+      table = opened(seed)
+      with table if layout else contextlib.nullcontext():  # closing makes a table forget its pages
         if layout:
           files.evict(layout)
         result = generate(table, seed)
@@ -100,10 +103,10 @@ def decoding(
     table.rows = disk.mapped_records(files, read_around=read_around)[1]
     return table
 
-  default = TableOptions().cache_bytes
   own = files.own_layout
   arms = {
     "prewarmed": arm(None, lambda _: warm),
+    "warm, default options": arm(None, lambda _: warm_default),
     "cold records": arm("records", lambda _: files.table("records")),
   }
   if all_arms:
@@ -115,6 +118,7 @@ def decoding(
       "plain, MADV_RANDOM": arm("records", lambda _: plain(read_around=False)),
     }
   generate(warm, 0)  # compiles
+  warm_default.records(np.arange(0, len(warm.stored[0]), 311))  # as after a prefill
   trials = harness.alternate(arms, repeats, f"decoding on {model}")
   base = trials["prewarmed"]
   return [
@@ -124,6 +128,7 @@ def decoding(
       "tokens_per_s": (tokens - 1) / trial.median("seconds"),
       "against_prewarmed": trial.against(base, floor=harness.REQUEST_FLOOR_S),
       "blocked_us": 1e6 * trial.median("blocked"),
+      "blocked_percent": 100 * trial.median("blocked") * (tokens - 1) / trial.median("seconds"),
       "penalty_us": 1e6 * (penalty := trial.median("blocked") - base.median("blocked")),
       "penalty_percent": 100 * penalty * (tokens - 1) / base.median("seconds"),
     }
@@ -132,7 +137,7 @@ def decoding(
 
 
 def published_size(folder: Path, tokens: int) -> dict[str, Any]:
-  """Gathers from a sparse file with marked rows. It runs alone, to own its peak memory."""
+  """Gathers from a sparse file with marked rows. It runs alone, to own its memory."""
   config = dataclasses.replace(PRESETS["slice"], ngram_vocab_size_base=20_000_000)
   path = disk.write_regions(folder, config, sparse=True)
   text = np.random.default_rng(0).integers(config.vocab_size, size=tokens + 2)
@@ -143,20 +148,20 @@ def published_size(folder: Path, tokens: int) -> dict[str, Any]:
       file.seek(start + 80 * row)
       file.write(row.to_bytes(8, "little"))
 
-  before = report.peak_memory()
+  before = report.private_memory()
   right = True
   with read_table(folder) as table:
     for at in range(0, tokens, 512):
       table.gather(text[at : at + 514])
       if at in (0, tokens - 512):
         right &= np.array_equal(table.records(marked)[:, :8].view(np.int64)[:, 0], marked)
-  growth = report.peak_memory() - before
+    growth = report.private_memory() - before
   return {
     "sparse_file_gb": path.stat().st_size / 1e9,
     "rows_gathered": tokens * config.ngram_heads,
     "marked_rows_right": bool(right),
     "cache_budget_mb": table.options.cache_bytes / 1e6,
-    "peak_growth_mb": growth / 1e6,
+    "private_growth_mb": growth / 1e6,
   }
 
 
@@ -173,15 +178,20 @@ def draw(rounds: list[dict[str, Any]], decoded: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+  report.refuse_with_model(models.FOLDER)
   quick = report.QUICK.value
   given = report.MODEL.value
   with disk.tables(*_PACKED) as files:
     rounds = cold_rounds(files)
-    decoded = decoding(files, given or "tiny", *((32, 1) if quick else (200, 4)), all_arms=True)
+    sizes = (32, 1) if quick else (200, 4)
+    decoded = decoding(files, files.engine(), given or "tiny", *sizes, all_arms=True)
     tables = {"rounds": rounds, "decoding": list(decoded)}
     if not (quick or given):
       files.use_preset("slice")
-      tables["decoding"] += decoding(files, "slice", 24, 4, all_arms=False)
+      with models.folder() as kept:
+        params = read(harness.alone(models.written, kept, "4bit")).params
+      engine = fnx.Engine(Weights(files.config, params, files.table("records")))
+      tables["decoding"] += decoding(files, engine, "slice", 100, 4, all_arms=False)
     facts = files.facts()
   if not given:
     with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:

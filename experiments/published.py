@@ -58,4 +58,4 @@ def cursor(config: Config, depth: int) -> Cursor:
   """That of one request, as the engine makes it."""
   described: Any = types.SimpleNamespace(config=config, files={})
   settings = Validator(described).settings(np.zeros(1, np.int32), max_tokens=9, depth=depth)
-  return settings.cursor(min_confidence=0)
+  return settings.cursor()

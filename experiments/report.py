@@ -120,6 +120,15 @@ def peak_memory() -> int:
   return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def private_memory() -> int:
+  """The bytes that this process holds now, without file pages. Beyond Linux, `peak_memory`."""
+  status = Path("/proc/self/status")
+  if not status.exists():
+    return peak_memory()
+  text = status.read_text()
+  return sum(1024 * int(text.split(name)[1].split()[0]) for name in ("RssAnon:", "VmPTE:"))
+
+
 def _folder() -> Path:
   return Path(str(OUT.value))
 

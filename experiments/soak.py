@@ -1,24 +1,29 @@
-"""Over 100,000 drafted tokens with mixed settings, does one differ, stall, or leak memory?"""
+"""Over a million drafted tokens with mixed settings, does one differ, stall, or leak memory?"""
 
 import itertools
-import resource
 import sys
 from typing import Any
 
 import numpy as np
+from absl import flags
 from tqdm import tqdm
 
 import fnx
 from experiments import report
 from experiments.prompts import held_out_prompts
+from fnx.engine import Batch, Ticket
 from fnx.engine.chunks import CHUNK
 
+_TOKENS = flags.DEFINE_integer("tokens", 1_000_000, "To generate with drafts.", 1)
 _MODES: list[dict[str, Any]] = [
   {"drafter": "mtp", "rollback": "trail"},
   {"drafter": "lookup+mtp", "rollback": "slots"},
   {"drafter": "lookup", "rollback": "replay"},
 ]
-_REQUESTS_PER_WAVE = 6
+_WIDTH = 4
+_REQUESTS_PER_WAVE = 24
+_TOKENS_PER_DISTINCT_REQUEST = 1500  # so each recurs about ten times, in other company
+_CANCELLED = 0.1
 _GRID = 16
 
 
@@ -38,53 +43,72 @@ def draw_request(
     "top_p": pick(1.0, 0.9),
     "min_p": pick(0.0, 0.05),
     "presence_penalty": pick(0.0, 0.0, 0.8),
+    "frequency_penalty": pick(0.0, 0.0, 0.3),
+    "repetition_penalty": pick(1.0, 1.0, 1.2),
+    "stop": pick([], [], ["return "], ["):\n", "elf._"]),
     "stop_tokens": pick([], [0], [int(generator.integers(vocab_size))]),
     "seed": int(generator.integers(2**63)),
   }
 
 
-def peak_mib() -> float:
-  peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-  return peak / (2**20 if sys.platform == "darwin" else 2**10)
+def run_wave(batch: Batch, tickets: list[Ticket], patience: list[float]) -> bool:
+  """Cancels each request once it has that many tokens. Returns whether a round stalled."""
+  while unfinished := [ticket for ticket in tickets if not ticket.done]:
+    decoding = [(ticket, len(ticket.tokens)) for ticket in unfinished if ticket.tokens]
+    batch.step()
+    has_stalled = any(len(ticket.tokens) == before for ticket, before in decoding)
+    for ticket, limit in zip(tickets, patience, strict=True):
+      if has_stalled or len(ticket.tokens) >= limit:
+        ticket.cancel()
+    if has_stalled:
+      return True
+  return False
+
+
+def differs(result: fnx.Generation, serial: fnx.Generation) -> bool:
+  if result.finish_reason == "cancelled":
+    return result.tokens != serial.tokens[: len(result.tokens)]
+  return (result.tokens, result.text) != (serial.tokens, serial.text)
 
 
 def main() -> None:
   quick = report.QUICK.value
-  goal = 1000 if quick else 100_000
-  depth = 2 if quick else 5
+  goal = 1000 if quick and not _TOKENS.present else _TOKENS.value
+  depth = 2 if quick else 3
+  width = 2 if quick else _WIDTH
   chunk = _GRID if quick else CHUNK  # the narrowest makes one prefill program serve all prompts
   checkpoint = report.checkpoint(tokenizer=True, draft_head=True)
-  engine = fnx.load(checkpoint, prefix_budget=16 * 2**20, prefix_grid=_GRID)
-  vocab_size = engine.config.vocab_size
-  plain = fnx.Engine(engine.weights)
+  engine = fnx.load(checkpoint, prefix_budget=16 * 2**20, prefix_grid=_GRID, weights="mapped")
   generator = np.random.default_rng(0)
   prompts = held_out_prompts(engine, 12)
-  totals = dict.fromkeys(("requests", "tokens", "accepted", "cached", "differing", "stalls"), 0)
+  distinct = max(goal // _TOKENS_PER_DISTINCT_REQUEST, 6)
+  requests = [draw_request(generator, prompts, engine.config.vocab_size) for _ in range(distinct)]
+  plain = fnx.load(checkpoint)
+  serial = [
+    plain.generate(**request, depth=0, chunk=chunk)
+    for request in tqdm(requests, "serial decoding", unit="request", leave=False)
+  ]
+  counts = "requests", "cancelled", "tokens", "accepted", "cached", "differing", "stalls"
+  totals = dict.fromkeys(counts, 0)
   memory = []
   modes = itertools.cycle(_MODES[:1] if quick else _MODES)
   with tqdm(desc="soak", total=goal, unit="token", leave=False) as bar:
     while totals["tokens"] < goal:
-      batch = engine.batch(2, chunk=chunk, **next(modes))
-      requests = [draw_request(generator, prompts, vocab_size) for _ in range(_REQUESTS_PER_WAVE)]
-      tickets = [batch.submit(**request, depth=depth) for request in requests]
-      while not all(ticket.done for ticket in tickets):
-        decoding = [
-          (ticket, len(ticket.tokens)) for ticket in tickets if ticket.tokens and not ticket.done
-        ]
-        batch.step()
-        if any(len(ticket.tokens) == before for ticket, before in decoding):
-          totals["stalls"] += 1
-          for ticket in tickets:
-            ticket.cancel()
-      for request, ticket in zip(requests, tickets, strict=True):
+      batch = engine.batch(width, chunk=chunk, **next(modes))
+      drawn = generator.integers(distinct, size=min(distinct, _REQUESTS_PER_WAVE))
+      tickets = [batch.submit(**requests[number], depth=depth) for number in drawn]
+      is_cancelled = generator.random(len(drawn)) < _CANCELLED
+      patience = np.where(is_cancelled, generator.integers(40, size=len(drawn)), np.inf)
+      totals["stalls"] += run_wave(batch, tickets, patience.tolist())
+      for number, ticket in zip(drawn, tickets, strict=True):
         result = ticket.result()
         totals["requests"] += 1
+        totals["cancelled"] += result.finish_reason == "cancelled"
         totals["tokens"] += len(result.tokens)
         totals["accepted"] += result.accepted
         totals["cached"] += result.cached_tokens
-        serial = plain.generate(**request, depth=0, chunk=chunk)
-        totals["differing"] += result.tokens != serial.tokens
-      memory.append((totals["tokens"], peak_mib()))
+        totals["differing"] += differs(result, serial[number])
+      memory.append((totals["tokens"], report.peak_memory() / 2**20))
       bar.update(totals["tokens"] - bar.n)
 
   # Programs are compiled in the first waves, so growth is measured after the first quarter.

@@ -115,6 +115,9 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
     ("table pack --out=rows --bits=7", "bits must be"),
     ("table pack --out=rows --bits=4 --group_size=3", "whole groups"),
     ("table hotness --out=hot.npy", "--data"),
+    ("draft-vocab --out=ids.npy --tokens=tokens.npy --size=9999999", "--size"),
+    ("generate --prompt=a --draft_vocab=absent.npy", "absent.npy"),
+    ("generate --prompt=a --draft_vocab=floats.npy", "ids"),
     ("table hotness --out=hot.npy --tokens=floats.npy", "integer ids"),
     ("table hotness --out=hot.npy --data=model --model=model", "not UTF-8"),
     ("plan --device_gib=nan", "--device_gib must be finite"),
@@ -127,7 +130,7 @@ def test_score_writes_float32_logits_from_the_model_or_the_reference():
     ("generate --tokens=llama/config.json", "list of token ids"),
     ("chat --template_options=[]", "--template_options"),
     ("serve --api_key=", "key is empty"),
-    ("diff one", "two traces"),
+    ("diff one.safetensors", "two traces"),
     ("diff text.npy text.npy", "not a readable safetensors"),
     ("init --out=model", "not an empty folder"),
     ("init --preset=huge --out=new", "--preset"),
@@ -162,6 +165,29 @@ def test_a_table_is_packed_and_its_hottest_rows_listed(tmp_path):
   (a,), listed = engine().encode("a"), np.load("hot.npy")
   assert set(listed[:3]) == set(packed.hashes[0].row_ids([a, a, a])[0, :3])
   assert (listed.dtype, len(listed)) == (np.int64, len(set(listed)))
+
+
+def test_a_draft_vocabulary_is_ranked_by_a_corpus_and_changes_no_token(tmp_path, capsys):
+  np.save(tmp_path / "corpus.npy", [[9, 40, 40, 30, 40, 30]])
+  ranked = tmp_path / "ranked.npy"
+  main(
+    [
+      "draft-vocab",
+      "--model=model",
+      f"--tokens={tmp_path}/corpus.npy",
+      "--size=60",
+      f"--out={ranked}",
+    ]
+  )
+  assert "60 ids, which make up 100.0%" in capsys.readouterr().err
+  listed = np.load(ranked).tolist()
+  assert engine().config.eos_token_id in listed[: listed.index(40)] and len(set(listed)) == 60
+  assert listed[listed.index(40) :][:3] == [40, 30, 9]
+  replies = []
+  for flag in ("--depth=3", f"--draft_vocab={ranked}", "--draft_vocab=60"):
+    main(["generate", "--model=model", "--tokens=tokens.npy", "--json", flag])
+    replies.append(json.loads(capsys.readouterr().out)["tokens"])
+  assert replies[0] == replies[1] == replies[2]
 
 
 def test_init_writes_a_checkpoint_with_no_weight_at_zero():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.engine.drafting import AcceptanceRate, DepthChooser
+from fnx.engine.depth import DepthChooser, Misses
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
 from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, with_draft_vocabulary
@@ -113,23 +113,23 @@ def test_a_chain_asks_its_second_drafter_only_where_the_first_has_nothing():
   ]
 
 
-@pytest.mark.parametrize(
-  ("chance", "width", "expected"), [(0.97, 1, 7), (0.6, 1, 3), (0.0, 1, 0), (0.6, 8, 0)]
-)
-def test_adaptive_depth_follows_acceptance_and_the_cost_at_this_width(chance, width, expected):
-  """Simulated costs: a draft adds a tenth of a step alone, and a whole step in a wide batch."""
-  chooser, acceptance, generator, chosen = (
-    DepthChooser(),
-    AcceptanceRate(),
-    np.random.default_rng(0),
-    [],
-  )
-  for depth in (0, 1, 3, 7) * 3:
-    chooser.record(64, depth, 100.0 * depth)  # another width's costs must not count
-  for _ in range(300):
-    depth = chooser.choose(width, [(acceptance, 7)])
-    chooser.record(width, depth, 1 + depth * (0.1 if width == 1 else 1))
-    acceptance.record(int(np.cumprod(generator.random(depth) < chance).sum()), depth)
-    chosen.append(depth)
-  assert np.bincount(chosen[-150:]).argmax() == expected
+@pytest.mark.parametrize("chance", [0.0, 0.3, 0.6, 0.8, 0.97])
+@pytest.mark.parametrize("draft_cost", [0.03, 0.15, 0.4, 1.0])
+def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
+  """Simulated costs, in serial steps, on a machine that is noisy and drifts."""
+  chooser, generator = DepthChooser(), np.random.default_rng(0)
+  for depth in (0, 1, 2, 3, 5, 7) * 9:
+    chooser.record_time(64, depth, 1 + 100.0 * depth)  # another width's costs must not count
+  chosen = []
+  for _ in range(20):
+    misses = Misses()
+    for _ in range(50):
+      depth = chooser.choose(1, [(misses, 7)])
+      slowness = (1.5 + np.sin(len(chosen) / 60)) * generator.lognormal(0, 0.05)
+      chooser.record_time(1, depth, (1 + depth * draft_cost) * slowness)
+      chooser.record_drafts(misses, int(np.cumprod(generator.random(depth) < chance).sum()), depth)
+      chosen.append(depth)
+  tokens = np.cumsum(chance ** np.arange(8))
+  costs = 1 + draft_cost * np.arange(8)
+  assert tokens[chosen].sum() / costs[chosen].sum() > 0.96 * max(tokens / costs)
   assert len(set(chosen[-150:])) > 1  # it keeps probing

@@ -291,15 +291,18 @@ def test_a_forked_child_is_told_that_it_cannot_run_a_model():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_reads_the_table_even_if_the_parent_was_in_a_gather(tmp_path, monkeypatch):
+@pytest.mark.parametrize("native", [None, False])
+def test_a_forked_child_reads_the_table_even_if_the_parent_was_in_a_gather(
+  native, tmp_path, monkeypatch
+):
   save(tiny_weights(), tmp_path)
-  table, tokens = read_table(tmp_path), some_tokens(40)
+  table, tokens = read_table(tmp_path).with_options(native=native), some_tokens(40)
   expected, parent, real = tiny_weights().table.gather(tokens), os.getpid(), Table.gather
   is_inside, may_go_on = threading.Event(), threading.Event()
 
   def gather(*args):
     if os.getpid() == parent:
-      with table._caches[0]._lock:
+      with table._layers[0].cache._lock:
         is_inside.set()
         may_go_on.wait()
     return real(*args)

@@ -114,7 +114,7 @@ def test_threads_that_gather_at_once_get_right_rows_and_their_own_counts(tmp_pat
   monkeypatch.setattr(reader, "_WARM_READ_S", -1)
   values, options = (
     write_table(tmp_path, "affine4"),
-    TableOptions(cache_bytes=9000, read_ahead=False),
+    TableOptions(cache_bytes=9000, read_ahead=False, native=False),
   )
 
   def gather(seed):
@@ -150,7 +150,7 @@ def test_a_read_error_names_its_file_and_leaves_nothing_in_the_cache(tmp_path, m
   def broken(*_):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-  values, table = write_table(tmp_path, "fp8"), read_table(tmp_path)
+  values, table = write_table(tmp_path, "fp8"), read_table(tmp_path).with_options(native=False)
   with monkeypatch.context() as patch:
     patch.setattr(os, "pread", broken)
     with pytest.raises(FnxError, match=r"part0.safetensors cannot be read at byte \d+: Input"):

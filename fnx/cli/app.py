@@ -15,6 +15,7 @@ from fnx.cli import (
   convert,
   demo,
   diff,
+  draft_vocab,
   generate,
   hotness,
   init,
@@ -45,6 +46,7 @@ _COMMANDS = {
   "inspect": inspect,
   "convert": convert,
   "plan": plan,
+  "draft-vocab": draft_vocab,
   "table pack": pack,
   "table hotness": hotness,
 }

@@ -1,12 +1,14 @@
 """The flags that name a corpus, and reading it a piece at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 from absl import flags
 from tqdm import tqdm
 
+from fnx.cli import outputs
+from fnx.engine import Tokenizer
 from fnx.errors import FnxError
 from fnx.storage.paths import read_tokens, user_path
 from fnx.train import Recipe, corpus
@@ -24,6 +26,19 @@ def check_flags(values: flags.FlagValues) -> None:
     raise FnxError("give either --data=FILE_OR_FOLDER or --tokens=IN.npy")
   if values.tokens and (values["include"].present or values["exclude"].present):
     raise FnxError("--include and --exclude choose among the files of --data")
+
+
+def documents(
+  values: flags.FlagValues, files: Mapping[str, bytes], out: Path
+) -> Iterable[np.ndarray]:
+  """For a command that counts a corpus and writes a ranking. `files` are the checkpoint's."""
+  if values.tokens:
+    return tqdm(token_rows(values.tokens), "counting", unit="document", delay=2, leave=False)
+  if "tokenizer.json" not in files:
+    raise FnxError("this checkpoint has no tokenizer.json, so the corpus must be --tokens")
+  paths = text_files(values, skip=out if outputs.is_a_ranking(out) else None)
+  outputs.spare_the_corpus(out, paths)
+  return encoded(paths, Tokenizer(files).encode_literal)
 
 
 def token_rows(path: str) -> np.ndarray:

@@ -22,12 +22,18 @@ _OF_A_REQUEST = (*_FLOATS, "top_k", "seed", "thinking_budget", "stop", "max_toke
 OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 
 
+class _NumberOrFile(flags.ArgumentParser):
+  def parse(self, argument: str) -> int | str:
+    return int(argument) if str(argument).removeprefix("-").isdecimal() else argument
+
+
 def define_draft_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, DEEPEST, values)
   flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
   flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
-  flags.DEFINE_integer("draft_vocab", None, "The head drafts only ids below this.", 1, None, values)
+  meaning = "The head drafts only the ids in this file, or those below this number."
+  flags.DEFINE(_NumberOrFile(), "draft_vocab", None, meaning, values, flags.ArgumentSerializer())
   flags.DEFINE_enum("mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm.", values)
 
 

@@ -106,6 +106,7 @@ def _define_table_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("table_workers", default.workers, "Threads for cold rows.", 0, None, values)
   flags.DEFINE_bool("read_ahead", default.read_ahead, "Queue a gather's reads at once.", values)
   flags.DEFINE_enum("prefetch", default.prefetch, PREFETCH_MODES, "Of a prompt's rows.", values)
+  flags.DEFINE_bool("native_gather", default.native, "Gather in C++; else if it is built.", values)
 
 
 def _table_options(values: flags.FlagValues) -> TableOptions:
@@ -116,6 +117,7 @@ def _table_options(values: flags.FlagValues) -> TableOptions:
     workers=values.table_workers,
     read_ahead=values.read_ahead,
     prefetch=values.prefetch,
+    native=values.native_gather,
   )
 
 

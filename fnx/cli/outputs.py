@@ -15,7 +15,7 @@ from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
 _MODEL_FLAGS = ("model", "draft_head", "adapter", "table", "hotness", "idea")
-_INPUT_FLAGS = (*_MODEL_FLAGS, "tokens", "prompt_file", "data")
+_INPUT_FLAGS = (*_MODEL_FLAGS, "tokens", "prompt_file", "data", "draft_vocab")
 _WEIGHTS = (".safetensors", ".gguf")
 
 
@@ -34,6 +34,12 @@ def file(values: flags.FlagValues, example: str) -> Path:
   return checked_file("--out", values.out, _inputs(values))
 
 
+def npy_file(values: flags.FlagValues, example: str) -> Path:
+  if (out := file(values, example)).suffix != ".npy":
+    raise FnxError(f"--out must name a .npy file, not {values.out}")
+  return out
+
+
 def plot(values: flags.FlagValues, *paths: str) -> Path | None:
   """The file that --plot names, if any. `paths` are the command's arguments."""
   if not values.plot:
@@ -46,7 +52,8 @@ def plot(values: flags.FlagValues, *paths: str) -> Path | None:
 
 
 def _inputs(values: flags.FlagValues) -> list[tuple[str, str | None]]:
-  return [(f"--{name}", values[name].value) for name in _INPUT_FLAGS if name in values]
+  given = {name: values[name].value for name in _INPUT_FLAGS if name in values}
+  return [(f"--{name}", value) for name, value in given.items() if isinstance(value, str)]
 
 
 def checked_file(flag: str, name: str, inputs: Iterable[tuple[str, str | None]]) -> Path:
@@ -86,7 +93,7 @@ def is_logits(path: Path) -> bool:
   return _holds_array(path, 2, np.float32)
 
 
-def is_hotness(path: Path) -> bool:
+def is_a_ranking(path: Path) -> bool:
   return _holds_array(path, 1, np.int64)
 
 

@@ -323,7 +323,8 @@ class Engine:
     """Room for `width` requests at once. The keywords change the speed, and never a token.
 
     `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
-    draft, or a count of the lowest ids. `chunk` is the most tokens in a prefill step.
+    draft, a file of them, or a count of the lowest ids. `chunk` is the most tokens in a prefill
+    step.
     """
     self._follow_patches()
     check_integer("width", width, 1)

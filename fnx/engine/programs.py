@@ -96,7 +96,10 @@ class Programs:
     self.compile_s = 0.0
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
-    self._gather = SourceGather(weights.config, weights.mesh, self.backend.host_function)
+    hides_reads = self.backend.name.startswith("cpu")  # a GPU would have to stop for the host twice
+    self._gather = SourceGather(
+      weights.config, weights.mesh, self.backend.host_function, hides_reads
+    )
     self._experts = expert_files(weights.params)
     self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
     self._lock = threading.RLock()

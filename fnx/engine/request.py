@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnx.engine.drafting import AcceptanceRate
+from fnx.engine.depth import Misses
 from fnx.engine.programs import StepResult
 from fnx.engine.validation import Settings
 from fnx.errors import FnxError, one_line
@@ -132,7 +132,7 @@ class Request:
     self.error: BaseException | None = None
     self.cached_tokens = 0
     self.prefilled_tokens = 0
-    self.acceptance = AcceptanceRate()
+    self.misses = Misses()
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[list[int]] = collections.deque()
     self._tokenizer = tokenizer
@@ -180,11 +180,10 @@ class Request:
     self._charge("prefill_s", drawn.step)
     self._record_tokens(drawn, 0)
 
-  def record_round(self, drawn: Drawn, row: int, depth: int) -> None:
+  def record_round(self, drawn: Drawn, row: int) -> None:
     self._charge("decode_s", drawn.step)
     self._rounds += 1
     self._drafted += int(drawn.emitted.drafted[row])
-    self.acceptance.record(int(drawn.emitted.count[row]) - 1, min(depth, self.settings.depth))
     self._record_tokens(drawn, row)
 
   def fail(self, cause: BaseException) -> None:

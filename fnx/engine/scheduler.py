@@ -260,7 +260,7 @@ class Batch:
 
   def _join(self, prefill: _Prefill) -> None:
     request = prefill.request
-    cursor = request.settings.cursor(self._drafting.min_confidence)
+    cursor = request.settings.cursor()
     cursor, step = self._programs.begin(prefill.context, cursor)
     logprobs = self._logprobs(step.output.logits, step.output.tokens, [request])
     request.record_first_token(Drawn.of(step, logprobs))
@@ -281,15 +281,19 @@ class Batch:
       self._ahead = self._queue_round(unread=current.depth + 1)
     drawn = Drawn.of(current.step, current.logprobs)
     if chooser := self._drafting.chooser:
-      chooser.record(self._slots.width, current.depth, current.step.seconds)
+      chooser.record_time(self._slots.width, current.depth, current.step.seconds)
     for row, request in current.requests.items():
-      if not request.done:  # else it was cancelled, or ended in the round before
-        request.record_round(drawn, row, current.depth)
+      if request.done:  # it was cancelled, or ended in the round before
+        continue
+      request.record_round(drawn, row)
+      if chooser and not request.done:  # a reply's end is no miss
+        depth = min(current.depth, request.settings.depth)
+        chooser.record_drafts(request.misses, int(drawn.emitted.count[row]) - 1, depth)
 
   def _queue_round(self, unread: int = 0) -> _Round:
     """A row may hold up to `unread` tokens that its request has not seen yet."""
     slots = self._slots
-    wishes = [(each.acceptance, each.settings.depth) for each in slots.requests.values()]
+    wishes = [(each.misses, each.settings.depth) for each in slots.requests.values()]
     depth = max(limit for _, limit in wishes)
     if chooser := self._drafting.chooser:
       depth = chooser.choose(slots.width, wishes)

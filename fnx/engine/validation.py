@@ -46,11 +46,11 @@ class Settings:
     """The most that its state will hold."""
     return len(self.prompt) + self.max_tokens - 1
 
-  def cursor(self, min_confidence: float) -> Cursor:
+  def cursor(self) -> Cursor:
     steering = self.steering()
     stops = np.zeros(steering.bias.shape[1], bool)
     stops[list(self.stop_tokens)] = True
-    cursor = Cursor.of(self.sampling, stops, self.max_tokens, self.depth, min_confidence)
+    cursor = Cursor.of(self.sampling, stops, self.max_tokens, self.depth)
     return cursor.replace(steering=steering)
 
 

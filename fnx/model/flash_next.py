@@ -14,12 +14,13 @@ from fnx.model.draft_head import DraftHead
 from fnx.model.hyper_connection import StreamReducer
 from fnx.model.layer import DecoderLayer
 from fnx.model.state import State, Trail
+from fnx.ops.host_calls import PendingRows
 
 Params = dict[str, Any]
 
 # Takes tokens [B, ngram_size - 1 + T], history first, and counts [B] of the T that are not padding.
 # Returns table rows [B, T, PLE layers, ple_embed_dim], and per batch row whether that succeeded.
-Gather = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Gather = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array] | PendingRows]
 
 
 class Vocabulary(Part):
@@ -61,13 +62,13 @@ class FlashNext(Part):
     batch, width = tokens.shape
     counts = jnp.full(batch, width) if counts is None else jnp.asarray(counts)
     history = jnp.concatenate([state.history, tokens], axis=1)
-    rows_of = {}
-    gathered = jnp.ones(batch, bool)
-    if self.config.ple_layer_ids:
+    fetched: Any = None, jnp.ones(batch, bool)
+    if ple_layers := [layer - 1 for layer in self.config.ple_layer_ids]:
       if gather is None:
         raise FnxError("this model has PLE layers, so it needs a gather function")
-      rows, gathered = gather(history, counts)
-      rows_of = {layer - 1: rows[:, :, i] for i, layer in enumerate(self.config.ple_layer_ids)}
+      fetched = gather(history, counts)
+    if isinstance(fetched, PendingRows):
+      tokens = fetched.once_begun(tokens)
 
     embedded = self.tap(self.embed_tokens.embed(tokens), "embed_tokens")
     streams = jnp.repeat(embedded[:, :, None], self.config.hc_count, axis=2)
@@ -77,15 +78,19 @@ class FlashNext(Part):
     for i, layer in enumerate(self.layers):
       is_last = layer is self.layers[-1]
       wanted = offsets if last_only and not all_streams and is_last else None
+      if i in ple_layers and isinstance(fetched, PendingRows):
+        fetched = fetched.after(streams)
+      rows = fetched[0][:, :, ple_layers.index(i)] if i in ple_layers else None
       # The backward pass begins with the last layer, so that may as well keep its activations.
       run = nn.remat(_run) if rematerialise and not is_last else _run
-      streams, trail = run(layer, streams, state.layers[i], state.length, rows_of.get(i), wanted)
+      streams, trail = run(layer, streams, state.layers[i], state.length, rows, wanted)
       after_each.append(streams)
       trails.append(trail)
 
     if last_only and all_streams:
       streams = pick_tokens(streams, offsets)
     logits = self.read_out(streams)
+    gathered = fetched[1]
     # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
     sound = gathered[:, None] & state.has_room(offsets)
     logits = jnp.where(sound[..., None], logits, jnp.nan)

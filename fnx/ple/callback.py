@@ -17,8 +17,9 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
 from fnx.config import Config
-from fnx.ops.host_calls import require_host_device
+from fnx.ops.host_calls import PendingRows, require_host_device
 from fnx.ple.counters import Counters
+from fnx.ple.layer_gather import Begun
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
 
@@ -68,14 +69,31 @@ class RowSource(Prefetcher):
     super().__init__(table)
     self.number = number
     self.error: Exception | None = None
+    self._begun: Begun | None = None
 
   def read(self, window: np.ndarray) -> np.ndarray | None:
+    return self._attempt(self.gather, window)
+
+  def begin(self, window: np.ndarray) -> bool:
+    """Whether `finish` would have to wait."""
+    is_off = self.table.options.prefetch == "off"
+    self._begun = self._attempt(self.gather if is_off else self._begin, window)
+    return callable(self._begun)
+
+  def finish(self, _: np.ndarray) -> np.ndarray | None:
+    begun = self._begun
+    self._begun = None
+    return self._attempt(begun) if callable(begun) else begun
+
+  def _attempt(self, function: Callable[..., Any], *arguments: np.ndarray) -> Any:
+    began = time.perf_counter()
     try:
-      with _blocking(self.counters):
-        return self.gather(window)
+      return function(*arguments)
     except Exception as error:
       self.error = error
       return None
+    finally:
+      self.counters.ngram_blocked_s += time.perf_counter() - began
 
 
 class SourceGather:
@@ -83,12 +101,21 @@ class SourceGather:
 
   A program gathers once and uses the rows, so a pure callback runs exactly once too. An effect
   would make JAX dispatch every call in Python, at a cost for each parameter.
+  With `hides_reads`, rows that need the disk are waited for in a second call, at the PLE layer.
   """
 
-  def __init__(self, config: Config, mesh: Mesh | None, host_function: Callable[..., Any]) -> None:
+  def __init__(
+    self,
+    config: Config,
+    mesh: Mesh | None,
+    host_function: Callable[..., Any],
+    hides_reads: bool = False,
+  ) -> None:
     self._config = config
     self._mesh = mesh
-    self._call_back = host_function(self._on_host)
+    self._hides_reads = hides_reads and mesh is None
+    self._call_back = host_function(self._begin if self._hides_reads else self._read)
+    self._call_again = host_function(self._finish) if self._hides_reads else None
     self._numbers = itertools.count()
     self._sources: weakref.WeakValueDictionary[int, RowSource] = weakref.WeakValueDictionary()
 
@@ -97,17 +124,45 @@ class SourceGather:
     self._sources[source.number] = source
     return source
 
-  def __call__(self, numbers: jax.Array, tokens: jax.Array, counts: jax.Array) -> Gathered:
-    return _through_host(self._call_back, self._config, self._mesh, tokens, counts, numbers)
+  def __call__(
+    self, numbers: jax.Array, tokens: jax.Array, counts: jax.Array
+  ) -> Gathered | PendingRows:
+    arguments = tokens, counts, numbers
+    if not (call_again := self._call_again):
+      return _through_host(self._call_back, self._config, self._mesh, *arguments)
+    results = _results(self._config, tokens.shape)
+    *at_hand, waiting = self._call_back((*results, jax.ShapeDtypeStruct((), np.int32)), *arguments)
 
-  def _on_host(self, tokens: jax.Array, counts: jax.Array, numbers: jax.Array) -> Gathered:
-    sources = [self._sources.get(number) for number in np.asarray(numbers).tolist()]
+    def wait(after: jax.Array) -> Gathered:
+      return lax.cond(waiting, lambda: call_again(results, *arguments, after), lambda: (*at_hand,))
 
-    def read(row: int, window: np.ndarray) -> np.ndarray | None:
-      source = sources[row]  # gone if its batch was dropped with a round still queued
-      return source.read(window) if source else None
+    return PendingRows(waiting, wait)
 
-    return _each_row(read, self._config, tokens, counts)
+  def _read(self, tokens: jax.Array, counts: jax.Array, numbers: jax.Array) -> Gathered:
+    return self._each_source(RowSource.read, tokens, counts, numbers)
+
+  def _begin(self, tokens: np.ndarray, counts: np.ndarray, numbers: np.ndarray) -> Any:
+    span = self._config.ngram_size - 1
+    rows = zip(self._sources_of(numbers), tokens, counts.tolist(), strict=True)
+    waiting = sum(
+      each.begin(window[: span + count]) for each, window, count in rows if each and count
+    )
+    return (0, True, waiting) if waiting else (*self._finish(tokens, counts, numbers), 0)
+
+  def _finish(self, tokens: Any, counts: Any, numbers: Any, *_after: Any) -> Gathered:
+    return self._each_source(RowSource.finish, tokens, counts, numbers)
+
+  def _each_source(self, read: Callable[..., Any], tokens: Any, counts: Any, numbers: Any) -> Any:
+    sources = self._sources_of(numbers)
+
+    def read_row(row: int, window: np.ndarray) -> np.ndarray | None:
+      return read(sources[row], window) if sources[row] else None
+
+    return _each_row(read_row, self._config, tokens, counts)
+
+  def _sources_of(self, numbers: Any) -> list[RowSource | None]:
+    """One is gone if its batch was dropped with a round still queued."""
+    return [self._sources.get(number) for number in np.asarray(numbers).tolist()]
 
 
 def _through_host(
@@ -115,8 +170,7 @@ def _through_host(
 ) -> Gathered:
   """The first of `arguments` are the tokens."""
   shape = _rows_shape(config, arguments[0].shape)
-  results = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], bool)
-  gather = functools.partial(call_back, results)
+  gather = functools.partial(call_back, _results(config, arguments[0].shape))
   if mesh is None:
     return gather(*arguments)
   axes = mesh.axis_names
@@ -138,6 +192,11 @@ def _through_host(
     on_each_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
   )
   return spread(*arguments)
+
+
+def _results(config: Config, tokens_shape: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+  shape = _rows_shape(config, tokens_shape)
+  return jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], bool)
 
 
 def _rows_shape(config: Config, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:

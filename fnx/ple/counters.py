@@ -18,6 +18,13 @@ class Counters:
   def __str__(self) -> str:
     return " ".join(f"{name}={round(value, 4)}" for name, value in vars(self).items())
 
+  def count_gather(self, duplicates: int, hits: int, reads: int, pages: int) -> None:
+    self.ngram_rows += duplicates + hits + reads
+    self.ngram_dedup_rows += duplicates
+    self.ngram_cache_hits += hits
+    self.ngram_disk_reads += reads
+    self.ngram_pages += pages
+
   def add(self, other: "Counters") -> None:
     for name, value in vars(other).items():
       setattr(self, name, getattr(self, name) + value)

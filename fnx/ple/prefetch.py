@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from fnx.ple.counters import Counters
+from fnx.ple.layer_gather import Begun
 from fnx.ple.table import Table
 from fnx.system import forks
 
@@ -78,6 +79,12 @@ class Prefetcher:
   def close(self) -> None:
     """Waits for a gather under way, and counts all that is held as unused."""
     self._keep(0)
+
+  def _begin(self, tokens: np.ndarray) -> Begun:
+    """A `gather` that leaves its waiting until later, where it can."""
+    if not self._hints:
+      return self.table._begin(tokens, self.counters)
+    return self.gather(tokens) if self._hints[0].rows.done() else lambda: self.gather(tokens)
 
   def _shared(self, tokens: np.ndarray) -> int:
     """The length of the common prefix, or 0 if the histories differ."""

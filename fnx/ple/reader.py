@@ -48,7 +48,7 @@ class Reader:
     pages = sum(map(_pages, self._strips, offsets)) if self._stored.files else 0
     return records, pages
 
-  def prewarm(self) -> None:
+  def prewarm(self, maps: bool = True) -> None:
     strips = [strip for shard in self._stored.shards for strip in shard]
     spans = [(strip, strip.offsets(strip.rows - 1) + strip.size) for strip in strips]
     total = sum(size for _, size in spans)
@@ -56,9 +56,9 @@ class Reader:
       for strip, size in spans:
         for start in range(strip.start, strip.start + size, _PREWARM_BYTES):
           length = min(_PREWARM_BYTES, strip.start + size - start)
-          _page_in(strip, start, length)
+          _page_in(strip, start, length, maps)
           bar.update(length)
-    self._mapped = True
+    self._mapped |= maps
 
   def _locate(self, ids: np.ndarray) -> tuple[Runs, np.ndarray, list[np.ndarray]]:
     starts = self._stored.starts
@@ -102,10 +102,11 @@ class Reader:
     return np.frombuffer(bytearray().join(parts), np.uint8).reshape(count, -1)
 
 
-def _page_in(strip: Strip, start: int, length: int) -> None:
+def _page_in(strip: Strip, start: int, length: int, maps: bool) -> None:
   if isinstance(strip.home, OpenFile):
     strip.home.read_array(start, length)  # meets any error before the mapping does
-  strip.mapped[start : start + length : mmap.PAGESIZE].max()
+  if maps:
+    strip.mapped[start : start + length : mmap.PAGESIZE].max()
 
 
 def _check(strip: Strip) -> None:

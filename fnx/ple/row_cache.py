@@ -19,6 +19,7 @@ class RowCache:
     """It takes at most `budget` bytes, and no more than holds all of the table's `rows`."""
     self._sets = min(budget // (_WAYS * (record_bytes + _INDEX_BYTES)), -(-rows // _WAYS))
     self.capacity = self._sets * _WAYS
+    self.record_bytes = record_bytes
     self._tags = np.full((self._sets, _WAYS), -1, np.int64)  # row ids
     self._last_use = np.full((self._sets, _WAYS), 0, np.int64)
     # All sets' first slots lie together, so the OS backs this with memory only as it fills. Those
@@ -36,6 +37,10 @@ class RowCache:
   @property
   def nbytes(self) -> int:
     return self._tags.nbytes + self._last_use.nbytes + self._records.nbytes
+
+  def arrays(self) -> tuple[int | np.ndarray, ...]:
+    """With their shape, for the native gather, which then uses them in place of these methods."""
+    return self._sets, _WAYS, self.record_bytes, self._tags, self._last_use, self._records
 
   def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The places in `ids` of the rows that it holds, and their records."""

@@ -1,4 +1,4 @@
-"""The n-gram table: duplicates first, then the row cache, then the disk."""
+"""The n-gram table: from tokens to their rows."""
 
 import dataclasses
 import os
@@ -6,22 +6,19 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from tqdm import tqdm
 
 from fnx.config import Config
-from fnx.errors import FnxError, check_integer
+from fnx.errors import FnxError
 from fnx.ple.counters import Counters
 from fnx.ple.formats.stored import StoredRows
 from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.ple.hotness import read_hotness
+from fnx.ple.layer_gather import Begun, LayerGather, finished
+from fnx.ple.native.gather import NativeGather, is_available
 from fnx.ple.options import TableOptions
-from fnx.ple.reader import Reader
-from fnx.ple.row_cache import RowCache
 from fnx.ple.workers import Workers
 from fnx.system import machine
 from fnx.validation.arguments import checked
-
-_SEEDED_AT_ONCE = 2**15
 
 
 class Table:
@@ -46,11 +43,10 @@ class Table:
 
     self._workers = Workers(options.workers, "fnx-read")
     self._background = Workers(1, "fnx-hint")
-    self._readers = [Reader(layer, self._workers, options.read_ahead) for layer in self.stored]
-    self._caches = [
-      RowCache(options.cache_bytes // len(shards), len(layer), layer.codec.record_bytes)
-      for layer in self.stored
-    ]
+    is_native = is_available() if options.native is None else options.native
+    kind = NativeGather if is_native else LayerGather
+    layers = zip(self.stored, self.hashes, strict=True)
+    self._layers = [kind(stored, hash_, options, self._workers) for stored, hash_ in layers]
     if options.prewarm:
       self.prewarm()
     if not isinstance(options.hotness, bool):
@@ -70,53 +66,41 @@ class Table:
     count = len(tokens) - (self.config.ngram_size - 1)
     out = np.empty((count, len(self.hashes), self.config.ple_embed_dim), np.float32)
     for layer, hash_ in enumerate(self.hashes):
-      values = self.values(hash_.row_ids(tokens).ravel(), counters, layer=layer)
-      out[:, layer] = values.reshape(out[:, layer].shape)
+      if (native := self._hashing_natively(layer)) and np.ndim(tokens) == 1:
+        out[:, layer] = native.of_tokens(tokens, counters)
+      else:
+        values = self.values(hash_.row_ids(tokens).ravel(), counters, layer=layer)
+        out[:, layer] = values.reshape(out[:, layer].shape)
     return out
 
   def values(
     self, ids: np.ndarray, counters: Counters | None = None, *, layer: int = 0
   ) -> np.ndarray:
     """The float32 rows ids [N]."""
-    return self.stored[layer].decode(np.asarray(ids), self.records(ids, counters, layer=layer))
+    ids = np.asarray(ids)
+    if (native := self._decoding_natively(layer)) and ids.size:
+      return native.values(_row_ids(ids), counters)
+    return self.stored[layer].decode(ids, self.records(ids, counters, layer=layer))
 
   def records(
     self, ids: np.ndarray, counters: Counters | None = None, *, layer: int = 0
   ) -> np.ndarray:
     """The undecoded bytes [N, record size] of the rows ids [N]."""
-    stored = self.stored[layer]
     ids = np.asarray(ids)
     if not ids.size:
-      return np.empty((0, stored.codec.record_bytes), np.uint8)
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-      raise FnxError(f"row ids must be one sequence of integers, not {ids.dtype} {list(ids.shape)}")
-    distinct, back = _distinct(ids)
-    if distinct[0] < 0 or distinct[-1] >= len(stored):
-      check_integer("a row id", int(distinct[0 if distinct[0] < 0 else -1]), 0, len(stored) - 1)
-    records, hits, pages = self._fetch(layer, distinct)
-    if counters is not None:  # only now, so that a failed gather leaves the sum true
-      counters.ngram_rows += len(ids)
-      counters.ngram_dedup_rows += len(ids) - len(distinct)
-      counters.ngram_cache_hits += hits
-      counters.ngram_disk_reads += len(distinct) - hits
-      counters.ngram_pages += pages
-    return records.take(back, 0)
+      return np.empty((0, self.stored[layer].codec.record_bytes), np.uint8)
+    return self._layers[layer].records(_row_ids(ids), counters)
 
   @checked
   def seed(self, hotness: str | os.PathLike[str]) -> None:
     """Fills the cache with the first rows that a hotness file lists. No request is charged."""
-    room = sum(cache.capacity for cache in self._caches)
+    room = sum(layer.cache.capacity for layer in self._layers)
     listed = read_hotness(hotness, sum(map(len, self.stored)), room)
     start = 0
-    for stored, reader, cache in zip(self.stored, self._readers, self._caches, strict=True):
-      own = listed[(listed >= start) & (listed < start + len(stored))][: cache.capacity] - start
-      start += len(stored)
-      with tqdm(desc="seeding the row cache", total=len(own), delay=2, leave=False) as bar:
-        for at in reversed(range(0, len(own), _SEEDED_AT_ONCE)):  # the hottest last, so they stay
-          piece = own[at : at + _SEEDED_AT_ONCE][::-1]
-          distinct, back = _distinct(piece)
-          cache.add(piece, reader.read(distinct)[0][back])
-          bar.update(len(piece))
+    for layer in self._layers:
+      stop = start + len(layer.stored)
+      layer.seed(listed[(listed >= start) & (listed < stop)] - start)
+      start = stop
 
   def prewarm(self) -> None:
     """Pages the whole table in. From then on it is read through its mapping."""
@@ -124,13 +108,15 @@ class Table:
     memory = machine.memory_bytes()
     if size > memory:
       raise FnxError(f"cannot prewarm a table of {size / 1e9:.1f} GB in {memory / 1e9:.1f} GB")
-    for reader in self._readers:
-      reader.prewarm()
+    for layer in self._layers:
+      layer.prewarm()
 
   def close(self) -> None:
     """Joins the table's threads."""
     self._background.close()
     self._workers.close()
+    for layer in self._layers:
+      layer.close()
 
   def __enter__(self) -> Self:
     return self
@@ -138,25 +124,41 @@ class Table:
   def __exit__(self, *_: object) -> None:
     self.close()
 
-  def _fetch(self, layer: int, ids: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """The records of sorted, distinct ids, with the counts of cache hits and of pages."""
-    reader = self._readers[layer]
-    cache = self._caches[layer]
-    if not cache.capacity:
-      records, pages = reader.read(ids)
-      return records, 0, pages
-    found, cached = cache.find(ids)
-    if len(found) == len(ids):
-      return cached, len(found), 0
-    missed = np.delete(np.arange(len(ids)), found) if len(found) else slice(None)
-    records, pages = reader.read(ids[missed])
-    cache.add(ids[missed], records)
-    if len(found):
-      fresh = records
-      records = np.empty((len(ids), records.shape[1]), np.uint8)
-      records[found] = cached
-      records[missed] = fresh
-    return records, len(found), pages
+  def _begin(self, tokens: np.ndarray, counters: Counters) -> Begun:
+    """A `gather` that leaves its waiting for the disk until later, where it can."""
+    natives = [own for layer in range(len(self.hashes)) if (own := self._hashing_natively(layer))]
+    if len(natives) < len(self.hashes) or not self._is_original("gather"):
+      return self.gather(tokens, counters)
+    layers = [native.begin(tokens, counters) for native in natives]
+
+    def finish() -> np.ndarray:
+      rows = [finished(layer)[:, None] for layer in layers]
+      return rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
+
+    return finish if any(map(callable, layers)) else finish()
+
+  def _decoding_natively(self, layer: int) -> NativeGather | None:
+    """C++ runs several stages in one call only while none of them has been replaced."""
+    own = self._layers[layer]
+    if isinstance(own, NativeGather) and self._is_original("records"):
+      return own if own.decodes_like(self.stored[layer]) else None
+    return None
+
+  def _hashing_natively(self, layer: int) -> NativeGather | None:
+    own = self._decoding_natively(layer)
+    return own if own and self._is_original("values") and own.hash is self.hashes[layer] else None
+
+  def _is_original(self, method: str) -> bool:
+    return getattr(getattr(self, method), "__func__", None) is _ORIGINALS[method]
+
+
+_ORIGINALS = dict(vars(Table))
+
+
+def _row_ids(ids: np.ndarray) -> np.ndarray:
+  if ids.ndim != 1 or ids.dtype.kind not in "iu":
+    raise FnxError(f"row ids must be one sequence of integers, not {ids.dtype} {list(ids.shape)}")
+  return ids
 
 
 def _checked(layer: Sequence[np.ndarray] | StoredRows, hash_: NgramHash) -> StoredRows:
@@ -169,17 +171,3 @@ def _checked(layer: Sequence[np.ndarray] | StoredRows, hash_: NgramHash) -> Stor
   if len(layer) not in hash_.row_counts or layer.codec.width != shape[1]:
     raise misshapen
   return layer
-
-
-def _distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-  """`np.unique` with its inverse, which takes as long as all the rest of a 16-row gather."""
-  order = ids.argsort()
-  ordered = ids[order].astype(np.int64, copy=False)
-  steps = ordered[1:] != ordered[:-1]
-  back = np.empty(len(ids), np.intp)
-  if np.count_nonzero(steps) == len(steps):
-    back[order] = np.arange(len(ids))
-    return ordered, back
-  first = np.concatenate([[True], steps])
-  back[order] = first.cumsum() - 1
-  return ordered[first], back

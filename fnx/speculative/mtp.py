@@ -15,6 +15,7 @@ from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, initial_draft_state
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import DraftRequest, Proposal
+from fnx.storage.quantised import Quantised
 
 DRAFT_VOCABULARY = "draft_vocabulary"
 
@@ -27,7 +28,10 @@ def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
   ids = np.unique(ids)
   if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
     raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
-  rows = _rows_of(matrix, ids).astype(matrix.dtype)
+  if isinstance(matrix, Quantised):  # decoded rows would be up to four times as much to read
+    rows = jax.tree.map(lambda leaf: leaf[ids], matrix)
+  else:
+    rows = _rows_of(matrix, ids).astype(matrix.dtype)
   return {**params, DRAFT_VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
 
 

@@ -163,7 +163,7 @@ class Decoder:
   ) -> tuple[jax.Array, Verified]:
     gathered: list[Any] = []
 
-    def gather_once(tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def gather_once(tokens: jax.Array, counts: jax.Array) -> Any:
       """A replay reuses the window's rows, so no row is read or counted twice."""
       assert self.gather
       gathered[:] = gathered or [self.gather(tokens, counts)]

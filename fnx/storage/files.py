@@ -44,9 +44,9 @@ class OpenFile:
     try:
       data = os.pread(self.descriptor, size, start)
     except OSError as error:
-      raise self._unreadable(start, error) from error
+      raise self.unreadable(start, error) from error
     if len(data) < size:
-      raise self._cut_off(start + size)
+      raise self.cut_off(start + size)
     return data
 
   def read_array(self, start: int, size: int) -> np.ndarray:
@@ -56,9 +56,9 @@ class OpenFile:
       try:
         moved = os.preadv(self.descriptor, [out[done : done + 2**30].data], start + done)
       except OSError as error:
-        raise self._unreadable(start + done, error) from error
+        raise self.unreadable(start + done, error) from error
       if not moved:
-        raise self._cut_off(start + size)
+        raise self.cut_off(start + size)
       done += moved
     return out
 
@@ -76,10 +76,13 @@ class OpenFile:
     if now.st_size < self.size:
       raise FnxError(f"{self.path} was cut from {self.size} to {now.st_size} bytes while open")
     if now.st_mtime_ns != self.status.st_mtime_ns:
-      raise FnxError(f"{self.path} was changed while open; load it again")
+      raise self.changed()
 
-  def _unreadable(self, start: int, error: OSError) -> FnxError:
+  def changed(self) -> FnxError:
+    return FnxError(f"{self.path} was changed while open; load it again")
+
+  def unreadable(self, start: int, error: OSError) -> FnxError:
     return FnxError(f"{self.path} cannot be read at byte {start}: {error.strerror or error}")
 
-  def _cut_off(self, end: int) -> FnxError:
+  def cut_off(self, end: int) -> FnxError:
     return FnxError(f"{self.path} is cut off: it ends before byte {end}")

@@ -114,7 +114,7 @@ class RemoteFile(OpenFile):
       return self._first_bytes[start : start + size]
     data, _ = self.server.read(self.name, start, size)
     if len(data) < size:
-      raise self._cut_off(start + size)
+      raise self.cut_off(start + size)
     return data
 
   def read_array(self, start: int, size: int) -> np.ndarray:

@@ -26,6 +26,7 @@ from fnx.validation.arguments import checked
 END_OF_TEXT = "<|endoftext|>"
 HELD_OUT_SHARE = 0.03
 _CHARACTERS_AT_ONCE = 2**18
+_LONGEST_UNCUT = 2**21  # characters with no word's end, after which a token may be cut in two
 _PIECES_AT_ONCE = 2
 # No token spans a word's end, so the pieces have the tokens of the whole.
 _TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[\s\u3001\u3002\uff0c])", re.DOTALL)
@@ -100,9 +101,11 @@ def read_pieces(path: Path) -> Iterator[str]:
       held = file.read(_CHARACTERS_AT_ONCE)
       while following := file.read(_CHARACTERS_AT_ONCE):
         words = _TO_LAST_WORD_END.match(held)
-        cut = words.end() if words else len(held)
-        yield held[:cut]
-        held = held[cut:] + following
+        if words or len(held) > _LONGEST_UNCUT:
+          cut = words.end() if words else len(held)
+          yield held[:cut]
+          held = held[cut:]
+        held += following
   except UnicodeDecodeError as error:
     raise FnxError(f"{path} is not UTF-8 text; convert it, or name it in --exclude") from error
   if held:

@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
+# The table's gather shares this library, since a process has one handler for lost pages.
+GATHER_SOURCES = SOURCES.parents[1] / "ple/native"
 _AVX2 = ["-DFNX_AVX2", "-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-DFNX_AVX512", "-mavx512f", "-mavx512vl", "-mavx512bw"]
 _X86 = {
@@ -42,7 +44,8 @@ class BuildError(Exception):
 
 def library_name() -> str:
   """It names the sources, so a library never outlives an edit."""
-  paths = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc"), *SOURCES.parent.glob("*.h")])
+  folders = SOURCES, SOURCES.parent, GATHER_SOURCES
+  paths = sorted(path for each in folders for kind in ("*.h", "*.cc") for path in each.glob(kind))
   paths.append(Path(__file__))
   digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
   return f"kernels-{platform.machine()}-{digest[:16]}.so"
@@ -56,7 +59,7 @@ def build(folder: Path) -> Path:
   handlers = ["handlers.cc", "-O1", "-isystem", str(Path(jaxlib.origin).parent / "include")]
   offered = ISAS.get(platform.machine(), {}).items()
   isas = {isa: flags for isa, flags in offered if _is_accepted(flags)}
-  units = [handlers, ["mappings.cc", "-O2"], *kernel_units(isas)]
+  units = [handlers, ["mappings.cc", "-O2"], *gather_units(), *kernel_units(isas)]
   folder.mkdir(parents=True, exist_ok=True)
   with (
     tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".") as scratch,
@@ -67,6 +70,10 @@ def build(folder: Path) -> Path:
     sys.stderr.writelines(said)
     compile_("-shared", *objects, "-o", f"{scratch}/library")
     return Path(scratch, "library").replace(folder / library_name())
+
+
+def gather_units() -> list[list[str]]:
+  return [["guarded_file.cc", "-O2"], [str(GATHER_SOURCES / "gather.cc"), "-O3"]]
 
 
 def kernel_units(isas: dict[str, list[str]]) -> list[list[str]]:

@@ -1,10 +1,6 @@
 #include "mappings.h"
 
-#include <fcntl.h>
-#include <signal.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,6 +11,8 @@
 #include <mutex>
 #include <thread>
 
+#include "guarded_file.h"
+
 namespace fnx {
 namespace {
 
@@ -22,79 +20,15 @@ namespace {
 constexpr int kReaders = 16;
 constexpr Index kAdvisedBytes = 128 << 10;  // Linux may drop what one call asks for beyond this
 [[maybe_unused]] constexpr Index kHugePage = 2 << 20;
-const Index kPage = sysconf(_SC_PAGESIZE);
 
-// Touching a page that a file has lost raises SIGBUS. The handler swaps that file's whole mapping
-// for zeros and marks it, so that the product ends and its output can be spoilt.
-struct Guard {
-  std::atomic<uint8_t*> start{nullptr};
-  std::atomic<Index> size{0};
-  std::atomic<bool> has_faulted{false};
-  Guard* next = nullptr;
-};
-
-std::atomic<Guard*> guards{nullptr};  // never freed, since the handler can take no lock
-struct sigaction earlier_handler;
-
-void on_bus_error(int, siginfo_t* info, void*) {
-  const uint8_t* address = static_cast<const uint8_t*>(info->si_addr);
-  for (Guard* guard = guards; guard; guard = guard->next) {
-    uint8_t* start = guard->start;
-    if (!start || address < start || address >= start + guard->size) continue;
-    guard->has_faulted = true;
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
-    if (mmap(start, guard->size, PROT_READ, flags, -1, 0) != MAP_FAILED) return;
-  }
-  sigaction(SIGBUS, &earlier_handler, nullptr);
-  raise(SIGBUS);
-}
-
-Guard* guard(uint8_t* start, Index size) {
-  static std::mutex turn;
-  std::lock_guard<std::mutex> lock(turn);
-  if (!guards) {
-    struct sigaction handler = {};
-    handler.sa_sigaction = on_bus_error;
-    handler.sa_flags = SA_SIGINFO;
-    sigaction(SIGBUS, &handler, &earlier_handler);
-  }
-  Guard* free = guards;
-  while (free && free->start) free = free->next;
-  if (!free) {
-    free = new Guard;
-    free->next = guards;
-    guards = free;
-  }
-  free->has_faulted = false;
-  free->size = size;
-  free->start = start;
-  return free;
-}
-
-Index modified_ns(const struct stat& status) {
-#ifdef __APPLE__
-  return status.st_mtimespec.tv_sec * 1'000'000'000 + status.st_mtimespec.tv_nsec;
-#else
-  return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
-#endif
-}
-
-// These two are rows of Python's arrays.
-struct Opened {
-  Index descriptor, size, modified_ns;
-};
-
+// A row of Python's array.
 struct Span {
   Index file, start, size;
 };
 
-class File {
+class File : public GuardedFile {
  public:
-  explicit File(const Opened& opened) : opened_(opened) {
-    void* start = mmap(nullptr, opened.size, PROT_READ, MAP_SHARED, opened.descriptor, 0);
-    if (start == MAP_FAILED) return;
-    guard_ = guard(bytes = static_cast<uint8_t*>(start), opened.size);
-    madvise(bytes, opened.size, MADV_RANDOM);  // an expert's neighbours are of no use
+  explicit File(const Opened& opened) : GuardedFile(opened) {
 #ifdef MADV_POPULATE_READ
     bulk_view_ = mmap(nullptr, opened.size, PROT_READ, MAP_SHARED, opened.descriptor, 0);
     for (int advice : {MADV_RANDOM, MADV_HUGEPAGE}) {
@@ -102,40 +36,10 @@ class File {
       munmap(std::exchange(bulk_view_, MAP_FAILED), opened.size);
     }
 #endif
-    // Linux claims that every page of another user's file is in memory.
-    struct stat status;
-    tells_residence_ =
-        !geteuid() || (!fstat(opened.descriptor, &status) && status.st_uid == geteuid());
   }
-
-  File(const File&) = delete;
 
   ~File() {
-    if (!bytes) return;
-    guard_->start = nullptr;
-    munmap(bytes, opened_.size);
-    if (bulk_view_ != MAP_FAILED) munmap(bulk_view_, opened_.size);
-  }
-
-  bool has_faulted() const { return guard_->has_faulted; }
-
-  // A file that shrank within a page reads as zeros there, with no signal.
-  bool is_intact() const {
-    struct stat status;
-    return !has_faulted() && !fstat(opened_.descriptor, &status) &&
-           status.st_size >= opened_.size && modified_ns(status) == opened_.modified_ns;
-  }
-
-  bool is_in_memory(const Span& span) const {
-    if (!tells_residence_) return false;
-    const auto [start, size] = pages(span);
-#ifdef __APPLE__
-    std::vector<char> flags((size + kPage - 1) / kPage);
-#else
-    std::vector<unsigned char> flags((size + kPage - 1) / kPage);
-#endif
-    return !mincore(start, size, flags.data()) &&
-           std::all_of(flags.begin(), flags.end(), [](int flag) { return flag & 1; });
+    if (bulk_view_ != MAP_FAILED) munmap(bulk_view_, opened.size);
   }
 
   // Huge pages cost the OS a fraction of the time, but bring the span's neighbours with them.
@@ -144,35 +48,20 @@ class File {
     if (bulk_view_ == MAP_FAILED) return;
     const Index stop = span.start + span.size;
     for (Index at = span.start / kHugePage * kHugePage; at < stop; at += kHugePage)
-      madvise(static_cast<char*>(bulk_view_) + at, kPage, MADV_POPULATE_READ);
+      madvise(static_cast<char*>(bulk_view_) + at, page_size(), MADV_POPULATE_READ);
 #endif
   }
 
   void queue_read(const Span& span) const {
-    const auto [start, size] = pages(span);
-    for (Index at = 0; at < size; at += kAdvisedBytes)
-      madvise(start + at, std::min(kAdvisedBytes, size - at), MADV_WILLNEED);
+    const Index stop = span.start + span.size;
+    for (Index at = span.start - span.start % page_size(); at < stop; at += kAdvisedBytes)
+      advise(at, std::min(kAdvisedBytes, stop - at), MADV_WILLNEED);
   }
 
-  void wait_for(const Span& span) const {
-    const auto [start, size] = pages(span);
-#ifdef MADV_POPULATE_READ
-    if (!madvise(start, size, MADV_POPULATE_READ)) return;
-#endif
-    for (Index at = 0; at < size; at += kPage) static_cast<volatile uint8_t*>(start)[at];
-  }
-
-  uint8_t* bytes = nullptr;
+  void wait_for(const Span& span) const { populate(span.start, span.size); }
 
  private:
-  std::pair<uint8_t*, Index> pages(const Span& span) const {
-    return {bytes + span.start / kPage * kPage, span.size + span.start % kPage};
-  }
-
-  const Opened opened_;
-  Guard* guard_ = nullptr;
   void* bulk_view_ = MAP_FAILED;
-  bool tells_residence_ = false;
 };
 
 struct StoredPart {
@@ -198,7 +87,7 @@ class Mapping {
   void request(Index number, bool is_among_wanted) {
     StoredPart& part = parts[number];
     const auto is_in_memory = [&](const Span& span) {
-      return !span.size || files[span.file].is_in_memory(span);
+      return !span.size || files[span.file].is_in_memory(span.start, span.size);
     };
     std::unique_lock<std::mutex> lock(mutex);
     if (part.is_on_its_way) return;

@@ -1,0 +1,107 @@
+"""Adaptive depth: each round runs at the depth that promises the most tokens per second."""
+
+import collections
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from fnx.engine.validation import DEEPEST
+
+# Each depth is a program to compile, so only these are tried, and only next to the best so far.
+_RUNGS = (0, 1, 2, 3, 5, 7, 11)
+_FIRST_DEPTH = 2
+_LEAST_GAIN = 1.03  # in tokens, for which a deeper program is worth trying
+_PROBE_EVERY = 48
+# Times are compared only between consecutive rounds, since a machine's speed drifts.
+_LEAST_COMPARISONS = 4
+_KEPT_COMPARISONS = 15
+# The weight that a round keeps with each later one: among all requests', and a request's own.
+_SHARED_FADE = 0.998
+_OWN_FADE = 0.9
+_PRIOR_DRAFTS = 3.0  # how much evidence an estimate counts for before there is any
+
+
+@dataclasses.dataclass
+class Misses:
+  """One request's recent rejections, and how many the other requests would have had."""
+
+  seen: float = 0.0
+  expected: float = 0.0
+
+  @property
+  def ratio(self) -> float:
+    return (self.seen + _PRIOR_DRAFTS) / (self.expected + _PRIOR_DRAFTS)
+
+
+class DepthChooser:
+  """It learns from every request, so that a short reply need not start from nothing."""
+
+  def __init__(self) -> None:
+    self._tried = [0.0] * DEEPEST  # by a draft's place in its round
+    self._missed = [0.0] * DEEPEST
+    self._miss_rates = [0.5] * DEEPEST
+    # By batch width and two depths: how many times as long the deeper round took.
+    self._slowdowns: dict[tuple[int, int, int], collections.deque[float]] = {}
+    self._last = -1, 0, 0.0  # a width, a depth and its seconds
+    self._best: dict[int, int] = {}  # by width
+    self._rounds = 0
+
+  def record_time(self, width: int, depth: int, seconds: float) -> None:
+    last_width, last_depth, last_seconds = self._last
+    self._last = width, depth, seconds
+    if width == last_width and depth != last_depth:
+      (shallow, fast), (deep, slow) = sorted([(depth, seconds), (last_depth, last_seconds)])
+      kept = collections.deque[float](maxlen=_KEPT_COMPARISONS)
+      self._slowdowns.setdefault((width, shallow, deep), kept).append(slow / fast)
+
+  def record_drafts(self, own: Misses, accepted: int, depth: int) -> None:
+    tried = min(accepted + 1, depth)
+    own.seen = _OWN_FADE * own.seen + (accepted < depth)
+    own.expected = _OWN_FADE * own.expected + sum(self._miss_rates[:tried])
+    rate = 0.5
+    for place in range(DEEPEST):
+      self._tried[place] = _SHARED_FADE * self._tried[place] + (place < tried)
+      self._missed[place] = _SHARED_FADE * self._missed[place] + (place == accepted < depth)
+      # A place that is seldom reached is taken to be like the one before.
+      rate = (self._missed[place] + _PRIOR_DRAFTS * rate) / (self._tried[place] + _PRIOR_DRAFTS)
+      self._miss_rates[place] = rate
+
+  def choose(self, width: int, requests: Sequence[tuple[Misses, int]]) -> int:
+    """`requests` pairs each one's misses with its own limit on the depth."""
+    deepest = max(limit for _, limit in requests)
+    rungs = [*(depth for depth in _RUNGS if depth < deepest), deepest]
+    each = [self._expected_tokens(own, limit, deepest) for own, limit in requests]
+    tokens = [sum(by_depth[depth] for by_depth in each) for depth in rungs]
+    slowdowns = [self._slowdown(width, *pair) for pair in itertools.pairwise(rungs)]
+
+    at = min(sum(depth < self._best.get(width, _FIRST_DEPTH) for depth in rungs), len(rungs) - 1)
+    if at + 1 < len(rungs) and (up := slowdowns[at]) and tokens[at + 1] > up * tokens[at]:
+      at += 1
+    elif at and (down := slowdowns[at - 1]) and down * tokens[at - 1] > tokens[at]:
+      at -= 1
+    self._best[width] = rungs[at]
+
+    neighbours = [at - 1] if at else []
+    if at + 1 < len(rungs) and (not at or tokens[at + 1] > _LEAST_GAIN * tokens[at]):
+      neighbours.append(at + 1)
+    untimed = [other for other in neighbours if not slowdowns[min(at, other)]]
+    self._rounds += 1
+    turn, since = divmod(self._rounds, _PROBE_EVERY)
+    if untimed and self._last[:2] == (width, rungs[at]):
+      return rungs[untimed[-1]]
+    # Costs and text both drift, and a depth that is never run would never be measured again.
+    return rungs[neighbours[turn % len(neighbours)] if neighbours and not since else at]
+
+  def _expected_tokens(self, own: Misses, limit: int, deepest: int) -> list[float]:
+    """By depth."""
+    tokens = [1.0]
+    chance = 1.0
+    for place in range(deepest):
+      chance *= max(1 - own.ratio * self._miss_rates[place], 0) * (place < limit)
+      tokens.append(tokens[-1] + chance)
+    return tokens
+
+  def _slowdown(self, width: int, shallow: int, deep: int) -> float | None:
+    seen = self._slowdowns.get((width, shallow, deep), ())
+    return statistics.median(seen) if len(seen) >= _LEAST_COMPARISONS else None

@@ -113,7 +113,7 @@ def watched_memory() -> Iterator[Callable[[], int]]:
   def watch() -> None:
     nonlocal peak
     while not done.wait(0.02):
-      peak = max(peak, 1024 * _from_proc("status", "RssAnon", "RssShmem", "VmPTE"))
+      peak = max(peak, report.private_memory())
 
   threading.Thread(target=watch, daemon=True).start()
   try:
@@ -216,7 +216,7 @@ def _tokens(vocabulary: int, count: int, seed: int) -> np.ndarray:
 
 
 def _mark() -> tuple[float, int]:
-  return time.perf_counter(), _from_proc("io", "read_bytes")
+  return time.perf_counter(), _bytes_read()
 
 
 def _costs(marks: list[tuple[float, int]], steps: int) -> dict[str, float]:
@@ -227,9 +227,8 @@ def _costs(marks: list[tuple[float, int]], steps: int) -> dict[str, float]:
   return dict(zip(names, [*prefill.tolist(), *step.tolist()], strict=True))
 
 
-def _from_proc(file: str, *names: str) -> int:
-  lines = (line.split() for line in Path("/proc/self", file).read_text().splitlines())
-  return sum(int(words[1]) for words in lines if words[0].rstrip(":") in names)
+def _bytes_read() -> int:
+  return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
 
 
 @contextlib.contextmanager

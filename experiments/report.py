@@ -126,7 +126,8 @@ def private_memory() -> int:
   if not status.exists():
     return peak_memory()
   text = status.read_text()
-  return sum(1024 * int(text.split(name)[1].split()[0]) for name in ("RssAnon:", "VmPTE:"))
+  kinds = "RssAnon:", "RssShmem:", "VmPTE:"
+  return sum(1024 * int(text.split(kind)[1].split()[0]) for kind in kinds)
 
 
 def _folder() -> Path:

@@ -17,7 +17,7 @@ class TableOptions:
   cache_bytes: int = 256 * 2**20  # of the row cache, its index included; 0 is off
   hotness: str | os.PathLike[str] | bool = True  # seeds the cache; True is the checkpoint's own
   prewarm: bool = False  # page the table in at load, and read it through its mapping
-  workers: int = 8  # threads that help with a slow read; 0 is off
+  workers: int = 8  # threads that help with a slow read or a large gather; 0 is off
   read_ahead: bool = True  # queue a gather's reads before waiting for one, where the OS can
   prefetch: str = "across"  # whether prefill's hints look past a checkpoint frontier
   native: bool | None = None  # gather in C++, not Python; None is wherever the CPU kernels build

@@ -83,7 +83,7 @@ class Gather {
  public:
   explicit Gather(const Description& described)
       : reader(described.layout),
-        cache(described.cache),
+        cache(described.cache, reader.workers()),
         described_(described),
         record_bytes_(described.cache.record_bytes) {}
 

@@ -100,6 +100,8 @@ class Reader {
     return read_one_by_one(rows, plan);
   }
 
+  Workers& workers() { return workers_; }
+
   void prewarmed() { surveyor_.note_all(); }
 
   void close() {
@@ -169,19 +171,29 @@ class Reader {
     return file.tells_residence() && !file.is_in_memory(piece.start, piece.size);
   }
 
-  // After slow copies, the next are checked first. If one's page is gone, no note is trusted.
+  // Pieces whose pages turn out to be gone join the `others`.
   void copy(Plan& plan) {
-    const Piece* const end = plan.held.data() + plan.held.size();
+    std::mutex mutex;
+    std::atomic<bool> are_notes_stale{false};
+    plan.others.reserve(plan.others.size() + plan.held.size());  // a worker must not throw
+    workers_.share(plan.held.size(), [&](Index first, Index stop) {
+      const Piece* const begin = plan.held.data() + first;
+      const Piece* const end = plan.held.data() + stop;
+      const Piece* const left = are_notes_stale ? begin : copy_while_held(begin, end);
+      if (left == end) return;
+      if (!are_notes_stale.exchange(true)) surveyor_.forget_all();
+      std::lock_guard<std::mutex> lock(mutex);
+      plan.others.insert(plan.others.end(), left, end);
+    });
+  }
+
+  // After slow copies, the next are checked first. Returns the first piece that it did not copy.
+  const Piece* copy_while_held(const Piece* piece, const Piece* const end) {
     const auto is_gone = [this](const Piece& piece) { return was_evicted(piece); };
-    auto began = Clock::now();
-    for (const Piece* piece = plan.held.data(); piece < end;) {
+    for (auto began = Clock::now(); piece < end;) {
       const Piece* const stop = piece + std::min<size_t>(kCopiedAtOnce, end - piece);
       if (was_slow_ && was_slow_.exchange(false)) {
-        if (std::any_of(piece, stop, is_gone)) {
-          surveyor_.forget_all();
-          plan.others.insert(plan.others.end(), piece, end);
-          return;
-        }
+        if (std::any_of(piece, stop, is_gone)) break;
         began = Clock::now();
       }
       for (; piece < stop; ++piece) {
@@ -191,6 +203,7 @@ class Reader {
       const auto now = Clock::now();
       if (now - std::exchange(began, now) > kWarmCopies) was_slow_ = true;
     }
+    return piece;
   }
 
   bool read_from_files(const Plan& plan) {

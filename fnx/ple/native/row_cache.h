@@ -5,9 +5,10 @@
 #include <cstring>
 #include <mutex>
 #include <new>
+#include <utility>
 #include <vector>
 
-#include "../../ops/vocabulary.h"
+#include "workers.h"
 
 namespace fnx::table {
 
@@ -34,39 +35,37 @@ struct CacheArrays {
 
 class RowCache : CacheArrays {
  public:
-  explicit RowCache(const CacheArrays& arrays) : CacheArrays(arrays) {}
+  RowCache(const CacheArrays& arrays, Workers& workers) : CacheArrays(arrays), workers_(workers) {}
 
-  // Fills the records of the rows that it holds, and leaves the others in `rows`.
+  // Takes distinct rows. Fills the records of those that it holds, and leaves the others in `rows`.
   void find(std::vector<Row>& rows) {
     if (!sets) return;
     const std::vector<Index> own_sets = sets_of(rows);
-    std::vector<Copy> copies;
+    std::vector<const uint8_t*> slots(rows.size());
     std::lock_guard<std::mutex> lock(mutex_);
     ++clock_;
-    size_t missed = 0;
-    for (size_t i = 0; i < own_sets.size(); ++i) {
-      if (i + kAhead < own_sets.size()) prefetch_set(own_sets[i + kAhead]);
-      const Index set = own_sets[i];
-      const Index way = way_of(set, rows[i].id);
-      if (way == ways) {
-        rows[missed++] = rows[i];
-        continue;
+    workers_.share(rows.size(), [&](Index first, Index stop) {
+      for (Index i = first; i < stop; ++i) {
+        if (i + Index(kAhead) < stop) prefetch_set(own_sets[i + kAhead]);
+        const Index set = own_sets[i];
+        const Index way = way_of(set, rows[i].id);
+        if (way == ways) continue;
+        last_use[set * ways + way] = clock_;
+        prefetch(slots[i] = record(set, way), record_bytes);
       }
-      last_use[set * ways + way] = clock_;
-      copies.push_back({record(set, way), rows[i].record});
-    }
-    rows.resize(missed);
-    for (size_t i = 0; i < copies.size(); ++i) {
-      if (i + kAhead < copies.size()) prefetch(copies[i + kAhead].slot, record_bytes);
-      std::memcpy(copies[i].record, copies[i].slot, record_bytes);
-    }
+      for (Index i = first; i < stop; ++i) {
+        if (slots[i]) std::memcpy(std::exchange(rows[i].record, nullptr), slots[i], record_bytes);
+      }
+    });
+    const auto is_filled = [](const Row& row) { return !row.record; };
+    rows.erase(std::remove_if(rows.begin(), rows.end(), is_filled), rows.end());
   }
 
   // Takes distinct rows. Where too many share a set, the later ones stay.
   void add(const std::vector<Row>& rows) {
     if (!sets) return;
     const std::vector<Index> own_sets = sets_of(rows);
-    std::vector<Copy> copies(rows.size());
+    std::vector<Index> own_ways(rows.size());
     std::lock_guard<std::mutex> lock(mutex_);
     for (size_t i = 0; i < rows.size(); ++i) {
       if (i + kAhead < rows.size()) prefetch_set(own_sets[i + kAhead]);
@@ -76,12 +75,16 @@ class RowCache : CacheArrays {
       if (way == ways) way = std::min_element(uses, uses + ways) - uses;
       tags[set * ways + way] = rows[i].id;
       uses[way] = ++clock_;
-      copies[i] = {record(set, way), rows[i].record};
+      own_ways[i] = way;
     }
-    for (size_t i = 0; i < copies.size(); ++i) {
-      if (i + kAhead < copies.size()) prefetch(copies[i + kAhead].slot, record_bytes);
-      std::memcpy(copies[i].slot, copies[i].record, record_bytes);
-    }
+    const auto slot = [&](Index i) { return record(own_sets[i], own_ways[i]); };
+    workers_.share(rows.size(), [&](Index first, Index stop) {
+      for (Index i = first; i < stop; ++i) {
+        if (i + Index(kAhead) < stop) prefetch(slot(i + kAhead), record_bytes);
+        const bool has_stayed = tags[own_sets[i] * ways + own_ways[i]] == rows[i].id;
+        if (has_stayed) std::memcpy(slot(i), rows[i].record, record_bytes);
+      }
+    });
   }
 
   // A thread that stayed with the parent may have been half way through a write.
@@ -91,10 +94,6 @@ class RowCache : CacheArrays {
   }
 
  private:
-  struct Copy {
-    uint8_t *slot, *record;
-  };
-
   std::vector<Index> sets_of(const std::vector<Row>& rows) const {
     std::vector<Index> found(rows.size());
     for (size_t i = 0; i < rows.size(); ++i) {
@@ -119,6 +118,7 @@ class RowCache : CacheArrays {
     prefetch(last_use + set * ways, ways * sizeof(Index));
   }
 
+  Workers& workers_;
   std::mutex mutex_;
   Index clock_ = 0;
 };

@@ -1,4 +1,4 @@
-// Threads that help a caller with the parts of a slow read. `../workers.py` is the reference.
+// Threads that help a caller with a slow read or a large copy. `../workers.py` is the reference.
 #pragma once
 
 #include <algorithm>
@@ -33,13 +33,25 @@ class Workers {
     bool has_asked = false;
     for (auto began = Clock::now(); job.take();) {
       const auto now = Clock::now();
-      if (!has_asked && now - began > patience) has_asked = ask_for_help(job);
+      if (!has_asked && now - began > patience) has_asked = ask_for_help(job, count_);
       began = now;
     }
-    if (!has_asked) return;
-    std::unique_lock<std::mutex> lock(mutex_);
-    calls_.erase(std::remove(calls_.begin(), calls_.end(), &job), calls_.end());
-    finished_.wait(lock, [&] { return !job.helpers; });
+    if (has_asked) wait_for(job);
+  }
+
+  // Calls `range(first, stop)` over `count` rows in memory. A core can wait for only a few
+  // scattered addresses at once, so many rows are shared out, among no more threads than cores.
+  template <typename Range>
+  void share(Index count, const Range& range) {
+    if (count < kLeastShared) return range(0, count);
+    const std::function<void(Index)> part = [&](Index index) {
+      range(index * kRowsPerPart, std::min(count, (index + 1) * kRowsPerPart));
+    };
+    Job job{part, (count + kRowsPerPart - 1) / kRowsPerPart};
+    const bool has_asked = ask_for_help(job, std::min(count_, other_cores_));
+    while (job.take()) {
+    }
+    if (has_asked) wait_for(job);
   }
 
   void close() {
@@ -54,6 +66,9 @@ class Workers {
   }
 
  private:
+  static constexpr Index kLeastShared = 1536;  // fewer take less time than a thread takes to wake
+  static constexpr Index kRowsPerPart = 256;
+
   struct Job {
     const std::function<void(Index)>& part;
     const Index parts;
@@ -67,8 +82,8 @@ class Workers {
     }
   };
 
-  bool ask_for_help(Job& job) {
-    const Index wanted = std::min(count_, job.parts - job.next - 1);
+  bool ask_for_help(Job& job, Index most) {
+    const Index wanted = std::min(most, job.parts - job.next - 1);
     if (wanted <= 0) return false;
     std::lock_guard<std::mutex> lock(mutex_);
     try {
@@ -77,8 +92,14 @@ class Workers {
     } catch (const std::system_error&) {  // at the limit on threads, the caller does more itself
     }
     calls_.insert(calls_.end(), wanted, &job);
-    called_.notify_all();
+    for (Index i = 0; i < wanted; ++i) called_.notify_one();
     return true;
+  }
+
+  void wait_for(Job& job) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    calls_.erase(std::remove(calls_.begin(), calls_.end(), &job), calls_.end());
+    finished_.wait(lock, [&] { return !job.helpers; });
   }
 
   void work(Index generation) {
@@ -97,6 +118,7 @@ class Workers {
   }
 
   const Index count_;
+  const Index other_cores_ = Index(std::thread::hardware_concurrency()) - 1;
   std::mutex mutex_;
   std::condition_variable called_, finished_;
   std::deque<Job*> calls_;  // one for each helper that a job could use

@@ -250,3 +250,24 @@ def test_the_sampling_kernel_draws_the_tokens_that_xla_does(backend, size):
   expected_tokens, expected_confidences = jax.jit(Xla().draw)(*arguments)
   np.testing.assert_array_equal(tokens, expected_tokens)
   np.testing.assert_allclose(confidences, expected_confidences, rtol=1e-4)
+
+
+@every_form
+def test_dense_attention_reads_only_the_real_keys(form):
+  queries, keys, values = normal(3, 600, 2, 12) * 2
+  count = 531
+  scores = np.einsum("QHD,KHD->HQK", queries, keys[:count], dtype=np.float64) / np.sqrt(12)
+  weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+  keys[count:] = values[count:] = np.nan
+  found = ops.dense_attention(queries, keys, values, np.int32(count), **form)
+  np.testing.assert_allclose(found, np.einsum("HQK,KHD->QHD", weights, values[:count]), atol=2e-5)
+  if "backend" in form:
+    alone = ops.dense_attention(queries[:count], keys[:count], values[:count], count, **form)
+    assert_same_bits(found[:count], alone)
+
+
+@every_form
+def test_dense_attention_allocates_no_square_of_scores(form):
+  x = jax.ShapeDtypeStruct((65_536, 1, 8), np.float32)
+  compiled = ops.dense_attention.lower(x, x, x, np.int32(9), **form).compile()
+  assert compiled.memory_analysis().temp_size_in_bytes < 65_536**2 / 16

@@ -6,7 +6,7 @@ Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K exp
 """
 
 # ruff: noqa: F401 (the other ops are for the model, and may change with the kernels)
-from fnx.ops.attention import sparse_attention
+from fnx.ops.attention import dense_attention, sparse_attention
 from fnx.ops.backend import BACKENDS, Backend, Choice, find_backend, resolve_backend
 from fnx.ops.cache import cache_dtype, read_cache, write_cache
 from fnx.ops.convolution import causal_conv

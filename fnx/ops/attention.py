@@ -1,7 +1,7 @@
-"""Attention over the selected keys.
+"""Attention over the selected keys, and over all the patches of an image.
 
 How many keys a token reads, and in which order, depends on its position alone. So neither the
-capacity nor what lies past the token can change a bit.
+capacity nor what lies past the token can change a bit, and no more can an image's padding.
 """
 
 import functools
@@ -52,6 +52,23 @@ def sparse_attention(
     return differentiable("sparse_attention", backend, exact, block=block)(*arrays)
   attend = functools.partial(find_backend(backend, exact).sparse_attention, block=block)
   return straight_through(attend, read_cache, block, written, *arrays)
+
+
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+def dense_attention(
+  queries: jax.Array,
+  keys: jax.Array,
+  values: jax.Array,
+  count: jax.Array,
+  *,
+  exact: bool = True,
+  backend: Choice = "auto",
+) -> jax.Array:
+  """Attends from queries [N, H, D] to the first `count` keys. No array [N, N] is ever held."""
+  check_shapes("attention", (keys, queries.shape), (values, queries.shape), (count, ()))
+  by_head = (x.astype(np.float32).swapaxes(0, 1) for x in (queries, keys, values))
+  count = jnp.clip(count, 1, len(keys)).astype(np.int32)
+  return differentiable("dense_attention", backend, exact)(*by_head, count)
 
 
 def straight_through(

@@ -104,6 +104,10 @@ class Backend(abc.ABC):
   ) -> Array: ...
 
   @abc.abstractmethod
+  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+    """Maps arrays [H, N, D] to [N, H, D]."""
+
+  @abc.abstractmethod
   def draw(
     self, logits: Array, positions: Array, seen: Array, settings: Any
   ) -> tuple[Array, Array]: ...

@@ -125,6 +125,15 @@ Floats attention(const Kernels& kernels) {
   return out;
 }
 
+Floats dense_attention(const Kernels& kernels) {
+  constexpr Index kPatches = 101;
+  const Floats x = random_floats(kPatches * kWidth + 9, 8);
+  Floats out(kPatches * kWidth);
+  kernels.dense_attention(
+      {1, kPatches, kWidth, kPatches - 2, x.data(), x.data() + 1, x.data() + 2, out.data()});
+  return out;
+}
+
 Floats streams(const Kernels& kernels) {
   const Floats x = random_floats(kTokens * kWidth + 9, 6);
   Floats out((kTokens + 1) * kWidth);
@@ -165,6 +174,7 @@ const char* first_disagreement(const Kernels& kernels) {
   }
   if (!are_close(delta_rule(kernels), delta_rule(portable))) return "the delta rule";
   if (!are_close(attention(kernels), attention(portable))) return "attention";
+  if (!are_close(dense_attention(kernels), dense_attention(portable))) return "dense attention";
   if (!are_close(streams(kernels), streams(portable))) return "norms and means";
   for (int op = 0; op <= int(Op::kTopK); ++op) {
     if (!are_close(tokenwise(kernels, Op(op)), tokenwise(portable, Op(op))))

@@ -133,6 +133,11 @@ class Cpu(Xla):
     call = _call("fnx_attention", queries.shape)
     return call(queries, keys, values, blocks, positions, isa=self.isa, block=np.int64(block))[0]
 
+  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+    heads, patches, width = queries.shape
+    call = _call("fnx_dense_attention", (patches, heads, width))
+    return call(queries, keys, values, count, isa=self.isa)[0]
+
 
 def find(name: str) -> Cpu:
   require_platform(name, "cpu")

@@ -164,6 +164,16 @@ ffi::Error Attend(Floats queries, Any keys, Any values, Ints blocks, Ints positi
   });
 }
 
+ffi::Error AttendDensely(Floats queries, Floats keys, Floats values, Ints count, Result out,
+                         Name isa) {
+  const auto shape = queries.dimensions();
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.dense_attention({shape[0], shape[1], shape[2], *count.typed_data(),
+                             queries.typed_data(), keys.typed_data(), values.typed_data(),
+                             about_to_be_written(*out)});
+  });
+}
+
 ffi::Error SelectBlocks(Floats queries, Any pooled, Ints positions, ffi::Result<Ints> out, Name isa,
                         int64_t block) {
   const auto shape = queries.dimensions();
@@ -225,6 +235,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_advance_memory, AdvanceMemory, ffi::Ffi::Bind(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_attention, Attend, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>()
     .Ret<Floats>().Attr<Name>("isa").Attr<int64_t>("block"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_dense_attention, AttendDensely, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>().Attr<Name>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_select_blocks, SelectBlocks, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Ints>().Ret<Ints>().Attr<Name>("isa").Attr<int64_t>("block"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_rms_norm, RmsNorm, ffi::Ffi::Bind()

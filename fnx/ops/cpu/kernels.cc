@@ -28,6 +28,7 @@ namespace {  // each instruction set has copies of its own
 #include "transposed.h"
 #include "delta.h"
 #include "attention.h"
+#include "dense_attention.h"
 #include "selection.h"
 #include "streams.h"
 #include "tokenwise.h"
@@ -35,7 +36,8 @@ namespace {  // each instruction set has copies of its own
 
 }  // namespace
 
-extern const Kernels FNX_ISA = {matmul,        transposed_matmul, delta_rule, advance_memory, attention,
-                                select_blocks, rms_norm,          gated_mean, tokenwise};
+extern const Kernels FNX_ISA = {
+    matmul,          transposed_matmul, delta_rule, advance_memory, attention,
+    dense_attention, select_blocks,     rms_norm,   gated_mean,     tokenwise};
 
 }  // namespace fnx

@@ -77,6 +77,14 @@ struct Attention {
   float* out;
 };
 
+// Inputs are [heads, patches, width], and the output [patches, heads, width]. Only the first `count`
+// keys are read.
+struct DenseAttention {
+  Index heads, patches, width, count;
+  const float *queries, *keys, *values;
+  float* out;
+};
+
 // Pooled keys are [batch, blocks, width], queries [batch, tokens, heads, width].
 struct Selection {
   Index batch, tokens, heads, width, blocks, block, budget;
@@ -125,6 +133,7 @@ struct Kernels {
   void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,
                          const int32_t* stops, float* advanced);
   void (*attention)(const Attention&);
+  void (*dense_attention)(const DenseAttention&);
   void (*select_blocks)(const Selection&);
   void (*rms_norm)(const Streams&, const float* offsets, float epsilon);
   void (*gated_mean)(const Streams&, const float* gates);

@@ -22,6 +22,7 @@ _HANDLERS = (
   "fnx_delta_rule",
   "fnx_advance_memory",
   "fnx_attention",
+  "fnx_dense_attention",
   "fnx_select_blocks",
   "fnx_rms_norm",
   "fnx_gated_mean",

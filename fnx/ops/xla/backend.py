@@ -14,7 +14,7 @@ from fnx.ops.cpu import library
 from fnx.ops.host_calls import HostFunction, require_host_device
 from fnx.ops.streams import unit_rms
 from fnx.ops.weights import dense
-from fnx.ops.xla import attention, delta, products, sampling, selection, transposed
+from fnx.ops.xla import attention, delta, dense_attention, products, sampling, selection, transposed
 from fnx.ops.xla.loops import map_rows
 
 # Timed choices differ from one compilation to the next, and excess precision skips roundings.
@@ -107,6 +107,9 @@ class Xla(Backend):
     self, queries: Array, keys: Array, values: Array, blocks: Array, positions: Array, block: int
   ) -> Array:
     return attention.in_pages(queries, keys, values, blocks, positions, block)
+
+  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+    return dense_attention.in_pages(queries, keys, values, count)
 
   def draw(
     self, logits: Array, positions: Array, seen: Array, settings: Any

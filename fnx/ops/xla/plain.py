@@ -10,7 +10,7 @@ from jax import Array
 
 from fnx.ops.linear_maps import routed_products
 from fnx.ops.weights import dense
-from fnx.ops.xla import attention, delta, products, selection
+from fnx.ops.xla import attention, delta, dense_attention, products, selection
 from fnx.ops.xla.backend import Xla
 
 
@@ -46,3 +46,6 @@ class Plain(Xla):
     self, queries: Array, keys: Array, values: Array, blocks: Array, positions: Array, block: int
   ) -> Array:
     return attention.at_once(queries, keys, values, blocks, positions, block)
+
+  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+    return dense_attention.by_queries(queries, keys, values, count)

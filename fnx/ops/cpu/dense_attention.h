@@ -1,0 +1,99 @@
+// Attention from every patch of an image to every other, a page of keys at a time.
+// Each query has a lane of its own, so no sum crosses lanes, and its neighbours change no bit.
+
+constexpr int kBandVectors = kLanes == 16 ? 4 : 2, kBandRows = 6;  // which fill the registers
+constexpr Index kBandLanes = kBandVectors * kLanes;
+constexpr Index kPageKeys = 96;
+constexpr Index kQueriesTogether = 256;  // which share a page while it is in the cache
+
+// One value for each of a band of queries.
+struct Band {
+  Vec parts[kBandVectors];
+
+  float& operator[](Index lane) { return reinterpret_cast<float*>(parts)[lane]; }
+};
+
+// Adds to out[r] the sum over k of scalars[r * row_step + k * step] times bands[k].
+template <int Rows>
+[[gnu::noinline]] void add_outer_products(const float* scalars, Index row_step, Index step,
+                                          const Band* bands, Index count, Band* out) {
+  Vec sums[Rows][kBandVectors] = {};
+  for (Index k = 0; k < count; ++k, scalars += step) {
+    const Band band = bands[k];
+    for (int r = 0; r < Rows; ++r) {
+      const Vec scalar = splat(scalars[r * row_step]);
+      for (int v = 0; v < kBandVectors; ++v)
+        sums[r][v] = multiply_add(scalar, band.parts[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * kBandVectors; ++i)
+    out[i / kBandVectors].parts[i % kBandVectors] += sums[i / kBandVectors][i % kBandVectors];
+}
+
+// A band's softmax so far. Its totals and masses are relative to its peaks.
+struct RunningSoftmax {
+  Band *queries, *totals, *peak, *mass;
+
+  static Index bands(Index width) { return 2 * width + 2; }
+
+  RunningSoftmax(Band* memory, Index width)
+      : queries(memory), totals(memory + width), peak(totals + width), mass(peak + 1) {}
+
+  void attend(const float* keys, const float* values, Index count, Index width, Band* weights) {
+    std::fill_n(weights, count, Band{});
+    in_tiles<kBandRows>(0, count, [&](Index key, auto rows) {
+      add_outer_products<rows>(keys + key * width, width, 1, queries, width, weights + key);
+    });
+    for (int v = 0; v < kBandVectors; ++v) {
+      Vec highest = peak->parts[v], sum = {};
+      for (Index key = 0; key < count; ++key)
+        highest = weights[key].parts[v] > highest ? weights[key].parts[v] : highest;
+      for (Index key = 0; key < count; ++key)
+        sum += weights[key].parts[v] = exponential(weights[key].parts[v] - highest);
+      const Vec fade = exponential(peak->parts[v] - highest);
+      peak->parts[v] = highest;
+      mass->parts[v] = mass->parts[v] * fade + sum;
+      for (Index k = 0; k < width; ++k) totals[k].parts[v] *= fade;
+    }
+    in_tiles<kBandRows>(0, width, [&](Index k, auto rows) {
+      add_outer_products<rows>(values + k, 1, width, weights, count, totals + k);
+    });
+  }
+};
+
+inline void attend_densely(const DenseAttention& a, Index head, Index first, Index stop) {
+  const Index bands = (stop - first + kBandLanes - 1) / kBandLanes;
+  const Index each = RunningSoftmax::bands(a.width), start = head * a.patches * a.width;
+  static thread_local Scratch scratch;
+  Band* const memory = scratch.of<Band>(bands * each + kPageKeys);
+  std::fill_n(memory, bands * each, Band{});
+  const auto softmax = [&](Index band) { return RunningSoftmax(memory + band * each, a.width); };
+
+  const float scale = 1 / std::sqrt(float(a.width));
+  for (Index i = 0; i < stop - first; ++i) {
+    const RunningSoftmax own = softmax(i / kBandLanes);
+    const float* query = a.queries + start + (first + i) * a.width;
+    for (Index k = 0; k < a.width; ++k) own.queries[k][i % kBandLanes] = query[k] * scale;
+    (*own.peak)[i % kBandLanes] = -INFINITY;
+  }
+  for (Index key = 0; key < a.count; key += kPageKeys) {
+    const Index at = start + key * a.width, count = std::min(kPageKeys, a.count - key);
+    for (Index band = 0; band < bands; ++band)
+      softmax(band).attend(a.keys + at, a.values + at, count, a.width, memory + bands * each);
+  }
+  for (Index i = 0; i < stop - first; ++i) {
+    const RunningSoftmax own = softmax(i / kBandLanes);
+    float* out = a.out + ((first + i) * a.heads + head) * a.width;
+    for (Index k = 0; k < a.width; ++k)
+      out[k] = own.totals[k][i % kBandLanes] / (*own.mass)[i % kBandLanes];
+  }
+}
+
+void dense_attention(const DenseAttention& a) {
+  const Index groups = (a.patches + kQueriesTogether - 1) / kQueriesTogether;
+  parallel(a.heads * groups, 2 * a.heads * a.patches * a.count * a.width, [&](Index task) {
+    const Index first = task % groups * kQueriesTogether;
+    attend_densely(a, task / groups, first, std::min(first + kQueriesTogether, a.patches));
+  });
+}

@@ -11,6 +11,7 @@ from flax import traverse_util
 
 from fnx import Config
 from fnx.engine.validation import Validator
+from fnx.images.prompts import Encoded
 from fnx.model import Params
 from fnx.speculative import Cursor
 from fnx.storage.quantised import Format, Quantised
@@ -57,5 +58,7 @@ def shapes(config: Config, layout: str) -> Params:
 def cursor(config: Config, depth: int) -> Cursor:
   """That of one request, as the engine makes it."""
   described: Any = types.SimpleNamespace(config=config, files={})
-  settings = Validator(described).settings(np.zeros(1, np.int32), max_tokens=9, depth=depth)
+  settings = Validator(described).settings(
+    Encoded(np.zeros(1, np.int32)), max_tokens=9, depth=depth
+  )
   return settings.cursor()

@@ -46,7 +46,7 @@ _LARGEST = {
 _LARGEST_STRETCH = 2**12
 _LARGEST_FLOAT = 1e30
 _FROM_THE_TENSORS = ("mtp_num_hidden_layers", "mtp_num_experts")
-_PLAIN_ROPE_KEYS = ("rope_type", "rope_theta", "partial_rotary_factor")
+_PLAIN_ROPE_KEYS = ("rope_type", "rope_theta", "partial_rotary_factor", "mrope_section")
 _INERT_ROPE_KEYS = ("mrope_", "original_max_position_embeddings", "finetuned")
 
 
@@ -75,6 +75,7 @@ class Rope:
   rope_type: str = "default"
   rope_theta: float = 10_000.0
   partial_rotary_factor: float = 1.0
+  mrope_section: tuple[int, ...] = (11, 11, 10)  # pairs that turn with time, height and width
   factor: float = 1.0
   original_max_position_embeddings: int = 262_144
   beta_fast: float = 32.0
@@ -90,6 +91,11 @@ class Rope:
     check_number("rope_theta", self.rope_theta, 2, _LARGEST_FLOAT)
     check_number("partial_rotary_factor", self.partial_rotary_factor, 0, 1)
     check_number("the RoPE factor", self.factor, 1, _LARGEST_STRETCH)
+    if not isinstance(self.mrope_section, list | tuple) or len(self.mrope_section) < 3:
+      raise FnxError(f"mrope_section must list three counts, not {self.mrope_section!r:.80}")
+    object.__setattr__(self, "mrope_section", tuple(self.mrope_section[:3]))
+    for count in self.mrope_section:
+      check_integer("an entry of mrope_section", count, 0, _LARGEST_SIZE)
     trained = self.original_max_position_embeddings
     check_integer("original_max_position_embeddings", trained, 1, 2**31 - 1)
     for name in ("beta_fast", "beta_slow"):
@@ -229,6 +235,8 @@ class Config:
     rope = _without_nulls(text["rope_parameters"])
     if rope["rope_type"] == "default":
       rope = {key: rope[key] for key in _PLAIN_ROPE_KEYS}
+    if (sections := rope.pop("mrope_section")) != Rope.mrope_section:
+      rope["mrope_section"] = list(sections)
     text.update(
       _FIXED,
       model_type="qwen4_exp_text",
@@ -288,6 +296,7 @@ def with_yarn(config: Config, factor: float) -> Config:
       rope_type="yarn",
       rope_theta=rope.rope_theta,
       partial_rotary_factor=rope.partial_rotary_factor,
+      mrope_section=rope.mrope_section,
       original_max_position_embeddings=config.max_position_embeddings,
     )
   # A stored attention factor was chosen for the stored stretch.
@@ -369,7 +378,7 @@ def _rope_at(level: Mapping[str, Any]) -> dict[str, Any]:
     by_layer = (given[kind] for kind in (SPARSE, *_SPARSE_ALIASES) if given.get(kind))
     given = _without_nulls(typed(dict, next(by_layer, given), f"the config's {key}"))
     for kind in (given.pop("type", "default"), given.pop("rope_type", "default")):
-      if kind not in ("default", "mrope"):  # for text, the three-axis form is the plain one
+      if kind not in ("default", "mrope"):  # the plain form has three axes too
         rope["rope_type"] = kind
     rope.update(given)
   return rope

@@ -104,8 +104,8 @@ class Stepper:
     self.model = FlashNext(weights.config, weights.dtype, exact, backend)
 
     @jax.jit
-    def step(params, state, tokens, kept):
-      logits, trail = forward(self.model, params, state, tokens, self.gather)
+    def step(params, state, tokens, kept, images):
+      logits, trail = forward(self.model, params, state, tokens, self.gather, images=images)
       return logits, commit(state, trail, kept)
 
     self._step = step
@@ -113,10 +113,10 @@ class Stepper:
   def start(self, batch=1, capacity=64):
     return initial_state(self.model, batch, capacity)
 
-  def feed(self, state, tokens, kept=None):
+  def feed(self, state, tokens, kept=None, images=None):
     tokens = np.atleast_2d(tokens)
     kept = np.broadcast_to(tokens.shape[1] if kept is None else kept, len(tokens)).astype(np.int32)
-    return self._step(self.weights.params, state, tokens, kept)
+    return self._step(self.weights.params, state, tokens, kept, images)
 
   def serial(self, tokens):
     """Logits [T, V], and the state after 0, 1, ... T tokens."""

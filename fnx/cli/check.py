@@ -40,5 +40,5 @@ def run(values: flags.FlagValues) -> None:
 
 def _show(outcome: Outcome) -> bool:
   verdict = "pass" if outcome.passed else "FAIL"
-  print(f"{verdict}  rule {outcome.rule}  {outcome.claim:44}{outcome.detail}", flush=True)
+  print(f"{verdict}  rule {outcome.rule}  {outcome.claim:52}{outcome.detail}", flush=True)
   return outcome.passed

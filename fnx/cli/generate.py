@@ -13,6 +13,7 @@ from fnx.engine.chunks import CHUNK
 from fnx.engine.prefixes import holds_prefixes
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError
+from fnx.images.prompts import Encoded
 from fnx.ple import Counters
 from fnx.storage.paths import user_path
 
@@ -53,12 +54,13 @@ def run(values: flags.FlagValues) -> None:
     validator.settings(validator.encode([0]), **settings)  # a bad flag is no line's fault
     requests = [request_files.checked(validator, line, settings, **chat) for line in lines]
     context = max(request.positions for request in requests)
+    prompts = [request.arguments["prompt"] for request in requests if not request.error]
   else:
-    tokens = validator.encode(prompt, **chat)
-    context = validator.settings(tokens, **settings).positions
+    prompts = [validator.encode(prompt, images=values.image, **chat)]
+    context = validator.settings(prompts[0], **settings).positions
   width = min(values.batch, len(lines)) or 1
   options = decoding.prefix_settings(values) if cache else {}
-  engine = inputs.load_engine(values, checkpoint, context, width, **options)
+  engine = inputs.load_engine(values, checkpoint, context, width, prompts=prompts, **options)
 
   if resumes:
     engine.load_prefixes(cache)
@@ -66,7 +68,7 @@ def run(values: flags.FlagValues) -> None:
   if prompt is None:
     failures = request_files.run(engine.batch(width, **decoding.batch_settings(values)), requests)
   else:
-    _generate(engine, tokens, values, settings | decoding.batch_settings(values))
+    _generate(engine, prompts[0], values, settings | decoding.batch_settings(values))
   if cache:
     engine.save_prefixes(cache)
   if failures:
@@ -80,17 +82,19 @@ def _read_requests(values: flags.FlagValues) -> list[request_files.Line]:
     return []
   if any(values[name].value is not None for name in inputs.PROMPT_FLAGS):
     raise FnxError("--requests takes the place of --prompt, --prompt_file and --tokens")
+  if values.image:
+    raise FnxError("--image is for one prompt; a line of --requests lists its own as images")
   return request_files.read(values.requests)
 
 
 def _generate(
-  engine: fnx.Engine, tokens: Any, values: flags.FlagValues, settings: dict[str, Any]
+  engine: fnx.Engine, prompt: Encoded, values: flags.FlagValues, settings: dict[str, Any]
 ) -> None:
   if values.json or values.logprobs is not None:
-    result = engine.generate(tokens, **settings)
+    result = engine.generate(prompt, **settings)
     print(json.dumps(as_json(result)), flush=True)
   else:
-    result = print_generation(engine, tokens, **settings)
+    result = print_generation(engine, prompt, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
   experts = f"expert_bytes={result.expert_bytes} expert_blocked_s={result.expert_blocked_s:.2f}\n"
   print(

@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from fnx.engine import Plan, plan
 from fnx.engine.chunks import SCORE_CHUNK
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError, check_integer, check_number
+from fnx.images.prompts import Encoded
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.files import cache_folder
@@ -25,6 +26,10 @@ from fnx.weights import Checkpoint, residence
 from fnx.weights.formats.norms import DRAFT_CHOICES, TRUNK_CHOICES
 
 PROMPT_FLAGS = ("prompt", "prompt_file", "tokens")
+_OF_A_CHECKPOINT = (
+  *("dtype", "norms", "draft_norms", "mtp_hidden_norm", "yarn"),
+  *("draft_head", "adapter", "mmproj"),
+)
 _CONTEXT = 32_768
 
 
@@ -40,6 +45,9 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("dtype", None, dtypes, "Of weights and caches; else the checkpoint's.", values)
   flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
   flags.DEFINE_string("adapter", None, "A LoRA adapter in PEFT's format, to apply.", values)
+  flags.DEFINE_string(
+    "mmproj", None, "A vision tower's GGUF file; else one found beside it.", values
+  )
   flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
   ideas.define_set_flag(values)
@@ -94,6 +102,7 @@ def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
   flags.DEFINE_string("prompt_file", None, "A UTF-8 file of it; - is standard input.", values)
   flags.DEFINE_string("tokens", None, "A .npy or JSON file of ids, in place of text.", values)
   flags.DEFINE_bool("chat", False, "Wrap the text in the checkpoint's chat template.", values)
+  flags.DEFINE_multi_string("image", None, "A picture for the next image pad; repeatable.", values)
 
 
 def _define_table_flags(values: flags.FlagValues) -> None:
@@ -122,8 +131,7 @@ def _table_options(values: flags.FlagValues) -> TableOptions:
 
 
 def checkpoint_options(values: flags.FlagValues) -> dict[str, Any]:
-  names = ("dtype", "draft_head", "norms", "draft_norms", "mtp_hidden_norm", "yarn", "adapter")
-  options = {name: values[name].value for name in names if name in values}
+  options = {name: values[name].value for name in _OF_A_CHECKPOINT if name in values}
   options["overrides"] = ideas.overrides(values.set)
   return options | ({"table_file": values.table} if "table" in values else {})
 
@@ -181,6 +189,7 @@ def planned(
   score: bool = False,
   sharers: int = 1,
   parts: fnx.Parts | None = None,
+  prompts: Sequence[Encoded] = (),
 ) -> Plan:
   """`sharers` is the number of engines that divide the memory between them."""
   drafts: dict[str, Any] = {x: values[x].value for x in ("depth", "rollback") if x in values}
@@ -195,6 +204,7 @@ def planned(
     device_bytes=(device_bytes(values) or residence.device_size()) // sharers,
     table_options=_table_options(values),
     parts=parts,
+    image_tokens=max((x.image.tokens for prompt in prompts for x in prompt.images), default=0),
     **(drafts or {"depth": 0}),
   )
 
@@ -210,11 +220,12 @@ def load_engine(
   batch: int = 1,
   score: bool = False,
   sharers: int = 1,
+  prompts: Sequence[Encoded] = (),
   **options: Any,
 ) -> fnx.Engine:
   """A run that cannot fit is refused before the weights are loaded."""
   parts = ideas.parts(values.idea)
-  needs = planned(values, checkpoint, context, batch, score, sharers, parts)
+  needs = planned(values, checkpoint, context, batch, score, sharers, parts, prompts)
   needs.check()
   return fnx.load(
     checkpoint,
@@ -233,13 +244,13 @@ def open_model_and_prompt(
   check: Callable[[Checkpoint], None],
   needs_head: bool = True,
   score: bool = False,
-) -> tuple[fnx.Engine, np.ndarray]:
+) -> tuple[fnx.Engine, Encoded]:
   """A bad prompt or a failed `check` is refused before the weights are loaded."""
   prompt = read_prompt(values)
   checkpoint = open_for_a_run(values, needs_head)
   check(checkpoint)
-  tokens = Validator(checkpoint).encode(prompt, chat=values.chat)
-  return load_engine(values, checkpoint, len(tokens), score=score), tokens
+  encoded = Validator(checkpoint).encode(prompt, chat=values.chat, images=values.image)
+  return load_engine(values, checkpoint, len(encoded), score=score, prompts=[encoded]), encoded
 
 
 def _keep_compiled_programs(values: flags.FlagValues) -> None:

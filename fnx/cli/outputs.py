@@ -14,7 +14,7 @@ from fnx.storage.paths import read_npy, user_path
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
-_MODEL_FLAGS = ("model", "draft_head", "adapter", "table", "hotness", "idea")
+_MODEL_FLAGS = ("model", "draft_head", "adapter", "mmproj", "table", "hotness", "idea")
 _INPUT_FLAGS = (*_MODEL_FLAGS, "tokens", "prompt_file", "data", "draft_vocab")
 _WEIGHTS = (".safetensors", ".gguf")
 
@@ -53,7 +53,9 @@ def plot(values: flags.FlagValues, *paths: str) -> Path | None:
 
 def _inputs(values: flags.FlagValues) -> list[tuple[str, str | None]]:
   given = {name: values[name].value for name in _INPUT_FLAGS if name in values}
-  return [(f"--{name}", value) for name, value in given.items() if isinstance(value, str)]
+  images = values.image if "image" in values and values.image else []
+  named = [*given.items(), *(("image", path) for path in images if not path.startswith("data:"))]
+  return [(f"--{name}", value) for name, value in named if isinstance(value, str)]
 
 
 def checked_file(flag: str, name: str, inputs: Iterable[tuple[str, str | None]]) -> Path:

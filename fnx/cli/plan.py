@@ -28,6 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("batch", 1, "Sequences at once.", 1, None, values)
   flags.DEFINE_integer("depth", 3, "Drafts per round.", 0, None, values)
   flags.DEFINE_integer("chunk", CHUNK, "Most tokens per prefill step.", 1, None, values)
+  flags.DEFINE_integer("image_tokens", 0, "Of the largest image; 0 is no tower.", 0, None, values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
   flags.DEFINE_bool("score", False, "Plan for `fnx score`, with its logits.", values)
   flags.DEFINE_bool("json", False, "Print one JSON object of bytes.", values)
@@ -49,6 +50,7 @@ def run(values: flags.FlagValues) -> None:
     mesh=values.mesh or 1,
     parts=ideas.parts(values.idea),
     dtype=values.dtype or "bfloat16",
+    image_tokens=values.image_tokens,
     device_bytes=inputs.device_bytes(values),
     **{name: getattr(values, name) for name in ("depth", "chunk", "rollback", "weights", "score")},
   )

@@ -61,8 +61,9 @@ def checked(
     is_chat = fields.pop("chat", chat and isinstance(prompt, str))
     has_messages = is_chat or any(isinstance(item, dict) for item in prompt[:1])
     options = (template_options if has_messages else {}) | fields.pop("template_options", {})
-    tokens = validator.encode(prompt, chat=is_chat, template_options=options)
-    request.arguments = {**defaults, **fields, "prompt": tokens}
+    images = fields.pop("images", None)
+    encoded = validator.encode(prompt, chat=is_chat, template_options=options, images=images)
+    request.arguments = {**defaults, **fields, "prompt": encoded}
     request.positions = validator.settings(**request.arguments).positions
   except FnxError as error:
     request.error = error

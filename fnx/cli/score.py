@@ -7,8 +7,9 @@ from absl import flags
 
 import fnx
 from fnx.cli import inputs, outputs
+from fnx.diagnostics.references import reference_for
 from fnx.errors import FnxError
-from fnx.reference import ReferenceDecoder
+from fnx.images.prompts import Encoded
 
 _REFERENCE_CHUNK = 1024  # each reads all the weights, and holds its logits in float64
 
@@ -25,20 +26,21 @@ def run(values: flags.FlagValues) -> None:
     raise FnxError("the reference decoder computes the published model, so it takes no --idea")
   if values.reference and not values.dtype:
     values["dtype"].parse("float32")  # the default would round a GGUF's float32 norms and routers
-  engine, tokens = inputs.open_model_and_prompt(
+  engine, prompt = inputs.open_model_and_prompt(
     values,
     needs_head=False,
     score=True,
     check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_logits),
   )
   logits = (
-    _reference(engine, tokens) if values.reference else engine.score(tokens, chunk=values.chunk)
+    _reference(engine, prompt) if values.reference else engine.score(prompt, chunk=values.chunk)
   )
   outputs.write_npy(out, logits)
 
 
-def _reference(engine: fnx.Engine, tokens: np.ndarray) -> np.ndarray:
-  decoder = ReferenceDecoder(engine.config, engine.weights.tensors())
+def _reference(engine: fnx.Engine, prompt: Encoded) -> np.ndarray:
+  decoder = reference_for(engine.weights, prompt)
+  tokens = prompt.tokens
   out = np.empty((len(tokens), engine.config.vocab_size), np.float32)
   for start in range(0, len(tokens), _REFERENCE_CHUNK):
     chunk = slice(start, start + _REFERENCE_CHUNK)

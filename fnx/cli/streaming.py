@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 import fnx
+from fnx.engine.encoding import Prompt
 
 
 def print_generation(
-  engine: fnx.Engine, prompt: np.ndarray, lead: str = "", **settings: Any
+  engine: fnx.Engine, prompt: Prompt, lead: str = "", **settings: Any
 ) -> fnx.Generation:
   """Streams `lead` and then text to standard output, or token ids where there is no tokenizer."""
   gap = ""

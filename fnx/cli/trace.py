@@ -13,7 +13,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
   out = outputs.file(values, "OUT.safetensors")
-  engine, tokens = inputs.open_model_and_prompt(
+  engine, prompt = inputs.open_model_and_prompt(
     values, check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_a_trace)
   )
-  write_trace(out, record_trace(engine, tokens, chunk=values.chunk))
+  write_trace(out, record_trace(engine, prompt, chunk=values.chunk))

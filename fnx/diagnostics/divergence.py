@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fnx.diagnostics import ties
-from fnx.diagnostics.traces import Activations, layer_of, place, rows_of
+from fnx.diagnostics.traces import IMAGE_INDICES, Activations, layer_of, place, rows_of
 from fnx.errors import FnxError, check_number
 from fnx.validation.arguments import checked
+from fnx.weights.tree import TOWER
 
-_IDS = (*ties.CHOICES, ".row_ids")
-_OF_THE_TOKENS_ALONE = (".row_ids", ".ple_embedding")
+_EXACT = (".row_ids", ".position_ids")
+_IDS = (*ties.CHOICES, *_EXACT)
+_OF_THE_TOKENS_ALONE = (".row_ids", ".ple_embedding", ".position_ids")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,8 @@ def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -
     raise FnxError("a trace has no tokens, so there is nothing to compare")
   if not np.array_equal(np.ravel(a["tokens"]), np.ravel(b["tokens"])):
     raise FnxError("the traces are of different tokens")
+  if (indices := a.get(IMAGE_INDICES, b.get(IMAGE_INDICES))) is not None:  # one's will do for both
+    a, b = ({IMAGE_INDICES: indices, **each} for each in (a, b))
   names = sorted((name for name in a if name in b and place(name)), key=lambda n: place(n) or ())
   if not names:
     raise FnxError("the traces share no activation; see docs/porting.md for the names")
@@ -56,7 +60,7 @@ def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -
       raise FnxError(f"{name} has shape {list(np.shape(a[name]))} and {list(np.shape(b[name]))}")
     if name.endswith(ties.CHOICES):  # they are sets
       differs = (np.sort(ours) != np.sort(theirs)).any(1)
-    elif name.endswith(".row_ids"):
+    elif name.endswith(_EXACT):
       differs = (ours != theirs).any(1)
     else:
       errors = _errors(ours, theirs)
@@ -66,7 +70,7 @@ def compare_traces(a: Activations, b: Activations, *, tolerance: float = 1e-4) -
     if differs.any():
       partings[name] = int(differs.argmax())
   first = _Judge(a, b, partings, tolerance).first_among(names)
-  return Comparison(first, by_layer, names, sorted({*a, *b} - {*names, "tokens"}))
+  return Comparison(first, by_layer, names, sorted({*a, *b} - {*names, "tokens", IMAGE_INDICES}))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +83,8 @@ class _Judge:
   def first_among(self, names: Sequence[str]) -> Divergence | None:
     if not (parted := [name for name in names if name in self.partings]):
       return None
+    if (name := parted[0]).startswith(TOWER):  # in an image, a fault spreads to earlier tokens too
+      return Divergence(name, self.partings[name], False, self._describe(name, self.partings[name]))
     # The head's row i depends on the trunk at i only, and its names come last.
     name = min(parted, key=self.partings.__getitem__)
     index = names.index(name)
@@ -110,6 +116,8 @@ class _Judge:
     if name.endswith(".row_ids"):
       head = int((ours != theirs).argmax())
       return f"head {head} reads row {ours[head]:.0f} in A and {theirs[head]:.0f} in B"
+    if name.endswith(".position_ids"):
+      return f"the positions are {ours.astype(int)} in A and {theirs.astype(int)} in B"
     if not name.endswith(ties.CHOICES):
       return f"the error is {_errors(ours[None], theirs[None])[0]:.2e}"
     only_a, only_b = (", ".join(f"{x:.0f}" for x in ids) for ids in _swapped(ours, theirs))

@@ -13,7 +13,7 @@ from fnx.config import LINEAR, Config
 from fnx.diagnostics.stepping import Stepper
 from fnx.engine import Engine
 from fnx.engine.chunks import SCORE_CHUNK
-from fnx.engine.validation import Prompt
+from fnx.engine.encoding import Prompt
 from fnx.errors import FnxError
 from fnx.memory.size_classes import capacity_for
 from fnx.model import FlashNext

@@ -7,34 +7,52 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from tqdm import tqdm
 
 from fnx import ops
 from fnx.diagnostics import stepping
-from fnx.diagnostics.traces import place
+from fnx.diagnostics.traces import IMAGE_INDICES, PIXELS, place
 from fnx.engine import Engine
 from fnx.engine.chunks import SCORE_CHUNK, padded
-from fnx.engine.validation import Prompt
+from fnx.engine.encoding import Pictures, Prompt
+from fnx.engine.vision import Tower
 from fnx.errors import FnxError, check_integer
-from fnx.memory.size_classes import width_for
-from fnx.model import FlashNext, Params, State, commit, initial_draft_state, initial_state
+from fnx.images.prompts import Encoded
+from fnx.memory.size_classes import image_width_for, width_for
+from fnx.model import (
+  FlashNext,
+  ImageTokens,
+  Params,
+  Patches,
+  State,
+  commit,
+  initial_draft_state,
+  initial_state,
+)
 from fnx.ple.hashing import with_blank_history
 from fnx.validation.arguments import checked
+from fnx.weights.tower import tower_name
 from fnx.weights.tree import TRUNK, published_name, table_prefixes
 
 # Block scores grow with the square of the length.
 _LONGEST = 16_384
+_POSITIONS = TRUNK + "position_ids"
 
 Activations = dict[str, jax.Array]
 
 
 @checked
 def record_trace(
-  engine: Engine, prompt: Prompt, *, chunk: int = SCORE_CHUNK
+  engine: Engine, prompt: Prompt, *, chunk: int = SCORE_CHUNK, images: Pictures = None
 ) -> dict[str, np.ndarray]:
-  """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1."""
+  """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1.
+
+  The vision tower's have a row for each patch of all the images, or for each of their tokens.
+  """
   check_integer("chunk", chunk, 1)
-  tokens = engine.encode(prompt)
+  encoded = engine._validator.encode(prompt, images=images)
+  tokens = encoded.tokens
   model = stepping.current_model(engine)
   table = engine.weights.table
   if len(tokens) > _LONGEST:
@@ -44,6 +62,8 @@ def record_trace(
   started = with_blank_history(config, tokens)
   rows = table.gather(started)
   trace = {"tokens": tokens}
+  if encoded.images:
+    trace |= _trace_images(engine._programs.tower, encoded)
   for i, prefix in enumerate(table_prefixes(config)):
     trace[prefix + "row_ids"] = table.hashes[i].row_ids(started)
     trace[prefix.rstrip(".")] = rows[:, i]
@@ -51,15 +71,39 @@ def record_trace(
   step = jax.jit(functools.partial(_step, model), donate_argnums=1)
   states = initial_state(model, 1, len(tokens)), initial_draft_state(model, 1, len(tokens))
   rows = np.pad(rows, [(0, width), (0, 0), (0, 0)])
+  feed = engine._programs.new_feed(encoded)
   pieces = collections.defaultdict(list)
   for start in tqdm(range(0, len(tokens), width), "tracing", unit="chunk", delay=5, leave=False):
     window = padded(tokens[start : start + width + 1], width + 1)
-    states, found = step(engine.weights.params, states, *window, rows[None, start : start + width])
+    with engine._programs.turn:
+      inputs = rows[None, start : start + width], feed.take(start, start + width, width)
+    states, found = step(engine.weights.params, states, *window, *inputs)
     for name, value in found.items():
       pieces[name].append(np.asarray(value)[0].reshape(width, -1))
   for name, values in pieces.items():
     trace[name] = np.concatenate(values)[: len(tokens) - name.startswith("mtp.")]
+  if not encoded.images:
+    del trace[_POSITIONS]
   return trace
+
+
+def _trace_images(tower: Tower, prompt: Encoded) -> dict[str, np.ndarray]:
+  module = tower.module
+
+  @jax.jit
+  def run(params: Params, patches: Patches) -> Activations:
+    _, sown = module.apply({"params": params}, patches, capture_intermediates=True)
+    notes = traverse_util.flatten_dict(sown["intermediates"])
+    found = {tower_name(path[:-1]): values[0][0] for path, values in notes.items() if path[:-1]}
+    return {PIXELS: patches.values} | {name: x for name, x in found.items() if place(name)}
+
+  pieces = collections.defaultdict(list)
+  for placed in prompt.images:
+    count = placed.image.tokens
+    pieces[IMAGE_INDICES].append(np.arange(placed.start, placed.stop, dtype=np.int32))
+    for name, rows in jax.device_get(run(tower.params, tower.patches(placed.image))).items():
+      pieces[name].append(rows[: len(rows) // image_width_for(count) * count])
+  return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
 
 
 def _step(
@@ -69,6 +113,7 @@ def _step(
   window: jax.Array,
   count: jax.Array,
   rows: jax.Array,
+  images: ImageTokens | None,
 ) -> tuple[tuple[State, State], Activations]:
   """`window` has one token more than the step feeds, for the draft head to look ahead to."""
   trunk, head = states
@@ -83,7 +128,10 @@ def _step(
     found.update(_name_notes(model, notes, state.length), **{logits_name: logits})
     return commit(state, trail, tokens.shape[1]), trail
 
-  trunk, trail = run(trunk, "lm_head", real[:1], tokens, stepping.given_rows(rows))
+  indices = trunk.length[:, None] + jnp.arange(tokens.shape[1])
+  seen = {} if images is None else {"images": images}
+  trunk, trail = run(trunk, "lm_head", real[:1], tokens, stepping.given_rows(rows), **seen)
+  found[_POSITIONS] = indices[..., None] + trail.shifts[:, -tokens.shape[1] :]
   found[TRUNK + "embed_tokens"] = ops.embed(params["embed_tokens"]["weight"], tokens, **model.form)
   if model.config.mtp_num_hidden_layers:
     inputs = trail.streams[-1], window[:, 1:]

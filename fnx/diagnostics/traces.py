@@ -12,8 +12,11 @@ from fnx.storage.paths import UserPath, seekable, user_path
 from fnx.storage.staging import write_file
 from fnx.validation.arguments import checked
 from fnx.weights.formats.safetensors.folders import TRACE_KEY
+from fnx.weights.tree import TOWER
 
 _VERSION = "1"
+IMAGE_INDICES = "image_indices"  # where the images' tokens lie among all the tokens
+PIXELS = TOWER + "pixel_values"
 
 Activations = Mapping[str, np.ndarray]
 
@@ -39,6 +42,7 @@ _IN_LAYER = [
   "",
 ]
 _BEFORE = [
+  "position_ids",
   "embed_tokens",
   "pre_fc_norm_hidden",
   "pre_fc_norm_embedding",
@@ -46,30 +50,52 @@ _BEFORE = [
   "fc_embedding",
 ]
 _AFTER = [*_within("hyper_connection_mixer", _MIX), "hyper_connection_mixer", "lm_head"]
+_IN_TOWER = (
+  ["pixel_values", "patch_embed"],
+  ["norm1", "attn.qkv", "attn.proj", "norm2", "mlp.linear_fc1", "mlp.linear_fc2", ""],
+  [*_within("merger", "norm linear_fc1"), "merger"],
+)
 _NAME = re.compile(r"(model\.language_model\.|mtp\.|(?=lm_head))(?:layers\.(\d+)\.?)?(.*)")
+_TOWER_NAME = re.compile(r"(model\.visual\.)(?:blocks\.(\d+)\.?)?(.*)")
 
 
 def place(name: str) -> tuple[int, ...] | None:
   """A key that sorts names in the order of computation, or None for a name outside the format."""
-  if not (found := _NAME.fullmatch(name)):
+  if not (found := _NAME.fullmatch(name) or _TOWER_NAME.fullmatch(name)):
     return None
   owner, layer, part = found.groups()
-  for stage, parts in enumerate((_BEFORE, _IN_LAYER, _AFTER)):
-    if part in parts and (parts is _IN_LAYER) == (layer is not None):
-      return owner == "mtp.", stage, int(layer or 0), parts.index(part)
+  network = {TOWER: -1, "mtp.": 1}.get(owner, 0)
+  for stage, parts in enumerate(_IN_TOWER if owner == TOWER else (_BEFORE, _IN_LAYER, _AFTER)):
+    if part in parts and (stage == 1) == (layer is not None):
+      return network, stage, int(layer or 0), parts.index(part)
   return None
 
 
 def layer_of(name: str) -> str:
   """A short label for the layer that holds `name`."""
-  name = name.removeprefix("model.language_model.")
-  found = re.match(r"mtp|layers\.\d+|\w+", name)
+  name = name.removeprefix("model.").removeprefix("language_model.")
+  found = re.match(r"mtp|layers\.\d+|visual\.blocks\.\d+|visual\.\w+|\w+", name)
   return found[0] if found else name
 
 
 def rows_of(trace: Activations, name: str) -> np.ndarray:
-  """Float64 [positions, values], whatever axes and dtype the writer kept."""
-  count = np.size(trace["tokens"]) - name.startswith("mtp.")
+  """Float64 [positions, values], whatever axes and dtype the writer kept.
+
+  Of the vision tower, a token's row holds all its patches. That of a token of text holds zeros.
+  """
+  count = np.size(trace["tokens"])
+  if not name.startswith(TOWER):
+    return _in_rows(trace, name, count - name.startswith("mtp."))
+  indices = np.ravel(trace.get(IMAGE_INDICES, ()))
+  if not len(indices) or not np.isin(indices, np.arange(count)).all():
+    raise FnxError(f"{name} needs {IMAGE_INDICES}, the places of the images' tokens")
+  own = _in_rows(trace, name, len(indices))
+  rows = np.zeros((count, own.shape[1]))
+  rows[indices.astype(int)] = own
+  return rows
+
+
+def _in_rows(trace: Activations, name: str, count: int) -> np.ndarray:
   array = np.asarray(trace[name])
   if not count:
     return np.zeros((0, 1))

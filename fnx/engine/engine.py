@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fnx.config import Config
 from fnx.engine import patches, prefixes, scoring
 from fnx.engine.chunks import CHUNK, SCORE_CHUNK, token_bar
 from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
+from fnx.engine.encoding import Pictures, Prompt
 from fnx.engine.planning import plan
 from fnx.engine.prefix_cache import NO_DRAFTER, PREFIX_GRID, PrefixCache
 from fnx.engine.programs import Programs
@@ -21,7 +23,7 @@ from fnx.engine.recorder import Recorder
 from fnx.engine.request import Delta, Generation, OnTokens
 from fnx.engine.scheduler import Batch
 from fnx.engine.scoring import Scores
-from fnx.engine.validation import Prompt, Validator
+from fnx.engine.validation import Validator
 from fnx.errors import FnxError, check_integer
 from fnx.memory import Trace
 from fnx.model import FlashNext, Parts
@@ -156,11 +158,11 @@ class Engine:
   def weights(self, weights: Weights) -> None:
     self._run(self.model.clone(config=weights.config, dtype=weights.dtype), weights)
 
-  @property
-  def _numerics(self) -> str:
+  def _numerics(self) -> prefixes.Numerics:
     model = self.model
     changes = model.parts.fingerprint + patches.fingerprint() + "inexact" * (not model.exact)
-    return prefixes.numerics_digest(self.weights, self._programs.backend.name, changes)
+    text = prefixes.numerics_digest(self.weights, self._programs.backend.name, changes)
+    return lambda has_images: text + (self._validator.tower.digest if has_images else "")
 
   def _follow_patches(self) -> None:
     forks.check_jax_runs()
@@ -225,10 +227,19 @@ class Engine:
 
   @checked
   def encode(
-    self, prompt: Prompt, *, chat: bool = False, template_options: Mapping[str, Any] | None = None
+    self,
+    prompt: Prompt,
+    *,
+    chat: bool = False,
+    template_options: Mapping[str, Any] | None = None,
+    images: Pictures = None,
   ) -> np.ndarray:
-    """The prompt as checked token ids [T]. With `chat`, text becomes one user message."""
-    return self._validator.encode(prompt, chat=chat, template_options=template_options)
+    """The prompt as checked token ids [T], with each image's pad repeated.
+
+    With `chat`, text becomes one user message, which begins with the `images`.
+    """
+    options: dict[str, Any] = {"chat": chat, "template_options": template_options, "images": images}
+    return self._validator.encode(prompt, **options).tokens
 
   @checked
   def generate(
@@ -335,21 +346,35 @@ class Engine:
     return Batch(self._validator, self._programs, self.prefixes, drafting, width, chunk)
 
   @checked
-  def score(self, tokens: Prompt, *, chunk: int = SCORE_CHUNK) -> np.ndarray:
-    """Float32 logits [T, V] after each token. They have the same bits at every `chunk`."""
+  def score(
+    self, tokens: Prompt, *, chunk: int = SCORE_CHUNK, images: Pictures = None
+  ) -> np.ndarray:
+    """Float32 logits [T, V] after each id that `encode` gives. No `chunk` changes a bit."""
     check_integer("chunk", chunk, 1)
     self._follow_patches()
-    return scoring.logits(self._programs, self.weights.params, self.encode(tokens), chunk)
+    prompt = self._validator.encode(tokens, images=images)
+    return scoring.logits(self._programs, self.weights.params, prompt, chunk)
 
   @checked
-  def logprobs(self, prompts: Sequence[Prompt], *, top: int = 0, width: int = 8) -> list[Scores]:
+  def logprobs(
+    self,
+    prompts: Sequence[Prompt],
+    *,
+    top: int = 0,
+    width: int = 8,
+    images: Sequence[Pictures] | None = None,
+  ) -> list[Scores]:
     """Each token's log-probability, and its `top` alternatives, for up to `width` prompts a step.
 
-    They have the bits that `generate` reports, and no array [T, V] is ever held.
+    They have the bits that `generate` reports, and no array [T, V] is ever held. `images` has a
+    list for each prompt.
     """
     self._validator.check_top("top", top)
     check_integer("width", width, 1)
-    sequences = [self.encode(prompt) for prompt in prompts]
+    if images is not None and len(images) != len(prompts):
+      raise FnxError(f"images must have a list for each of the {len(prompts)} prompts")
+    pairs = itertools.zip_longest(prompts, images or ())
+    sequences = [self._validator.encode(prompt, images=own) for prompt, own in pairs]
     self._follow_patches()
     return scoring.logprobs(self._programs, self.weights.params, sequences, top, width)
 
@@ -362,7 +387,7 @@ class Engine:
   def save_prefixes(self, folder: UserPath) -> None:
     """An interrupted save leaves the folder's previous contents."""
     with self._programs.turn:
-      prefixes.write(user_path(folder), self.weights, self._numerics, self.prefixes)
+      prefixes.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
 
   @checked
   def load_prefixes(self, folder: UserPath) -> None:
@@ -370,7 +395,7 @@ class Engine:
     if not self.prefixes.budget:
       raise FnxError("this engine has no room for prefixes; give it a prefix_budget")
     with self._programs.turn:
-      entries = prefixes.read(user_path(folder), self.weights, self._numerics)
+      entries = prefixes.read(user_path(folder), self.weights, self._numerics())
       for prefix in tqdm(entries, "opening prefixes", delay=5, leave=False):
         if prefix.arrays:
           self.prefixes.add(prefix)
@@ -378,7 +403,7 @@ class Engine:
           # A researcher's own drafter cannot be rebuilt from its name, so the default stands in.
           drafter = prefix.drafter if prefix.drafter in DRAFTERS else "mtp"
           depth = int(prefix.drafter != NO_DRAFTER)
-          self.generate(prefix.tokens, 1, depth, drafter=drafter)
+          self.generate(prefix.fed, 1, depth, drafter=drafter)
 
 
 def _check_hash(table: Table, config: Config) -> None:

@@ -13,13 +13,15 @@ from fnx.config import LINEAR, Config
 from fnx.engine.chunks import CHUNK
 from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
-from fnx.memory.size_classes import capacity_for, power_of_two
+from fnx.memory.size_classes import capacity_for, image_width_for, power_of_two
 from fnx.model import FlashNext, Parts
 from fnx.model.parts import STOCK
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.speculative import Decoder, MtpDrafter
 from fnx.validation.arguments import checked
+from fnx.vision_config import VisionConfig
 from fnx.weights import Checkpoint, residence, sharding
+from fnx.weights.tower import StoredTower, tower_shapes
 from fnx.weights.tree import nbytes, param_shapes
 
 # Python, JAX and what compiling leaves behind, as measured on the CPU with 4 layers.
@@ -45,6 +47,7 @@ class Plan:
   device: int
   output: int = 0  # the logits that `score` returns
   mapped: int = 0
+  tower: int = 0  # the vision tower's weights, and its scratch for the largest image
 
   @property
   def parts(self) -> dict[str, int]:
@@ -85,11 +88,13 @@ def plan(
   weights: str = "auto",
   score: bool = False,
   parts: Parts | None = None,
+  image_tokens: int = 0,
 ) -> Plan:
   """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
 
   With `weights` "auto", the experts are mapped if the run does not fit with them resident.
-  `score` plans for `Engine.score`, which returns the logits of every position.
+  `score` plans for `Engine.score`, which returns the logits of every position. `image_tokens` are
+  those of the largest image.
   """
   config = model if isinstance(model, Config) else model.config
   check_integer("context", context, 1, config.context_limit)
@@ -98,6 +103,7 @@ def plan(
     ("depth", depth, 0),
     ("chunk", chunk, 1),
     ("mesh", mesh, 1),
+    ("image_tokens", image_tokens, 0),
   ):
     check_integer(name, value, low, 2**20)
   check_choice("rollback", rollback, tuple(STRATEGIES))
@@ -134,6 +140,7 @@ def plan(
     runtime=_RUNTIME_BYTES,
     device=device_bytes or residence.device_size(),
     output=context * config.vocab_size * _FLOAT * score,
+    tower=_tower_bytes(model, dtype, image_tokens) if image_tokens else 0,
   )
   if residence.choose(weights, resident.fits, mesh) == "resident":
     return resident
@@ -150,6 +157,15 @@ def _plain_sizes(config: Config, dtype: Any, weights: str, devices: int) -> tupl
     else:
       held += size // sharding.shares(path, shape, devices)
   return held, left
+
+
+def _tower_bytes(model: Checkpoint | Config, dtype: Any, tokens: int) -> int:
+  """A bare config stands for the published tower."""
+  config = VisionConfig() if isinstance(model, Config) else StoredTower(model).config
+  weights = sum(map(math.prod, tower_shapes(config).values())) * np.dtype(dtype).itemsize
+  widest = 2 * max(config.intermediate_size, 3 * config.hidden_size)
+  per_patch = widest + 4 * config.hidden_size + math.prod(config.patch_shape)
+  return weights + _FLOAT * per_patch * image_width_for(tokens) * config.patches_per_token
 
 
 def _recurrent_bytes(config: Config) -> int:

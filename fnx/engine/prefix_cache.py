@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnx.errors import FnxError, check_integer
+from fnx.images.prompts import Encoded, ImageKeys, Placed
 from fnx.speculative import Context
 
 NO_DRAFTER = "none"
 PREFIX_GRID = 2048
 _MOST_FRONTIERS = 4
+
+_Key = tuple[str, bytes, ImageKeys]  # a drafter, tokens, and images
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,13 +25,25 @@ class Prefix:
   tokens: np.ndarray
   drafter: str  # whose memory is among the arrays
   arrays: Mapping[str, np.ndarray]  # the context after the tokens, its caches cut to their length
+  images: tuple[Placed, ...] = ()  # those that begin among the tokens
 
   @classmethod
-  def of(cls, tokens: np.ndarray, drafter: str, context: Context, shapes: Context) -> Self:
+  def of(
+    cls,
+    tokens: np.ndarray,
+    drafter: str,
+    context: Context,
+    shapes: Context,
+    images: tuple[Placed, ...] = (),
+  ) -> Self:
     """A copy on the host, cut to `shapes`. Empty arrays are left out: Orbax cannot store them."""
     pairs = zip(jax.tree.leaves_with_path(shapes), jax.tree.leaves(context), strict=True)
     arrays = {_name(path): _fitted(x, wanted) for (path, wanted), x in pairs if wanted.size}
-    return cls(tokens.astype(np.int32), drafter, arrays)
+    return cls(tokens.astype(np.int32), drafter, arrays, images)
+
+  @property
+  def fed(self) -> Encoded:
+    return Encoded(self.tokens, self.images)
 
   def restored(self, shapes: Context) -> Context:
     """On the device, padded to `shapes`."""
@@ -44,7 +59,8 @@ class Prefix:
 
   @property
   def nbytes(self) -> int:
-    return self.tokens.nbytes + sum(array.nbytes for array in self.arrays.values())
+    pixels = (each.image.pixels for each in self.images)
+    return sum(array.nbytes for array in (self.tokens, *pixels, *self.arrays.values()))
 
 
 class PrefixCache:
@@ -55,7 +71,7 @@ class PrefixCache:
     check_integer("prefix_grid", grid, 1)
     self.budget = budget
     self.grid = grid
-    self._entries: collections.OrderedDict[tuple[str, bytes], Prefix] = collections.OrderedDict()
+    self._entries: collections.OrderedDict[_Key, Prefix] = collections.OrderedDict()
 
   def __repr__(self) -> str:
     return f"PrefixCache({len(self)} entries, {self.nbytes:,} of {self.budget:,} bytes)"
@@ -84,11 +100,18 @@ class PrefixCache:
     ]
     return [*worthwhile, length] if length > reused else []
 
-  def longest(self, tokens: np.ndarray, drafter: str) -> Prefix | None:
-    """The longest entry that `tokens` begin with and that holds this drafter's memory."""
-    text = tokens.tobytes()
+  def longest(self, tokens: np.ndarray | Encoded, drafter: str) -> Prefix | None:
+    """The longest entry that `tokens` begin with and that holds this drafter's memory.
+
+    Two images of one size have the same ids, so the pixels must match too.
+    """
+    prompt = tokens if isinstance(tokens, Encoded) else Encoded(tokens)
+    text = prompt.tokens.tobytes()
     keys = [
-      key for key in self._entries if drafter in (key[0], NO_DRAFTER) and text.startswith(key[1])
+      key
+      for key, entry in self._entries.items()
+      if drafter in (key[0], NO_DRAFTER) and text.startswith(key[1])
+      if prompt.cut(len(entry.tokens)).image_keys == key[2]
     ]
     if not keys:
       return None
@@ -99,7 +122,7 @@ class PrefixCache:
   def add(self, entry: Prefix) -> None:
     if entry.nbytes > self.budget:
       return
-    key = entry.drafter, entry.tokens.tobytes()
+    key = entry.drafter, entry.tokens.tobytes(), entry.fed.image_keys
     self._entries[key] = entry
     self._entries.move_to_end(key)
     excess = self.nbytes - self.budget

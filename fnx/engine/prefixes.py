@@ -1,42 +1,61 @@
 """Prefix checkpoints on disk, and telling whether they are what this process would compute.
 
 `prefixes.json` has each entry's tokens, and the digests. The states lie in an Orbax folder.
+Version 3 adds the entries' images, as PNG files, so that those entries can be rebuilt too.
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
 import math
 import os
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jaxlib
 import numpy as np
+import pydantic
+from PIL import Image
 from tqdm import tqdm
 
 from fnx.engine.prefix_cache import Prefix
 from fnx.errors import FnxError
+from fnx.images.opening import read_rgb
+from fnx.images.processor import Resized
+from fnx.images.prompts import Placed
 from fnx.ops import find_backend
 from fnx.ops.mapped import Mapped
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
 from fnx.storage import digests, staging
 from fnx.storage.quantised import Quantised, UnpackedOnDemand
-from fnx.validation.json_files import Fields, TokenId, read_versioned
+from fnx.validation.json_files import Fields, Size, TokenId, read_versioned
 from fnx.weights import Weights
 from fnx.weights.formats import orbax_tree
 from fnx.weights.tree import param_tensors
 
 _INDEX = "prefixes.json"
 _ARRAYS = "entries"
-_VERSION = 2
+_IMAGES = "images"
+_TEXT_ONLY = 2
+_VERSION = 3
 _ROWS_PER_GATHER = 1024
 _VALUES_PER_PIECE = 2**24
+
+# The digest of what can change an entry's bits, given whether it has images.
+Numerics = Callable[[bool], str]
+
+
+class _Image(Fields):
+  start: Size
+  digest: Annotated[str, pydantic.Field(pattern="^[0-9a-f]{64}$")]  # of its resized pixels
+  token_side: Annotated[int, pydantic.Field(ge=1)]
 
 
 class _Entry(Fields):
@@ -44,7 +63,8 @@ class _Entry(Fields):
   numerics: str
   table_rows: str
   tokens: list[TokenId] = []  # version 1 has them among the arrays
-  digest: str = ""  # of the drafter and the tokens
+  images: list[_Image] = []
+  digest: str = ""  # of the drafter, the tokens and the images
 
 
 class _Index(orbax_tree.Manifest):
@@ -65,29 +85,35 @@ def holds_prefixes(folder: Path) -> bool:
   return staging.read_whole(folder, _INDEX, look)
 
 
-def write(folder: Path, weights: Weights, numerics: str, prefixes: Iterable[Prefix]) -> None:
+def write(folder: Path, weights: Weights, numerics: Numerics, prefixes: Iterable[Prefix]) -> None:
   holds_prefixes(folder)
   prefixes = list(prefixes)
   entries = [
     _Entry(
       drafter=prefix.drafter,
-      numerics=numerics,
+      numerics=numerics(bool(prefix.images)),
       table_rows=_rows_digest(weights.table, prefix.tokens),
       tokens=prefix.tokens.tolist(),
-      digest=_entry_digest(prefix),
-    ).model_dump()
+      images=_listed_images(prefix),
+      digest=_entry_digest(prefix.drafter, prefix.tokens.tolist(), _listed_images(prefix)),
+    ).model_dump(exclude_defaults=True)
     for prefix in prefixes
   ]
-  index = {"version": _VERSION, "weights": weights_digest(weights), "entries": entries}
+  images = {each.image.digest: each.image for prefix in prefixes for each in prefix.images}
+  version = _VERSION if images else _TEXT_ONLY  # the lowest that will do, for older releases
+  index = {"version": version, "weights": weights_digest(weights), "entries": entries}
   tree = {f"entry{i}": dict(prefix.arrays) for i, prefix in enumerate(prefixes)}
   size = sum(prefix.nbytes for prefix in prefixes)
-  with staging.replacing(folder, (_INDEX, _ARRAYS).__contains__, size) as staged:
+  with staging.replacing(folder, (_INDEX, _ARRAYS, _IMAGES).__contains__, size) as staged:
+    for digest, image in images.items():
+      (staged / _IMAGES).mkdir(exist_ok=True)
+      Image.fromarray(image.pixels).save(staged / _IMAGES / f"{digest}.png", compress_level=1)
     if tree:
       index |= orbax_tree.write_tree(staged, _ARRAYS, tree).model_dump()
     (staged / _INDEX).write_text(json.dumps(index) + "\n")
 
 
-def read(folder: Path, weights: Weights, numerics: str) -> list[Prefix]:
+def read(folder: Path, weights: Weights, numerics: Numerics) -> list[Prefix]:
   """An entry that must be rebuilt, being damaged or of other numerics, comes without arrays."""
   if not holds_prefixes(folder):
     raise FnxError(f"{folder} holds no prefix cache")
@@ -107,23 +133,27 @@ def read(folder: Path, weights: Weights, numerics: str) -> list[Prefix]:
   return prefixes
 
 
-def _read(folder: Path, numerics: str) -> tuple[_Index, list[Prefix], list[FnxError]]:
+def _read(folder: Path, numerics: Numerics) -> tuple[_Index, list[Prefix], list[FnxError]]:
   index = read_versioned(_Index, (folder / _INDEX).read_bytes(), folder / _INDEX, _VERSION)
   if index.version == 1:
     return index, _of_version_1(folder, index), []
-  prefixes = [Prefix(np.array(x.tokens, np.int32), x.drafter, {}) for x in index.entries]
+  prefixes = []
+  read_image = functools.cache(functools.partial(_read_image, folder))
   damage = []
   try:
     stored = orbax_tree.open_arrays(folder, _ARRAYS, index) if index.digests else {}
   except FnxError as error:
     stored = {}
     damage.append(error)
-  for i, (entry, prefix) in enumerate(zip(index.entries, prefixes, strict=True)):
-    if not entry.tokens or entry.digest != _entry_digest(prefix):
+  for i, entry in enumerate(index.entries):
+    if not entry.tokens or entry.digest != _entry_digest(entry.drafter, entry.tokens, entry.images):
       raise FnxError(f"{folder / _INDEX} is damaged at entries.{i}; remove the folder")
+    images = tuple(Placed(x.start, read_image(x.digest, x.token_side)) for x in entry.images)
+    prefixes.append(prefix := Prefix(np.array(entry.tokens, np.int32), entry.drafter, {}, images))
+    is_current = entry.numerics == numerics(bool(images))
     own = {keys[-1]: array for keys, array in stored.items() if keys[0] == f"entry{i}"}
     try:
-      if entry.numerics == numerics:
+      if is_current:
         prefixes[i] = dataclasses.replace(prefix, arrays={x: own[x].read() for x in own})
     except FnxError as error:
       damage.append(error)
@@ -141,8 +171,21 @@ def _of_version_1(folder: Path, index: _Index) -> list[Prefix]:
   return prefixes
 
 
-def _entry_digest(prefix: Prefix) -> str:
-  return digests.of_parts([json.dumps([prefix.drafter, prefix.tokens.tolist()]).encode()])
+def _listed_images(prefix: Prefix) -> list[_Image]:
+  return [_Image(start=at, digest=x.digest, token_side=x.token_side) for at, x in prefix.images]
+
+
+def _read_image(folder: Path, digest: str, token_side: int) -> Resized:
+  path = folder / _IMAGES / f"{digest}.png"
+  with contextlib.suppress(FnxError):
+    if (image := Resized(np.asarray(read_rgb(path, path.name)), token_side)).digest == digest:
+      return image
+  raise FnxError(f"{path} is damaged or missing; remove the folder")
+
+
+def _entry_digest(drafter: str, tokens: list[int], images: list[_Image]) -> str:
+  fields = [drafter, tokens, *(image.model_dump() for image in images)]
+  return digests.of_parts([json.dumps(fields).encode()])
 
 
 def weights_digest(weights: Weights) -> str:

@@ -18,9 +18,11 @@ from tqdm import tqdm
 
 from fnx.engine.drafting import Drafting
 from fnx.engine.recorder import Recorder
+from fnx.engine.vision import ImageFeed, Tower
 from fnx.errors import FnxError, one_line
+from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import power_of_two
-from fnx.model import FlashNext, Params, State, commit, forward
+from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
 from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
 from fnx.ops.mapped import ExpertFiles, Reads
@@ -104,6 +106,7 @@ class Programs:
     self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
     self._lock = threading.RLock()
     self._compiled: dict[Hashable, tuple[Any, Any]] = {}
+    self.tower = Tower(model, weights)
 
   def __len__(self) -> int:
     return len(self._compiled)
@@ -116,6 +119,9 @@ class Programs:
 
   def new_source(self) -> RowSource:
     return self._gather.open(self.table)
+
+  def new_feed(self, prompt: Encoded) -> ImageFeed:
+    return ImageFeed(self.tower, self._run_whole, prompt)
 
   def numbers(self, sources: Sequence[RowSource]) -> jax.Array:
     numbers = np.array([source.number for source in sources], np.int32)
@@ -133,11 +139,12 @@ class Programs:
     counts: np.ndarray,
     source: RowSource,
     all_logits: bool,
+    images: ImageTokens | None,
   ) -> tuple[Context, StepResult]:
     """The result's output is a `Scored`, of every token or of the last."""
     name = "prefill", _identity(drafting.decoder.drafter), all_logits
     step = functools.partial(prefill_step, drafting.decoder, self._gather, all_logits)
-    arguments = drafting.params, context, tokens, counts, self.numbers([source])
+    arguments = drafting.params, context, tokens, counts, self.numbers([source]), images
     (context, _), result = self._enqueue(name, step, *arguments, donate=1)
     result.wait()
     return context, result
@@ -165,15 +172,20 @@ class Programs:
     tokens: np.ndarray,
     counts: np.ndarray,
     sources: Sequence[RowSource],
+    images: ImageTokens | None,
   ) -> tuple[State, StepResult]:
     """The result's output is a `Scored`."""
 
-    def score_step(params: Params, state: State, tokens: Any, counts: Any, sources: Any) -> Any:
+    def score_step(
+      params: Params, state: State, tokens: Any, counts: Any, sources: Any, images: Any
+    ) -> Any:
       gather = functools.partial(self._gather, sources)
-      logits, trail = forward(self.model, params, state, tokens, gather, counts=counts)
+      logits, trail = forward(
+        self.model, params, state, tokens, gather, counts=counts, images=images
+      )
       return commit(state, trail, counts), Scored.of(logits)
 
-    arguments = params, state, tokens, counts, self.numbers(sources)
+    arguments = params, state, tokens, counts, self.numbers(sources), images
     (state, _), result = self._enqueue(("score",), score_step, *arguments, donate=1)
     result.wait()
     return state, result
@@ -210,9 +222,12 @@ class Programs:
     return cursor.replace(remaining=remaining)
 
   def _call(self, *arguments: Any, donate: int | None = None) -> Any:
-    outputs, result = self._enqueue(*arguments, donate=donate, output=lambda x: x)
+    return self._run_whole(*arguments, donate=donate).output
+
+  def _run_whole(self, *arguments: Any, donate: int | None = None) -> StepResult:
+    _, result = self._enqueue(*arguments, donate=donate, output=lambda x: x)
     result.wait()
-    return outputs
+    return result
 
   def _enqueue(
     self,
@@ -275,12 +290,13 @@ def prefill_step(
   tokens: jax.Array,
   counts: jax.Array,
   sources: jax.Array,
+  images: ImageTokens | None = None,
 ) -> tuple[Context, Scored]:
   bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
   if all_logits:
-    context, logits = prefill_with_logits(bound, params, context, tokens, counts)
+    context, logits = prefill_with_logits(bound, params, context, tokens, counts, images)
     return context, Scored.of(logits)
-  context = bound.prefill(params, context, tokens, counts)
+  context = bound.prefill(params, context, tokens, counts, images)
   return context, Scored.of(context.logits[:, None])
 
 

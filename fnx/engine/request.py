@@ -15,6 +15,7 @@ from fnx.engine.depth import Misses
 from fnx.engine.programs import StepResult
 from fnx.engine.validation import Settings
 from fnx.errors import FnxError, one_line
+from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
@@ -153,9 +154,9 @@ class Request:
     return bool(self.finish_reason or self.error)
 
   @property
-  def fed(self) -> np.ndarray:
+  def fed(self) -> Encoded:
     """What its state holds while it decodes: the latest token is drawn, but not fed yet."""
-    return np.concatenate([self.settings.prompt, self.tokens[:-1]]).astype(np.int32)
+    return self.settings.prompt.followed_by(self.tokens[:-1])
 
   def capacity(self, ahead: int | None = None) -> int:
     """Of caches that hold its tokens and `ahead` more."""
@@ -164,6 +165,9 @@ class Request:
 
   def charge_compiling(self, seconds: float) -> None:
     self._seconds["compile_s"] += seconds
+
+  def record_tower_stage(self, step: StepResult) -> None:
+    self._charge("prefill_s", step)
 
   def record_chunk(self, count: int, step: StepResult, logprobs: Logprobs | None) -> None:
     """With `echo`, the step has every token's logits, and `logprobs` are of the tokens after."""

@@ -19,12 +19,15 @@ from tqdm import tqdm
 
 from fnx.engine.chunks import SCORE_CHUNK, Chunks, padded, token_bar
 from fnx.engine.drafting import Drafting
+from fnx.engine.encoding import Pictures, Prompt
 from fnx.engine.prefix_cache import Prefix, PrefixCache
 from fnx.engine.programs import Programs, Rows, StepResult, context_shapes
 from fnx.engine.request import Drawn, OnTokens, Request, Ticket
 from fnx.engine.slots import Slots
-from fnx.engine.validation import Prompt, Validator
+from fnx.engine.validation import Validator
+from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, one_line
+from fnx.images.prompts import Encoded
 from fnx.speculative import Context
 from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
@@ -35,6 +38,7 @@ from fnx.validation.arguments import checked
 class _Prefill:
   request: Request
   chunks: Chunks
+  images: ImageFeed
   context: Context
   capacity: int
   bar: tqdm | None = None
@@ -107,17 +111,19 @@ class Batch:
     echo: bool = False,
     chat: bool = False,
     template_options: Mapping[str, Any] | None = None,
+    images: Pictures = None,
     on_tokens: OnTokens | None = None,
   ) -> Ticket:
     """Queues text, token ids or a list of messages. A setting left at None is the checkpoint's.
 
     `logprobs` is how many alternatives to list beside each new token's log-probability, and `echo`
-    adds the prompt's. `on_tokens` is called with each step's new tokens.
+    adds the prompt's. `images` go to the prompt's image pads, in order. `on_tokens` is called with
+    each step's new tokens.
     """
     if self._programs.is_retired:
       raise FnxError("the engine's model has changed since this batch was made; make a new one")
     settings = self._validator.settings(
-      self._validator.encode(prompt, chat=chat, template_options=template_options),
+      self._validator.encode(prompt, chat=chat, template_options=template_options, images=images),
       max_tokens=max_tokens,
       depth=depth,
       logprobs=logprobs,
@@ -145,7 +151,10 @@ class Batch:
     return Ticket(request, self._finish, lambda: self._programs.turn)
 
   def step(self) -> bool:
-    """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains."""
+    """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
+
+    A chunk that needs an image first takes a step for each stage of the vision tower.
+    """
     with self._programs.turn:
       self._report_and_retire()
       self._admit()
@@ -224,7 +233,9 @@ class Batch:
       context = saved.restored(context_shapes(decoder, 1, capacity))
     else:
       context = self._programs.start(decoder, capacity)
-    return _Prefill(request, self._chunks(request, request.cached_tokens), context, capacity)
+    chunks = self._chunks(request, request.cached_tokens)
+    images = self._programs.new_feed(request.settings.prompt)
+    return _Prefill(request, chunks, images, context, capacity)
 
   def _advance_prompt(self) -> None:
     if not (prefill := self._prefill):
@@ -241,11 +252,15 @@ class Batch:
     request = prefill.request
     chunks = prefill.chunks
     start = prefill.position
+    if stage := prefill.images.advance(start, chunks.stop(start)):
+      request.record_tower_stage(stage)
+      return
     width = chunks.width(start)
+    images = prefill.images.take(start, chunks.stop(start), width)
     tokens = chunks.take(start)
     echo = request.settings.echo
     prefill.context, step = self._programs.prefill(
-      self._drafting, prefill.context, *padded(tokens, width), request.source, echo
+      self._drafting, prefill.context, *padded(tokens, width), request.source, echo, images
     )
     logprobs = None
     if echo:
@@ -256,7 +271,7 @@ class Batch:
     prefill.bar.update(len(tokens))
     request.record_chunk(len(tokens), step, logprobs)
     if prefill.position in chunks.frontiers and not request.error:
-      self._save_prefix(request, chunks.prompt[: prefill.position], prefill.context)
+      self._save_prefix(request, request.settings.prompt.cut(prefill.position), prefill.context)
 
   def _join(self, prefill: _Prefill) -> None:
     request = prefill.request
@@ -342,7 +357,7 @@ class Batch:
       request.close()
 
   def _chunks(self, request: Request, cached: int) -> Chunks:
-    prompt = request.settings.prompt
+    prompt = request.settings.prompt.tokens
     frontiers = set()
     if self._prefixes.budget:
       turns = self._validator.turns
@@ -365,12 +380,12 @@ class Batch:
       return None
     return self._prefixes.longest(request.settings.prompt, self._drafting.name)
 
-  def _save_prefix(self, request: Request, tokens: np.ndarray, context: Context) -> None:
+  def _save_prefix(self, request: Request, fed: Encoded, context: Context) -> None:
     # The device runs on past a request that only the host knows to have ended.
-    is_in_step = np.asarray(context.state.length)[0] == len(tokens)
+    is_in_step = np.asarray(context.state.length)[0] == len(fed)
     if is_in_step and not self._is_outdated(request):
-      shapes = context_shapes(self._drafting.decoder, 1, len(tokens))
+      shapes = context_shapes(self._drafting.decoder, 1, len(fed))
       try:
-        self._prefixes.add(Prefix.of(tokens, self._drafting.name, context, shapes))
+        self._prefixes.add(Prefix.of(fed.tokens, self._drafting.name, context, shapes, fed.images))
       except MemoryError as error:
         logging.getLogger("fnx").warning("A prefix was not saved: %s", one_line(error))

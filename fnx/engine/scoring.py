@@ -8,6 +8,8 @@ import numpy as np
 
 from fnx.engine.chunks import Chunks, padded, token_bar
 from fnx.engine.programs import Programs, StepResult
+from fnx.engine.vision import stacked
+from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for, power_of_two, width_for
 from fnx.model import Params
 from fnx.speculative import Decoder
@@ -30,33 +32,34 @@ class Scores:
     return f"Scores({len(self.tokens)} tokens, log-probability {sum(self.logprobs):.4f})"
 
 
-def logits(programs: Programs, params: Params, ids: np.ndarray, chunk: int) -> np.ndarray:
-  out = np.empty((len(ids), programs.model.config.vocab_size), np.float32)
-  with token_bar("scoring", len(ids)) as bar:
-    for start, (count,), step in _steps(programs, params, [ids], width_for(len(ids), chunk)):
+def logits(programs: Programs, params: Params, prompt: Encoded, chunk: int) -> np.ndarray:
+  out = np.empty((len(prompt), programs.model.config.vocab_size), np.float32)
+  with token_bar("scoring", len(prompt)) as bar:
+    for start, (count,), step in _steps(programs, params, [prompt], width_for(len(prompt), chunk)):
       out[start : start + count] = np.asarray(step.output.logits)[0, :count]
       bar.update(count)
   return out
 
 
 def logprobs(
-  programs: Programs, params: Params, sequences: Sequence[np.ndarray], top: int, width: int
+  programs: Programs, params: Params, sequences: Sequence[Encoded], top: int, width: int
 ) -> list[Scores]:
   """Sequences of like lengths share their steps."""
-  scores = [Scores(ids.tolist(), [], []) for ids in sequences]
+  scores = [Scores(each.tokens.tolist(), [], []) for each in sequences]
   order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
   width = min(width, power_of_two(len(sequences)), _TOKENS_PER_STEP)
-  with token_bar("scoring", sum(len(ids) - 1 for ids in sequences)) as bar:
+  with token_bar("scoring", sum(len(each) - 1 for each in sequences)) as bar:
     while order:
       longest = len(sequences[order[-1]])
       rows = min(width, max(_CACHED_TOKENS // capacity_for(longest), 1))
       group = [order.pop() for _ in range(min(rows, len(order)))]
-      fed = [sequences[i][:-1] for i in group] + [np.zeros(0, np.int32)] * (rows - len(group))
+      fed = [sequences[i].cut(len(sequences[i]) - 1) for i in group]
+      fed += [fed[0].cut(0)] * (rows - len(group))
       chunk = width_for(longest, _TOKENS_PER_STEP // rows)
       for start, counts, step in _steps(programs, params, fed, chunk):
         targets = np.zeros((rows, chunk), np.int32)
         for row, i in enumerate(group):
-          targets[row, : counts[row]] = sequences[i][start + 1 : start + 1 + counts[row]]
+          targets[row, : counts[row]] = sequences[i].tokens[start + 1 : start + 1 + counts[row]]
         with programs.turn:
           found = jax.device_get(programs.logprobs(step.output.logits, targets, top))
         for row, i in enumerate(group):
@@ -68,19 +71,24 @@ def logprobs(
 
 
 def _steps(
-  programs: Programs, params: Params, sequences: Sequence[np.ndarray], chunk: int
+  programs: Programs, params: Params, sequences: Sequence[Encoded], chunk: int
 ) -> Iterator[tuple[int, list[int], StepResult]]:
   """Each step's first position, each row's count of tokens in it, and its result."""
   longest = max(map(len, sequences))
   with programs.turn:
     sources = [programs.new_source() for _ in sequences]
     state = programs.start(Decoder(programs.model), capacity_for(longest), len(sources)).state
-  rows = [Chunks(ids, source, chunk) for ids, source in zip(sequences, sources, strict=True)]
+  rows = [Chunks(x.tokens, source, chunk) for x, source in zip(sequences, sources, strict=True)]
+  feeds = list(map(programs.new_feed, sequences))
   for start in range(0, longest, chunk):
+    with programs.turn:
+      taken = [
+        feed.take(start, row.stop(start), chunk) for feed, row in zip(feeds, rows, strict=True)
+      ]
     with programs.turn, interrupts.held():
       pairs = [padded(row.take(start), chunk) for row in rows]
       tokens, counts = map(np.concatenate, zip(*pairs, strict=True))
-      state, step = programs.score(params, state, tokens, counts, sources)
+      state, step = programs.score(params, state, tokens, counts, sources, stacked(taken))
     for source, is_finite, count in zip(
       sources, np.asarray(step.output.finite), counts, strict=True
     ):

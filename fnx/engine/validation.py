@@ -5,18 +5,17 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from fnx.engine.defaults import Defaults, read_defaults
+from fnx.engine.encoding import Encoder
 from fnx.errors import FnxError, check_integer, check_number
+from fnx.images.prompts import Encoded
 from fnx.speculative import Cursor, Sampling
 from fnx.speculative.steering import Steering, Thinking
-from fnx.text.tokenizer import Tokenizer
 from fnx.text.turns import Turns
-from fnx.validation.arguments import as_array
-from fnx.weights import Checkpoint, Weights
 
 DEEPEST = 15
 _STEERING = ("repetition_penalty", "frequency_penalty", "logit_bias", "thinking_budget")
@@ -24,14 +23,12 @@ _MOST_TOP_LOGPROBS = 1024
 _MOST_STOP_CHARACTERS = 4096
 _LARGEST = 1e30
 
-Prompt = str | Sequence[Any] | np.ndarray  # text, token ids, or a chat's messages
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
   """What a request asks for."""
 
-  prompt: np.ndarray
+  prompt: Encoded
   max_tokens: int
   depth: int
   sampling: Sampling
@@ -54,16 +51,8 @@ class Settings:
     return cursor.replace(steering=steering)
 
 
-class Validator:
-  """It needs only the config and the small files, so a request can be checked before loading."""
-
-  def __init__(self, weights: Weights | Checkpoint) -> None:
-    self._config = weights.config
-    self._files = weights.files
-
-  @functools.cached_property
-  def tokenizer(self) -> Tokenizer | None:
-    return Tokenizer(self._files) if "tokenizer.json" in self._files else None
+class Validator(Encoder):
+  """Like a prompt, the rest of a request can be checked before loading."""
 
   @functools.cached_property
   def turns(self) -> Turns | None:
@@ -75,7 +64,7 @@ class Validator:
 
   def settings(
     self,
-    prompt: np.ndarray,
+    prompt: Encoded,
     *,
     max_tokens: int,
     depth: int,
@@ -93,7 +82,7 @@ class Validator:
       raise FnxError("echo gives the prompt's log-probabilities, so it needs logprobs")
     chosen = self.defaults.sampling | {name: x for name, x in given.items() if x is not None}
     stop_strings = self._stop_strings(chosen.pop("stop", ()))
-    steering = self._steering(prompt, **{x: chosen.pop(x) for x in _STEERING if x in chosen})
+    steering = self._steering(prompt.tokens, **{x: chosen.pop(x) for x in _STEERING if x in chosen})
     return Settings(
       prompt=prompt,
       # The last token is drawn but not fed, so it needs no position.
@@ -109,30 +98,6 @@ class Validator:
 
   def check_top(self, name: str, count: int) -> None:
     check_integer(name, count, 0, min(_MOST_TOP_LOGPROBS, self._config.vocab_size))
-
-  def encode(
-    self, prompt: Prompt, *, chat: bool = False, template_options: Mapping[str, Any] | None = None
-  ) -> np.ndarray:
-    if isinstance(prompt, str) and not prompt:
-      raise FnxError("the prompt is empty")
-    if chat and isinstance(prompt, str):
-      prompt = [{"role": "user", "content": prompt}]
-    if _is_a_chat(prompt):
-      tokenizer = self._needed_tokenizer("the prompt must be token ids")
-      options = {str(name): value for name, value in (template_options or {}).items()}
-      return self._checked(tokenizer.encode_chat(prompt, **options))
-    if chat:
-      raise FnxError("chat needs a text prompt, not token ids")
-    if template_options:
-      raise FnxError("template_options need a chat: a list of messages, or text with chat")
-    if isinstance(prompt, str):
-      prompt = self._needed_tokenizer("the prompt must be token ids").encode(prompt)
-    return self._checked(prompt)
-
-  def _needed_tokenizer(self, consequence: str) -> Tokenizer:
-    if not self.tokenizer:
-      raise FnxError(f"this checkpoint has no tokenizer.json, so {consequence}")
-    return self.tokenizer
 
   def _stop_strings(self, given: str | Sequence[str]) -> tuple[str, ...]:
     stops = (given,) if isinstance(given, str) else tuple(given)
@@ -184,29 +149,3 @@ class Validator:
       raise FnxError("thinking_budget needs a tokenizer with the tokens <think> and </think>")
     check_integer("the id of </think>", turns.end_think, 0, self._config.vocab_size - 1)
     return Thinking(len(prompt) + budget, turns.think, turns.end_think, turns.is_thinking(prompt))
-
-  def _checked(self, tokens: Any) -> np.ndarray:
-    config = self._config
-    ids = as_array("the prompt", tokens)
-    if not ids.size:
-      raise FnxError("the prompt is empty")
-    if ids.shape not in ((ids.size,), (1, ids.size)):
-      raise FnxError(f"the prompt must be one sequence of token ids, not shape {list(ids.shape)}")
-    if ids.dtype.kind not in "iu":
-      raise FnxError(f"token ids must be integers, not {ids.dtype}")
-    if ids.size > config.context_limit:
-      raise FnxError(
-        f"the prompt has {ids.size} tokens, past the context limit of {config.context_limit}"
-      )
-    ids = ids.ravel()
-    if len(outside := np.flatnonzero((ids < 0) | (ids >= config.vocab_size))):
-      raise FnxError(
-        f"token id {ids[outside[0]]} at position {outside[0]} is out of range:"
-        f" the vocabulary has ids 0 to {config.vocab_size - 1}"
-      )
-    return np.array(ids, np.int32)
-
-
-def _is_a_chat(prompt: Prompt) -> TypeGuard[Sequence[Any]]:
-  first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
-  return isinstance(first, Mapping) or hasattr(first, "role")

@@ -35,3 +35,12 @@ def width_for(tokens: int, chunk: int) -> int:
   while width >= 2 * _NARROW and -tokens % width > tokens // 8:
     width //= 2
   return width
+
+
+def image_width_for(tokens: int) -> int:
+  """The tokens that the vision tower runs for an image. Each width is three programs to compile.
+
+  Past the smallest widths, less than a sixteenth is padding.
+  """
+  step = max(_SMALLEST_WIDTH, power_of_two(tokens) // 32)
+  return tokens + -tokens % step

@@ -7,16 +7,21 @@ Activations are float32 in both dtypes. bfloat16 applies to weights, matmul inpu
 from fnx.model.flash_next import FlashNext, Gather, Params
 from fnx.model.functions import forward, forward_draft, initial_params
 from fnx.model.parts import Codec, DeltaRule, Mixer, Parts, Read, Router, Selector, Site, Token
+from fnx.model.patches import Patches
+from fnx.model.positions import ImageTokens
 from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
+from fnx.model.vision import VisionTower
 
 __all__ = [
   "Codec",
   "DeltaRule",
   "FlashNext",
   "Gather",
+  "ImageTokens",
   "Mixer",
   "Params",
   "Parts",
+  "Patches",
   "Read",
   "Router",
   "Selector",
@@ -24,6 +29,7 @@ __all__ = [
   "State",
   "Token",
   "Trail",
+  "VisionTower",
   "commit",
   "forward",
   "forward_draft",

@@ -11,18 +11,22 @@ from jax import lax
 from fnx import ops
 from fnx.model.basics import Part, merge_last, split_last
 from fnx.model.parts import Selector, Site, Token
-from fnx.model.rope import rotate
+from fnx.model.rope import by_pair, rotate
 from fnx.model.state import AttentionState
 
 
 class SparseAttention(Part):
   @nn.compact
-  def __call__(self, x: jax.Array, state: Any, length: jax.Array) -> tuple[jax.Array, Any]:
+  def __call__(
+    self, x: jax.Array, state: Any, length: jax.Array, shifts: jax.Array | None = None
+  ) -> tuple[jax.Array, Any]:
+    """`shifts` are those of a `Trail`. Only RoPE uses them: all else goes by the index."""
     config = self.config
     heads = config.num_attention_heads
     key_heads = config.num_key_value_heads
     positions = length[:, None] + jnp.arange(x.shape[1])
     rope = functools.partial(rotate, config)
+    rotary = by_pair(config, positions, None if shifts is None else shifts[:, -x.shape[1] :])
 
     key_width = key_heads * config.head_dim
     gated, keys, values = self.linears(
@@ -31,24 +35,24 @@ class SparseAttention(Part):
     queries, gates = jnp.split(split_last(gated, heads), 2, axis=-1)
     keys = split_last(keys, key_heads)
     values = split_last(values, key_heads)
-    queries = self.tokenwise(rope, self.norm("q_norm", queries), positions)
-    keys = self.tokenwise(rope, self.norm("k_norm", keys), positions)
+    queries = self.tokenwise(rope, self.norm("q_norm", queries), rotary)
+    keys = self.tokenwise(rope, self.norm("k_norm", keys), rotary)
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
     if self.site and (mixer := self.parts.mixer_at(self.site)) is not None:
       outputs, trail = state.run(mixer, Token(queries, keys, values, positions))
     else:
-      outputs, trail = self._attend(x, state, Token(queries, keys, values, positions))
+      outputs, trail = self._attend(x, state, Token(queries, keys, values, positions), shifts)
     outputs = self.tokenwise(lambda output, gate: output * jax.nn.sigmoid(gate), outputs, gates)
     return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail
 
   @nn.nowrap
   def _attend(
-    self, x: jax.Array, state: AttentionState, tokens: Token
+    self, x: jax.Array, state: AttentionState, tokens: Token, shifts: jax.Array | None
   ) -> tuple[jax.Array, AttentionState]:
     """The trail is the state with all T tokens appended; what lies past a length is never read."""
     queries, keys, values, positions, *_ = tokens
-    blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions)
+    blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions, shifts)
     block = self.config.indexer_compress_ratio
     written = keys, values
     if self.site and (codec := self.parts.cache_codec) is not None:
@@ -70,7 +74,7 @@ class SparseAttention(Part):
 class Indexer(Part):
   @nn.compact
   def __call__(
-    self, x: jax.Array, state: AttentionState, positions: jax.Array
+    self, x: jax.Array, state: AttentionState, positions: jax.Array, shifts: jax.Array | None
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the selected blocks, the cache of pooled keys, and the trail of raw keys."""
     config = self.config
@@ -83,7 +87,8 @@ class Indexer(Part):
       "index_qk_proj", lax.stop_gradient(x), (heads + 1) * config.indexer_head_dim
     )
     projected = split_last(projected, heads + 1)
-    queries = self.tokenwise(rope, self.norm("q_layernorm", projected[:, :, :heads]), positions)
+    rotary = by_pair(config, positions, None if shifts is None else shifts[:, block:])
+    queries = self.tokenwise(rope, self.norm("q_layernorm", projected[:, :, :heads]), rotary)
     window = jnp.concatenate([state.window, projected[:, :, heads]], axis=1)
 
     # Pool every block that these tokens could finish. An unfinished one is pooled again later.
@@ -94,7 +99,9 @@ class Indexer(Part):
       window, starts[..., None] + jnp.arange(block)
     )
     keys = self.norm("k_layernorm", self.tokenwise(lambda members: members.mean(0), members))
-    keys = self.tokenwise(rope, keys, touched * block)
+    # A block turns with its first token, whose shifts begin one token before the window does.
+    of_firsts = None if shifts is None else jax.vmap(lambda row, i: row[i])(shifts, starts + 1)
+    keys = self.tokenwise(rope, keys, by_pair(config, touched * block, of_firsts))
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
     pooled = ops.write_cache(state.pooled, touched, keys, **self.form)

@@ -13,8 +13,10 @@ from fnx.model.basics import Part, pick_tokens, small_normal
 from fnx.model.draft_head import DraftHead
 from fnx.model.hyper_connection import StreamReducer
 from fnx.model.layer import DecoderLayer
+from fnx.model.positions import ImageTokens, extended
 from fnx.model.state import State, Trail
 from fnx.ops.host_calls import PendingRows
+from fnx.ops.shapes import check_shapes
 
 Params = dict[str, Any]
 
@@ -57,6 +59,7 @@ class FlashNext(Part):
     last_only: bool = False,
     all_streams: bool = True,
     rematerialise: bool = False,
+    images: ImageTokens | None = None,
   ) -> tuple[jax.Array, Trail]:
     """See `forward`."""
     batch, width = tokens.shape
@@ -71,6 +74,10 @@ class FlashNext(Part):
       tokens = fetched.once_begun(tokens)
 
     embedded = self.tap(self.embed_tokens.embed(tokens), "embed_tokens")
+    if images is not None:
+      _check_images(images, state, embedded)
+      embedded = jnp.where(images.mask[..., None], images.vectors, embedded)
+    shifts = None if state.shifts is None else extended(state.shifts, width, images)
     streams = jnp.repeat(embedded[:, :, None], self.config.hc_count, axis=2)
     offsets = jnp.maximum(counts - 1, 0)[:, None] if last_only else jnp.arange(width)[None]
     after_each = []
@@ -83,7 +90,7 @@ class FlashNext(Part):
       rows = fetched[0][:, :, ple_layers.index(i)] if i in ple_layers else None
       # The backward pass begins with the last layer, so that may as well keep its activations.
       run = nn.remat(_run) if rematerialise and not is_last else _run
-      streams, trail = run(layer, streams, state.layers[i], state.length, rows, wanted)
+      streams, trail = run(layer, streams, state.layers[i], state.length, rows, wanted, shifts)
       after_each.append(streams)
       trails.append(trail)
 
@@ -94,7 +101,7 @@ class FlashNext(Part):
     # Traced code cannot raise, and a plausible wrong answer would go unnoticed.
     sound = gathered[:, None] & state.has_room(offsets)
     logits = jnp.where(sound[..., None], logits, jnp.nan)
-    return logits, Trail(history, tuple(trails), tuple(after_each), gathered)
+    return logits, Trail(history, tuple(trails), tuple(after_each), gathered, shifts)
 
   @nn.nowrap
   def read_out(self, streams: jax.Array) -> jax.Array:
@@ -113,6 +120,14 @@ class FlashNext(Part):
     logits = self.tap(ops.matmul(hidden, matrix, **self.form), "mtp.lm_head")
     logits = jnp.where(sound[..., None], logits, jnp.nan)
     return logits, Trail(tokens, (trail,), (streams,), jnp.ones(len(tokens), bool))
+
+
+def _check_images(images: ImageTokens, state: State, embedded: jax.Array) -> None:
+  if state.shifts is None:
+    raise FnxError("this state has no room for an image's positions; make it with initial_state")
+  tokens = embedded.shape[:2]
+  wanted = (images.mask, tokens), (images.vectors, embedded.shape), (images.cells, (*tokens, 2))
+  check_shapes("a step with images", *wanted)
 
 
 def _run(layer: DecoderLayer, *arguments: Any) -> Any:

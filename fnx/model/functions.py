@@ -1,6 +1,6 @@
 """The model as pure functions of its parameters. They leave their arguments alive."""
 
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fnx.model import taps
 from fnx.model.flash_next import FlashNext, Gather, Params
 from fnx.model.parts import STOCK
+from fnx.model.positions import ImageTokens
 from fnx.model.state import State, Trail, initial_draft_state, initial_state
 
 
@@ -22,6 +23,7 @@ def forward(
   last_only: bool = False,
   all_streams: bool = True,
   rematerialise: bool = False,
+  images: ImageTokens | None = None,
 ) -> tuple[jax.Array, Trail]:
   """Runs tokens [B, T] on top of `state`. Returns logits [B, T, V] and a trail for `commit`.
 
@@ -29,12 +31,14 @@ def forward(
   With `last_only`, logits are [B, 1, V], for the last real token. They are NaN for a token past
   the state's capacity, and for a row whose gather failed. With `last_only` and without
   `all_streams`, which a drafter needs, the last layer's experts run for that token alone.
+  `images` say which tokens are an image's, and what stands in for their embeddings.
 
   Under `jax.grad` the logits have the same bits. With `rematerialise`, the backward pass computes
   each layer again, and so holds one layer's activations at a time.
   """
   arguments = state, tokens, gather, counts, last_only, all_streams, rematerialise
-  outputs, sown = model.apply({"params": params}, *arguments, mutable=taps.COLLECTION)
+  seen: dict[str, Any] = {} if images is None else {"images": images}  # a subclass may not take it
+  outputs, sown = model.apply({"params": params}, *arguments, mutable=taps.COLLECTION, **seen)
   taps.deliver(model.parts, sown, state.length, counts, tokens.shape[1], of_head=False)
   return cast(tuple[jax.Array, Trail], outputs)
 

@@ -1,5 +1,7 @@
 """One decoder layer: a token mixer and a mixture of experts, each inside a hyper-connection."""
 
+import functools
+
 import jax
 from flax import linen as nn
 
@@ -22,8 +24,9 @@ class DecoderLayer(Part):
     length: jax.Array,
     rows: jax.Array | None = None,
     wanted: jax.Array | None = None,
+    shifts: jax.Array | None = None,
   ) -> tuple[jax.Array, LayerTrail]:
-    """`rows` are the n-gram rows of a PLE layer.
+    """`rows` are the n-gram rows of a PLE layer, and `shifts` are those of a `Trail`.
 
     With `wanted` [B, N], only the tokens at those offsets pass the experts, which keep no state.
     """
@@ -34,7 +37,7 @@ class DecoderLayer(Part):
     if self.site and self.config.layer_types[self.site.layer] == LINEAR:
       mixer = self.child(GatedDeltaNet, "linear_attn")
     else:
-      mixer = self.child(SparseAttention, "self_attn")
+      mixer = functools.partial(self.child(SparseAttention, "self_attn"), shifts=shifts)
     streams, mixer_trail = self.child(HyperConnection, "attn_hyper_connection")(
       streams, lambda x: mixer(x, state.mixer, length)
     )

@@ -1,4 +1,4 @@
-"""Partial rotary embeddings, with YaRN. For text, the model's three-axis RoPE is the plain one."""
+"""Partial rotary embeddings, with YaRN. Each pair of channels turns with one of three positions."""
 
 import math
 
@@ -10,22 +10,39 @@ from fnx.config import Config, Rope
 
 
 def rotate(config: Config, x: jax.Array, position: jax.Array) -> jax.Array:
-  """Rotates the leading channels of one token's x [..., D]."""
-  rope = config.rope_parameters
-  frequencies = _frequencies(config)
-  angles = position.astype(jnp.float32) * frequencies
-  cos = jnp.cos(angles) * _amplitude(rope)
-  sin = jnp.sin(angles) * _amplitude(rope)
-  first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+  """Rotates the leading channels of one token's x [..., D], by one position or one a pair."""
+  angles = position.astype(jnp.float32) * _frequencies(config)
+  return turn(x, angles, _amplitude(config.rope_parameters))
+
+
+def turn(x: jax.Array, angles: jax.Array, amplitude: float = 1.0) -> jax.Array:
+  """Channel i of x [..., D] pairs with channel i + len(angles)."""
+  cos = jnp.cos(angles) * amplitude
+  sin = jnp.sin(angles) * amplitude
+  first, second, rest = jnp.split(x, [len(angles), 2 * len(angles)], axis=-1)
   return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def _frequencies(config: Config) -> np.ndarray:
+def by_pair(config: Config, indices: jax.Array, shifts: jax.Array | None) -> jax.Array:
+  """What `rotate` takes for the tokens at indices [B, T], given their shifts [B, T, 3]."""
+  if shifts is None:
+    return indices
+  pairs = np.arange(len(_frequencies(config)))
+  axes = pairs % 3
+  axes[pairs // 3 >= np.array(config.rope_parameters.mrope_section)[axes]] = 0
+  return indices[..., None] + shifts[..., axes]
+
+
+def periods_of(theta: float, width: int) -> np.ndarray:
   """Rounded to float32 at each step, as in transformers: a long position magnifies one ulp."""
+  exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+  return (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _frequencies(config: Config) -> np.ndarray:
   rope = config.rope_parameters
   width = config.rotary_dim
-  exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-  periods = (float(rope.rope_theta) ** exponents.astype(np.float64)).astype(np.float32)
+  periods = periods_of(rope.rope_theta, width)
   if rope.rope_type == "default":
     return 1 / periods
 

@@ -14,6 +14,7 @@ from fnx import ops
 from fnx.config import LINEAR
 from fnx.model.basics import Part
 from fnx.model.parts import Codec, Mixer, Site, Token
+from fnx.model.positions import extended
 
 
 class _OfOneSize(struct.PyTreeNode):
@@ -114,6 +115,13 @@ class State(struct.PyTreeNode):
   length: jax.Array  # [B], the tokens committed so far
   history: jax.Array  # [B, ngram_size - 1], the latest of them
   layers: tuple[LayerState, ...]
+  # [B, block, 3], of the latest tokens, as `positions.py` defines them. The draft head has none.
+  shifts: jax.Array | None = None
+
+  @property
+  def offset(self) -> jax.Array:
+    """[B], from the next token's index to its position, if it is text. It is never positive."""
+    return jnp.zeros_like(self.length) if self.shifts is None else self.shifts[:, -1].max(-1)
 
   def has_room(self, offsets: jax.Array) -> jax.Array:
     """Whether the caches hold the tokens that lie `offsets` [B, T] past the lengths."""
@@ -129,6 +137,7 @@ class Trail(struct.PyTreeNode):
   layers: tuple[LayerTrail, ...]
   streams: tuple[jax.Array, ...]  # [B, T, S, D] after each layer; the draft head reads the last
   gathered: jax.Array  # [B], False where the table could not be read
+  shifts: jax.Array | None = None  # [B, block + T, 3]
 
 
 def initial_state(model: Part, batch: int, capacity: int) -> State:
@@ -145,7 +154,8 @@ def initial_state(model: Part, batch: int, capacity: int) -> State:
     for i in range(len(config.layer_types))
   )
   history = jnp.full((batch, config.ngram_size - 1), config.eos_token_id, jnp.int32)
-  return State(jnp.zeros(batch, jnp.int32), history, layers)
+  shifts = jnp.zeros((batch, config.indexer_compress_ratio, 3), jnp.int32)
+  return State(jnp.zeros(batch, jnp.int32), history, layers, shifts)
 
 
 def initial_draft_state(model: Part, batch: int, capacity: int) -> State:
@@ -167,7 +177,11 @@ def commit(state: State, trail: Trail, kept: jax.Array | int) -> State:
     )
     for old, new in zip(state.layers, trail.layers, strict=True)
   )
-  return State(state.length + counts, _slid(state.history, trail.history, counts), layers)
+  history = _slid(state.history, trail.history, counts)
+  shifts = trail.shifts
+  if shifts is None and state.shifts is not None:  # a researcher's own trail, which is of text
+    shifts = extended(state.shifts, tokens, None)
+  return State(state.length + counts, history, layers, _slid(state.shifts, shifts, counts))
 
 
 def _slid(window: jax.Array | None, longer: jax.Array | None, counts: jax.Array) -> Any:

@@ -2,5 +2,6 @@
 
 from fnx.reference.decoder import ReferenceDecoder
 from fnx.reference.sampling import reference_draw
+from fnx.reference.vision import ReferenceTower
 
-__all__ = ["ReferenceDecoder", "reference_draw"]
+__all__ = ["ReferenceDecoder", "ReferenceTower", "reference_draw"]

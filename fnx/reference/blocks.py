@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fnx.reference.maths import Module, best, rms_normalise, rope, sigmoid, silu, softmax
+from fnx.reference.maths import Module, Position, best, rms_normalise, rope, sigmoid, silu, softmax
 
 
 def mix(module: Module, streams: np.ndarray) -> np.ndarray:
@@ -56,7 +56,7 @@ class DeltaNet:
       (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
     )
 
-  def step(self, x: np.ndarray) -> tuple[np.ndarray, float]:
+  def step(self, x: np.ndarray, _: Position) -> tuple[np.ndarray, float]:
     module = self.module
     config = self.module.config
     heads, key_dim, value_dim = self.memory.shape
@@ -88,14 +88,15 @@ class Attention:
     self.module = module
     self.keys: list[np.ndarray] = []
     self.values: list[np.ndarray] = []
+    self.positions: list[Position] = []
     self.open_block: list[np.ndarray] = []
     self.pooled: list[np.ndarray] = []
 
-  def step(self, x: np.ndarray) -> tuple[np.ndarray, float]:
+  def step(self, x: np.ndarray, position: Position) -> tuple[np.ndarray, float]:
     """The output, and the margin by which selection was decided."""
     module = self.module
     config = self.module.config
-    position = len(self.keys)
+    self.positions.append(position)
     width = config.head_dim
     queries, gates = np.split(module.linear("q_proj", x).reshape(-1, 2 * width), 2, axis=1)
     queries = rope(config, module.norm("q_norm", queries), position)
@@ -111,7 +112,7 @@ class Attention:
       outputs[head] = softmax(keys[:, group] @ query / math.sqrt(width)) @ values[:, group]
     return module.linear("o_proj", (outputs * sigmoid(gates)).ravel()), margin
 
-  def _select(self, x: np.ndarray, position: int) -> tuple[list[int], float]:
+  def _select(self, x: np.ndarray, position: Position) -> tuple[list[int], float]:
     indexer = self.module["indexer"]
     config = self.module.config
     size = config.indexer_compress_ratio
@@ -121,7 +122,7 @@ class Attention:
     self.open_block.append(projected[-1])
     if len(self.open_block) == size:
       pooled = indexer.norm("k_layernorm", np.mean(self.open_block, axis=0))
-      self.pooled.append(rope(config, pooled, position + 1 - size))
+      self.pooled.append(rope(config, pooled, self.positions[-size]))
       self.open_block = []
 
     matches = np.reshape(self.pooled, (-1, width)) @ queries.T / math.sqrt(width)
@@ -131,4 +132,4 @@ class Attention:
       # Blocks that ReLU zeroed tie in any precision, unless a match was nearly positive.
       margin = float(-matches[scores == 0].max())
     visible = [block * size + i for block in sorted(blocks) for i in range(size)]
-    return [*visible, *range(len(self.pooled) * size, position + 1)], margin
+    return [*visible, *range(len(self.pooled) * size, len(self.keys))], margin

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_integer
 from fnx.reference import blocks
-from fnx.reference.maths import Module
+from fnx.reference.maths import Module, Position
 from fnx.reference.ngrams import PerLayerEmbedding
 
 _SCORED_IDS = 1024  # at a time, since the published lm_head takes 5 GB in float64
@@ -21,12 +21,27 @@ class ReferenceDecoder:
   `streams` holds the latest token's streams [S, D] after each layer. `margins` holds, for each
   token so far, the narrowest lead by which an expert or a block was chosen: where that is tiny,
   a lower precision may choose otherwise and part from the reference without being wrong.
+
+  `images` maps the index of each image's first token to its vectors from a `ReferenceTower`.
   """
 
-  def __init__(self, config: Config, tensors: Mapping[str, np.ndarray]) -> None:
+  def __init__(
+    self,
+    config: Config,
+    tensors: Mapping[str, np.ndarray],
+    images: Mapping[int, np.ndarray] | None = None,
+  ) -> None:
     self.config = config
     self.streams: list[np.ndarray] = []
     self.margins: list[float] = []
+    self._positions: list[Position] = []
+    self._next_position = 0
+    self._draft_rows = 0
+    self._image_tokens = {
+      start + i: (start, cell, vectors[cell])
+      for start, vectors in (images or {}).items()
+      for i, cell in enumerate(np.ndindex(vectors.shape[:2]))
+    }
     self._root = Module(config, tensors)
     self._trunk = self._root["model.language_model"]
     self._layers = [
@@ -51,13 +66,14 @@ class ReferenceDecoder:
     ids = list(tokens)
     if not ids:
       return np.array([])
-    streams = [np.tile(self._embed(token), (self.config.hc_count, 1)) for token in ids]
+    embedded = list(map(self._embed, ids))
+    streams = [np.tile(self._placed(vector), (self.config.hc_count, 1)) for vector in embedded]
     self.streams = []
     narrowest = np.full(len(ids), math.inf)
     for i, layer in enumerate(tqdm(self._layers, "reference", unit="layer", delay=5, leave=False)):
       if i in self._ple:
         streams = list(map(self._ple[i].step, streams, map(int, ids)))
-      streams, margins = layer.run(streams)
+      streams, margins = layer.run(streams, self._positions[-len(ids) :])
       self.streams.append(streams[-1])
       narrowest = np.minimum(narrowest, margins)
     self.margins += narrowest.tolist()
@@ -73,7 +89,9 @@ class ReferenceDecoder:
       "fc_hidden", head.norm("pre_fc_norm_hidden", groups).reshape(streams.shape)
     )
     embedded = head.linear("fc_embedding", head.norm("pre_fc_norm_embedding", self._embed(token)))
-    (streams,), _ = self._head.run([hidden + embedded])
+    row = self._draft_rows  # the head knows nothing of images
+    (streams,), _ = self._head.run([hidden + embedded], [(row, row, row)])
+    self._draft_rows += 1
     return self._logits(head, [streams])[0], streams
 
   def first_near_tie(self, margin: float = 1e-5) -> int | None:
@@ -83,6 +101,15 @@ class ReferenceDecoder:
   def _embed(self, token: int) -> np.ndarray:
     check_integer("a token id", token, 0, self.config.vocab_size - 1)
     return self._trunk.tensor("embed_tokens.weight", token)
+
+  def _placed(self, embedding: np.ndarray) -> np.ndarray:
+    """Gives the next token its position, and returns the vector that the layers get for it."""
+    index = len(self._positions)
+    start, (row, column), vector = self._image_tokens.get(index, (index, (0, 0), embedding))
+    time = self._positions[start][0] if start < index else self._next_position
+    self._positions.append((time, time + row, time + column))
+    self._next_position = max(self._next_position, time + row + 1, time + column + 1)
+    return vector
 
   def _logits(self, owner: Module, streams: list[np.ndarray]) -> np.ndarray:
     mixed = [blocks.mix(owner["hyper_connection_mixer"], own) for own in streams]
@@ -104,12 +131,13 @@ class _Layer:
       blocks.DeltaNet(module["linear_attn"]) if linear else blocks.Attention(module["self_attn"])
     )
 
-  def run(self, streams: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
+  def run(
+    self, streams: list[np.ndarray], positions: list[Position]
+  ) -> tuple[list[np.ndarray], np.ndarray]:
     """Each token's new streams, and the narrower of its two margins."""
     around = self.module["attn_hyper_connection"]
-    outputs, selection = zip(
-      *(self.mixer.step(blocks.mix(around, x)) for x in streams), strict=True
-    )
+    inputs = (blocks.mix(around, x) for x in streams)
+    outputs, selection = zip(*map(self.mixer.step, inputs, positions), strict=True)
     streams = [blocks.inject(around, *pair) for pair in zip(streams, outputs, strict=True)]
     around = self.module["mlp_hyper_connection"]
     mixed = [blocks.mix(around, x) for x in streams]

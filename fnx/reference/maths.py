@@ -8,6 +8,8 @@ import numpy as np
 
 from fnx.config import Config
 
+Position = tuple[int, int, int]  # in time, height and width
+
 
 @dataclasses.dataclass(frozen=True)
 class Module:
@@ -68,7 +70,7 @@ def best(scores: np.ndarray, count: int) -> tuple[list[int], float]:
   return order[:count], float(margin)
 
 
-def rope(config: Config, x: np.ndarray, position: int) -> np.ndarray:
+def rope(config: Config, x: np.ndarray, position: Position) -> np.ndarray:
   """Turns channel i with channel i + half. Angles are float32, as in transformers."""
   width = config.rotary_dim
   settings = config.rope_parameters
@@ -83,7 +85,8 @@ def rope(config: Config, x: np.ndarray, position: int) -> np.ndarray:
       kept, amplitude = _yarn(config, i)
       slowed = single(1) / (single(settings.factor) * period)
       frequency = slowed * (single(1) - kept) + frequency * kept
-    angle = float(single(position) * frequency)
+    axis = i % 3 if i < 3 * settings.mrope_section[i % 3] else 0
+    angle = float(single(position[axis]) * frequency)
     turned = (x[..., i] + 1j * x[..., i + half]) * amplitude * np.exp(1j * angle)
     out[..., i] = turned.real
     out[..., i + half] = turned.imag

@@ -20,6 +20,7 @@ from starlette.routing import Route
 
 from fnx.engine import Batch, Delta, Engine
 from fnx.errors import FnxError
+from fnx.images.prompts import Encoded
 from fnx.serve import bodies
 from fnx.serve.bodies import Chat, Common, Completion, Refusal
 from fnx.serve.choices import ChatChoice, Choice, Json, TextChoice, joined
@@ -161,12 +162,14 @@ class _Server:
     own = {"logprobs": body.logprobs, "echo": body.echo and body.logprobs is not None}
     prepared = _Prepared(body, [], [])
     for given in body.prompts():
-      prompt = self._engine.encode(given)
+      prompt = self._encode(given)
       for seed in body.seeds():
         prepared.submissions.append(self._submission(body, prompt, most, seed) | own)
         index = len(prepared.choices)
         tokenizer = self._engine.tokenizer
-        prepared.choices.append(TextChoice(index, seed, body, tokenizer, prompt.tolist(), given))
+        prepared.choices.append(
+          TextChoice(index, seed, body, tokenizer, prompt.tokens.tolist(), given)
+        )
     return prepared
 
   def _prepare_chat(self, data: bytes) -> _Prepared:
@@ -177,7 +180,7 @@ class _Server:
     options = bodies.template_options(body, raw)
     for name in ChatTemplate(self._engine.weights.files, options).unread_options:
       raise Refusal(f"{name}: this model's chat template does not read it", name)
-    prompt = self._engine.encode(bodies.messages_for_a_template(raw), template_options=options)
+    prompt = self._encode(bodies.messages_for_a_template(raw), template_options=options)
     tokenizer = self._engine.tokenizer
     assert tokenizer and self._turns
     limits = body.max_completion_tokens, body.max_tokens, self._options.max_tokens
@@ -186,12 +189,16 @@ class _Server:
     prepared = _Prepared(body, [], [])
     for index, seed in enumerate(body.seeds()):
       tools = raw["tools"] if "tools" in raw and body.tool_choice != "none" else ()
-      parser = ReplyParser(tokenizer, self._turns.is_thinking(prompt), tools)
+      parser = ReplyParser(tokenizer, self._turns.is_thinking(prompt.tokens), tools)
       prepared.submissions.append(self._submission(body, prompt, most, seed) | own)
       prepared.choices.append(ChatChoice(index, seed, body, tokenizer, parser))
     return prepared
 
-  def _submission(self, body: Common, prompt: Any, most: int, seed: int) -> dict[str, Any]:
+  def _encode(self, prompt: Any, **options: Any) -> Encoded:
+    """Here, and not on the batch's thread, since decoding an image takes a while."""
+    return self._engine._validator.encode(prompt, **options)
+
+  def _submission(self, body: Common, prompt: Encoded, most: int, seed: int) -> dict[str, Any]:
     options = self._options
     if len(prompt) > options.context:
       raise Refusal(f"the prompt has {len(prompt)} tokens, past the limit of {options.context}")

@@ -101,12 +101,43 @@ class _TextPart(Fields):
   text: str
 
 
+class _ImageUrl(_Closed):
+  url: str
+  detail: Literal["auto", "high"] | None = None
+
+  @pydantic.field_validator("url")
+  @classmethod
+  def _holds_the_image(cls, url: str) -> str:
+    if not url.startswith("data:"):
+      raise ValueError("it should be a data URL, since this server fetches no URL and no file")
+    return url
+
+
+class _ImagePart(_Closed):
+  type: Literal["image_url"]
+  image_url: _ImageUrl
+
+
+def _of_a_known_kind(part: Any) -> Any:
+  if isinstance(part, dict) and (kind := part.get("type")) not in ("text", "image_url"):
+    raise ValueError(f"it should be text or an image_url, since fnx reads no {kind!s:.40} part")
+  return part
+
+
+_Part = Annotated[
+  _TextPart | _ImagePart,
+  pydantic.Field(discriminator="type"),
+  pydantic.BeforeValidator(_of_a_known_kind),
+]
+
+
 class _Message(Fields):
   role: Literal["system", "developer", "user", "assistant", "tool"]
-  content: str | list[_TextPart] | None = None
+  content: str | list[_Part] | None = None
   tool_calls: list[_ToolCall] | None = None
   function_call: None = None
   audio: None = None
+  images: None = None  # Ollama's place for them
 
 
 class _Text(_Closed):

@@ -9,7 +9,17 @@ import numpy as np
 from flax import struct
 
 from fnx import ops
-from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
+from fnx.model import (
+  FlashNext,
+  Gather,
+  ImageTokens,
+  Params,
+  State,
+  Trail,
+  commit,
+  forward,
+  initial_state,
+)
 from fnx.ops.xla.sampling import distributions
 from fnx.speculative.acceptance import Acceptance, Verification
 from fnx.speculative.drafters import Drafter, DraftRequest, Proposal
@@ -85,10 +95,15 @@ class Decoder:
     )
 
   def prefill(
-    self, params: Params, context: Context, tokens: jax.Array, counts: jax.Array
+    self,
+    params: Params,
+    context: Context,
+    tokens: jax.Array,
+    counts: jax.Array,
+    images: ImageTokens | None = None,
   ) -> Context:
     """Feeds each row's first counts [B] of tokens [B, T]."""
-    return _feed(self, params, context, tokens, counts, last_only=True)[0]
+    return _feed(self, params, context, tokens, counts, images, last_only=True)[0]
 
   @staticmethod
   def begin(
@@ -124,6 +139,8 @@ class Decoder:
 
     kept = emitted.count
     state = self.strategy(verified, kept)
+    if state.shifts is None:  # a researcher's own strategy may know nothing of images
+      state = state.replace(shifts=commit(verified.before, verified.trail, kept).shifts)
     last = logits[jnp.arange(len(kept)), kept - 1]
     context = self._advanced(params, context, state, window, verified.trail, kept, last)
     return context, cursor, emitted
@@ -201,6 +218,7 @@ def _feed(
   context: Context,
   tokens: jax.Array,
   counts: jax.Array,
+  images: ImageTokens | None,
   last_only: bool,
 ) -> tuple[Context, jax.Array]:
   logits, trail = forward(
@@ -212,6 +230,7 @@ def _feed(
     counts=counts,
     last_only=last_only,
     all_streams=bool(decoder.drafter),
+    images=images,
   )
   state = commit(context.state, trail, counts)
   last = logits[:, 0] if last_only else logits[jnp.arange(len(counts)), counts - 1]
@@ -219,10 +238,15 @@ def _feed(
 
 
 def prefill_with_logits(
-  decoder: Decoder, params: Params, context: Context, tokens: jax.Array, counts: jax.Array
+  decoder: Decoder,
+  params: Params,
+  context: Context,
+  tokens: jax.Array,
+  counts: jax.Array,
+  images: ImageTokens | None = None,
 ) -> tuple[Context, jax.Array]:
   """`Decoder.prefill`, and the logits [B, T, V] after each token."""
-  return _feed(decoder, params, context, tokens, counts, last_only=False)
+  return _feed(decoder, params, context, tokens, counts, images, last_only=False)
 
 
 def _draw(

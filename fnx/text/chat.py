@@ -20,7 +20,6 @@ from fnx.text.settings import chat_templates, named_tokens
 Message = dict[str, Any]
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # clients use all three
-_MEDIA = ("image", "image_url", "video", "video_url", "audio", "audio_url", "input_audio", "file")
 _MOST_CHARACTERS = 2**26
 # Options of `apply_chat_template` that shape its result, with the values that give plain ids.
 _RESULT_OPTIONS = {
@@ -124,12 +123,6 @@ def checked_messages(messages: Any) -> list[Message]:
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str):
       raise FnxError(f"message {number} has no role")
-    for part in message["content"] if isinstance(message.get("content"), list) else ():
-      names = [*part, part.get("type")] if isinstance(part, dict) else []
-      if media := [name for name in _MEDIA if name in names]:
-        raise FnxError(
-          f"message {number} has a part of the kind {media[0]}, but fnx reads only text"
-        )
     if thoughts := [message[name] for name in _REASONING if name in message]:
       message = {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
     checked.append(message)

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from fnx.errors import FnxError, check_integer, one_line
+from fnx.text import media
 from fnx.text.chat import ChatTemplate, checked_messages, plain
 from fnx.validation.arguments import checked
 
@@ -41,11 +42,13 @@ class Tokenizer:
     """Applies the chat template. `options` are those of transformers' `apply_chat_template`.
 
     Only the template writes special and added tokens. One that is spelt out in a message, a tool
-    or an option stays text, unless `sanitize_control_tokens` is False.
+    or an option stays text, unless `sanitize_control_tokens` is False. An image part becomes what
+    the template writes for one, and its picture is not read.
     """
     source = options.pop("chat_template", None)
     is_guarded = options.pop("sanitize_control_tokens", True) in (True, None)
     guard = self._wedged if is_guarded else lambda value: value
+    messages, pictures = media.without_pictures(messages)
     try:
       given = {name: guard(plain(value)) for name, value in options.items()}
       turns = guard(checked_messages(messages))
@@ -54,7 +57,10 @@ class Tokenizer:
     template = ChatTemplate(self._files, given | {"chat_template": source})
     for name in template.unread_options:
       logging.getLogger("fnx").warning("The chat template does not read %s.", name)
-    return self._encode_wedged(template.render(turns))
+    text = template.render(turns)
+    if pictures and text == template.render(media.without_image_parts(turns)):
+      raise FnxError("the chat has an image, but this checkpoint's chat template leaves it out")
+    return self._encode_wedged(text)
 
   @checked
   def id_of(self, token: str) -> int | None:

@@ -28,6 +28,7 @@ _NAMES: dict[Any, str] = {
   float: "a number",
   str: "a string",
   np.ndarray: "an array",
+  bytes: "bytes",
   os.PathLike: "a path",
   collections.abc.Callable: "a function",
   **dict.fromkeys((collections.abc.Mapping, dict), "a dict"),

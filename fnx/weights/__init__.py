@@ -1,17 +1,21 @@
 """Checkpoints on disk, into one parameter tree and back."""
 
+from fnx.vision_config import VisionConfig
 from fnx.weights.adapter import Adapter
 from fnx.weights.checkpoint import Checkpoint, read, read_table
 from fnx.weights.conversion import convert
 from fnx.weights.formats.gguf.export import write_gguf
 from fnx.weights.save import save
 from fnx.weights.synthetic import PRESETS, random_weights
+from fnx.weights.tower import StoredTower
 from fnx.weights.tree import Weights
 
 __all__ = [
   "PRESETS",
   "Adapter",
   "Checkpoint",
+  "StoredTower",
+  "VisionConfig",
   "Weights",
   "convert",
   "random_weights",

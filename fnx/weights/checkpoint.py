@@ -24,6 +24,7 @@ from fnx.weights.adapter import Adapter, open_adapter
 from fnx.weights.formats import assembly, foreign, head_norms, heads, unapplied
 from fnx.weights.formats import norms as folding
 from fnx.weights.formats.contents import Contents
+from fnx.weights.formats.gguf import tower as gguf_tower
 from fnx.weights.formats.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
 from fnx.weights.tree import TreePath, Weights, nbytes, param_shapes, published_name, table_prefixes
@@ -39,6 +40,7 @@ class Checkpoint:
   or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
   leave that in doubt. `yarn` stretches the context by that factor. `overrides` change the
   config, as far as the tensors still fit it. `adapter` names a LoRA adapter in PEFT's format.
+  `mmproj` names the GGUF file of a vision tower, in place of any that the checkpoint has.
 
   Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
@@ -57,6 +59,7 @@ class Checkpoint:
     yarn: float | None = None,
     overrides: Mapping[str, Any] | None = None,
     adapter: Source = None,
+    mmproj: Source = None,
   ) -> None:
     for name, value, choices in (
       ("dtype", dtype, ("float32", "bfloat16")),
@@ -68,8 +71,10 @@ class Checkpoint:
       check_number("yarn", yarn, 1)
 
     def open_files() -> None:
-      self.found = found = _with_table_file(sources.find(source, draft_head), table_file)
+      found = _with_table_file(sources.find(source, draft_head), table_file)
+      self.found = found = found if mmproj is None else gguf_tower.named(found, mmproj)
       self.files = found.files
+      self.vision = found.vision
       self.layout = found.layout
       own_dtype = "float32" if found.stores_float32 else "bfloat16"
       self.dtype = np.dtype(own_dtype if dtype is None else dtype)
@@ -166,7 +171,7 @@ class Checkpoint:
     params = residence.tree_of(loaded)
     if self.adapter:
       params = sharding.replicated(self.adapter, devices).apply(params)
-    return Weights(self.config, params, table, self.files, self.found.vision)
+    return Weights(self.config, params, table, self.files, self.vision)
 
 
 @checked

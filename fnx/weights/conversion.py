@@ -22,6 +22,7 @@ from fnx.weights.adapter import merged
 from fnx.weights.checkpoint import Checkpoint
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.save import LAYOUTS, write_checkpoint
+from fnx.weights.tower import tensors_to_save
 from fnx.weights.tree import (
   TreePath,
   is_matrix,
@@ -93,7 +94,7 @@ def convert(
   if layout == "safetensors":
     for path, shape in shapes.items():
       tensors.update(_as_tensors(path, matrices[path], shape, dtype))
-  tensors.update(checkpoint.found.vision)
+  tensors.update(tensors_to_save(checkpoint))
   params = (nbytes(described), read_params) if layout == "orbax" else None
   write_checkpoint(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
 

@@ -21,6 +21,7 @@ from fnx.validation.arguments import checked
 from fnx.validation.json_files import parse_object
 from fnx.weights.formats import orbax_layout
 from fnx.weights.formats.safetensors import folders
+from fnx.weights.tower import tensors_to_save
 from fnx.weights.tree import Weights, is_adapted, mapped_bytes, nbytes, param_tensors, table_tensors
 
 LAYOUTS = ("safetensors", "orbax")
@@ -48,7 +49,7 @@ def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "saf
   forks.check_jax_runs()
   if is_adapted(weights.params):
     raise FnxError("merging an adapter changes bits; save it apart, or merge it with `convert`")
-  tensors = {**table_tensors(weights.table), **weights.vision}
+  tensors = {**table_tensors(weights.table), **tensors_to_save(weights)}
   if layout == "safetensors":
     params = param_tensors(weights.params).items()
     tensors = {name: _decoded(tensor) for name, tensor in params} | tensors
@@ -113,7 +114,10 @@ def _config_json(config: Config, dtype: np.dtype, files: Mapping[str, bytes]) ->
     text = {**stored, **changes}
     if "rope_parameters" in changes:
       rope = {**(stored.get("rope_parameters") or {}), **(text.pop("rope_scaling", None) or {})}
-      text["rope_parameters"] |= {key: rope[key] for key in rope if key.startswith("mrope_")}
+      kept = {key: rope[key] for key in rope if key.startswith("mrope_")}
+      if "mrope_section" in kept:
+        kept["mrope_section"] = list(config.rope_parameters.mrope_section)
+      text["rope_parameters"] |= kept
       text.pop("original_max_position_embeddings", None)  # it would overrule the new one
     if "text_config" in source:
       wanted.update(source, tie_word_embeddings=config.tie_word_embeddings)

@@ -17,6 +17,7 @@ from fnx.weights.formats import orbax_layout, tuned, unapplied
 from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import layout as gguf_layout
 from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.gguf import tower as gguf_tower
 from fnx.weights.formats.safetensors import folders
 
 Source = str | os.PathLike[str] | None
@@ -113,7 +114,7 @@ def _open_layout(path: Location, above: tuple[Path, ...]) -> Contents:
       raise FnxError(f"{path} is among its own bases; correct base in {tuned.MARKER}")
     return tuned.find(path, functools.partial(find, above=(*above, path)))
   if path.suffix == ".gguf" and not path.is_dir():
-    found = gguf_layout.find(path)
+    found = gguf_tower.found_beside(gguf_layout.find(path), path)
     beside = gguf_places.head_beside(path)
   else:
     found = folders.find(path)

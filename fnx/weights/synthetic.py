@@ -1,6 +1,8 @@
 """Random checkpoints of any shape, for tests and benchmarks."""
 
 import dataclasses
+import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,12 @@ from tqdm import tqdm
 
 from fnx.config import LINEAR, SPARSE, Config, Rope
 from fnx.errors import check_choice, check_integer
+from fnx.images import processor
 from fnx.ple import Table, ngram_hashes
 from fnx.system import forks
 from fnx.validation.arguments import checked
+from fnx.vision_config import VisionConfig, VisionTokens
+from fnx.weights.tower import tower_name, tower_shapes
 from fnx.weights.tree import TreePath, Weights, param_shapes
 
 # The published widths, with 4 of 48 layers, 64 of 512 experts and a twelfth of the vocabulary.
@@ -66,15 +71,31 @@ _TINY = dataclasses.replace(
 )
 
 PRESETS = {"tiny": _TINY, "slice": _SLICE}
+TOWER_PRESETS = {
+  "tiny": VisionConfig(
+    depth=2,
+    hidden_size=48,
+    intermediate_size=80,
+    num_heads=2,
+    num_position_embeddings=36,
+    out_hidden_size=_TINY.hidden_size,
+  ),
+  "slice": VisionConfig(),
+}
 
 
 @checked
 def random_weights(
-  config: Config, *, seed: int = 0, dtype: str | np.dtype | type = "bfloat16"
+  config: Config,
+  *,
+  seed: int = 0,
+  dtype: str | np.dtype | type = "bfloat16",
+  vision: VisionConfig | None = None,
 ) -> Weights:
   """No weight is left at zero, so every part of the model shows in the logits.
 
-  Values are bfloat16 numbers in either dtype, so both dtypes hold the same model.
+  Values are bfloat16 numbers in either dtype, so both dtypes hold the same model. `vision` adds
+  a tower, and changes no other weight. Its marks are the four ids below the vocabulary's last.
   """
   check_integer("seed", seed, 0)
   if isinstance(dtype, str):
@@ -93,7 +114,37 @@ def random_weights(
     for path, shape in tqdm(shapes, "drawing", unit="tensor", delay=2, leave=False)
   }
   shards = [[draw(hash_.table_shape, 0, 1)] for hash_ in ngram_hashes(config)]
-  return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
+  weights = Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
+  if vision is None:
+    return weights
+  tower = {
+    tower_name(path): draw(shape, *_tower_distribution(path, shape))
+    for path, shape in tqdm(sorted(tower_shapes(vision).items()), "drawing", delay=2, leave=False)
+  }
+  return dataclasses.replace(weights, vision=tower, files=_tower_files(config, vision))
+
+
+def _tower_files(config: Config, vision: VisionConfig) -> dict[str, bytes]:
+  check_integer("the vocab_size of a model with a tower", config.vocab_size, 5)
+  marks = {name: config.vocab_size - 2 - i for i, name in enumerate(vars(VisionTokens()))}
+  published = config.to_dict() | marks | {"vision_config": vision.to_dict()}
+  settings = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "size": {"shortest_edge": (2 * vision.token_side) ** 2, "longest_edge": 4096**2},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "patch_size": vision.patch_size,
+    "temporal_patch_size": vision.temporal_patch_size,
+    "merge_size": vision.spatial_merge_size,
+  }
+  files = {"config.json": published, processor.FILE: settings}
+  return {name: json.dumps(content).encode() for name, content in files.items()}
+
+
+def _tower_distribution(path: TreePath, shape: tuple[int, ...]) -> tuple[float, float]:
+  if len(shape) > 1:
+    return 0.0, math.prod(shape[1:]) ** -0.5
+  return float(path[-1] == "weight"), 0.2
 
 
 def distribution(path: TreePath, shape: tuple[int, ...]) -> tuple[float, float]:

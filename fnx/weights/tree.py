@@ -22,6 +22,7 @@ from fnx.ple.formats.codecs import Codec
 from fnx.storage.lazy import Tensor, split_rows
 
 TRUNK = "model.language_model."
+TOWER = "model.visual."
 
 TreePath = tuple[str, ...]
 
@@ -33,7 +34,7 @@ class Weights:
   table: Table
   # The small files beside the tensors: tokenizer, chat template, generation settings.
   files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
-  # Never read, except by a save, which must not lose them.
+  # The vision tower's tensors as they are stored. Only an image or a save has them read.
   vision: Mapping[str, Tensor] = dataclasses.field(default_factory=dict, repr=False)
 
   @property

@@ -43,7 +43,7 @@ def assemble(config: Config, stored: Tensors, of_head: bool = False) -> dict[Tre
   for path, shape in param_shapes(config).items():
     if (path[0] == "mtp") == of_head:
       name = published_name(path)
-      matrix = (_take_experts if path[-2] == "experts" else _take)(tensors, name, shape)
+      matrix = (_take_experts if path[-2] == "experts" else take_matrix)(tensors, name, shape)
       matrices[path] = matrix if is_matrix(path, shape) else matrix.map(np.asarray)
   if tensors:
     raise FnxError(f"tensor {min(tensors)} has no place in the model that its config describes")
@@ -54,7 +54,7 @@ def _has(tensors: Tensors, module: str) -> bool:
   return f"{module}.weight" in tensors or f"{module}.weight_packed" in tensors
 
 
-def _take(tensors: Tensors, name: str, shape: Shape) -> Matrix:
+def take_matrix(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   """The tensor's own dtype says which layout it has."""
   module = name.removesuffix(".weight")
   if name not in tensors and f"{module}.weight_packed" in tensors and len(shape) > 1:
@@ -85,23 +85,25 @@ def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   each = rows // len(parts)
   switch = module.removesuffix("experts") + "switch_mlp"
   if _has(tensors, name):  # fused and quantised
-    return _take(tensors, f"{name}.weight", shape)
+    return take_matrix(tensors, f"{name}.weight", shape)
   if name in tensors:
     if not isinstance(tensors[name], Matrix) and tensors[name].dtype.itemsize == 1:
       foreign.refuse(name, "fused FP8 or FP4")
     if rows != columns and getattr(tensors[name], "shape", None) == (count, columns, rows):
       turned = reader(take(tensors, name, (count, columns, rows)), columns, transposed=True)
       return Matrix(count * rows, columns, turned)
-    return _take(tensors, name, shape)
+    return take_matrix(tensors, name, shape)
   if len(parts) > 1 and _has(tensors, f"{switch}.{leaf}"):
-    return _take(tensors, f"{switch}.{leaf}.weight", shape)
+    return take_matrix(tensors, f"{switch}.{leaf}.weight", shape)
   if _has(tensors, f"{switch}.{parts[0]}"):
-    stacks = [_take(tensors, f"{switch}.{part}.weight", (count, each, columns)) for part in parts]
+    stacks = [
+      take_matrix(tensors, f"{switch}.{part}.weight", (count, each, columns)) for part in parts
+    ]
     return interleaved(stacks, each) if len(stacks) > 1 else stacks[0]
   if not _has(tensors, f"{module}.0.{parts[0]}"):
     peek(tensors, name)
   names = (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in parts)
-  return stacked([_take(tensors, name, (each, columns)) for name in names])
+  return stacked([take_matrix(tensors, name, (each, columns)) for name in names])
 
 
 def _split_appended_injects(config: Config, tensors: Tensors) -> None:
@@ -111,7 +113,7 @@ def _split_appended_injects(config: Config, tensors: Tensors) -> None:
   suffix = "input_mix_weight_down.weight"
   for name in [name for name in tensors if name.endswith(suffix)]:
     if getattr(tensors[name], "shape", ())[:1] == (low + count,):
-      both = _take(tensors, name, (low + count, count * config.hidden_size))
+      both = take_matrix(tensors, name, (low + count, count * config.hidden_size))
       inject = name.removesuffix(suffix) + "block_inject_weight.weight"
       tensors[name] = both.cut(0, low)
       tensors[inject] = both.cut(low, count)

@@ -9,6 +9,7 @@ from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
 from fnx.storage.remote import Location
+from fnx.vision_config import VisionTokens
 from fnx.weights.formats.matrices import Tensors
 
 
@@ -40,6 +41,7 @@ class Contents:
   head: HeadPlace | None = None
   hash_buffers: dict[str, Tensor] = dataclasses.field(default_factory=dict)
   vision: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+  vision_tokens: VisionTokens | None = None  # of a GGUF file, which has no config.json for them
   tuned: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # these replace parameters
   norms: str | None = None  # this and the next are known only where fnx wrote the checkpoint
   draft_norms: str | None = None

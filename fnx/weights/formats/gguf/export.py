@@ -20,12 +20,13 @@ from fnx.storage.paths import user_path
 from fnx.validation.arguments import checked
 from fnx.weights.formats.gguf import metadata as gguf_metadata
 from fnx.weights.formats.gguf import names as gguf_names
+from fnx.weights.tower import vision_tokens
 from fnx.weights.tree import TRUNK, Weights, is_matrix, on_host, published_name
 
 
 @checked
 def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
-  """The trunk and the table in BF16, with no tokenizer or draft head. It needs room for a copy."""
+  """The trunk and the table in BF16, with no tokenizer, head or tower. It needs room for a copy."""
   config = weights.config
   target = user_path(path)
   if len(config.ple_layer_ids) > 1 or config.output_gate_type != "sigmoid":
@@ -35,6 +36,8 @@ def write_gguf(weights: Weights, path: str | os.PathLike[str]) -> None:
   writer = gguf.GGUFWriter(None, gguf_metadata.ARCHITECTURE)
   writer.add_tokenizer_model("none")
   add_config(writer, config)
+  if (pad := vision_tokens(weights.files).image_token_id) < config.vocab_size:
+    writer.add_uint32(f"{gguf_metadata.ARCHITECTURE}.ple.image_token_id", pad)
   for name, values in tqdm(_tensors(weights), "converting", unit="tensor", delay=2, leave=False):
     kind_ = gguf.GGMLQuantizationType["F32" if values.dtype == np.float32 else "BF16"]
     writer.add_tensor(name, np.ascontiguousarray(values).view(np.uint8), raw_dtype=kind_)
@@ -55,7 +58,6 @@ def add_config(writer: gguf.GGUFWriter, config: Config) -> None:
 
 def _metadata(config: Config) -> dict[str, Any]:
   rope = config.rope_parameters
-  pairs = config.rotary_dim // 2
   if rope.rope_type != "default":
     raise FnxError("fnx writes no RoPE scaling to GGUF; llama.cpp takes it as a flag")
   fields = vars(config) | {"rope_theta": float(rope.rope_theta)}
@@ -69,7 +71,7 @@ def _metadata(config: Config) -> dict[str, Any]:
       config.indexer_compress_ratio * (kind == SPARSE) for kind in config.layer_types
     ],
     "rope.dimension_count": config.rotary_dim,
-    "rope.dimension_sections": [*((pairs + 2 - i) // 3 for i in range(3)), 0],
+    "rope.dimension_sections": [*rope.mrope_section, 0],
     "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
   }
   for hash_ in ngram_hashes(config):

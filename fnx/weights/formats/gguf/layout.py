@@ -45,6 +45,7 @@ def find(path: Location) -> Contents:
     rows=rows,
     opened=[part.file for part in opened],
     head=HeadPlace(str(path), functools.partial(_head, config, head, [])) if head else None,
+    vision_tokens=gguf_metadata.vision_tokens(metadata),
     stores_float32=stored["token_embd.weight"].kind == "F32",
   )
 

@@ -9,6 +9,7 @@ from fnx.config import LINEAR, SPARSE, Config, unread_rope_settings
 from fnx.errors import FnxError, check_integer
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
+from fnx.vision_config import VisionTokens
 from fnx.weights.formats import unapplied
 from fnx.weights.formats.matrices import peek
 
@@ -57,6 +58,12 @@ _UNAPPLIED = {
   "tokenizer.ggml.add_bos_token": (False,),
   "tokenizer.ggml.add_eos_token": (False,),
 }
+_SPELLINGS = {
+  "image_token_id": "<|image_pad|>",
+  "video_token_id": "<|video_pad|>",
+  "vision_start_token_id": "<|vision_start|>",
+  "vision_end_token_id": "<|vision_end|>",
+}
 _PUBLISHED_BLOCK = 4
 _PUBLISHED_SHARDS = 128
 _PUBLISHED_PADDING = 128
@@ -85,6 +92,15 @@ def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
   return found
 
 
+def vision_tokens(metadata: Metadata) -> VisionTokens:
+  """Only the pad has a key. The others are looked up in the vocabulary."""
+  listed = metadata.get("tokenizer.ggml.tokens")
+  tokens = listed if isinstance(listed, list) else []
+  ids = {name: tokens.index(spelt) for name, spelt in _SPELLINGS.items() if spelt in tokens}
+  pad = metadata.get(f"{ARCHITECTURE}.ple.image_token_id", ids.get("image_token_id"))
+  return VisionTokens.from_dict(ids | {"image_token_id": pad})
+
+
 def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
   layers = own["block_count"] - own.get("nextn_predict_layers", 0)
   check_integer("block_count", layers, 1, max(len(tensors), 1))
@@ -108,6 +124,7 @@ def _fields(own: Metadata, tensors: dict[str, Blocks]) -> dict[str, Any]:
     "partial_rotary_factor": own["rope.dimension_count"] / own["attention.key_length"],
     "indexer_compress_ratio": block or _PUBLISHED_BLOCK,
     "split_ngram_parts": _PUBLISHED_SHARDS,
+    "rope_parameters": {"mrope_section": own.get("rope.dimension_sections")},
     "rope_scaling": _rope_scaling(own),
   }
   if own.get("ple.layers"):

@@ -1,4 +1,4 @@
-"""Which of the GGUF files in a folder or a repository are models, their parts, or draft heads."""
+"""Which of the GGUF files in a folder or a repository are models, their parts, heads or towers."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,9 @@ from fnx.storage.remote import Location, listed
 HEAD_FOLDERS = ("MTP", "mtp")
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _FILES = "[!.]*.gguf"
-_NO_MODEL = re.compile(r"mtp-|imatrix|(.*[-_.])?mmproj")  # heads, calibrations, vision towers
+_TOWER = re.compile(r"(.*[-_.])?mmproj")
+_TOWER_TYPES = ("bf16", "f32", "f16", "q8_0")  # the most faithful first
+_NO_MODEL = re.compile(rf"mtp-|imatrix|{_TOWER.pattern}")  # heads, calibrations, vision towers
 
 
 def parts(path: Location) -> list[Location]:
@@ -60,6 +62,24 @@ def head_beside(path: Location) -> Location | None:
     heads += listed(folder.parent, "mtp-*.gguf")
   heads += _in_head_folder(folder) + _in_head_folder(folder.parent)
   return heads[0] if heads else None
+
+
+def towers_beside(path: Location) -> list[Location]:
+  """The likeliest comes first: it is named most like the model, and has the published values."""
+  folder = path.parent
+  places = [folder, folder.parent] if folder.name.lower() in path.name.lower() else [folder]
+  towers = [x for place in places for x in listed(place, _FILES) if _TOWER.match(x.name)]
+
+  def rank(tower: Location) -> tuple[int, int]:
+    words = _words(tower)
+    kinds = (i for i, kind in enumerate(_TOWER_TYPES) if kind in words)
+    return -len(words & _words(path) - set(_TOWER_TYPES)), next(kinds, len(_TOWER_TYPES))
+
+  return sorted(towers, key=rank)
+
+
+def _words(path: Location) -> set[str]:
+  return set(re.split(r"[-.]", _stem(path).lower()))
 
 
 def _in_head_folder(folder: Location) -> list[Location]:

@@ -21,6 +21,7 @@ from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import places as gguf_places
 from fnx.weights.formats.matrices import Tensors
 from fnx.weights.formats.safetensors import table_sidecars
+from fnx.weights.tower import is_of_tower
 from fnx.weights.tree import TRUNK, table_prefixes
 
 SMALL_FILES = (
@@ -32,13 +33,13 @@ SMALL_FILES = (
   "chat_template.jinja",
   "chat_template.json",
   "preprocessor_config.json",
+  "processor_config.json",
   "video_preprocessor_config.json",
 )
 NORMS_KEY = "fnx_norms"  # in the config of a checkpoint that fnx wrote
 TRACE_KEY = "fnx_trace_version"
 _HEAD_SIDECAR = "mtp.safetensors"
 _HEAD_FILE = re.compile(r"(model[-_])?mtp([-_].*)?\.safetensors")
-_VISION = re.compile(r"(model\.visual|vision_tower|visual)\.")
 _RENAMES = [
   (re.compile(r"^(language_model\.)?(model\.)?(language_model\.)?(?=mtp\.|lm_head\.)"), ""),
   (re.compile(r"^(language_model\.)?model\.(?!language_model\.)"), TRUNK),
@@ -74,7 +75,7 @@ def find(folder: Location) -> Contents:
   trunk_files, head_files = _sort_files(folder, index, published)
   opened = _open(folder, trunk_files, index)
   stored = tensor_files.merged(opened)
-  vision = {name: stored.pop(name) for name in list(stored) if _VISION.match(name)}
+  vision = {name: stored.pop(name) for name in list(stored) if is_of_tower(name)}
   tensors = _renamed(stored)
   is_orbax = (folder / orbax_layout.MARKER).exists()
   if is_orbax:

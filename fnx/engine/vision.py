@@ -1,0 +1,128 @@
+"""Running the vision tower a stage at a time, and cutting its vectors to a prompt's chunks."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from fnx.errors import FnxError
+from fnx.images.processor import Resized
+from fnx.images.prompts import Encoded
+from fnx.memory.size_classes import image_width_for
+from fnx.model import FlashNext, ImageTokens, Params, Patches, VisionTower
+from fnx.model.vision import VisionBlock
+from fnx.weights.tower import StoredTower, TowerSource
+from fnx.weights.tree import Weights
+
+# Runs a function as a program with that name. Returns the finished `StepResult`.
+Run = Callable[..., Any]
+
+
+class Tower:
+  """An engine's. Its weights are read for the first image.
+
+  All blocks share one program. So a new size compiles quickly, and a batch decodes in between.
+  """
+
+  def __init__(self, model: FlashNext, weights: Weights) -> None:
+    self._model = model
+    self._source = TowerSource.of(weights)
+    self._mesh = weights.mesh
+
+  @functools.cached_property
+  def stored(self) -> StoredTower:
+    return StoredTower(self._source)
+
+  @property
+  def module(self) -> VisionTower:
+    model = self._model
+    return VisionTower(self.stored.config, model.dtype, model.exact, model.backend)
+
+  @functools.cached_property
+  def params(self) -> Params:
+    return self.stored.load(self._mesh)
+
+  def patches(self, image: Resized) -> Patches:
+    pixels = self.stored.processor.normalised(image)
+    return Patches.of(self.stored.config, pixels, image_width_for(image.tokens) - image.tokens)
+
+  def stages(self, image: Resized, run: Run) -> Iterator[Any]:
+    """Each stage's step. The output of the last is the image's vectors, with their padding."""
+    tower = self.module
+    block = VisionBlock(tower.config, tower.dtype, tower.exact, tower.backend)
+    params = self.params
+    patches = self.patches(image)
+
+    def stage(name: str, module: Any, method: str, params: Params, *arguments: Any) -> Any:
+      def apply(params: Params, *arguments: Any) -> Any:
+        return module.apply({"params": params}, *arguments, method=method)
+
+      return run((name,), apply, params, *arguments)
+
+    yield (step := stage("the tower's embedding", tower, "embed", params, patches))
+    for i in tqdm(range(tower.config.depth), "image", unit="block", delay=5, leave=False):
+      arguments = params[f"blocks_{i}"], step.output, patches.cells, patches.count
+      yield (step := stage("the tower's block", block, "__call__", *arguments))
+    yield stage("the tower's merger", tower, "merge", params, step.output)
+
+
+class ImageFeed:
+  """One prompt's. An image passes the tower once, when a chunk first needs it."""
+
+  def __init__(self, tower: Tower, run: Run, prompt: Encoded) -> None:
+    self._tower = tower
+    self._run = run
+    self._images = prompt.images
+    self._vectors: dict[str, np.ndarray] = {}  # by digest, for the images still to be fed
+    self._stages: Iterator[Any] | None = None
+
+  def advance(self, start: int, stop: int) -> Any:
+    """Runs one stage that these tokens wait for, and returns its step. None if they are ready."""
+    if self._stages is None:
+      self._stages = self._all_stages(start, stop)
+    if (step := next(self._stages, None)) is None:
+      self._stages = None
+    return step
+
+  def take(self, start: int, stop: int, width: int) -> ImageTokens | None:
+    """For a step [1, width] of these tokens. None if they are all text."""
+    while self.advance(start, stop):
+      pass
+    if not (inside := [x for x in self._images if x.start < stop and x.stop > start]):
+      return None
+    mask = np.zeros((1, width), bool)
+    vectors = np.zeros((1, width, self._tower.stored.config.out_hidden_size), np.float32)
+    cells = np.zeros((1, width, 2), np.int32)
+    for first, image in inside:
+      own = np.arange(max(start - first, 0), min(stop - first, image.tokens))
+      slots = first + own - start
+      mask[0, slots] = True
+      vectors[0, slots] = self._vectors[image.digest][own]
+      cells[0, slots] = np.stack(np.divmod(own, image.grid[1]), axis=1)
+    later = {each.image.digest for each in self._images if each.stop > stop}
+    self._vectors = {key: x for key, x in self._vectors.items() if key in later}
+    return ImageTokens(mask, vectors, cells)
+
+  def _all_stages(self, start: int, stop: int) -> Iterator[Any]:
+    for number, placed in enumerate(self._images, 1):
+      image = placed.image
+      if placed.start < stop and placed.stop > start and image.digest not in self._vectors:
+        for step in self._tower.stages(image, self._run):
+          yield step
+        vectors = np.asarray(step.output)[: image.tokens]
+        if not np.isfinite(vectors).all():
+          raise FnxError(
+            f"the vectors of image {number} are not finite; the tower may hold NaN or infinity"
+          )
+        self._vectors[image.digest] = vectors
+
+
+def stacked(rows: Sequence[ImageTokens | None]) -> ImageTokens | None:
+  """Of a step with several rows, each of which a feed has given."""
+  if not (some := [row for row in rows if row is not None]):
+    return None
+  text = jax.tree.map(np.zeros_like, some[0])
+  return jax.tree.map(lambda *x: np.concatenate(x), *(text if row is None else row for row in rows))

@@ -1,0 +1,153 @@
+"""The vision tower: from one image's patches to the vectors that stand in for its tokens.
+
+Activations are [1, N, D], with a row for each patch, and after the merger for each token.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from fnx import ops
+from fnx.model.basics import Part, merge_last, small_normal, split_last
+from fnx.model.patches import Patches
+from fnx.model.rope import periods_of, turn
+from fnx.vision_config import VisionConfig
+
+_EPSILON = 1e-6
+
+
+def _tanh_gelu(x: jax.Array) -> jax.Array:
+  """(1 + tanh(u)) / 2 is the sigmoid of 2u, for which the kernels have an instruction."""
+  slope = 2 * math.sqrt(2 / math.pi)
+  return x * jax.nn.sigmoid(x * (slope + 0.044715 * slope * (x * x)))
+
+
+def _erf_gelu(x: jax.Array) -> jax.Array:
+  return jax.nn.gelu(x, approximate=False)
+
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+  "gelu_pytorch_tanh": _tanh_gelu,
+  "gelu_new": _tanh_gelu,
+  "gelu": _erf_gelu,
+  "silu": jax.nn.silu,
+}
+
+
+class _TowerPart(Part):
+  config: VisionConfig  # type: ignore[assignment]
+
+  @nn.nowrap
+  def affine(self, name: str, x: jax.Array, features: int) -> jax.Array:
+    return self.child(Affine, name, shape=(features, x.shape[-1]))(x)
+
+
+class VisionTower(_TowerPart):
+  """`VisionTower(config, dtype, exact, backend)`. Its parameters follow `model.visual`."""
+
+  def setup(self) -> None:
+    self.patch_embed = self.child(PatchEmbedding)
+    self.pos_embed = self.child(PositionEmbedding)
+    self.blocks = [self.child(VisionBlock) for _ in range(self.config.depth)]
+    self.merger = self.child(Merger)
+
+  def __call__(self, patches: Patches) -> jax.Array:
+    """The vectors [tokens, out_hidden_size], row by row."""
+    x = self.embed(patches)
+    for block in self.blocks:
+      x = block(x, patches.cells, patches.count)
+    return self.merge(x)
+
+  def embed(self, patches: Patches) -> jax.Array:
+    return self.tokenwise(jnp.add, self.patch_embed(patches), self.pos_embed(patches))
+
+  def merge(self, x: jax.Array) -> jax.Array:
+    return self.merger(x)[0]
+
+
+class PatchEmbedding(_TowerPart):
+  """A convolution whose stride is its kernel, and so one product."""
+
+  @nn.compact
+  def __call__(self, patches: Patches) -> jax.Array:
+    shape = self.config.hidden_size, *self.config.patch_shape
+    return self.child(Affine, "proj", shape=shape)(patches.values[None])
+
+
+class PositionEmbedding(_TowerPart):
+  @nn.compact
+  def __call__(self, patches: Patches) -> jax.Array:
+    shape = self.config.num_position_embeddings, self.config.hidden_size
+    table = self.weight("weight", small_normal, *shape)
+    corners = ops.embed(table, patches.corners[None], **self.form)
+    return self.tokenwise(
+      lambda corners, shares: (corners * shares[:, None]).sum(0), corners, patches.shares[None]
+    )
+
+
+class VisionBlock(_TowerPart):
+  @nn.compact
+  def __call__(self, x: jax.Array, cells: jax.Array, count: jax.Array) -> jax.Array:
+    attended = self.child(VisionAttention, "attn")(self.child(LayerNorm, "norm1")(x), cells, count)
+    x = self.tokenwise(jnp.add, x, attended)
+    mixed = self.child(VisionMlp, "mlp")(self.child(LayerNorm, "norm2")(x))
+    return self.tokenwise(jnp.add, x, mixed)
+
+
+class VisionAttention(_TowerPart):
+  """Every patch sees every other. Half of a head turns with the row, and half with the column."""
+
+  @nn.compact
+  def __call__(self, x: jax.Array, cells: jax.Array, count: jax.Array) -> jax.Array:
+    config = self.config
+    heads = config.num_heads
+    frequencies = 1 / periods_of(config.rope_theta, config.hidden_size // heads // 2)
+
+    def by_head(qkv: jax.Array, cell: jax.Array) -> tuple[jax.Array, ...]:
+      angles = (cell.astype(jnp.float32)[:, None] * frequencies).ravel()
+      both, values = jnp.split(split_last(qkv, 3 * heads), [2 * heads])
+      return *jnp.split(turn(both, angles), 2), values
+
+    qkv = self.tokenwise(by_head, self.affine("qkv", x, 3 * config.hidden_size), cells[None])
+    outputs = ops.dense_attention(*(each[0] for each in qkv), count, **self.form)
+    return self.affine("proj", merge_last(outputs)[None], config.hidden_size)
+
+
+class VisionMlp(_TowerPart):
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    hidden = self.affine("linear_fc1", x, self.config.intermediate_size)
+    hidden = self.tokenwise(_ACTIVATIONS[self.config.hidden_act], hidden)
+    return self.affine("linear_fc2", hidden, self.config.hidden_size)
+
+
+class Merger(_TowerPart):
+  """Joins each token's patches."""
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    width = self.config.hidden_size * self.config.patches_per_token
+    joined = self.child(LayerNorm, "norm")(x).reshape(1, -1, width)
+    hidden = self.tokenwise(_erf_gelu, self.affine("linear_fc1", joined, width))
+    return self.affine("linear_fc2", hidden, self.config.out_hidden_size)
+
+
+class Affine(_TowerPart):
+  shape: tuple[int, ...] = ()  # [out, ...]
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    matrix = self.weight("weight", small_normal, *self.shape).reshape(self.shape[0], -1)
+    bias = self.weight("bias", nn.initializers.zeros, self.shape[0])
+    return self.tokenwise(lambda product: product + bias, ops.matmul(x, matrix, **self.form))
+
+
+class LayerNorm(_TowerPart):
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    scale = self.weight("weight", nn.initializers.ones, x.shape[-1])
+    bias = self.weight("bias", nn.initializers.zeros, x.shape[-1])
+    return self.tokenwise(lambda x: ops.unit_rms(x - x.mean(), _EPSILON) * scale + bias, x)

@@ -30,7 +30,9 @@ from fnx.memory import Trace
 from fnx.ple import pack
 from fnx.storage.paths import read_npy
 from fnx.train import run_folder
-from fnx.weights import Adapter, Checkpoint, read, read_table, save
+from fnx.weights import Adapter, Checkpoint, StoredTower, read, read_table, save
+from tests import mmproj
+from tests.pictures import noise, saved
 from tests.support import FIXTURES
 
 SECONDS, SPARE_BYTES = 30, 2**30  # for one file, and beyond what the process holds at the start
@@ -73,6 +75,8 @@ def mutated_bytes(data, generator, header):
 def mutated(path, data, generator):
   if path.suffix == ".gguf":
     return mutated_bytes(data, generator, generator.choice([3000, 9000]))
+  if path.suffix in (".png", ".jpg"):
+    return mutated_bytes(data, generator, len(data))
   if path.suffix == ".npy":
     at = generator.randrange(10, 70)
     return (
@@ -98,6 +102,16 @@ def open_settings(folder):
   validator.settings(prompt, max_tokens=1, depth=0)
 
 
+def open_tower(folder):
+  validator = Validator(Checkpoint(folder))
+  validator.encode([210], images=[noise(9, 9)])
+  validator.tower.load()
+
+
+def open_prefixes(weights, folder):
+  prefixes.read(folder, weights, lambda _: "xla")
+
+
 def open_config(path):
   config = fnx.Config.from_dict(fnx.validation.json_files.parse_object(path.read_bytes(), path))
   plan(config, 1)
@@ -107,6 +121,10 @@ def targets(root):
   """Each file, with a function that reads it as a user's command would."""
   shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
   base = read(root / "transformers")
+  seeing = read(root / "transformers_images")
+  mmproj.write(root / "eyes.gguf", seeing, "F16")
+  (root / "photo.png").write_bytes(saved(noise(9, 9)))
+  (root / "photo.jpg").write_bytes(saved(noise(9, 9), "JPEG"))
   stop = {"eos_token": {"content": "<|endoftext|>"}, "pad_token": "a"}
   files = fnx.weights.Checkpoint().files | {
     "generation_config.json": {"do_sample": True, "top_k": 5, "top_p": 0.5, "eos_token_id": [1]},
@@ -142,7 +160,13 @@ def targets(root):
   def open_rows(path):
     read_table(root / "transformers", table_file=path).gather(np.zeros(9, int))
 
+  def open_mmproj(path):
+    StoredTower(Checkpoint(root / "transformers", mmproj=path)).load()
+
   alone = {
+    "eyes.gguf": open_mmproj,
+    "photo.png": StoredTower(seeing).processor.resized,
+    "photo.jpg": StoredTower(seeing).processor.resized,
     "config.json": open_config,
     "gguf/m.gguf": open_model,
     "rows.safetensors": open_rows,
@@ -159,7 +183,9 @@ def targets(root):
     **in_folder(open_model, "orbax_v1", "params/_METADATA"),
     **in_folder(open_model, "tuned_v1", "fnx_tuned.json"),
     **in_folder(open_settings, "chat", *chat),
-    **in_folder(lambda folder: prefixes.read(folder, base, "xla"), "prefixes_v2", "prefixes.json"),
+    **in_folder(functools.partial(open_prefixes, base), "prefixes_v2", "prefixes.json"),
+    **in_folder(functools.partial(open_prefixes, seeing), "prefixes_v3", "prefixes.json"),
+    **in_folder(open_tower, "transformers_images", "config.json", "preprocessor_config.json"),
     **in_folder(open_lora, "lora", "adapter_config.json", "adapter_model.safetensors"),
     **in_folder(open_baseline, "baseline_v1", "baseline.json"),
     **in_folder(open_run, "training_v2", "run.json", "checkpoints/2/manifest.json"),

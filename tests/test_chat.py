@@ -67,8 +67,8 @@ def test_users_text_stays_text(place, text):
 @pytest.mark.parametrize(
   ("messages", "options", "cause"),
   [
-    ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "kind image"),
-    ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "kind image_url"),
+    ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "no vision tower"),
+    ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "kind input_audio"),
     ([{"content": "a"}], {}, "message 0 has no role"),
     ([{"role": "user", "content": b"a"}], {}, "not a bytes"),
     ([{"role": "user", "content": 5}], {}, "template failed"),

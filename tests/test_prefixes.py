@@ -10,6 +10,7 @@ from fnx.engine import PrefixCache, prefixes
 from fnx.engine.prefix_cache import Prefix
 from fnx.ple import Table
 from fnx.weights import read
+from tests.pictures import noise
 from tests.support import (
   FIXTURES,
   TINY,
@@ -200,21 +201,24 @@ def test_a_request_from_before_a_new_table_leaves_no_prefix(engine):
   engine.use_table(tiny_weights().table)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_stored_format_opens(version, tmp_path):
-  weights, folder = read(FIXTURES / "transformers"), FIXTURES / f"prefixes_v{version}"
+  weights = read(FIXTURES / ("transformers" if version < 3 else "transformers_images"))
+  folder = FIXTURES / f"prefixes_v{version}"
   stored = json.loads((folder / "prefixes.json").read_text())
-  (prefix,) = prefixes.read(folder, weights, stored["entries"][0]["numerics"])
-  assert (prefix.tokens.tolist(), prefix.drafter) == (
-    [3, 1, 4, 1, 5],
-    stored["entries"][0]["drafter"],
-  )
-  # The first has no digests, so its states are always rebuilt.
-  assert (
-    prefix.arrays["state-history"].tolist() == [[4, 1, 5]] if version > 1 else not prefix.arrays
-  )
+  (prefix,) = prefixes.read(folder, weights, lambda _: stored["entries"][0]["numerics"])
+  pads = [210] * 12 * (version > 2)
+  assert prefix.tokens.tolist() == [*pads, 3, 1, 4, 1, 5]
+  assert prefix.drafter == stored["entries"][0]["drafter"]
+  if version == 1:  # it has no digests, so its states are always rebuilt
+    assert not prefix.arrays
+  else:
+    assert prefix.arrays["state-history"].tolist() == [[4, 1, 5]]
+  if version > 2:
+    assert_same_bits(prefix.images[0].image.pixels, noise(18, 24))
+    assert prefix.arrays["state-shifts"].tolist() == [[[-8] * 3] * 3]
 
   later = shutil.copytree(folder, tmp_path / "later")
-  (later / "prefixes.json").write_text(json.dumps({**stored, "version": 3}))
-  with pytest.raises(fnx.FnxError, match="format version 3"):
+  (later / "prefixes.json").write_text(json.dumps({**stored, "version": 4}))
+  with pytest.raises(fnx.FnxError, match="format version 4"):
     prefixes.read(later, weights, "xla")

@@ -133,7 +133,7 @@ def test_a_tool_call_is_parsed_and_goes_back_as_the_model_wrote_it(stream, clien
   def scripted(request, drawn, row):
     """The random model's tokens are replaced on the host."""
     tokens, done = drawn.emitted.tokens.copy(), len(request.tokens)
-    prompts.append(request.settings.prompt.tolist())
+    prompts.append(request.settings.prompt.tokens.tolist())
     tokens[row, 0] = script[done]
     one_each = drawn.emitted.replace(tokens=tokens, count=drawn.emitted.count.clip(1, 1))
     real(request, drawn._replace(emitted=one_each), row)

@@ -1,6 +1,7 @@
-"""Any mix of feeds, drafts, rollbacks, forks and batches leaves the state of serial decoding."""
+"""Any mix of feeds, images, drafts, rollbacks, forks and batches leaves serial decoding's state."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from fnx.model import forward
+from fnx.model import ImageTokens, forward
 from fnx.speculative import RecurrentSlots, Replay, TrailCommit, Verified, checkpoint, rollback
 from tests.support import (
   TINY,
@@ -22,9 +23,37 @@ from tests.support import (
 
 WINDOW = 9
 STRATEGIES = [TrailCommit(), RecurrentSlots(WINDOW, TrailCommit()), RecurrentSlots(2), Replay()]
-windows = st.lists(
-  st.sampled_from([0, TINY.eos_token_id, 31, 66]), min_size=WINDOW, max_size=WINDOW
-)
+PAD = 65
+SIZES = [(2, 3), (2, 3), (5, 3), (1, 1)]  # in tokens, by picture
+
+
+class Cell(NamedTuple):
+  """A token of an image."""
+
+  picture: int
+  row: int
+  column: int
+
+
+def image(picture):
+  return [Cell(picture, *cell) for cell in np.ndindex(SIZES[picture])]
+
+
+def inputs(*windows):
+  """The ids [B, T], and what the images put in, or None if there is only text."""
+  mask = np.array([[isinstance(token, Cell) for token in window] for window in windows])
+  ids = np.int32([[PAD if isinstance(x, Cell) else x for x in window] for window in windows])
+  vectors = np.zeros((*mask.shape, TINY.hidden_size), np.float32)
+  cells = np.zeros((*mask.shape, 2), np.int32)
+  for row, slot in np.argwhere(mask):
+    cell = windows[row][slot]
+    vectors[row, slot] = np.random.default_rng(cell).standard_normal(TINY.hidden_size)
+    cells[row, slot] = cell.row, cell.column
+  return ids, ImageTokens(mask, vectors, cells) if mask.any() else None
+
+
+text = st.sampled_from([0, TINY.eos_token_id, 31, 66])
+windows = st.lists(text, min_size=WINDOW, max_size=WINDOW)
 counts = st.integers(0, WINDOW)
 
 
@@ -34,7 +63,8 @@ def serial(tokens):
   run = stepper("float32", "auto")
   if not tokens:
     return None, run.start(capacity=64)
-  return run.feed(serial(tokens[:-1])[1], np.int32(tokens[-1]))
+  ids, images = inputs(tokens[-1:])
+  return run.feed(serial(tokens[:-1])[1], ids, images=images)
 
 
 @jax.jit
@@ -57,6 +87,16 @@ class Sequence:
   def has_room(self):
     return len(self.tokens) + WINDOW <= 64
 
+  def can_decode(self):
+    return self.has_room() and not self.rest_of_image()
+
+  def rest_of_image(self):
+    """The cells that its latest image still lacks."""
+    if not (self.tokens and isinstance(last := self.tokens[-1], Cell)):
+      return []
+    whole = image(last.picture)
+    return whole[whole.index(last) + 1 :]
+
 
 class Lineages(RuleBasedStateMachine):
   """Two sequences. Each rule but the batched one acts on the first, and `swap` exchanges them."""
@@ -73,15 +113,23 @@ class Lineages(RuleBasedStateMachine):
   @precondition(lambda self: self.this.has_room())
   @rule(window=windows, count=counts)
   def feed(self, window, count):
-    logits, self.this.state = self.run.feed(self.this.state, np.int32(window), count)
+    window = [*self.this.rest_of_image(), *window][:WINDOW]
+    ids, images = inputs(window)
+    logits, self.this.state = self.run.feed(self.this.state, ids, count, images)
     self.check_logits(self.this, window, np.asarray(logits)[0, :count])
     self.this.tokens += tuple(window[:count])
+
+  @precondition(lambda self: self.this.has_room())
+  @rule(window=windows, at=st.integers(0, 5), picture=st.integers(0, 3), count=counts)
+  def feed_an_image(self, window, at, picture, count):
+    """It may end inside the image, and then the next feed goes on with it."""
+    self.feed([*window[:at], *image(picture), *window[at:]], count)
 
   @rule(window=windows, count=counts)
   def draft(self, window, count):
     self.this.drafts = window, count
 
-  @precondition(lambda self: self.this.has_room() and self.other.has_room())
+  @precondition(lambda self: self.this.can_decode() and self.other.can_decode())
   @rule(kept=st.tuples(counts, counts), strategy=st.sampled_from(range(len(STRATEGIES))))
   def batch_and_keep(self, kept, strategy):
     pair = self.this, self.other
@@ -129,6 +177,7 @@ TestLineages.settings = settings(max_examples=25, stateful_step_count=30)
 PARTS = [
   ".length",
   ".history",
+  ".shifts",
   ".layers[0].mixer.memory",
   ".layers[0].mixer.window",
   ".layers[0].ple_window",
@@ -156,7 +205,7 @@ def test_a_rollback_that_forgets_a_part_fails_the_machine_and_changes_later_logi
   machine.feed(tokens[0], 9)
   machine.feed(tokens[1], 5)
   machine.checkpoint()
-  machine.feed(tokens[2], 9)
+  machine.feed_an_image(tokens[2], at=1, picture=0, count=9)
   machine.restore(0)
   with pytest.raises(AssertionError):
     machine.equals_serial()

@@ -9,9 +9,10 @@ import pytest
 from flax import traverse_util
 
 from experiments import published
+from fnx import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
-from fnx.weights import Checkpoint
+from fnx.weights import Checkpoint, StoredTower, VisionConfig
 from tests.fullsize import manifests
 from tests.support import needs_shared
 
@@ -40,6 +41,20 @@ def test_every_text_tensor_has_its_place_in_the_tree(name, tmp_path):
   assert shapes == {p: x for p, x in shapes_of_all_48_layers().items() if has_head or p[0] != "mtp"}
   (table,) = checkpoint.found.rows
   assert (len(table), table.codec.width) == (320_001_536, 160)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_towers_333_tensors_have_their_places(name, tmp_path):
+  manifests.write(name, tmp_path)
+  checkpoint = Checkpoint(tmp_path)
+  if not any("vis" in tensor for tensor, *_ in manifests.tensors_of(name)):
+    with pytest.raises(FnxError, match="no vision tower"):
+      StoredTower(checkpoint)
+    return
+  tower = StoredTower(checkpoint)
+  expected = {x: tuple(shape) for x, _, shape in manifests.tensors_of("bf16") if "visual" in x}
+  assert {x: tensor.shape for x, tensor in tower.tensors.items()} == expected
+  assert (len(expected), tower.config) == (333, VisionConfig())
 
 
 @pytest.mark.parametrize(("name", "layout"), [("mlx_4bit_g64", "mlx"), ("fp8", "fp8")])

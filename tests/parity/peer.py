@@ -46,15 +46,22 @@ TEXT_CONFIG = {
   "split_ngram_parts": 3,
 }
 _VISION = {"depth": 0, "hidden_size": 8, "num_heads": 1, "patch_size": 2, "out_hidden_size": 22}
+MARKS = {
+  "image_token_id": 210,
+  "video_token_id": 209,
+  "vision_start_token_id": 208,
+  "vision_end_token_id": 207,
+}
 
 
-def write_random_checkpoint(folder, **changes):
+def write_random_checkpoint(folder, tower=None, **changes):
   """transformers builds the model and saves it; every weight is then drawn, none left at zero."""
   torch.manual_seed(0)
   config = Qwen4ExpConfig(
     text_config={**TEXT_CONFIG, **changes},
-    vision_config={**_VISION, "num_position_embeddings": 4},
+    vision_config={**_VISION, "num_position_embeddings": 4, **(tower or {})},
     tie_word_embeddings=changes.get("tie_word_embeddings", False),
+    **(MARKS if tower else {}),
   )
   model = Qwen4ExpForConditionalGeneration(config)
   with torch.no_grad():
@@ -81,10 +88,14 @@ def load(folder, dtype="float32"):
   return model
 
 
-def run(model, tokens):
+def stable_ties():
   """Equal indexer scores go to the earlier block, as in fnx."""
   stable = functools.partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
-  with mock.patch.object(modeling_qwen4_exp, "select_topk_indices", stable):
+  return mock.patch.object(modeling_qwen4_exp, "select_topk_indices", stable)
+
+
+def run(model, tokens):
+  with stable_ties():
     return model.eval()(torch.tensor(tokens).long()[None]).logits[0].float()
 
 

@@ -227,10 +227,10 @@ def test_the_commands_take_images(tmp_path, monkeypatch, capsys):
   np.testing.assert_allclose(np.load("reference.npy"), np.load("logits.npy"), rtol=0, atol=1e-4)
   main(["trace", *flags, "--out=trace.safetensors"])
   assert_same_bits(read_trace("trace.safetensors")["lm_head"], np.load("logits.npy"))
-  with pytest.raises(SystemExit, match="--image"):
+  with pytest.raises(SystemExit):
     main(["score", *flags, "--out=a.png"])
+  assert "--out would overwrite --image" in capsys.readouterr().err
 
-  capsys.readouterr()
   expected = cold(PROMPT, images=BOTH).tokens
   hot = ["--max_tokens=12", "--temperature=2", "--stop_tokens="]
   main(["generate", *flags, *hot, "--json"])

@@ -76,7 +76,7 @@ def test_a_save_keeps_the_tower(layout, tmp_path):
 def test_mlxs_tower_is_read_and_converted_into_the_published_layout(tmp_path):
   published = Checkpoint(SHARED / "packs/bf16")
   assert_same_tower(Checkpoint(SHARED / "packs/mlx4"), published)
-  convert(SHARED / "packs/mlx4", tmp_path)
+  convert(Checkpoint(SHARED / "packs/mlx4"), tmp_path)
   written = Checkpoint(tmp_path).vision
   assert written.keys() == published.vision.keys()
   for name, tensor in published.vision.items():
@@ -119,7 +119,9 @@ def test_a_plan_counts_the_tower_only_for_an_image():
 @pytest.fixture(scope="module")
 def for_gguf():
   """Its rows are whole blocks of Q8_0."""
-  config = tiny(mtp_num_hidden_layers=0, split_ngram_parts=128, hidden_size=32)
+  config = tiny(
+    mtp_num_hidden_layers=0, split_ngram_parts=128, hidden_size=32, max_position_embeddings=9999
+  )
   tower = dataclasses.replace(TOWER, hidden_size=32, intermediate_size=64, out_hidden_size=32)
   return random_weights(config, vision=tower)
 
@@ -140,7 +142,7 @@ def test_the_most_faithful_mmproj_beside_a_gguf_is_its_tower(for_gguf, model, tm
     Validator(each).encode([65], images=[noise(300, 260)]) for each in (Checkpoint(model), for_gguf)
   )
   assert (ours.tokens.tolist(), ours.image_keys) == (theirs.tokens.tolist(), theirs.image_keys)
-  convert(model, tmp_path / "converted")
+  convert(Checkpoint(model), tmp_path / "converted")
   assert_same_tower(Checkpoint(tmp_path / "converted"), for_gguf)
 
 

@@ -9,7 +9,7 @@ from examples import trace_transformers
 from fnx.diagnostics import compare_traces, record_trace
 from fnx.images.processor import Processor
 from fnx.model import Patches
-from fnx.weights import VisionConfig, convert
+from fnx.weights import Checkpoint, VisionConfig, convert
 from tests.parity import peer, peer_images
 from tests.pictures import noise
 from tests.support import FIXTURES, SHARED, needs_shared
@@ -87,7 +87,7 @@ def test_patches_have_the_bits_of_its_processor_at_any_size():
 
 @needs_shared
 def test_transformers_reads_the_tower_of_a_converted_mlx_pack(tmp_path):
-  convert(SHARED / "packs/mlx4", tmp_path)
+  convert(Checkpoint(SHARED / "packs/mlx4"), tmp_path)
   tower = peer.load(tmp_path).model.visual.state_dict()
   for name, expected in peer.load(SHARED / "packs/bf16").model.visual.state_dict().items():
     np.testing.assert_array_equal(tower[name], expected, err_msg=name)

@@ -133,3 +133,17 @@ def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
   costs = 1 + draft_cost * np.arange(8)
   assert tokens[chosen].sum() / costs[chosen].sum() > 0.96 * max(tokens / costs)
   assert len(set(chosen[-150:])) > 1  # it keeps probing
+
+
+def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay():
+  chooser, misses = DepthChooser(), Misses()
+
+  def depths(rounds, are_right):
+    for _ in range(rounds):
+      depth = chooser.choose(1, [(misses, 7)])
+      chooser.record_time(1, depth, 1 + 0.4 * depth)
+      chooser.record_drafts(misses, depth * are_right, depth)
+      yield depth
+
+  assert np.count_nonzero(list(depths(1000, False))[-480:]) == 10  # only the probes
+  assert min(list(depths(1000, True))[-100:]) > 0

@@ -13,6 +13,7 @@ _RUNGS = (0, 1, 2, 3, 5, 7, 11)
 _FIRST_DEPTH = 2
 _LEAST_GAIN = 1.03  # in tokens, for which a deeper program is worth trying
 _PROBE_EVERY = 48
+_REST = 15  # rounds without drafts between two choices, since they teach nothing about drafts
 # Times are compared only between consecutive rounds, since a machine's speed drifts.
 _LEAST_COMPARISONS = 4
 _KEPT_COMPARISONS = 15
@@ -46,6 +47,7 @@ class DepthChooser:
     self._last = -1, 0, 0.0  # a width, a depth and its seconds
     self._best: dict[int, int] = {}  # by width
     self._rounds = 0
+    self._fade = 1.0  # that the rounds without drafts still owe to the shared counts
 
   def record_time(self, width: int, depth: int, seconds: float) -> None:
     last_width, last_depth, last_seconds = self._last
@@ -59,16 +61,24 @@ class DepthChooser:
     tried = min(accepted + 1, depth)
     own.seen = _OWN_FADE * own.seen + (accepted < depth)
     own.expected = _OWN_FADE * own.expected + sum(self._miss_rates[:tried])
+    self._fade *= _SHARED_FADE
+    if not depth:
+      return
+    fade, self._fade = self._fade, 1.0
     rate = 0.5
     for place in range(DEEPEST):
-      self._tried[place] = _SHARED_FADE * self._tried[place] + (place < tried)
-      self._missed[place] = _SHARED_FADE * self._missed[place] + (place == accepted < depth)
+      self._tried[place] = fade * self._tried[place] + (place < tried)
+      self._missed[place] = fade * self._missed[place] + (place == accepted < depth)
       # A place that is seldom reached is taken to be like the one before.
       rate = (self._missed[place] + _PRIOR_DRAFTS * rate) / (self._tried[place] + _PRIOR_DRAFTS)
       self._miss_rates[place] = rate
 
   def choose(self, width: int, requests: Sequence[tuple[Misses, int]]) -> int:
     """`requests` pairs each one's misses with its own limit on the depth."""
+    self._rounds += 1
+    turn, since = divmod(self._rounds, _PROBE_EVERY)
+    if since % (_REST + 1) and self._is_resting(width):
+      return 0
     deepest = max(limit for _, limit in requests)
     rungs = [*(depth for depth in _RUNGS if depth < deepest), deepest]
     each = [self._expected_tokens(own, limit, deepest) for own, limit in requests]
@@ -86,12 +96,14 @@ class DepthChooser:
     if at + 1 < len(rungs) and (not at or tokens[at + 1] > _LEAST_GAIN * tokens[at]):
       neighbours.append(at + 1)
     untimed = [other for other in neighbours if not slowdowns[min(at, other)]]
-    self._rounds += 1
-    turn, since = divmod(self._rounds, _PROBE_EVERY)
     if untimed and self._last[:2] == (width, rungs[at]):
       return rungs[untimed[-1]]
     # Costs and text both drift, and a depth that is never run would never be measured again.
     return rungs[neighbours[turn % len(neighbours)] if neighbours and not since else at]
+
+  def _is_resting(self, width: int) -> bool:
+    is_timed = len(self._slowdowns.get((width, 0, 1), ())) >= _LEAST_COMPARISONS
+    return is_timed and self._best.get(width) == 0 and self._last[:2] == (width, 0)
 
   def _expected_tokens(self, own: Misses, limit: int, deepest: int) -> list[float]:
     """By depth."""

@@ -11,9 +11,9 @@ ROOT = Path(__file__).parents[2]
 EXPERIMENTS = [
   path.stem for path in sorted(ROOT.glob("experiments/*.py")) if "report.run(" in path.read_text()
 ]
-NEEDS_LINUX = ("full_size", "lora_step", "serve_load")  # they read /proc
+NEEDS_LINUX = ("full_size", "image_speed", "lora_step", "serve_load")  # they read /proc
 FLAGS = {"gpu_check": ["--emulated"]}
-WITHOUT_A_PLOT = ("compile_time", "gpu_check", "gpu_speed", "lora_step")
+WITHOUT_A_PLOT = ("compile_time", "gpu_check", "gpu_speed", "image_speed", "lora_step")
 
 
 def run(name, *flags):

@@ -253,17 +253,30 @@ def test_the_sampling_kernel_draws_the_tokens_that_xla_does(backend, size):
 
 
 @every_form
-def test_dense_attention_reads_only_the_real_keys(form):
-  queries, keys, values = normal(3, 600, 2, 12) * 2
-  count = 531
-  scores = np.einsum("QHD,KHD->HQK", queries, keys[:count], dtype=np.float64) / np.sqrt(12)
-  weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
-  keys[count:] = values[count:] = np.nan
-  found = ops.dense_attention(queries, keys, values, np.int32(count), **form)
-  np.testing.assert_allclose(found, np.einsum("HQK,KHD->QHD", weights, values[:count]), atol=2e-5)
+@both_dtypes
+def test_an_affine_map_is_right_and_a_row_has_the_same_bits_among_fewer(form, dtype):
+  x, weight, bias = normal(71, 419), normal(83, 419, dtype=dtype), normal(83)
+  found = ops.affine(x, weight, bias, **form)
+  expected = x.astype(weight.dtype).astype(np.float64) @ weight.astype(np.float64).T + bias
+  np.testing.assert_allclose(found, expected, atol=1e-4)
   if "backend" in form:
-    alone = ops.dense_attention(queries[:count], keys[:count], values[:count], count, **form)
-    assert_same_bits(found[:count], alone)
+    assert_same_bits(found[30:37], ops.affine(x[30:37], weight, bias, **form))
+
+
+@every_form
+@pytest.mark.parametrize(("may_round", "tolerance"), [(False, 2e-5), (True, 0.02)])
+def test_dense_attention_reads_only_the_real_keys(form, may_round, tolerance):
+  queries, keys, values = normal(3, 600, 2, 36, dtype="bfloat16").astype(np.float32) * 2
+  count = 531
+  scores = np.einsum("QHD,KHD->HQK", queries, keys[:count], dtype=np.float64) / np.sqrt(36)
+  weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+  expected = np.einsum("HQK,KHD->QHD", weights, values[:count])
+  keys[count:] = values[count:] = np.nan
+  attend = functools.partial(ops.dense_attention, may_round=may_round, **form)
+  found = attend(queries, keys, values, np.int32(count))
+  np.testing.assert_allclose(found, expected, atol=tolerance)
+  if "backend" in form:
+    assert_same_bits(found[:count], attend(queries[:count], keys[:count], values[:count], count))
 
 
 @every_form

@@ -3,6 +3,7 @@
 Activations are [1, N, D], with a row for each patch, and after the merger for each token.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -112,7 +113,8 @@ class VisionAttention(_TowerPart):
       return *jnp.split(turn(both, angles), 2), values
 
     qkv = self.tokenwise(by_head, self.affine("qkv", x, 3 * config.hidden_size), cells[None])
-    outputs = ops.dense_attention(*(each[0] for each in qkv), count, **self.form)
+    attend = functools.partial(ops.dense_attention, may_round=self.dtype == jnp.bfloat16)
+    outputs = attend(*(each[0] for each in qkv), count, **self.form)
     return self.affine("proj", merge_last(outputs)[None], config.hidden_size)
 
 
@@ -142,7 +144,7 @@ class Affine(_TowerPart):
   def __call__(self, x: jax.Array) -> jax.Array:
     matrix = self.weight("weight", small_normal, *self.shape).reshape(self.shape[0], -1)
     bias = self.weight("bias", nn.initializers.zeros, self.shape[0])
-    return self.tokenwise(lambda product: product + bias, ops.matmul(x, matrix, **self.form))
+    return ops.affine(x, matrix, bias, **self.form)
 
 
 class LayerNorm(_TowerPart):

@@ -14,7 +14,7 @@ from fnx.ops.cpu.library import set_threads
 from fnx.ops.delta import advance_memory, delta_rule, memory_writer
 from fnx.ops.embedding import embed
 from fnx.ops.gradients import with_gradient_of
-from fnx.ops.matmul import expert_matmul, matmul, matmuls
+from fnx.ops.matmul import affine, expert_matmul, matmul, matmuls
 from fnx.ops.replaced import advance, attend_to_encoded, recur, select_blocks_by, write_encoded
 from fnx.ops.sampling import draw
 from fnx.ops.selection import block_scores, select_blocks

@@ -54,21 +54,25 @@ def sparse_attention(
   return straight_through(attend, read_cache, block, written, *arrays)
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+@functools.partial(jax.jit, static_argnames=("may_round", "exact", "backend"))
 def dense_attention(
   queries: jax.Array,
   keys: jax.Array,
   values: jax.Array,
   count: jax.Array,
   *,
+  may_round: bool = False,
   exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
-  """Attends from queries [N, H, D] to the first `count` keys. No array [N, N] is ever held."""
+  """Attends from queries [N, H, D] to the first `count` keys. No array [N, N] is ever held.
+
+  `may_round` lets a back end round the inputs of both products to bfloat16.
+  """
   check_shapes("attention", (keys, queries.shape), (values, queries.shape), (count, ()))
   by_head = (x.astype(np.float32).swapaxes(0, 1) for x in (queries, keys, values))
   count = jnp.clip(count, 1, len(keys)).astype(np.int32)
-  return differentiable("dense_attention", backend, exact)(*by_head, count)
+  return differentiable("dense_attention", backend, exact, may_round=may_round)(*by_head, count)
 
 
 def straight_through(

@@ -51,6 +51,10 @@ class Backend(abc.ABC):
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     """Maps x [N, in] through each weight [out, in]."""
 
+  def affine(self, x: Array, weight: Array, bias: Array) -> Array:
+    """Maps x [N, in] through a plain weight, and adds the bias."""
+    return self.matmuls(x, [weight])[0] + bias
+
   @abc.abstractmethod
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     """Maps x [N, in] through the matrices ids [N, K] of a stack, giving [N * K, out]."""
@@ -104,7 +108,9 @@ class Backend(abc.ABC):
   ) -> Array: ...
 
   @abc.abstractmethod
-  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+  def dense_attention(
+    self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
+  ) -> Array:
     """Maps arrays [H, N, D] to [N, H, D]."""
 
   @abc.abstractmethod

@@ -10,6 +10,7 @@ from jax import lax
 
 from fnx.errors import FnxError
 from fnx.ops.backend import Choice, find_backend
+from fnx.ops.gradients import differentiable
 from fnx.ops.linear_maps import dense_products, routed_products
 from fnx.ops.mapped import Mapped
 from fnx.ops.shapes import check_shapes
@@ -48,6 +49,17 @@ def matmuls(
     else next(products).reshape(*x.shape[:-1], len(weight))
     for weight in weights
   ]
+
+
+@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+def affine(
+  x: jax.Array, weight: jax.Array, bias: jax.Array, *, exact: bool = True, backend: Choice = "auto"
+) -> jax.Array:
+  """A product plus a bias, for the many rows of an image. Its bits need not be `matmul`'s."""
+  rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+  check_shapes("affine", (weight, (len(weight), x.shape[-1])), (bias, (len(weight),)))
+  mapped = differentiable("affine", backend, exact)(rows, weight, bias.astype(jnp.float32))
+  return mapped.reshape(*x.shape[:-1], len(weight))
 
 
 def _with_adapters(x: jax.Array, weights: Sequence[Any], **form: Any) -> list[jax.Array]:

@@ -125,12 +125,21 @@ Floats attention(const Kernels& kernels) {
   return out;
 }
 
-Floats dense_attention(const Kernels& kernels) {
-  constexpr Index kPatches = 101;
+Floats affine(const Kernels& kernels, Float type) {
+  constexpr Index kPatches = 35, kOutputs = 67;
+  const Floats x = random_floats(kPatches * kWidth, 9);
+  const auto weights = random_factors(4 * kOutputs * kWidth);
+  Floats out(kPatches * kOutputs);
+  kernels.affine({kPatches, kWidth, kOutputs, x.data(), type, weights.data(), x.data(), out.data()});
+  return out;
+}
+
+Floats dense_attention(const Kernels& kernels, bool may_round) {
+  constexpr Index kPatches = 271;
   const Floats x = random_floats(kPatches * kWidth + 9, 8);
   Floats out(kPatches * kWidth);
-  kernels.dense_attention(
-      {1, kPatches, kWidth, kPatches - 2, x.data(), x.data() + 1, x.data() + 2, out.data()});
+  kernels.dense_attention({1, kPatches, kWidth, kPatches - 2, x.data(), x.data() + 1, x.data() + 2,
+                           out.data(), may_round});
   return out;
 }
 
@@ -151,10 +160,10 @@ Floats tokenwise(const Kernels& kernels, Op op) {
   return out;
 }
 
-bool are_close(const Floats& found, const Floats& expected) {
+bool are_close(const Floats& found, const Floats& expected, float tolerance = 2e-5f) {
   float peak = 0;
   for (float value : expected) peak = std::max(peak, std::abs(value));
-  const auto is_close = [&](float a, float b) { return std::abs(a - b) <= 2e-5f * peak; };
+  const auto is_close = [&](float a, float b) { return std::abs(a - b) <= tolerance * peak; };
   return std::equal(found.begin(), found.end(), expected.begin(), is_close);
 }
 
@@ -174,7 +183,12 @@ const char* first_disagreement(const Kernels& kernels) {
   }
   if (!are_close(delta_rule(kernels), delta_rule(portable))) return "the delta rule";
   if (!are_close(attention(kernels), attention(portable))) return "attention";
-  if (!are_close(dense_attention(kernels), dense_attention(portable))) return "dense attention";
+  for (Float type : {Float::kF32, Float::kBF16}) {
+    if (!are_close(affine(kernels, type), affine(portable, type))) return "affine maps";
+  }
+  const Floats attended = dense_attention(portable, false);
+  if (!are_close(dense_attention(kernels, false), attended)) return "dense attention";
+  if (!are_close(dense_attention(kernels, true), attended, 1e-2f)) return "rounded attention";
   if (!are_close(streams(kernels), streams(portable))) return "norms and means";
   for (int op = 0; op <= int(Op::kTopK); ++op) {
     if (!are_close(tokenwise(kernels, Op(op)), tokenwise(portable, Op(op))))

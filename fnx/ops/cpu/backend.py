@@ -42,6 +42,11 @@ class Cpu(Xla):
       for weight in weights
     ]
 
+  def affine(self, x: Array, weight: Array, bias: Array) -> Array:
+    if not forms.has_kernels(weight):
+      return super().affine(x, weight, bias)
+    return _call("fnx_affine", (len(x), len(weight)))(x, weight, bias, isa=self.isa)[0]
+
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not forms.has_kernels(stack):
       return super().expert_matmul(x, ids, stack)
@@ -133,10 +138,12 @@ class Cpu(Xla):
     call = _call("fnx_attention", queries.shape)
     return call(queries, keys, values, blocks, positions, isa=self.isa, block=np.int64(block))[0]
 
-  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+  def dense_attention(
+    self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
+  ) -> Array:
     heads, patches, width = queries.shape
     call = _call("fnx_dense_attention", (patches, heads, width))
-    return call(queries, keys, values, count, isa=self.isa)[0]
+    return call(queries, keys, values, count, isa=self.isa, may_round=may_round)[0]
 
 
 def find(name: str) -> Cpu:

@@ -21,7 +21,9 @@ _X86 = {
   "avxvnni": [*_AVX2, "-DFNX_VNNI", "-mavxvnni"],
   "avx512": _AVX512,
   "avx512vnni": [*_AVX512, "-DFNX_VNNI", "-mavx512vnni"],
+  "amx": [*_AVX512, "-mavx512dq", "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
 }
+_OWN_SOURCES = {"amx": "amx.cc"}
 _ARM = {"neon": ["-DFNX_NEON", "-march=armv8.2-a+dotprod"]}
 # In ascending order: where several objects define a library function, the linker keeps the first.
 ISAS = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
@@ -83,7 +85,10 @@ def kernel_units(isas: dict[str, list[str]]) -> list[list[str]]:
     ["threads.cc", "-O2"],
     ["agreement.cc", "-O1"],
     ["isas.cc", "-O1", *(f"-DFNX_HAS_{isa}" for isa in isas)],
-    *(["kernels.cc", "-O3", f"-DFNX_ISA={isa}", *flags] for isa, flags in every_isa),
+    *(
+      [_OWN_SOURCES.get(isa, "kernels.cc"), "-O3", f"-DFNX_ISA={isa}", *flags]
+      for isa, flags in every_isa
+    ),
   ]
 
 

@@ -90,6 +90,14 @@ ffi::Error MappedMatmul(Floats x, Any ids, Result out, Name isa, bool is_transpo
   return outcome;
 }
 
+ffi::Error MapAffinely(Floats x, Any weights, Floats bias, Result out, Name isa) {
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.affine({x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], x.typed_data(),
+                    type_of(weights), weights.untyped_data(), bias.typed_data(),
+                    about_to_be_written(*out)});
+  });
+}
+
 // The first `mapped_count` arguments have a row for each token, and the tokens share the others.
 ffi::Error RunTokenwise(ffi::RemainingArgs arguments, ffi::RemainingRets results, Name isa,
                         ffi::Span<const int32_t> instructions, ffi::Span<const float> constants,
@@ -165,12 +173,12 @@ ffi::Error Attend(Floats queries, Any keys, Any values, Ints blocks, Ints positi
 }
 
 ffi::Error AttendDensely(Floats queries, Floats keys, Floats values, Ints count, Result out,
-                         Name isa) {
+                         Name isa, bool may_round) {
   const auto shape = queries.dimensions();
   return with(isa, [&](const Kernels& kernels) {
     kernels.dense_attention({shape[0], shape[1], shape[2], *count.typed_data(),
                              queries.typed_data(), keys.typed_data(), values.typed_data(),
-                             about_to_be_written(*out)});
+                             about_to_be_written(*out), may_round});
   });
 }
 
@@ -220,6 +228,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_mapped_matmul, MappedMatmul, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Ret<Floats>()
     .Attr<Name>("isa").Attr<bool>("is_transposed").Attr<Numbers>("form")
     .Attr<Numbers>("place"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_affine, MapAffinely, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Any>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_tokenwise, RunTokenwise, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets().Attr<Name>("isa")
     .Attr<ffi::Span<const int32_t>>("instructions").Attr<ffi::Span<const float>>("constants")
@@ -236,7 +246,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_attention, Attend, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>()
     .Ret<Floats>().Attr<Name>("isa").Attr<int64_t>("block"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_dense_attention, AttendDensely, ffi::Ffi::Bind()
-    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>().Attr<Name>("isa"));
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
+    .Attr<Name>("isa").Attr<bool>("may_round"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_select_blocks, SelectBlocks, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Ints>().Ret<Ints>().Attr<Name>("isa").Attr<int64_t>("block"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_rms_norm, RmsNorm, ffi::Ffi::Bind()

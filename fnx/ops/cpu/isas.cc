@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -13,6 +15,7 @@
 namespace fnx {
 
 extern const Kernels portable, avx2, avxvnni, avx512, avx512vnni, neon;
+Kernels amx_kernels();
 
 // The build defines FNX_HAS_ and the name of each instruction set that its compiler knows.
 const Kernels* find_kernels(std::string_view isa) {
@@ -35,6 +38,20 @@ const Kernels* find_kernels(std::string_view isa) {
 #endif
 #if FNX_HAS_avx512vnni
   if (isa == "avx512vnni" && has_avx512 && __builtin_cpu_supports("avx512vnni")) return &avx512vnni;
+#endif
+#if FNX_HAS_amx && defined(__linux__)
+  if (isa == "amx" && find_kernels("avx512vnni")) {
+    static const bool has_amx = [] {
+      constexpr unsigned kTilesOfBf16 = 1 << 24 | 1 << 22;
+      constexpr int kAskPermission = 0x1023, kTileData = 18;  // Linux grants the tiles on request
+      unsigned features, others[3];
+      return __get_cpuid_count(7, 0, others, others + 1, others + 2, &features) &&
+             (features & kTilesOfBf16) == kTilesOfBf16 && __builtin_cpu_supports("avx512bf16") &&
+             !syscall(SYS_arch_prctl, kAskPermission, kTileData);
+    }();
+    static const Kernels amx = has_amx ? amx_kernels() : Kernels{};
+    if (has_amx) return &amx;
+  }
 #endif
 #if FNX_HAS_neon
   static const bool has_dot_products = [] {

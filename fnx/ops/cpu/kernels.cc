@@ -4,20 +4,12 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <type_traits>
 #include <vector>
-#if FNX_AVX2
-#pragma GCC diagnostic push
-#ifndef __clang__  // GCC 12 warns of the undefined vectors in its own AVX-512 header
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-#elif FNX_NEON
-#include <arm_neon.h>
-#endif
+
+#include "intrinsics.h"
 
 namespace fnx {
 namespace {  // each instruction set has copies of its own
@@ -28,6 +20,8 @@ namespace {  // each instruction set has copies of its own
 #include "transposed.h"
 #include "delta.h"
 #include "attention.h"
+#include "bands.h"
+#include "affine.h"
 #include "dense_attention.h"
 #include "selection.h"
 #include "streams.h"
@@ -37,7 +31,7 @@ namespace {  // each instruction set has copies of its own
 }  // namespace
 
 extern const Kernels FNX_ISA = {
-    matmul,          transposed_matmul, delta_rule, advance_memory, attention,
-    dense_attention, select_blocks,     rms_norm,   gated_mean,     tokenwise};
+    matmul,          transposed_matmul, affine,   delta_rule, advance_memory, attention,
+    dense_attention, select_blocks,     rms_norm, gated_mean, tokenwise};
 
 }  // namespace fnx

@@ -61,6 +61,16 @@ struct Product {
   float* out;
 };
 
+// x is [rows, inputs], and the weights [outputs, inputs]. If they are bfloat16, x is rounded too.
+struct Affine {
+  Index rows, inputs, outputs;
+  const float* x;
+  Float type;
+  const void* weights;
+  const float* bias;
+  float* out;
+};
+
 // Arrays are [batch, tokens, heads, ...], and memories [batch, heads, key_width, value_width].
 struct Delta {
   Index batch, tokens, heads, key_width, value_width;
@@ -83,6 +93,7 @@ struct DenseAttention {
   Index heads, patches, width, count;
   const float *queries, *keys, *values;
   float* out;
+  bool may_round;  // the inputs of its products, to bfloat16
 };
 
 // Pooled keys are [batch, blocks, width], queries [batch, tokens, heads, width].
@@ -128,6 +139,7 @@ struct Tokenwise {
 struct Kernels {
   void (*matmul)(const Product&);
   void (*transposed_matmul)(const Product&);
+  void (*affine)(const Affine&);
   void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
                      float* outputs, float* deltas);
   void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,

@@ -17,6 +17,7 @@ from fnx.system import machine
 _HANDLERS = (
   "fnx_matmul",
   "fnx_mapped_matmul",
+  "fnx_affine",
   "fnx_tokenwise",
   "fnx_call_host",
   "fnx_delta_rule",

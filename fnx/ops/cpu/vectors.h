@@ -200,3 +200,11 @@ class Scratch {
   };
   std::vector<Line> lines_;
 };
+
+// How many rows of that size a task should take: few enough to stay in the second cache, and to
+// give every thread the same number of tasks.
+inline Index rows_per_task(Index rows, Index row_bytes) {
+  constexpr Index kCachedBytes = 1 << 20;
+  const Index tasks = round_up(rows * row_bytes / kCachedBytes + 1, thread_count());
+  return rows / tasks + 1;
+}

@@ -108,7 +108,9 @@ class Xla(Backend):
   ) -> Array:
     return attention.in_pages(queries, keys, values, blocks, positions, block)
 
-  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+  def dense_attention(
+    self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
+  ) -> Array:
     return dense_attention.in_pages(queries, keys, values, count)
 
   def draw(

@@ -47,5 +47,7 @@ class Plain(Xla):
   ) -> Array:
     return attention.at_once(queries, keys, values, blocks, positions, block)
 
-  def dense_attention(self, queries: Array, keys: Array, values: Array, count: Array) -> Array:
+  def dense_attention(
+    self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
+  ) -> Array:
     return dense_attention.by_queries(queries, keys, values, count)

@@ -28,15 +28,17 @@ inline void map_rows(const Affine& a, const Band* matrix, Index first_row, Index
     Band bias = {};
     std::copy_n(a.bias + output, lanes, &bias[0]);
     std::fill_n(sums, rows, bias);
+    float* const out = a.out + first_row * a.outputs + output;
     for (Index k = 0; k < a.inputs; k += kSummedTogether) {
       const Index count = std::min(kSummedTogether, a.inputs - k);
       in_tiles<kBandRows>(0, rows, [&](Index row, auto size) {
+        for (Index i = 0; !k && i < size * kBandVectors; ++i)
+          __builtin_prefetch(out + (row + i % size) * a.outputs + i / size * kLanes, 1, 2);
         add_outer_products<size>(x + row * a.inputs + k, a.inputs, 1, matrix + k, count,
                                  sums + row);
       });
     }
-    for (Index row = 0; row < rows; ++row)
-      std::copy_n(&sums[row][0], lanes, a.out + (first_row + row) * a.outputs + output);
+    for (Index row = 0; row < rows; ++row) std::copy_n(&sums[row][0], lanes, out + row * a.outputs);
   }
 }
 

@@ -106,13 +106,17 @@ void map_rows(const Affine& a, const Square* matrix, Index first_row, Index rows
   const Tiles tiles;
   for (Index output = 0; output < a.outputs; output += kSide, matrix += depth) {
     for (Index row = 0; row < rows; row += kSide) {
+      const Index count = std::min(kSide, rows - row);
+      float* const out = a.out + (first_row + row) * a.outputs;
+      // These lines lie far apart, so the processor would not fetch them by itself.
+      for (Index i = 0; i < 2 * count; ++i)
+        __builtin_prefetch(out + i / 2 * a.outputs + output + i % 2 * kLanes, 1, 2);
       Sums sums;
       tiles.multiply(x + row / kSide * depth, matrix, depth, sums);
       for (Index at = output; at < std::min(output + kSide, a.outputs); at += kLanes) {
         const Vec bias = load_some(a.bias + at, a.outputs - at);
-        float* out = a.out + (first_row + row) * a.outputs + at;
-        for (Index i = 0; i < std::min(kSide, rows - row); ++i)
-          store_some(out + i * a.outputs, a.outputs - at, sums.halves[i][at != output] + bias);
+        for (Index i = 0; i < count; ++i)
+          store_some(out + i * a.outputs + at, a.outputs - at, sums.halves[i][at != output] + bias);
       }
     }
   }

@@ -135,6 +135,16 @@ def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
   assert len(set(chosen[-150:])) > 1  # it keeps probing
 
 
+def test_adaptive_depth_finds_that_no_drafts_are_best_although_two_beat_one():
+  chooser, misses, generator = DepthChooser(), Misses(), np.random.default_rng(0)
+  chosen = []
+  for _ in range(1000):
+    chosen.append(depth := chooser.choose(1, [(misses, 7)]))
+    chooser.record_time(1, depth, 2.4 + 0.2 * depth if depth else 1)
+    chooser.record_drafts(misses, int(np.cumprod(generator.random(depth) < 0.6).sum()), depth)
+  assert chosen.count(0) > 950
+
+
 def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay():
   chooser, misses = DepthChooser(), Misses()
 
@@ -146,4 +156,4 @@ def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay(
       yield depth
 
   assert np.count_nonzero(list(depths(1000, False))[-480:]) == 10  # only the probes
-  assert min(list(depths(1000, True))[-100:]) > 0
+  assert list(depths(1000, True))[-96:].count(7) >= 92

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import itertools
+import operator
 import statistics
 from collections.abc import Sequence
 
 from fnx.engine.validation import DEEPEST
 
-# Each depth is a program to compile, so only these are tried, and only next to the best so far.
+# Each depth is a program to compile, so only these are tried, up to one past the best so far.
 _RUNGS = (0, 1, 2, 3, 5, 7, 11)
 _FIRST_DEPTH = 2
 _LEAST_GAIN = 1.03  # in tokens, for which a deeper program is worth trying
@@ -21,6 +22,8 @@ _KEPT_COMPARISONS = 15
 _SHARED_FADE = 0.998
 _OWN_FADE = 0.9
 _PRIOR_DRAFTS = 3.0  # how much evidence an estimate counts for before there is any
+_PRIOR_MISS_RATE = 0.2  # the published head's. Too high a guess would stop the drafts that mend it
+_USUAL_MISSES = 1.02  # above this ratio, a request is in a bad stretch that may soon end
 
 
 @dataclasses.dataclass
@@ -41,7 +44,7 @@ class DepthChooser:
   def __init__(self) -> None:
     self._tried = [0.0] * DEEPEST  # by a draft's place in its round
     self._missed = [0.0] * DEEPEST
-    self._miss_rates = [0.5] * DEEPEST
+    self._miss_rates = [_PRIOR_MISS_RATE] * DEEPEST
     # By batch width and two depths: how many times as long the deeper round took.
     self._slowdowns: dict[tuple[int, int, int], collections.deque[float]] = {}
     self._last = -1, 0, 0.0  # a width, a depth and its seconds
@@ -65,7 +68,7 @@ class DepthChooser:
     if not depth:
       return
     fade, self._fade = self._fade, 1.0
-    rate = 0.5
+    rate = _PRIOR_MISS_RATE
     for place in range(DEEPEST):
       self._tried[place] = fade * self._tried[place] + (place < tried)
       self._missed[place] = fade * self._missed[place] + (place == accepted < depth)
@@ -77,7 +80,8 @@ class DepthChooser:
     """`requests` pairs each one's misses with its own limit on the depth."""
     self._rounds += 1
     turn, since = divmod(self._rounds, _PROBE_EVERY)
-    if since % (_REST + 1) and self._is_resting(width):
+    are_usual = all(own.ratio < _USUAL_MISSES for own, _ in requests)
+    if since % (_REST + 1) and are_usual and self._is_resting(width):
       return 0
     deepest = max(limit for _, limit in requests)
     rungs = [*(depth for depth in _RUNGS if depth < deepest), deepest]
@@ -86,20 +90,23 @@ class DepthChooser:
     slowdowns = [self._slowdown(width, *pair) for pair in itertools.pairwise(rungs)]
 
     at = min(sum(depth < self._best.get(width, _FIRST_DEPTH) for depth in rungs), len(rungs) - 1)
-    if at + 1 < len(rungs) and (up := slowdowns[at]) and tokens[at + 1] > up * tokens[at]:
-      at += 1
-    elif at and (down := slowdowns[at - 1]) and down * tokens[at - 1] > tokens[at]:
-      at -= 1
-    self._best[width] = rungs[at]
+    # Any drafts at all have a cost, so none may be best even where one fewer is not better.
+    timed = list(itertools.takewhile(bool, slowdowns))
+    if at <= len(timed):
+      costs = itertools.accumulate(timed, operator.mul, initial=1.0)
+      speeds = list(map(operator.truediv, tokens, costs))
+      at = speeds.index(max(speeds))
+      self._best[width] = rungs[at]
 
-    neighbours = [at - 1] if at else []
-    if at + 1 < len(rungs) and (not at or tokens[at + 1] > _LEAST_GAIN * tokens[at]):
-      neighbours.append(at + 1)
-    untimed = [other for other in neighbours if not slowdowns[min(at, other)]]
-    if untimed and self._last[:2] == (width, rungs[at]):
-      return rungs[untimed[-1]]
+    may_deepen = at + 1 < len(rungs) and (not at or tokens[at + 1] > _LEAST_GAIN * tokens[at])
+    pairs = list(itertools.pairwise(rungs))[: at + may_deepen]
+    if len(timed) < len(pairs):
+      shallow, deep = pairs[len(timed)]
+      return shallow if self._last[:2] == (width, deep) else deep
     # Costs and text both drift, and a depth that is never run would never be measured again.
-    return rungs[neighbours[turn % len(neighbours)] if neighbours and not since else at]
+    if pairs and since < 2:
+      return pairs[turn % len(pairs)][1 - since]
+    return rungs[at]
 
   def _is_resting(self, width: int) -> bool:
     is_timed = len(self._slowdowns.get((width, 0, 1), ())) >= _LEAST_COMPARISONS
@@ -114,6 +121,7 @@ class DepthChooser:
       tokens.append(tokens[-1] + chance)
     return tokens
 
-  def _slowdown(self, width: int, shallow: int, deep: int) -> float | None:
+  def _slowdown(self, width: int, shallow: int, deep: int) -> float:
+    """It is 0 until they have been timed."""
     seen = self._slowdowns.get((width, shallow, deep), ())
-    return statistics.median(seen) if len(seen) >= _LEAST_COMPARISONS else None
+    return statistics.median(seen) if len(seen) >= _LEAST_COMPARISONS else 0.0

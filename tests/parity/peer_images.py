@@ -54,3 +54,10 @@ def answers(folder, tokens, pictures, new_tokens=16):
     logits = model(**inputs).logits[0].numpy()
     whole = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, eos_token_id=None)
   return inputs["input_ids"][0].numpy(), logits, whole[0, len(logits) :].numpy()
+
+
+def vectors(folder, picture, dtype):
+  inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(images=[picture], return_tensors="pt")
+  with torch.inference_mode():
+    features = peer.load(folder, dtype).get_image_features(**inputs)
+  return features.pooler_output[0].float().numpy()

@@ -16,9 +16,10 @@ from tests.support import FIXTURES, SHARED, needs_shared
 
 FIXTURE = FIXTURES / "transformers_images"
 TOWER = peer_images.TOWER
+PUBLISHED_HEADS = "the published patches and heads, and the default sections"
 SHAPES = {
   "the fixture's": {},
-  "the published patches and heads, and the default sections": {
+  PUBLISHED_HEADS: {
     "tower": TOWER | {"patch_size": 16, "hidden_size": 144, "num_position_embeddings": 2304},
     "processor": {"size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}},
     "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "rope_type": "default"},
@@ -100,3 +101,11 @@ def test_the_example_trace_agrees_with_fnx_in_every_module_of_the_tower():
   comparison = compare_traces(ours, theirs)
   assert comparison.first is None
   assert {name for name in ours if name.startswith("model.visual.")} <= set(comparison.compared)
+
+
+def test_bfloat16_moves_the_towers_vectors_no_more_than_in_transformers(tmp_path):
+  peer_images.write_random_checkpoint(tmp_path, **SHAPES[PUBLISHED_HEADS])
+  picture = noise(301, 350)
+  ours = record_trace(fnx.load(tmp_path, dtype="bfloat16"), peer_images.prompt(1), images=[picture])
+  exact, rounded = (peer_images.vectors(tmp_path, picture, x) for x in ("float32", "bfloat16"))
+  assert np.abs(ours["model.visual.merger"] - exact).mean() <= np.abs(rounded - exact).mean()

@@ -4,7 +4,8 @@
 #include "kernels.h"
 
 namespace fnx {
-extern const Kernels TESTED;
+extern const Kernels portable, neon, avxvnni, avx512, avx512vnni, faulty;
+Kernels amx_kernels();
 }
 
 int main() {

@@ -57,16 +57,17 @@ def test_neon_agrees_under_qemu_and_is_found_only_where_there_are_dot_products(
   not (Path("/usr/include/simde").is_dir() and "cpu-avx2" in CPU_KERNELS_HERE),
   reason="needs libsimde-dev and AVX2",
 )
-def test_avx512_and_vnni_agree_on_simde_and_a_wrong_instruction_is_caught(tmp_path):
+def test_avx512_vnni_and_amx_agree_on_simde_and_a_wrong_instruction_is_caught(tmp_path):
   def on_simde(isa, name, *changes):
     macros = [flag for flag in X86[isa] if flag.startswith("-D") and flag not in X86["avx2"]]
-    header = "-w", "-Wno-psabi", "-include", str(HERE / "simde_avx512.h")
-    return ["kernels.cc", "-Og", f"-DFNX_ISA={name}", *header, *X86["avx2"], *macros, *changes]
+    source, header = ("amx.cc", "simde_amx.h") if isa == "amx" else ("kernels.cc", "simde_avx512.h")
+    imitation = "-w", "-Wno-psabi", "-include", str(HERE / header)
+    return [source, "-Og", f"-DFNX_ISA={name}", *imitation, *X86["avx2"], *macros, *changes]
 
   isas = ["avxvnni", "avx512", "avx512vnni"]
   units = [[*unit, "-Og"] for unit in build.kernel_units({})]
-  units += [on_simde(isa, isa) for isa in isas]
+  units += [on_simde(isa, isa) for isa in [*isas, "amx"]]
   objects = compiled(tmp_path, [*units, on_simde("avxvnni", "faulty", "-DFAULTY")])
-  for isa in isas:
+  for isa in [*isas, "amx_kernels()"]:
     assert printed(linked(tmp_path, isa, *objects)).startswith("agrees"), isa
   assert printed(linked(tmp_path, "faulty", *objects)).startswith("integer products")

@@ -130,7 +130,8 @@ Floats affine(const Kernels& kernels, Float type) {
   const Floats x = random_floats(kPatches * kWidth, 9);
   const auto weights = random_factors(4 * kOutputs * kWidth);
   Floats out(kPatches * kOutputs);
-  kernels.affine({kPatches, kWidth, kOutputs, x.data(), type, weights.data(), x.data(), out.data()});
+  kernels.affine(
+      {kPatches, kWidth, kOutputs, x.data(), type, weights.data(), x.data(), out.data()});
   return out;
 }
 

@@ -157,7 +157,8 @@ struct Pages {
       round_rows(a.keys + at, count, a.width, keys(page, group));
       for (Index k = 0; k < depth * kSide; ++k) {
         float channel[kSide] = {};
-        for (Index i = 0; i < count && k < a.width; ++i) channel[i] = a.values[at + i * a.width + k];
+        for (Index i = 0; i < count && k < a.width; ++i)
+          channel[i] = a.values[at + i * a.width + k];
         values(page, k / kSide)[group].vectors[k % kSide] = rounded(channel, kSide);
       }
     }

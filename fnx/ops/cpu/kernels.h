@@ -87,8 +87,8 @@ struct Attention {
   float* out;
 };
 
-// Inputs are [heads, patches, width], and the output [patches, heads, width]. Only the first `count`
-// keys are read.
+// Inputs are [heads, patches, width], and the output [patches, heads, width]. Only the first
+// `count` keys are read.
 struct DenseAttention {
   Index heads, patches, width, count;
   const float *queries, *keys, *values;

@@ -102,7 +102,8 @@ inline void execute(const Instruction& step, Operand out, const Operand* in) {
     case Op::kLess: return binary([&](Vec a, Vec b) { return truth(a < b); });
     case Op::kAtMost: return binary([&](Vec a, Vec b) { return truth(a <= b); });
     case Op::kSelect:
-      return for_each_vector<3>(step, out, in, [](const Vec* x) { return x[0] != 0 ? x[2] : x[1]; });
+      return for_each_vector<3>(step, out, in,
+                                [](const Vec* x) { return x[0] != 0 ? x[2] : x[1]; });
     case Op::kSqrt: return scalar([](float x) { return std::sqrt(x); });
     case Op::kRsqrt: return scalar([](float x) { return 1 / std::sqrt(x); });
     case Op::kExp: return unary([](Vec x) { return exponential(x); });

@@ -10,7 +10,15 @@ import fnx
 from fnx.engine import PrefixCache
 from fnx.ple import Table, TableOptions, pack
 from fnx.weights import random_weights, read_table, save
-from tests.support import TINY, assert_same_bits, some_tokens, tiny, tiny_engine, tiny_weights
+from tests.support import (
+  CPU_KERNELS_HERE,
+  TINY,
+  assert_same_bits,
+  some_tokens,
+  tiny,
+  tiny_engine,
+  tiny_weights,
+)
 from tests.tables import assert_balanced
 
 PROMPT, HEADS = some_tokens(50), TINY.ngram_heads
@@ -112,6 +120,44 @@ def test_a_file_that_shrinks_fails_the_running_request(steps, engine, tmp_path):
   with pytest.raises(fnx.FnxError, match=r"table could not be read: .*safetensors (is|was) cut"):
     ticket.result()
   assert_balanced(ticket.counters)
+
+
+class Late(Table):
+  """Like a cold table, it makes every other step wait. One of those waits may fail."""
+
+  def __init__(self, failing=None):
+    super().__init__(TINY, tiny_weights().table.stored, TableOptions())
+    self.begun, self.waits, self.failing = 0, 0, failing
+
+  def _begin(self, tokens, counters):
+    def wait():
+      self.waits += 1
+      if self.waits == self.failing:
+        raise OSError("the disk is gone")
+      return self.gather(tokens, counters)
+
+    self.begun += 1
+    return wait if self.begun % 2 else self.gather(tokens, counters)
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the kernels")
+def test_rows_that_are_waited_for_at_the_ple_layer_change_nothing_and_may_fail_alone(engine):
+  def both(table):
+    engine.use_table(table)
+    batch = engine.batch(2, chunk=16)
+    return [batch.submit(prompt, **HOT) for prompt in (PROMPT, PROMPT[::-1])]
+
+  def outcome(ticket):
+    try:
+      return ticket.result().tokens, ticket.result().ngram_rows
+    except fnx.FnxError as error:
+      return str(error)
+
+  expected = list(map(outcome, both(tiny_weights().table)))
+  assert list(map(outcome, both(table := Late()))) == expected
+  assert table.waits == (table.begun + 1) // 2 > 3
+  (failed,) = [x for x in map(outcome, both(Late(failing=3))) if x not in expected]
+  assert "the disk is gone" in failed
 
 
 def test_another_models_table_is_refused(engine):

@@ -148,7 +148,9 @@ def test_the_yarn_option_replaces_the_checkpoints_factor_and_is_saved(tmp_path, 
   plain = packs.write_folder(tmp_path / "plain", packs.published_tensors(), **config)
   save(read(plain, yarn=4), tmp_path / "long")
   assert "mrope_section" in (tmp_path / "long/config.json").read_text()  # images need it
-  expected = dataclasses.replace(STRETCHED, original_max_position_embeddings=300)
+  expected = dataclasses.replace(
+    STRETCHED, original_max_position_embeddings=300, mrope_section=(2, 1, 1)
+  )
   assert Checkpoint(tmp_path / "long").config.rope_parameters == expected
   assert Checkpoint(plain, yarn=1).config == Checkpoint(plain).config
   main(["inspect", f"--model={tmp_path}/long", "--yarn=2", "--json"])

@@ -111,6 +111,10 @@ def test_a_run_of_every_stored_format_resumes(version, trained, tmp_path, caplog
 def test_a_run_is_not_resumed_with_another_recipe(trained):
   with pytest.raises(fnx.FnxError, match="another batch"):
     train(*trained[:2], dataclasses.replace(RECIPE, batch=3))
+  rope = dataclasses.replace(RECIPE.config.rope_parameters, rope_theta=7)
+  config = dataclasses.replace(RECIPE.config, rope_parameters=rope)
+  with pytest.raises(fnx.FnxError, match="another rope_parameters"):
+    train(*trained[:2], dataclasses.replace(RECIPE, config=config))
 
 
 def test_files_as_windows_saves_them_read_like_clean_ones(tmp_path):

@@ -50,11 +50,18 @@ def _stored(folder: Path, settings: dict[str, Any]) -> Run:
     raise FnxError(f"{folder / _RUN} is damaged at settings.text: it is missing")
   if settings.get("only") != run.settings.get("only"):
     raise FnxError(f"{folder} was started with another --only; choose another --out")
-  if changed := [name for name, value in run.settings.items() if settings.get(name) != value]:
+  if changed := [name for name, old in run.settings.items() if _differs(old, settings.get(name))]:
     raise FnxError(
       f"{folder} was started with another {' and '.join(changed)}; choose another --out"
     )
   return run
+
+
+def _differs(stored: Any, given: Any) -> bool:
+  """A run knows nothing of the settings that later versions added, at any depth."""
+  if isinstance(stored, dict) and isinstance(given, dict):
+    return any(_differs(value, given.get(name)) for name, value in stored.items())
+  return bool(stored != given)
 
 
 def start(folder: Path, run: Run) -> Run:

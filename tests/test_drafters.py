@@ -118,7 +118,7 @@ def test_a_chain_asks_its_second_drafter_only_where_the_first_has_nothing():
 def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
   """Simulated costs, in serial steps, on a machine that is noisy and drifts."""
   chooser, generator = DepthChooser(), np.random.default_rng(0)
-  for depth in (0, 1, 2, 3, 5, 7) * 9:
+  for depth in (0, 0, 1, 1, 2, 2, 3, 3) * 9:
     chooser.record_time(64, depth, 1 + 100.0 * depth)  # another width's costs must not count
   chosen = []
   for _ in range(20):
@@ -132,17 +132,19 @@ def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
   tokens = np.cumsum(chance ** np.arange(8))
   costs = 1 + draft_cost * np.arange(8)
   assert tokens[chosen].sum() / costs[chosen].sum() > 0.96 * max(tokens / costs)
-  assert len(set(chosen[-150:])) > 1  # it keeps probing
+  assert len(set(chosen[-200:])) > 1  # it keeps probing
 
 
 def test_adaptive_depth_finds_that_no_drafts_are_best_although_two_beat_one():
+  """The first round at a depth is slow, as it is on a processor, which must not mislead it."""
   chooser, misses, generator = DepthChooser(), Misses(), np.random.default_rng(0)
-  chosen = []
+  chosen = [0]
   for _ in range(1000):
-    chosen.append(depth := chooser.choose(1, [(misses, 7)]))
-    chooser.record_time(1, depth, 2.4 + 0.2 * depth if depth else 1)
+    depth = chooser.choose(1, [(misses, 7)])
+    chooser.record_time(1, depth, (2.4 + 0.2 * depth if depth else 1) + 2 * (depth != chosen[-1]))
     chooser.record_drafts(misses, int(np.cumprod(generator.random(depth) < 0.6).sum()), depth)
-  assert chosen.count(0) > 950
+    chosen.append(depth)
+  assert chosen[-800:].count(0) > 780
 
 
 def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay():
@@ -155,5 +157,5 @@ def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay(
       chooser.record_drafts(misses, depth * are_right, depth)
       yield depth
 
-  assert np.count_nonzero(list(depths(1000, False))[-480:]) == 10  # only the probes
-  assert list(depths(1000, True))[-96:].count(7) >= 92
+  assert np.count_nonzero(list(depths(1000, False))[-384:]) == 4  # only the probes
+  assert list(depths(1000, True))[-192:].count(7) >= 188

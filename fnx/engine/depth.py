@@ -6,6 +6,7 @@ import itertools
 import operator
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fnx.engine.validation import DEEPEST
 
@@ -13,16 +14,16 @@ from fnx.engine.validation import DEEPEST
 _RUNGS = (0, 1, 2, 3, 5, 7, 11)
 _FIRST_DEPTH = 2
 _LEAST_GAIN = 1.03  # in tokens, for which a deeper program is worth trying
-_PROBE_EVERY = 48
+_PROBE_EVERY = 192
 _REST = 15  # rounds without drafts between two choices, since they teach nothing about drafts
-# Times are compared only between consecutive rounds, since a machine's speed drifts.
-_LEAST_COMPARISONS = 4
+# Times are compared only across a change of depth, since a machine's speed drifts.
+_LEAST_COMPARISONS = 3
 _KEPT_COMPARISONS = 15
 # The weight that a round keeps with each later one: among all requests', and a request's own.
 _SHARED_FADE = 0.998
 _OWN_FADE = 0.9
 _PRIOR_DRAFTS = 3.0  # how much evidence an estimate counts for before there is any
-_PRIOR_MISS_RATE = 0.2  # the published head's. Too high a guess would stop the drafts that mend it
+_PRIOR_MISS_RATE = 0.35  # hopeful, since too high a guess would stop the drafts that mend it
 _USUAL_MISSES = 1.02  # above this ratio, a request is in a bad stretch that may soon end
 
 
@@ -38,6 +39,12 @@ class Misses:
     return (self.seen + _PRIOR_DRAFTS) / (self.expected + _PRIOR_DRAFTS)
 
 
+class _Timed(NamedTuple):
+  width: int
+  depth: int
+  seconds: float
+
+
 class DepthChooser:
   """It learns from every request, so that a short reply need not start from nothing."""
 
@@ -47,18 +54,21 @@ class DepthChooser:
     self._miss_rates = [_PRIOR_MISS_RATE] * DEEPEST
     # By batch width and two depths: how many times as long the deeper round took.
     self._slowdowns: dict[tuple[int, int, int], collections.deque[float]] = {}
-    self._last = -1, 0, 0.0  # a width, a depth and its seconds
+    self._recent = collections.deque([_Timed(0, 0, 0.0)] * 4, maxlen=4)
     self._best: dict[int, int] = {}  # by width
     self._rounds = 0
     self._fade = 1.0  # that the rounds without drafts still owe to the shared counts
 
   def record_time(self, width: int, depth: int, seconds: float) -> None:
-    last_width, last_depth, last_seconds = self._last
-    self._last = width, depth, seconds
-    if width == last_width and depth != last_depth:
-      (shallow, fast), (deep, slow) = sorted([(depth, seconds), (last_depth, last_seconds)])
+    """A depth's first round finds the processor's caches cold, so only later ones are compared."""
+    self._recent.append(now := _Timed(width, depth, seconds))
+    before = self._recent[1]
+    programs = [each[:2] for each in self._recent]
+    if before.depth != depth and programs == [(width, before.depth)] * 2 + [(width, depth)] * 2:
+      shallow, deep = sorted([before, now])
       kept = collections.deque[float](maxlen=_KEPT_COMPARISONS)
-      self._slowdowns.setdefault((width, shallow, deep), kept).append(slow / fast)
+      key = width, shallow.depth, deep.depth
+      self._slowdowns.setdefault(key, kept).append(deep.seconds / shallow.seconds)
 
   def record_drafts(self, own: Misses, accepted: int, depth: int) -> None:
     tried = min(accepted + 1, depth)
@@ -102,15 +112,15 @@ class DepthChooser:
     pairs = list(itertools.pairwise(rungs))[: at + may_deepen]
     if len(timed) < len(pairs):
       shallow, deep = pairs[len(timed)]
-      return shallow if self._last[:2] == (width, deep) else deep
+      return shallow if self._recent[-2][:2] == (width, deep) else deep  # each twice in turn
     # Costs and text both drift, and a depth that is never run would never be measured again.
-    if pairs and since < 2:
-      return pairs[turn % len(pairs)][1 - since]
+    if pairs and since < 4:
+      return pairs[-1 - turn % len(pairs)][since < 2]
     return rungs[at]
 
   def _is_resting(self, width: int) -> bool:
     is_timed = len(self._slowdowns.get((width, 0, 1), ())) >= _LEAST_COMPARISONS
-    return is_timed and self._best.get(width) == 0 and self._last[:2] == (width, 0)
+    return is_timed and self._best.get(width) == 0 and self._recent[-1][:2] == (width, 0)
 
   def _expected_tokens(self, own: Misses, limit: int, deepest: int) -> list[float]:
     """By depth."""

@@ -155,7 +155,11 @@ struct IntegerProduct {
       constexpr int kTogether = Format::kLargest == kSigned ? 4 : 1;
       Index t = 0;
       for (; t + kTogether <= tokens; t += kTogether) add<kTogether>(codes, offsets, sums + t);
-      for (; t < tokens; ++t) add<1>(codes, offsets, sums + t);
+      if constexpr (kTogether > 1) {  // two or three are left by a round's few drafts
+        if (tokens - t == 3) return add<3>(codes, offsets, sums + t);
+        if (tokens - t == 2) return add<2>(codes, offsets, sums + t);
+        if (t < tokens) add<1>(codes, offsets, sums + t);
+      }
     }
 
     template <int Tokens>

@@ -57,7 +57,7 @@ def shapes(config: Config, layout: str) -> Params:
 
 def cursor(config: Config, depth: int) -> Cursor:
   """That of one request, as the engine makes it."""
-  described: Any = types.SimpleNamespace(config=config, files={})
+  described: Any = types.SimpleNamespace(config=config, dtype=BFLOAT16, files={}, vision={})
   settings = Validator(described).settings(
     Encoded(np.zeros(1, np.int32)), max_tokens=9, depth=depth
   )

@@ -89,6 +89,7 @@ def deep_model() -> list[dict[str, Any]]:
   if not quick:
     size = min(2**15, engine.config.vocab_size)
     arms[f"depth 3, {size:,} ids"] = {"draft_vocab": size}
+    arms[f"adaptive, {size:,} ids"] = {"draft_vocab": size, **_ADAPTIVE}
   return compare("deep", lambda _, **own: generate(drafter=drafter, **own), arms, 2 if quick else 4)
 
 

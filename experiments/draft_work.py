@@ -16,6 +16,7 @@ from absl import flags
 
 import fnx
 from experiments import published_gguf, report
+from experiments.downloads import DOWNLOADS
 from experiments.prompts import held_out_prompts
 from experiments.published import PUBLISHED
 from experiments.scripted import ScriptedDrafter, ScriptedModel
@@ -100,7 +101,8 @@ def _deep_engine() -> fnx.Engine:
     return fnx.Engine(random_weights(PRESETS["tiny"]))
   config = dataclasses.replace(PUBLISHED, num_experts=64, ngram_vocab_size_base=20_000)
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
-    return fnx.load(published_gguf.write(Path(folder), config, config.num_experts))
+    download = DOWNLOADS["ud-q4_k_xl"]
+    return fnx.load(published_gguf.write(Path(folder), config, download, config.num_experts))
 
 
 def compare(work: str, reply: Reply, arms: Arms, passes: int) -> list[dict[str, Any]]:

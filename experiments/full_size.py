@@ -20,22 +20,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
 import jax.numpy as jnp
 import numpy as np
 from absl import flags
 
 import fnx
 from experiments import models, published_gguf, report, runners
+from experiments.downloads import DOWNLOADS
 from experiments.published import PUBLISHED
 from fnx.config import LINEAR, SPARSE
 from fnx.diagnostics import harness
 from fnx.engine import plan
+from fnx.storage import gguf_blocks, gguf_files
 from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint, residence
 
 _PARTS = ("checks", "command", "memory", "speed")
 _CHOSEN = flags.DEFINE_list("parts", list(_PARTS), "Those to run.")
+_FILE = flags.DEFINE_enum("file", "gsq-iq3_xxs", list(DOWNLOADS), "The download to imitate.")
 _EXPERTS = flags.DEFINE_integer("experts", None, "Written in a layer; else as fit the disk.", 10)
 _KEEP = flags.DEFINE_string("keep", None, "A folder in which to keep the files for later runs.")
 _SPARE_DISK = 8 * 2**30
@@ -45,22 +47,24 @@ _TITLES = {"prefill": "Prefill", "decode": "Decoding"}
 
 
 def checks(path: Path) -> list[dict[str, Any]]:
-  """The ends of the largest tensors, against what the `gguf` library reads and decodes."""
+  """The ends of the largest tensors, against their bytes as NumPy maps and decodes them."""
   weights = Checkpoint(path, dtype="float32").load(weights="mapped")
   config = weights.config
   params = weights.params
-  readers = map(gguf.GGUFReader, _trunk_files(path))
-  stored = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+  opened = map(gguf_files.open_file, _trunk_files(path))
+  stored = {name: blocks for file in opened for name, blocks in file.tensors.items()}
   generator: Any = np.random.default_rng(0)
 
   def compared(what: str, name: str, found: Any, x: np.ndarray | None = None) -> dict[str, Any]:
-    tensor = stored[name]
-    expected = gguf.dequantize(tensor.data[-1], tensor.tensor_type).astype(np.float64)
+    kind, shape, rows = stored[name].kind, stored[name].shape, stored[name].rows
+    data = np.memmap(rows.file.path, np.uint8, "r", rows.start, (rows.nbytes,))
+    last = data.reshape(*shape[:-1], -1)[-1]
+    expected = gguf_blocks.decode(kind, np.atleast_2d(last)).astype(np.float64).squeeze()
     expected = expected if x is None else expected @ x
     error = float(np.abs(np.asarray(found) - expected).max() / np.abs(expected).max())
     if not error < 1e-5:
       raise fnx.FnxError(f"{what} is wrong by {error:.1e} of its largest value")
-    end = int(tensor.data_offset + tensor.n_bytes)
+    end = rows.start + rows.nbytes
     return {"check": what, "ends_at_gib": end / _GIB, "relative_error": f"{error:.0e}"}
 
   layer = len(config.layer_types) - 1
@@ -235,24 +239,25 @@ def _bytes_read() -> int:
 def random_model(config: fnx.Config) -> Iterator[tuple[Path, dict[str, Any]]]:
   """Its first file, and its sizes."""
   with tempfile.TemporaryDirectory(dir=report.OUT.value) as scratch:
-    folder = Path(_KEEP.value or scratch).expanduser()
+    folder = Path(_KEEP.value or scratch, _FILE.value).expanduser()
+    download = DOWNLOADS[_FILE.value]
+    size = functools.partial(published_gguf.written_bytes, config, download)
     folder.mkdir(parents=True, exist_ok=True)
     if not (note := folder / "written.json").exists():
-      size = functools.partial(published_gguf.written_bytes, config)
       room = shutil.disk_usage(folder).free - _SPARE_DISK
       most = bisect.bisect_right(range(1, config.num_experts + 1), room, key=size)
       experts = _EXPERTS.value or most
       if not config.num_experts_per_tok <= experts <= most:
         raise fnx.FnxError(f"{folder} has room for {most} of {config.num_experts} experts a layer")
-      path = published_gguf.write(folder, config, experts)
+      path = published_gguf.write(folder, config, download, experts)
       note.write_text(json.dumps([str(path.relative_to(folder)), experts]))
     name, experts = json.loads(note.read_text())
-    written = published_gguf.written_bytes(config, experts)
+    written = size(experts)
     sizes = {
       "size_gib": sum(file.stat().st_size for file in folder.rglob("*.gguf")) / _GIB,
       "written_gib": written / _GIB,
       "experts_written": experts,
-      "experts_gib": (written - published_gguf.written_bytes(config, 0)) / _GIB,
+      "experts_gib": (written - size(0)) / _GIB,
     }
     yield folder / name, sizes
 
@@ -272,7 +277,7 @@ def given_model() -> Iterator[tuple[Path, dict[str, Any]]]:
 def main() -> None:
   if unknown := set(_CHOSEN.value) - set(_PARTS):
     raise fnx.FnxError(f"{min(unknown)} is no part; choose from {', '.join(_PARTS)}")
-  report.refuse_with_model(_EXPERTS, _KEEP)
+  report.refuse_with_model(_FILE, _EXPERTS, _KEEP)
   config = PUBLISHED
   weights = "auto"
   context = 4096

@@ -8,19 +8,12 @@ from pathlib import Path
 
 from absl import flags
 
-from experiments import report, runners
+from experiments import published_gguf, report, runners
+from experiments.downloads import DOWNLOADS, UD_TYPES
 from fnx.ple import TableOptions
 from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
 
-FOLDER = flags.DEFINE_string("models", None, "A folder in which to keep the 15 GB of models.")
-# The tensor types of Unsloth's UD-Q4_K_XL in most of its layers. The other matrices are Q8_0.
-UD_TYPES = {
-  "ffn_(gate|up)_exps": "Q4_K",
-  "ffn_down_exps": "Q5_1",
-  "per_layer_token_embd": "IQ4_NL",
-  "ssm_(alpha|beta)|inject": "F32",
-  "indexer": "BF16",
-}
+FOLDER = flags.DEFINE_string("models", None, "A folder in which to keep the 20 GB of models.")
 _QUANTISED: dict[str, tuple[str, dict[str, str]]] = {
   "q4_0.gguf": ("Q4_0", {}),
   "q8_0.gguf": ("Q8_0", {}),
@@ -45,7 +38,9 @@ def folder() -> Iterator[Path]:
 
 
 def written(folder: Path, name: str) -> Path:
-  """Writes "bf16", "4bit", "bf16.gguf" or a quantised GGUF file, unless it is there."""
+  """Writes "bf16", "4bit", "bf16.gguf", a quantised GGUF file or a download, unless it is there."""
+  if name in DOWNLOADS:
+    return _download(folder, name)
   if (path := folder / name).exists():
     return path
   print(f"Writing {name}.", file=sys.stderr)
@@ -61,3 +56,14 @@ def written(folder: Path, name: str) -> Path:
       runners.quantise_with_llama_cpp(written(folder, "bf16.gguf"), partial, *_QUANTISED[name])
     partial.rename(path)
   return path
+
+
+def _download(folder: Path, name: str) -> Path:
+  """Its blocks are random, since llama.cpp would take hours to quantise to the smallest types."""
+  if not (folder / name).exists():
+    print(f"Writing {name}.", file=sys.stderr)
+    config = PRESETS[folder.name]
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+      published_gguf.write(Path(scratch, name), config, DOWNLOADS[name], config.num_experts)
+      Path(scratch, name).rename(folder / name)
+  return min((folder / name / DOWNLOADS[name].quant).glob("*.gguf"))

@@ -12,7 +12,7 @@ import jax
 from jax.experimental import topologies
 
 import fnx
-from fnx.ops.cuda import build
+from fnx.kernels import build
 
 MEMORY_BYTES = 84_942_979_072
 # The figures are those of XLA's `h100_sxm.txtpb`. Below CUDA 12.3, XLA forms fewer graphs.

@@ -14,7 +14,8 @@ from fnx.engine.validation import Validator
 from fnx.images.prompts import Encoded
 from fnx.model import Params
 from fnx.speculative import Cursor
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
 from fnx.weights import PRESETS
 from fnx.weights.tree import TreePath, is_matrix, param_shapes
 

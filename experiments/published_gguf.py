@@ -1,4 +1,4 @@
-"""Random weights in the files, shapes and types of Unsloth's UD-Q4_K_XL, with a draft head.
+"""Random weights in the files, shapes and types of a download, with a draft head.
 
 Only the last experts of each layer are written, and the routers never choose the others. Those,
 and all of the n-gram table but its last rows, are holes in the files.
@@ -12,14 +12,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
-import ml_dtypes
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 from tqdm import tqdm
 
-from experiments.models import UD_TYPES
+from experiments.downloads import HEAD, Download
 from fnx import Config
 from fnx.ple import ngram_hashes
 from fnx.storage import gguf_blocks
@@ -28,20 +28,9 @@ from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.tree import TRUNK, param_shapes, published_name
 
 TABLE_ROWS = 4096  # that are written
-_TYPES = {
-  r"blk\.2\.ffn_(gate|up)_exps": "Q5_K",
-  r"blk\.(2|4|30|46|47)\.ffn_down_exps": "Q8_0",
-  r"norm|ffn_gate_inp|conv1d|ssm_a$|ssm_dt": "F32",
-  **UD_TYPES,
-}
-# The float16 fields that begin a block, which give random codes a mean of 0 and a spread of 1.
-_FACTORS = {
-  "Q8_0": [1 / 74],
-  "IQ4_NL": [1 / 67],
-  "Q5_1": [1 / 9.2, -15.5 / 9.2],
-  "Q4_K": [1 / 253, 7.5 / 253],
-  "Q5_K": [1 / 515, 15.5 / 515],
-}
+_SCALE_AT = {"Q3_K": 108, "Q6_K": 208}  # in other types, a block begins with its float16 scale
+# In these a second float16 follows it. This multiple of the scale gives random codes a mean of 0.
+_OFFSETS = {"Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
 _POOL_VALUES = 2**26
 _PIECE_VALUES = 2**24
 _HEAD_NAMES = {
@@ -78,40 +67,52 @@ class Tensor:
     return 0
 
 
-def written_bytes(config: Config, experts: int) -> int:
-  trunk, head = tensors(config)
+def written_bytes(config: Config, download: Download, experts: int) -> int:
+  trunk, head = tensors(config, download)
   return sum(x.bytes_of(x.rows - x.first_written(experts)) for x in (*trunk, *head))
 
 
-def write(folder: Path, config: Config, experts: int) -> Path:
+def write(folder: Path, config: Config, download: Download, experts: int) -> Path:
   """Writes `experts` experts in each layer, and returns the model's first file."""
-  trunk, head = tensors(config)
-  path = folder / "UD-Q4_K_XL/Random-UD-Q4_K_XL.gguf"
-  total = written_bytes(config, experts)
+  trunk, head = tensors(config, download)
+  path = folder / download.quant / f"Random-{download.quant}.gguf"
+  each = len(trunk) - 1 if download.table_apart else -(-len(trunk) // 3)
+  splitting = {"split_max_tensors": each, "small_first_shard": not download.table_apart}
+  total = written_bytes(config, download, experts)
   with tqdm(desc="writing", total=total, unit="B", unit_scale=True, leave=False) as bar:
-    each = -(-len(trunk) // 3)
-    writer = gguf.GGUFWriter(path, "qwen4exp", split_max_tensors=each, small_first_shard=True)
+    writer = gguf.GGUFWriter(path, "qwen4exp", **splitting)  # type: ignore[arg-type]
     _add_tokenizer(writer, config)
     _write_files(writer, config, trunk, experts, bar)
-    writer = gguf.GGUFWriter(folder / "MTP/mtp-Random-shared-Q8_0.gguf", "qwen4exp")
+    writer = gguf.GGUFWriter(folder / f"MTP/mtp-Random-{HEAD.quant}.gguf", "qwen4exp")
     _write_files(writer, config, head, experts, bar)
   return min(path.parent.glob("*.gguf"))
 
 
 @functools.cache
-def tensors(config: Config) -> tuple[list[Tensor], list[Tensor]]:
+def tensors(config: Config, download: Download) -> tuple[list[Tensor], list[Tensor]]:
   """The trunk's and the head's."""
-  trunk = [Tensor(gguf_names.TABLE, "IQ4_NL", ngram_hashes(config)[0].table_shape)]
-  head: list[Tensor] = []
+  trunk: dict[str, tuple[int, ...]] = {}
+  head: dict[str, tuple[int, ...]] = {}
   for path, shape in param_shapes(config).items():
     for name, stored in _stored_shapes(config, published_name(path).removesuffix(".weight"), shape):
       name += ".weight" * (path[-1] not in ("A_log", "dt_bias"))
-      gguf_type = next((kind for text, kind in _TYPES.items() if re.search(text, name)), "Q8_0")
-      is_too_narrow = stored[-1] % gguf_blocks.block_size(gguf_type)[0]
-      if is_too_narrow or (path[0] == "mtp" and "_exps" in name):
-        gguf_type = "F32" if stored[-1] % 32 else "Q8_0"
-      (head if path[0] == "mtp" else trunk).append(Tensor(name, gguf_type, stored))
-  return trunk, head
+      (head if path[0] == "mtp" else trunk)[name] = stored
+  trunk = dict(sorted(trunk.items(), key=lambda item: _layer(item[0])))
+  trunk[gguf_names.TABLE] = ngram_hashes(config)[0].table_shape
+  return _typed(trunk, download), _typed(head, HEAD)
+
+
+def _layer(name: str) -> int:
+  return int(name.split(".")[1]) if name.startswith("blk.") else -1
+
+
+def _typed(shapes: dict[str, tuple[int, ...]], download: Download) -> list[Tensor]:
+  """A small model's rows may be too narrow for a type's blocks."""
+  found = []
+  for (name, shape), wanted in zip(shapes.items(), download.types_of(list(shapes)), strict=True):
+    fitting = (x for x in (wanted, "Q8_0", "F32") if not shape[-1] % gguf_blocks.block_size(x)[0])
+    found.append(Tensor(name, next(fitting), shape))
+  return found
 
 
 def _stored_shapes(
@@ -155,9 +156,10 @@ def _write_files(
   writer.path.parent.mkdir(parents=True, exist_ok=True)
   gguf_export.add_config(writer, config)
   for tensor in listed:
-    stored = *tensor.shape[:-1], tensor.bytes_of(1)
-    gguf_type = gguf.GGMLQuantizationType[tensor.gguf_type]
-    writer.add_tensor_info(tensor.name, stored, np.dtype(np.uint8), math.prod(stored), gguf_type)
+    # By its number and its size, since the library does not know every type.
+    number: Any = next(n for n, name in gguf_blocks.NAMES.items() if name == tensor.gguf_type)
+    size = tensor.bytes_of(tensor.rows)
+    writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, number)
   writer.write_header_to_file()
   writer.write_kv_data_to_file()
   writer.write_ti_data_to_file()
@@ -179,7 +181,7 @@ def _write_files(
 def _random_rows(tensor: Tensor, rows: int, generator: np.random.Generator) -> np.ndarray:
   columns = tensor.shape[-1]
   spread = 1.0 if tensor.name == gguf_names.TABLE or "token_embd" in tensor.name else columns**-0.5
-  if tensor.gguf_type in _FACTORS:
+  if tensor.gguf_type not in gguf_blocks.FLOATS:
     pool = _blocks(tensor.gguf_type, spread)
     count = tensor.bytes_of(rows) // pool.shape[1]
     return pool[generator.integers(len(pool) - count) :][:count]
@@ -188,18 +190,20 @@ def _random_rows(tensor: Tensor, rows: int, generator: np.random.Generator) -> n
     values = values / 20 + next((mean for part, mean in _MEANS.items() if part in tensor.name), 1)
   else:
     values *= spread
-  return values.astype(ml_dtypes.bfloat16 if tensor.gguf_type == "BF16" else np.float32).view(
-    np.uint8
-  )
+  return values.astype(gguf_blocks.FLOATS[tensor.gguf_type]).view(np.uint8)
 
 
 @functools.cache
 def _blocks(gguf_type: str, spread: float) -> np.ndarray:
   """Tensors are cut from these at random places, since drawing 50 GB anew would take long."""
   values, size = gguf_blocks.block_size(gguf_type)
-  blocks = np.random.default_rng(1).integers(
-    256, size=(_POOL_VALUES // values, size), dtype=np.uint8
-  )
-  factors = (spread * np.array(_FACTORS[gguf_type])).astype(np.float16).view(np.uint8)
-  blocks[:, : len(factors)] = factors
+  generator = np.random.default_rng(1)
+  blocks = generator.integers(256, size=(_POOL_VALUES // values, size), dtype=np.uint8)
+  at = _SCALE_AT.get(gguf_type, 0)
+  factors = np.array([1, _OFFSETS[gguf_type]] if gguf_type in _OFFSETS else [1])
+  place = slice(at, at + 2 * len(factors))
+  blocks[:, place] = factors.astype(np.float16).view(np.uint8)
+  unit = np.sqrt(np.mean(gguf_blocks.decode(gguf_type, blocks[:4096]) ** 2))
+  signs = generator.choice([-1, 1], (len(blocks), 1))  # since not all codes have a mean of 0
+  blocks[:, place] = (signs * factors * spread / unit).astype(np.float16).view(np.uint8)
   return blocks

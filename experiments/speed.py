@@ -27,12 +27,14 @@ _THREADS = flags.DEFINE_integer("threads", machine.cores(), "For each engine on 
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Each is two passes over the engines.", 1)
 _PROFILE = flags.DEFINE_bool("profile", False, "Give fnx's time by model part instead.")
 
-_GGUF_FILES = ("bf16", "q8_0", "ud", "q4_0")  # which fnx and llama.cpp both read
+_QUANTISED = ("q8_0", "ud", "q4_0")  # by llama.cpp
+_LOW_BITS = ("gsq-q2_0", "gsq-iq3_xxs", "ud-iq1_s", "ud-iq4_xs")
+_GGUF_FILES = (*_LOW_BITS, "bf16", *_QUANTISED)  # which fnx and llama.cpp both read
 _PEERS = {
   "transformers": ("torch", "transformers"),
   "llama": ("llama_cpp",),
   **{f"llama-{name}": ("llama_cpp",) for name in _GGUF_FILES},
-  **{f"fnx-{name}": ("llama_cpp",) for name in _GGUF_FILES[1:]},  # it writes their files
+  **{f"fnx-{name}": ("llama_cpp",) for name in _QUANTISED},
 }
 _ON_REQUEST = ("fnx-inexact", "fnx-xla")
 _QUICK_ENGINES = ("fnx-bf16", "llama-bf16", "transformers", "fnx-4bit-drafts")
@@ -55,7 +57,7 @@ def engines(threads: int) -> dict[str, tuple[str, Callable[[Path], runners.Runne
     }
   return {
     **{
-      f"{engine}-{name}": (f"{name}.gguf", runner)
+      f"{engine}-{name}": (name if name in _LOW_BITS else f"{name}.gguf", runner)
       for name in _GGUF_FILES
       for engine, runner in (("fnx", runners.Fnx), ("llama", llama))
     },

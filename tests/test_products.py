@@ -11,7 +11,8 @@ import pytest
 from fnx import ops
 from fnx.storage import gguf_blocks
 from fnx.storage.block_quantised import BlockQuantised
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
 from tests.gguf_packs import random_blocks
 from tests.support import CPU_KERNELS_HERE, KERNELS_HERE, assert_same_bits
 from tests.test_quantised import BF16, FP8, coded

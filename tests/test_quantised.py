@@ -7,7 +7,8 @@ import pytest
 
 from fnx import ops
 from fnx.reference import ReferenceDecoder
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
 from fnx.weights import read
 from tests.quantised_packs import FP8, write_pack
 from tests.support import (

@@ -12,9 +12,8 @@ from flax import traverse_util
 from fnx.cli import inputs
 from fnx.config import LINEAR
 from fnx.errors import FnxError
-from fnx.ops import Adapted, Quantised
+from fnx.ops.weights import as_weight
 from fnx.ple.formats import codecs
-from fnx.storage.block_quantised import BlockQuantised
 from fnx.weights import Checkpoint, sources
 from fnx.weights.tree import nbytes
 
@@ -43,14 +42,8 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
   found = checkpoint.found
   by_format: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
   parameters = traverse_util.flatten_dict(checkpoint.shapes()).values()
-  bases = [each.base if isinstance(each, Adapted) else each for each in parameters]
-  for leaf in (part for whole in bases for part in getattr(whole, "parts", [whole])):
-    name = leaf.dtype.name
-    if isinstance(leaf, BlockQuantised):
-      name = leaf.gguf_type
-    elif isinstance(leaf, Quantised):
-      name = f"{leaf.format.bits}-bit {leaf.format.levels}, groups of {leaf.format.group}"
-    by_format[name].update(tensors=1, weights=math.prod(leaf.shape), bytes=nbytes(leaf))
+  for base in (base for parameter in parameters for base in as_weight(parameter).bases):
+    by_format[base.format_name].update(tensors=1, weights=math.prod(base.shape), bytes=nbytes(base))
   try:
     trunk, draft = checkpoint.norms
     norms = {"trunk": trunk} | ({"draft_head": draft} if config.mtp_num_hidden_layers else {})

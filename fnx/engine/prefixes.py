@@ -7,46 +7,41 @@ Version 3 adds the entries' images, as PNG files, so that those entries can be r
 import contextlib
 import dataclasses
 import functools
-import itertools
 import json
 import logging
-import math
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jaxlib
 import numpy as np
 import pydantic
 from PIL import Image
-from tqdm import tqdm
 
 from fnx.engine.prefix_cache import Prefix
+from fnx.engine.weight_digests import known_digests, weights_digest
 from fnx.errors import FnxError
 from fnx.images.opening import read_rgb
 from fnx.images.processor import Resized
 from fnx.images.prompts import Placed
 from fnx.ops import find_backend
-from fnx.ops.mapped import Mapped
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
 from fnx.storage import digests, staging
-from fnx.storage.quantised import Quantised, UnpackedOnDemand
 from fnx.validation.json_files import Fields, Size, TokenId, read_versioned
 from fnx.weights import Weights
 from fnx.weights.formats import orbax_tree
-from fnx.weights.tree import param_tensors
 
 _INDEX = "prefixes.json"
 _ARRAYS = "entries"
 _IMAGES = "images"
 _TEXT_ONLY = 2
 _VERSION = 3
+_ARITHMETIC = "kernels", "ops", "model", "speculative"
 _ROWS_PER_GATHER = 1024
-_VALUES_PER_PIECE = 2**24
 
 # The digest of what can change an entry's bits, given whether it has images.
 Numerics = Callable[[bool], str]
@@ -120,8 +115,7 @@ def read(folder: Path, weights: Weights, numerics: Numerics) -> list[Prefix]:
   index, prefixes, damage = staging.read_whole(
     folder, _INDEX, lambda: _read(staging.current(folder), numerics)
   )
-  known = itertools.chain([weights_digest(weights)], _earlier_digests(weights))
-  is_of_these_weights = index.weights in known and all(
+  is_of_these_weights = index.weights in known_digests(weights) and all(
     prefix.tokens.max() < weights.config.vocab_size
     and entry.table_rows == _rows_digest(weights.table, prefix.tokens)
     for entry, prefix in zip(index.entries, prefixes, strict=True)
@@ -188,46 +182,6 @@ def _entry_digest(drafter: str, tokens: list[int], images: list[_Image]) -> str:
   return digests.of_parts([json.dumps(fields).encode()])
 
 
-def weights_digest(weights: Weights) -> str:
-  """Every parameter's bits, mapped or not. `_rows_digest` covers what matters of the table."""
-  return _of_tensors(param_tensors(weights.params), unpacks_blocks=False)
-
-
-def _earlier_digests(weights: Weights) -> Iterator[str]:
-  """Those that earlier releases gave the same checkpoint.
-
-  They held GGUF's blocks unpacked, and did not look for a draft head in every place.
-  """
-  tensors = param_tensors(weights.params)
-  if any(isinstance(tensor, UnpackedOnDemand | Mapped) for tensor in tensors.values()):
-    yield _of_tensors(tensors, unpacks_blocks=True)
-  trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
-  if len(trunk) < len(tensors):
-    yield _of_tensors(trunk, unpacks_blocks=True)
-
-
-def _of_tensors(named: dict[str, Any], unpacks_blocks: bool) -> str:
-  tensors = sorted(named.items())
-  bar = tqdm(tensors, "hashing weights", unit="tensor", delay=5, leave=False)
-  leaves = (leaf for _, tensor in bar for leaf in _leaves(tensor, unpacks_blocks))
-  return digests.of_parts(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in leaves)
-
-
-def _leaves(tensor: Any, unpacks_blocks: bool) -> Iterator[np.ndarray]:
-  """The tensor's arrays one after another, each in pieces. Only scales and biases are held back."""
-  step = max(1, _VALUES_PER_PIECE // math.prod(tensor.shape[1:]))
-  held = []
-  for start in range(0, len(tensor), step):
-    piece = tensor[start : start + step]
-    if unpacks_blocks and isinstance(piece, Quantised):
-      piece = piece.unpacked()
-    first, *others = jax.tree.leaves(piece)
-    held.append(others)
-    yield first
-  for pieces in zip(*held, strict=True):
-    yield from pieces
-
-
 def _rows_digest(table: Table, tokens: np.ndarray) -> str:
   """The table rows that `tokens` read."""
   span = table.config.ngram_size - 1
@@ -241,9 +195,7 @@ def _rows_digest(table: Table, tokens: np.ndarray) -> str:
 def numerics_digest(weights: Weights, backend: str, changes: str) -> str:
   """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
   package = Path(__file__).parents[1]
-  sources = [
-    path for part in ("ops", "model", "speculative") for path in (package / part).rglob("*.py")
-  ]
+  sources = [path for part in _ARITHMETIC for path in (package / part).rglob("*.py")]
   instructions = np.show_config("dicts")["SIMD Extensions"]
   device = jax.devices()[0]
   platform_ = (

@@ -9,18 +9,18 @@ Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K exp
 from fnx.ops.attention import dense_attention, sparse_attention
 from fnx.ops.backend import BACKENDS, Backend, Choice, find_backend, resolve_backend
 from fnx.ops.cache import cache_dtype, read_cache, write_cache
+from fnx.ops.composites import Adapted, Split
 from fnx.ops.convolution import causal_conv
 from fnx.ops.cpu.library import set_threads
 from fnx.ops.delta import advance_memory, delta_rule, memory_writer
-from fnx.ops.embedding import embed
 from fnx.ops.gradients import with_gradient_of
-from fnx.ops.matmul import affine, expert_matmul, matmul, matmuls
+from fnx.ops.matmul import affine, embed, expert_matmul, matmul, matmuls
 from fnx.ops.replaced import advance, attend_to_encoded, recur, select_blocks_by, write_encoded
 from fnx.ops.sampling import draw
 from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.streams import gated_mean, rms_norm, unit_rms
 from fnx.ops.tokenwise import tokenwise
-from fnx.ops.weights import Adapted, Split, Weight, is_encoded
+from fnx.ops.weights import Weight, is_encoded
 from fnx.storage.quantised import Quantised
 
 __all__ = [

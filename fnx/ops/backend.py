@@ -49,9 +49,9 @@ class Backend(abc.ABC):
 
   @abc.abstractmethod
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    """Maps x [N, in] through each weight [out, in]."""
+    """Maps x [N, in] through each weight [out, in]. Here a weight is a `Resident`."""
 
-  def affine(self, x: Array, weight: Array, bias: Array) -> Array:
+  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
     """Maps x [N, in] through a plain weight, and adds the bias."""
     return self.matmuls(x, [weight])[0] + bias
 
@@ -65,7 +65,10 @@ class Backend(abc.ABC):
 
   @abc.abstractmethod
   def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
-    """Maps the gradients of any of those three products back, row for row. It may have any bits."""
+    """Maps the gradients of a dense or routed product back, row for row. It may have any bits."""
+
+  @abc.abstractmethod
+  def transposed_mapped_matmul(self, gradients: Array, ids: Array, stack: Any) -> Array: ...
 
   @abc.abstractmethod
   def decode(self, rows: Any) -> Array:

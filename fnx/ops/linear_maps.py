@@ -13,8 +13,6 @@ import jax.numpy as jnp
 
 from fnx.ops.backend import Backend
 from fnx.ops.gradients import differentiable
-from fnx.ops.mapped import Mapped
-from fnx.ops.weights import dense
 from fnx.ops.xla import products, transposed
 
 
@@ -25,9 +23,9 @@ def dense_products(backend: Backend, x: jax.Array, weights: Sequence[Any]) -> li
 
 
 def routed_products(
-  backend: Backend, next_stack: Mapped | None, x: jax.Array, ids: jax.Array, stack: Any
+  backend: Backend, next_stack: Any, x: jax.Array, ids: jax.Array, stack: Any
 ) -> jax.Array:
-  if backend.name == "xla" and not isinstance(stack, Mapped) and products.may_copy(ids, stack):
+  if backend.name == "xla" and _has_arrays(stack) and products.may_copy(ids, stack):
     return differentiable("expert_matmul", backend, True)(x, ids, stack)
   return _routed(backend, next_stack, x, ids, stack)
 
@@ -50,29 +48,32 @@ def _dense_backward(backend: Backend, args: Any, gradients: list[jax.Array]) -> 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _routed(
-  backend: Backend, next_stack: Mapped | None, x: jax.Array, ids: jax.Array, stack: Any
+  backend: Backend, next_stack: Any, x: jax.Array, ids: jax.Array, stack: Any
 ) -> jax.Array:
-  if isinstance(stack, Mapped):
-    return backend.mapped_matmul(x, ids, stack, next_stack)
-  return backend.expert_matmul(x, ids, stack)
+  return stack.routed_on(backend, x, ids, next_stack)
 
 
-def _routed_forward(backend: Backend, next_stack: Mapped | None, *args: Any) -> Any:
+def _routed_forward(backend: Backend, next_stack: Any, *args: Any) -> Any:
   return _routed(backend, next_stack, *args), args
 
 
 def _routed_backward(backend: Backend, _: Any, args: Any, gradients: jax.Array) -> Any:
   x, ids, stack = args
-  of_x = backend.transposed_matmul(gradients, ids, stack).reshape(*ids.shape, -1).sum(1)
+  of_x = stack.transposed_on(backend, gradients, ids).reshape(*ids.shape, -1).sum(1)
   of_stack = None
-  if not isinstance(stack, Mapped):
+  if _has_arrays(stack):
     of_stack = _of_leaves(stack, transposed.to_stack(gradients, x, ids, len(stack)))
   return of_x.astype(x.dtype), None, of_stack
 
 
+def _has_arrays(stack: Any) -> bool:
+  """One that stays in its files has none."""
+  return bool(jax.tree.leaves(stack))
+
+
 def _of_leaves(weight: Any, of_values: jax.Array) -> Any:
   """If a weight is frozen, compiling drops this, and with it the gradient of its values."""
-  return jax.vjp(lambda held: dense(held.astype(jnp.float32)), weight)[1](of_values)[0]
+  return jax.vjp(lambda held: held.astype(jnp.float32).dense(), weight)[1](of_values)[0]
 
 
 _dense.defvjp(_dense_forward, _dense_backward)

@@ -12,9 +12,13 @@ import jax
 import numpy as np
 
 from fnx.errors import FnxError
+from fnx.ops.backend import Backend, find_backend
 from fnx.ops.cpu import mappings
+from fnx.ops.linear_maps import routed_products
+from fnx.ops.weights import Resident, Weight, as_weight
 from fnx.storage.extents import Extents, by_expert, spans
 from fnx.storage.files import CAN_ADVISE
+from fnx.storage.forms import Form
 from fnx.storage.quantised import Values
 
 
@@ -101,7 +105,7 @@ class ExpertFiles:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Mapped:
+class Mapped(Weight):
   """A stack of experts [E, out, in] that holds no array. Indexing it reads from the files."""
 
   files: ExpertFiles = dataclasses.field(repr=False)
@@ -113,14 +117,11 @@ class Mapped:
     return self.files.stacks[self.index]
 
   @property
-  def shape(self) -> tuple[int, ...]:
+  def shape(self) -> tuple[int, ...]:  # type: ignore[override]
     return self.stored.shape
 
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, dtype=np.dtype(dtype))
-
-  def __len__(self) -> int:
-    return self.shape[0]
 
   def __getitem__(self, index: int | slice) -> Any:
     """What the same index gives of the resident stack."""
@@ -140,7 +141,31 @@ class Mapped:
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.asarray(self[:], dtype)
 
-  def copied(self, used: jax.Array, turn: jax.Array) -> tuple[Any, jax.Array]:
+  @property
+  def form(self) -> Form | None:
+    """None if the kernels cannot read it in place."""
+    if not self.stored.experts:
+      return None
+    _, form = as_weight(self.stored.empty).astype(self.dtype).for_kernels()
+    return form._replace(shape=self.shape).in_files(self.stored.experts[0])
+
+  def routed(
+    self, x: jax.Array, ids: jax.Array, next_stack: Weight | None, **how: Any
+  ) -> jax.Array:
+    # Outside a jit of its own, whose cache would keep the files open for ever.
+    if not how["exact"]:
+      raise FnxError('exact=False needs resident experts; load them with weights="resident"')
+    after = next_stack.bases[0] if next_stack else None
+    queued = after if isinstance(after, Mapped) and after.files is self.files else None
+    return routed_products(find_backend(how["backend"]), queued, x, ids, self)
+
+  def routed_on(self, backend: Backend, x: jax.Array, ids: jax.Array, next_stack: Any) -> jax.Array:
+    return backend.mapped_matmul(x, ids, self, next_stack)
+
+  def transposed_on(self, backend: Backend, gradients: jax.Array, ids: jax.Array) -> jax.Array:
+    return backend.transposed_mapped_matmul(gradients, ids, self)
+
+  def expert(self, used: jax.Array, turn: jax.Array) -> tuple[Resident, jax.Array]:
     """Inside a program: expert used[turn], and whether it could be read. `used` is padded with -1.
 
     This serves XLA, and stored forms that the kernels cannot read in place.
@@ -157,4 +182,6 @@ class Mapped:
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.array(False)
       return expert, np.array(True)
 
-    return jax.pure_callback(on_host, (shapes, jax.ShapeDtypeStruct((), bool)), used, turn)
+    results = shapes, jax.ShapeDtypeStruct((), bool)
+    expert, was_read = jax.pure_callback(on_host, results, used, turn)
+    return as_weight(expert), was_read

@@ -1,18 +1,29 @@
-"""The forms of a matrix: an array, `Quantised`, `Narrow`, `Mapped`, `Split` or `Adapted`."""
+"""What the ops need of a matrix, and the two kinds that lie whole in a device's memory.
 
+`composites.py` has the kinds that are made of other weights, and `mapped.py` the one that stays in
+its files.
+"""
+
+import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax import Array, lax
+from jax.sharding import Mesh
 
-from fnx.ops.mapped import Mapped
-from fnx.storage.block_quantised import BlockQuantised
-from fnx.storage.concatenated import Concatenated
+from fnx.errors import FnxError
+from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.gradients import differentiable
+from fnx.ops.linear_maps import dense_products, routed_products
+from fnx.ops.shapes import check_shapes
+from fnx.ops.xla.loops import row
+from fnx.storage.forms import Form
+from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.quantised import INTEGER_LEVELS, LEAVES, Quantised
 
 jax.tree_util.register_dataclass(Quantised, LEAVES, ("format", "dtype"))
@@ -21,65 +32,159 @@ jax.tree_util.register_pytree_with_keys(
   lambda x: ([(jax.tree_util.GetAttrKey("blocks"), x.blocks)], (x.gguf_type, x.runs, x.dtype)),
   lambda static, leaves: BlockQuantised(next(iter(leaves)), *static),
 )
-jax.tree_util.register_pytree_node(
-  Concatenated, lambda x: (x.parts, None), lambda _, parts: Concatenated(*parts)
-)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-  """A matrix whose first axis is spread over all the mesh's devices.
+class Weight(abc.ABC):
+  """A matrix [out, in] or a stack of experts [E, out, in]. Each kind is a pytree.
 
-  No sum crosses a device: each computes whole outputs, and the outputs are then shared.
+  `how` is always `exact` and `backend`, as the ops take them.
   """
 
-  whole: Any
-  mesh: Mesh
+  shape: tuple[int, ...]
+  dtype: np.dtype  # to which products round their inputs
+
+  @abc.abstractmethod
+  def astype(self, dtype: Any) -> Self: ...
+
+  def __len__(self) -> int:
+    return self.shape[0]
 
   @property
-  def shape(self) -> tuple[int, ...]:
-    return self.whole.shape
+  def bases(self) -> list["Weight"]:
+    """The weights that hold its values, without any adapter."""
+    return [self]
 
   @property
-  def dtype(self) -> np.dtype:
-    return self.whole.dtype
+  def mesh(self) -> Mesh | None:
+    return None
 
-  def astype(self, dtype: Any) -> Self:
-    return dataclasses.replace(self, whole=self.whole.astype(dtype))
+  @property
+  def operands(self) -> list["Resident"]:
+    """The matrices by which `matmul` must multiply its inputs, before it calls `product`."""
+    return []
 
-  def on_each_device(self, fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
-    """Runs fn(share, its first row, axis names, *args), which must give every device the result."""
-    axes = self.mesh.axis_names
+  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
+    """Maps x [N, in] through it. `products` yields those with its operands."""
+    raise FnxError(f"a {type(self).__name__} weight has no dense product")
 
-    def run(share: Any, *args: jax.Array) -> jax.Array:
-      return fn(share, lax.axis_index(axes) * share.shape[0], axes, *args)
+  @abc.abstractmethod
+  def routed(self, x: Array, ids: Array, next_stack: "Weight | None", **how: Any) -> Array:
+    """Maps x [N, in] through its matrices ids [N, K], giving [N * K, out]."""
 
-    specs = PartitionSpec(axes), *(PartitionSpec() for _ in args)
-    mapped = jax.shard_map(
-      run, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-    )
-    return mapped(self.whole, *args)
+  def rows(self, ids: Array, **how: Any) -> Array:
+    """Rows ids [N] in float32. An id outside it may give any row."""
+    raise FnxError(f"the rows of a {type(self).__name__} weight cannot be looked up")
 
 
-jax.tree_util.register_dataclass(Split, ("whole",), ("mesh",))
+Parameter = Array | np.ndarray | Quantised | Weight
+
+
+def as_weight(parameter: Any) -> Any:
+  """Arrays and `Quantised` matrices know nothing of the ops, so they are wrapped."""
+  if isinstance(parameter, Quantised):
+    return Coded(parameter)
+  return parameter if isinstance(parameter, Weight) else Floats(parameter, parameter.dtype)
+
+
+def is_encoded(parameter: Any) -> bool:
+  return isinstance(parameter, Quantised | Weight)
+
+
+def products_of(
+  x: Array, parameters: Sequence[Parameter], *, exact: bool, backend: Choice
+) -> list[Array]:
+  """Maps x [N, in] through each. A back end gets all their operands at once."""
+  weights = [as_weight(parameter) for parameter in parameters]
+  operands = [operand for weight in weights for operand in weight.operands]
+  chosen = find_backend(backend, exact)
+  products = iter(dense_products(chosen, x, operands) if exact else chosen.matmuls(x, operands))
+  return [weight.product(x, products, exact=exact, backend=backend) for weight in weights]
+
+
+class Resident(Weight):
+  """The kinds that back ends read."""
+
+  is_quantised: ClassVar[bool] = False
+  runs: tuple[int, ...] = ()  # the order of its columns, as `BlockQuantised` defines it
+
+  @property
+  @abc.abstractmethod
+  def format_name(self) -> str: ...
+
+  @abc.abstractmethod
+  def dense(self) -> Array:
+    """Call it on one fixed shape: with float32 scales, a fused multiply-add would change bits."""
+
+  @abc.abstractmethod
+  def for_kernels(self) -> tuple[list[Any], Form]:
+    """Its data, scales, biases and row scales, with None for any that it lacks, and their form."""
+
+  @abc.abstractmethod
+  def _in_float32(self, **how: Any) -> Array: ...
+
+  @property
+  def has_kernels(self) -> bool:
+    return self.dtype in (np.float32, jnp.bfloat16)
+
+  @property
+  def mesh(self) -> Mesh | None:
+    return getattr(getattr(jax.tree.leaves(self)[0], "sharding", None), "mesh", None)
+
+  @property
+  def operands(self) -> list["Resident"]:
+    return [self]
+
+  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
+    return next(products)
+
+  @functools.partial(jax.jit, static_argnames=("exact", "backend"))
+  def _routed(self, x: Array, ids: Array, *, exact: bool, backend: Choice) -> Array:
+    chosen = find_backend(backend, exact)
+    if exact:
+      return routed_products(chosen, None, x, ids, self)
+    return chosen.expert_matmul(x, ids, self)
+
+  def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
+    return self._routed(x, ids, **how)
+
+  def rows(self, ids: Array, **how: Any) -> Array:
+    # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
+    tied, ids = lax.optimization_barrier((self, ids))
+    return jax.tree.map(lambda leaf: jnp.take(leaf, ids, 0, mode="clip"), tied)._in_float32(**how)
+
+  def routed_on(self, backend: Backend, x: Array, ids: Array, next_stack: Any) -> Array:
+    return backend.expert_matmul(x, ids, self)
+
+  def transposed_on(self, backend: Backend, gradients: Array, ids: Array) -> Array:
+    return backend.transposed_matmul(gradients, ids, self)
+
+  def expert(self, used: Array, turn: Array) -> tuple["Resident", Any]:
+    """Inside a loop: expert used[turn], and whether it could be read."""
+    # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.
+    tied, index = lax.optimization_barrier((self, used[turn]))
+    return row(tied, index), True
+
+  def in_stored_order(self, x: Array) -> Array:
+    """Inputs [N, in], with their columns in the order in which it keeps its own."""
+    return _by_runs(x, np.argsort(self.runs))
+
+  def in_usual_order(self, x: Array) -> Array:
+    """Undoes `in_stored_order`."""
+    return _by_runs(x, np.array(self.runs))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Narrow:
-  """A matrix that is held in bfloat16, and acts in every way as its values in `dtype` would."""
+class Floats(Resident):
+  """It acts in every way as its values in `dtype` would, though they may be held in bfloat16."""
 
   values: Any
   dtype: np.dtype
 
-  @property
-  def shape(self) -> tuple[int, ...]:
-    return self.values.shape
+  shape = property(lambda self: self.values.shape)
+  format_name = property(lambda self: self.values.dtype.name)
 
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, dtype=np.dtype(dtype))
-
-  def __len__(self) -> int:
-    return len(self.values)
 
   def __getitem__(self, index: Any) -> Any:
     return self.values[index].astype(self.dtype)
@@ -87,72 +192,71 @@ class Narrow:
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.asarray(np.asarray(self.values, self.dtype), dtype)
 
+  def dense(self) -> Array:
+    return self.values.astype(self.dtype)
 
-jax.tree_util.register_dataclass(Narrow, ("values",), ("dtype",))
+  def for_kernels(self) -> tuple[list[Any], Form]:
+    stored = self.values.dtype
+    row_bytes = self.shape[-1] * stored.itemsize
+    form = Form(self.shape, row_bytes, "plain", stored.name, self.dtype != np.float32)
+    return [self.values, None, None, None], form
+
+  def _in_float32(self, **how: Any) -> Array:
+    return self.dense().astype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Adapted:
-  """A matrix or a stack in any form, plus `up` @ `down`. Those two stay in float32."""
+class Coded(Resident):
+  matrix: Quantised
 
-  base: Any
-  down: Any  # [..., rank, in]
-  up: Any  # [..., out, rank]
-
-  @property
-  def shape(self) -> tuple[int, ...]:
-    return self.base.shape
-
-  @property
-  def dtype(self) -> np.dtype:
-    return self.base.dtype
+  is_quantised = True
+  shape = property(lambda self: self.matrix.shape)
+  dtype = property(lambda self: self.matrix.dtype)
+  runs = property(lambda self: self.matrix.runs)
+  format_name = property(lambda self: self.matrix.format_name)
 
   def astype(self, dtype: Any) -> Self:
-    return dataclasses.replace(self, base=self.base.astype(dtype))
+    return type(self)(self.matrix.astype(dtype))
 
-  def __len__(self) -> int:
-    return self.shape[0]
+  def dense(self) -> Array:
+    format_ = self.matrix.format
+    codes, scales, biases = self.matrix.fields(_unpacked)
+    codes = codes.reshape(*scales.shape, format_.group)
+    if format_.levels in INTEGER_LEVELS:
+      values = codes.astype(jnp.float32) + format_.table[0]
+    else:
+      values = jnp.asarray(format_.table).at[codes].get(mode="promise_in_bounds")
+    values *= scales.astype(jnp.float32)[..., None]
+    if self.matrix.row_scales is not None:
+      values *= self.matrix.row_scales[..., None]
+    if biases is not None:
+      values += biases.astype(jnp.float32)[..., None]
+    return values.reshape(self.shape).astype(self.dtype)
 
-  def __getitem__(self, index: Any) -> "Adapted":
-    down = self.down[index] if self.down.ndim == 3 else self.down
-    return Adapted(self.base[index], down, self.up[index])
+  def for_kernels(self) -> tuple[list[Any], Form]:
+    arrays, form = self.matrix.for_kernels()
+    data, scales, biases, row_scales = arrays
+    check_shapes(
+      "matmul",
+      (data, (*self.shape[:-1], form.row_bytes)),
+      (biases, np.shape(scales)),
+      (row_scales, (*self.shape[:-1], 1)),
+    )
+    return arrays, form
 
-  def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    change = np.asarray(self.up, np.float64) @ np.asarray(self.down, np.float64)
-    return np.asarray(np.asarray(self.base, np.float32) + change, dtype or np.float32)
-
-
-jax.tree_util.register_dataclass(Adapted, ("base", "down", "up"), ())
-
-Weight = jax.Array | Quantised | Narrow | Mapped | Split | Adapted
-
-
-def is_encoded(weight: Any) -> bool:
-  return isinstance(weight, Quantised | Narrow | Mapped | Split | Adapted)
-
-
-def dense(weight: Any) -> jax.Array:
-  """Call it on one fixed shape: with float32 scales, a fused multiply-add would change bits."""
-  if isinstance(weight, Narrow):
-    return weight[:]
-  if not isinstance(weight, Quantised):
-    return weight
-  format_ = weight.format
-  codes, scales, biases = weight.fields(_unpacked)
-  codes = codes.reshape(*scales.shape, format_.group)
-  if format_.levels in INTEGER_LEVELS:
-    values = codes.astype(jnp.float32) + format_.table[0]
-  else:
-    values = jnp.asarray(format_.table).at[codes].get(mode="promise_in_bounds")
-  values *= scales.astype(jnp.float32)[..., None]
-  if weight.row_scales is not None:
-    values *= weight.row_scales[..., None]
-  if biases is not None:
-    values += biases.astype(jnp.float32)[..., None]
-  return values.reshape(weight.shape).astype(weight.dtype)
+  def _in_float32(self, *, exact: bool, backend: Choice) -> Array:  # type: ignore[override]
+    return differentiable("decode", backend, exact)(self)
 
 
-def _unpacked(packed: jax.Array, bits: int) -> jax.Array:
+jax.tree_util.register_dataclass(Floats, ("values",), ("dtype",))
+jax.tree_util.register_dataclass(Coded, ("matrix",), ())
+
+
+def _by_runs(x: Array, order: np.ndarray) -> Array:
+  return x.reshape(len(x), len(order), -1)[:, order].reshape(x.shape) if len(order) else x
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
   """A run of bytes holds a whole number of codes, and a code spans at most two bytes."""
   run = np.lcm(bits, 8) // 8
   runs = packed.reshape(*packed.shape[:-1], -1, run).astype(jnp.int32)

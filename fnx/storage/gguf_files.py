@@ -7,7 +7,6 @@ a real vocabulary, so the header is parsed here.
 import collections
 import contextlib
 import dataclasses
-import functools
 import math
 import struct
 import sys
@@ -43,7 +42,6 @@ _NUMBERS = {
   "FLOAT64": "d",
   "BOOL": "?",
 }
-_KINDS = {42: "Q2_0"} | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +138,8 @@ class _Cursor:
     name = self.string()
     shape = tuple(reversed(self.numbers("Q", self.count(_MOST_AXES, "I"))))
     number = self.number("I")
-    return _Entry(name, shape or (1,), _KINDS.get(number, f"type-{number}"), self.number("Q"))
+    kind = gguf_blocks.NAMES.get(number, f"type-{number}")
+    return _Entry(name, shape or (1,), kind, self.number("Q"))
 
 
 def open_file(path: Location) -> GgufFile:
@@ -185,17 +184,8 @@ def _refuse_repeats(names: list[str]) -> None:
       raise ValueError(f"it holds {name} twice")
 
 
-@functools.cache
-def is_readable(kind: str) -> bool:
-  try:
-    gguf_blocks.decode(kind, np.zeros((1, gguf_blocks.block_size(kind)[1]), np.uint8))
-  except (KeyError, NotImplementedError):
-    return False
-  return True
-
-
 def _blocks(file: OpenFile, entry: _Entry, data_start: int) -> Blocks:
-  if not is_readable(entry.kind):  # it is refused only if it is needed
+  if not gguf_blocks.is_readable(entry.kind):  # it is refused only if it is needed
     return Blocks(entry.kind, entry.shape, FileTensor(file, data_start, (0, 0), np.uint8))
   dtype = gguf_blocks.FLOATS.get(entry.kind, np.dtype(np.uint8))
   values, size = gguf_blocks.block_size(entry.kind)

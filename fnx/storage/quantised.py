@@ -4,35 +4,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-import ml_dtypes
 import numpy as np
 
+from fnx.kernels.formats import table
 from fnx.storage import affine
+from fnx.storage.forms import Form, Format
 
 INTEGER_LEVELS = ("unsigned", "centred")
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 LEAVES = ("codes", "scales", "biases", "row_scales")
-
-
-@dataclasses.dataclass(frozen=True)
-class Format:
-  bits: int
-  group: int  # consecutive inputs that share a scale
-  levels: str = "unsigned"  # what a code stands for: also "centred", "fp8", "fp4" or "iq4"
-
-  @functools.cached_property
-  def table(self) -> np.ndarray:
-    codes = np.arange(2**self.bits).astype(np.uint8)
-    by_name: dict[str, Any] = {
-      "unsigned": codes,
-      "centred": codes - np.float32(2 ** (self.bits - 1)),
-      "fp8": codes.view(ml_dtypes.float8_e4m3fn),
-      "fp4": codes.view(ml_dtypes.float4_e2m1fn),
-      "iq4": np.array(_IQ4_LEVELS),
-    }
-    return by_name[self.levels].astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +29,7 @@ class Quantised:
   row_scales: Any  # float32 [..., out, 1], or None
   format: Format
   dtype: Any = np.dtype(np.float32)  # noqa: RUF009 (immutable); what a matmul rounds to
+  runs: ClassVar[tuple[int, ...]] = ()  # the order of its columns, if it is not the usual one
 
   @classmethod
   def of(cls, values: np.ndarray, bits: int, group: int) -> Self:
@@ -58,6 +40,10 @@ class Quantised:
   @property
   def shape(self) -> tuple[int, ...]:
     return *self.scales.shape[:-1], self.scales.shape[-1] * self.format.group
+
+  @property
+  def format_name(self) -> str:
+    return f"{self.format.bits}-bit {self.format.levels}, groups of {self.format.group}"
 
   @property
   def leaves(self) -> dict[str, Any]:
@@ -82,6 +68,17 @@ class Quantised:
     """With codes, scales and biases in arrays of their own, as they are here already."""
     return self
 
+  def for_kernels(self) -> tuple[list[Any], Form]:
+    """Its data, scales, biases and row scales, with None for any that it lacks, and their form."""
+    factors = [self.scales, self.biases]
+    dtypes = {leaf.dtype.name for leaf in factors if leaf is not None}
+    if len(dtypes) > 1 or dtypes.pop() not in table.FLOATS:
+      factors = [None if leaf is None else leaf.astype(np.float32) for leaf in factors]
+    row_bytes = self.shape[-1] * self.format.bits // 8
+    rounds = self.dtype != np.float32
+    form = Form(self.shape, row_bytes, "packed", factors[0].dtype.name, rounds, self.format)
+    return [self.codes, *factors, self.row_scales], form
+
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, dtype=np.dtype(dtype))
 
@@ -103,19 +100,6 @@ class Quantised:
     if biases is not None:
       values += biases.astype(np.float32)[..., None]
     return np.asarray(values.reshape(self.shape), dtype)
-
-
-class UnpackedOnDemand(Quantised):
-  """Held in some other form, which is unpacked when its codes or scales are asked for."""
-
-  def __new__(cls, *_: Any, **fields: Any) -> Any:
-    # `dataclasses.replace` passes codes and scales, which need not fit that form any more.
-    return Quantised(**fields) if "codes" in fields else super().__new__(cls)
-
-  codes = property(lambda self: self.unpacked().codes)
-  scales = property(lambda self: self.unpacked().scales)
-  biases = property(lambda self: self.unpacked().biases)
-  row_scales = property(lambda self: self.unpacked().row_scales)
 
 
 Values = np.ndarray | Quantised

@@ -1,6 +1,6 @@
 """MLX's modes that store 4-bit or 8-bit floats, with a one-byte scale for each group."""
 
-from fnx.storage.quantised import Format
+from fnx.storage.forms import Format
 
 # Each with its scales' dtype, which files label as plain bytes.
 MODES = {

@@ -33,23 +33,27 @@ class Run(Fields):
 
 
 @contextlib.contextmanager
-def opened(folder: Path, settings: dict[str, Any]) -> Iterator[Run | None]:
-  """Yields the folder's run, or None if it has none yet. A second process is refused."""
+def opened(folder: Path, settings: dict[str, Any], **earlier: Any) -> Iterator[Run | None]:
+  """Yields the folder's run, or None if it has none yet. A second process is refused.
+
+  `earlier` are any of these same settings, as earlier releases recorded them.
+  """
   is_resumed = (folder / _RUN).exists()
   entries = (entry for entry in folder.glob("[!.]*") if entry.name != "lost+found")
   if not is_resumed and (folder.is_file() or any(entries)):
     raise FnxError(f"{folder} is not empty and holds no training run; choose another --out")
   with staging.locked(folder, wait=False):
-    yield _stored(folder, settings) if (folder / _RUN).exists() else None
+    yield _stored(folder, settings, earlier) if (folder / _RUN).exists() else None
 
 
-def _stored(folder: Path, settings: dict[str, Any]) -> Run:
+def _stored(folder: Path, settings: dict[str, Any], earlier: dict[str, Any]) -> Run:
   run = read_versioned(Run, (folder / _RUN).read_bytes(), folder / _RUN, _VERSION)
   settings = json.loads(json.dumps(settings))  # as it reads back: tuples become lists
   if "text" not in run.settings:
     raise FnxError(f"{folder / _RUN} is damaged at settings.text: it is missing")
   if settings.get("only") != run.settings.get("only"):
     raise FnxError(f"{folder} was started with another --only; choose another --out")
+  settings |= {name: value for name, value in earlier.items() if value == run.settings.get(name)}
   if changed := [name for name, old in run.settings.items() if _differs(old, settings.get(name))]:
     raise FnxError(
       f"{folder} was started with another {' and '.join(changed)}; choose another --out"

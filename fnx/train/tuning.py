@@ -64,16 +64,20 @@ def tune(
   adapter = Adapter.new(config, seed=recipe.seed, **lora) if only == "lora" else None
   training, held_out = _tokens(checkpoint, data, recipe, folder)
   corpus.check_enough(training, held_out, recipe, "the data")
+  base, earlier_base = (
+    [str(checkpoint.found.path), digest, checkpoint.dtype.name]
+    for digest in tuned.known_digests(checkpoint.found)
+  )
   settings = {name: value for name, value in vars(recipe).items() if name != "config"} | {
     "only": only,
-    "model": [str(checkpoint.found.path), tuned.digest(checkpoint.found), checkpoint.dtype.name],
+    "model": base,
     "text": digests.of_parts([training.data, held_out.data]),
   }
   if adapter:
     settings["targets"] = list(adapter.factors)
     settings["rank"] = rank or RANK
     settings["alpha"] = adapter.scales[0][1] * (rank or RANK)
-  with run_folder.opened(folder, settings) as run:
+  with run_folder.opened(folder, settings, model=earlier_base) as run:
     tuner = Tuner(checkpoint.load(weights=weights), adapter or only, recipe)
     if not run:
       before = _evaluate(tuner, recipe, held_out)

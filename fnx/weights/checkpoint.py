@@ -14,7 +14,7 @@ from tqdm import tqdm
 from fnx.config import Config, with_overrides, with_yarn
 from fnx.errors import FnxError, check_choice, check_number
 from fnx.model import Params
-from fnx.ops.weights import Narrow
+from fnx.ops.weights import Floats
 from fnx.ple import Table, TableOptions, hotness
 from fnx.ple.formats import layouts, row_files
 from fnx.system import forks
@@ -129,7 +129,7 @@ class Checkpoint:
     """The parameters' bytes on each device, and those left in files, "resident" or "mapped"."""
     held = nbytes(self.adapter)
     left = 0
-    for piece in residence.pieces(self._stored | self._tuned, param_shapes(self.config), devices):
+    for piece in residence.pieces(self._stored | self._tuned, param_shapes(self.config)):
       if weights == "mapped" and residence.is_mappable(piece.path):
         left += nbytes(sharding.described(piece.matrix, piece.shape, piece.matrix.empty.dtype))
       else:
@@ -156,7 +156,7 @@ class Checkpoint:
     count = devices.size if devices else 1
     fits = self.sizes("resident", count)[0] <= _MOST_RESIDENT * residence.device_size()
     weights = residence.choose(weights, fits, count)
-    pieces = residence.pieces(self.matrices(), param_shapes(self.config), count)
+    pieces = residence.pieces(self.matrices(), param_shapes(self.config))
     table = self.table(table_options)
     loaded: dict[residence.Piece, Any] = dict.fromkeys(pieces)
     if weights == "mapped":
@@ -166,7 +166,7 @@ class Checkpoint:
       for piece in (piece for piece in pieces if loaded[piece] is None):
         dtype = piece.held_dtype(self.dtype, weights)
         held = sharding.place(piece.path, piece.matrix, piece.shape, dtype, devices)
-        loaded[piece] = held if dtype == self.dtype else Narrow(held, self.dtype)
+        loaded[piece] = held if dtype == self.dtype else Floats(held, self.dtype)
         bar.update(nbytes(jax.block_until_ready(held)))
     params = residence.tree_of(loaded)
     if self.adapter:

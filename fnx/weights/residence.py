@@ -14,8 +14,8 @@ from flax import traverse_util
 
 from fnx.errors import FnxError, check_choice
 from fnx.model import Params
+from fnx.ops.composites import Concatenated
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
-from fnx.storage.concatenated import Concatenated
 from fnx.system import machine
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
@@ -55,7 +55,7 @@ def is_mappable(path: TreePath) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Piece:
-  """What is held in one format: a parameter, or the gate or up half of experts of two formats."""
+  """What is held in one format: a parameter, or one of the projections that it joins."""
 
   path: TreePath
   matrix: Matrix
@@ -70,14 +70,15 @@ class Piece:
 
 
 def pieces(
-  matrices: Mapping[TreePath, Matrix], shapes: Mapping[TreePath, tuple[int, ...]], devices: int = 1
+  matrices: Mapping[TreePath, Matrix], shapes: Mapping[TreePath, tuple[int, ...]]
 ) -> list[Piece]:
   found = []
   for path, shape in shapes.items():
-    if (parts := matrices[path].parts) and devices == 1:
-      found += [Piece(path, part, (shape[0], shape[1] // len(parts), shape[2])) for part in parts]
-    else:
-      found.append(Piece(path, matrices[path], shape))
+    whole = matrices[path]
+    for part in whole.parts:
+      found.append(Piece(path, part, (*shape[:-2], shape[-2] * part.rows // whole.rows, shape[-1])))
+    if not whole.parts:
+      found.append(Piece(path, whole, shape))
   return found
 
 
@@ -85,7 +86,7 @@ def tree_of(held: Mapping[Piece, Any]) -> Params:
   by_path = collections.defaultdict(list)
   for piece, value in held.items():
     by_path[piece.path].append(value)
-  flat = {path: Concatenated(*parts) if parts[1:] else parts[0] for path, parts in by_path.items()}
+  flat = {path: Concatenated(tuple(x)) if x[1:] else x[0] for path, x in by_path.items()}
   return traverse_util.unflatten_dict(flat)
 
 

@@ -16,6 +16,7 @@ from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, initial_params
 from fnx.ops import Adapted, Split
 from fnx.ops.mapped import ExpertFiles, Mapped
+from fnx.ops.weights import as_weight
 from fnx.ple import Table
 from fnx.ple.formats import layouts
 from fnx.ple.formats.codecs import Codec
@@ -43,13 +44,7 @@ class Weights:
 
   @property
   def mesh(self) -> Mesh | None:
-    experts = self.params["layers_0"]["mlp"]["experts"]["down_proj"]
-    while isinstance(experts, Adapted):
-      experts = experts.base
-    if isinstance(experts, Split | Mapped):
-      return getattr(experts, "mesh", None)
-    sharding = getattr(jax.tree.leaves(experts)[0], "sharding", None)
-    return getattr(sharding, "mesh", None)
+    return as_weight(self.params["layers_0"]["mlp"]["experts"]["down_proj"]).mesh
 
   def tensors(self) -> dict[str, Any]:
     """Every text tensor under its published name, as the reference decoder takes them.
@@ -91,8 +86,12 @@ def table_prefixes(config: Config) -> list[str]:
 
 def expert_files(params: Params) -> list[ExpertFiles]:
   """Those that any mapped experts lie in."""
-  stacks = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Mapped))
-  return list(dict.fromkeys(stack.files for stack in stacks if isinstance(stack, Mapped)))
+  return list(dict.fromkeys(stack.files for stack in _mapped(params)))
+
+
+def _mapped(params: Params) -> list[Mapped]:
+  bases = (base for x in traverse_util.flatten_dict(params).values() for base in as_weight(x).bases)
+  return [base for base in bases if isinstance(base, Mapped)]
 
 
 def is_adapted(params: Params) -> bool:
@@ -105,17 +104,19 @@ def nbytes(tree: Any) -> int:
 
 def mapped_bytes(params: Params) -> int:
   """What the mapped experts would take if they were loaded."""
-  stacks = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Mapped))
-  return sum(len(stack) * nbytes(stack[0]) for stack in stacks if isinstance(stack, Mapped))
+  return sum(len(stack) * nbytes(stack[0]) for stack in _mapped(params))
 
 
 def on_host(parameter: Any) -> Any:
   """As NumPy arrays. A quantised parameter stays quantised."""
   if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(parameter)):
     raise FnxError("these weights are spread over several processes, so no one of them has all")
-  if isinstance(parameter, Adapted):
-    return Adapted(*map(on_host, (parameter.base, parameter.down, parameter.up)))
-  return jax.tree.map(np.asarray, parameter.whole if isinstance(parameter, Split) else parameter)
+
+  def is_split(node: Any) -> bool:
+    return isinstance(node, Split)
+
+  whole = jax.tree.map(lambda x: x.whole if is_split(x) else x, parameter, is_leaf=is_split)
+  return jax.tree.map(np.asarray, whole)
 
 
 def param_tensors(params: Params) -> dict[str, Any]:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from fnx.errors import FnxError
-from fnx.ops import forms, translation
+from fnx.kernels import build
+from fnx.ops import translation
 from fnx.ops.backend import require_platform
-from fnx.ops.cpu import build, library
-from fnx.ops.mapped import Mapped
+from fnx.ops.cpu import library
 from fnx.ops.xla import products
 from fnx.ops.xla.backend import Xla
 
@@ -38,52 +38,61 @@ class Cpu(Xla):
 
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     return [
-      self._product(x, weight) if forms.has_kernels(weight) else products.in_tiles(x, weight)
+      self._product(x, weight) if weight.has_kernels else products.in_tiles(x, weight)
       for weight in weights
     ]
 
-  def affine(self, x: Array, weight: Array, bias: Array) -> Array:
-    if not forms.has_kernels(weight):
+  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
+    if not weight.has_kernels:
       return super().affine(x, weight, bias)
-    return _call("fnx_affine", (len(x), len(weight)))(x, weight, bias, isa=self.isa)[0]
+    return _call("fnx_affine", (len(x), len(weight)))(x, weight.dense(), bias, isa=self.isa)[0]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
-    if not forms.has_kernels(stack):
+    if not stack.has_kernels:
       return super().expert_matmul(x, ids, stack)
     return self._product(x, stack, ids)
 
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
-    if not stack.stored.experts:
+    if not stack.form:
       return products.expert_by_expert(x, ids, stack, self._product)
     return self._mapped_product(x, ids, stack, next_stack)
 
   def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
-    if isinstance(weight, Mapped) and weight.stored.experts:
-      return self._mapped_product(gradients, ids, weight, None, is_transposed=True)
-    if isinstance(weight, Mapped) or not forms.has_kernels(weight):
+    if not weight.has_kernels:
       return super().transposed_matmul(gradients, ids, weight)
-    return forms.in_usual_order(self._as_stored(gradients, weight, ids, True), weight)
+    return weight.in_usual_order(self._as_stored(gradients, weight, ids, True))
+
+  def transposed_mapped_matmul(self, gradients: Array, ids: Array, stack: Any) -> Array:
+    if not stack.form:
+      return super().transposed_mapped_matmul(gradients, ids, stack)
+    return self._mapped_product(gradients, ids, stack, None, is_transposed=True)
+
+  def decode(self, rows: Any) -> Array:
+    if not rows.has_kernels:
+      return super().decode(rows)
+    parts, form = rows.for_kernels()
+    (decoded,) = _call("fnx_decode", rows.shape)(*_or_absent(*parts), form=form.fields)
+    return rows.in_usual_order(decoded)
 
   def _product(self, x: Array, weight: Any, ids: Array | None = None) -> Array:
-    return self._as_stored(forms.in_stored_order(x, weight), weight, ids, False)
+    return self._as_stored(weight.in_stored_order(x), weight, ids, False)
 
   def _as_stored(self, x: Array, weight: Any, ids: Array | None, is_transposed: bool) -> Array:
-    parts, form = forms.held(weight)
-    arrays = (_ABSENT if part is None else part for part in (ids, *parts))
+    parts, form = weight.for_kernels()
+    arrays = _or_absent(ids, *parts)
     width = weight.shape[-1 if is_transposed else -2]
     call = _call("fnx_matmul", (len(x) if ids is None else ids.size, width))
     x = x.astype(np.float32)
-    return call(x, *arrays, isa=self.isa, is_transposed=is_transposed, form=form)[0]
+    return call(x, *arrays, isa=self.isa, is_transposed=is_transposed, form=form.fields)[0]
 
   def _mapped_product(
-    self, x: Array, ids: Any, stack: Mapped, next_stack: Any, is_transposed: bool = False
+    self, x: Array, ids: Any, stack: Any, next_stack: Any, is_transposed: bool = False
   ) -> Array:
     mapping = stack.files.mapping
     place = np.array([mapping.number, mapping.first_parts[stack.index], 0, 0], np.int64)
-    is_beside = isinstance(next_stack, Mapped) and next_stack.files is stack.files
-    if is_beside and len(next_stack.stored.experts) == len(stack):
+    if next_stack and len(next_stack.stored.experts) == len(stack):
       place[2:] = mapping.first_parts[next_stack.index], len(next_stack.stored.experts[0])
-    form = forms.form(stack.shape, stack.stored.empty, stack.dtype, stack.stored.experts[0])
+    form = stack.form.fields
     call = _call("fnx_mapped_matmul", (ids.size, stack.shape[2 if is_transposed else 1]))
     x = x.astype(np.float32)
     return call(x, ids, isa=self.isa, is_transposed=is_transposed, form=form, place=place)[0]
@@ -154,6 +163,10 @@ def find(name: str) -> Cpu:
       return backend
   names = ", ".join(backend.name for backend in offered)
   raise FnxError(f"this processor cannot run {name}; it has {names}")
+
+
+def _or_absent(*arrays: Any) -> list[Any]:
+  return [_ABSENT if array is None else array for array in arrays]
 
 
 def _call(name: str, *results: tuple[int, ...], dtype: Any = np.float32, **options: Any) -> Any:

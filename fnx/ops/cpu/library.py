@@ -10,12 +10,14 @@ from pathlib import Path
 import jax
 
 from fnx.errors import FnxError, check_integer
-from fnx.ops.cpu import ISAS, build
+from fnx.kernels import build
+from fnx.ops.cpu import ISAS
 from fnx.storage.files import cache_folder
 from fnx.system import machine
 
 _HANDLERS = (
   "fnx_matmul",
+  "fnx_decode",
   "fnx_mapped_matmul",
   "fnx_affine",
   "fnx_tokenwise",

@@ -1,4 +1,4 @@
-"""Tells the kernels where experts lie in their files. `mappings.cc` is the other side."""
+"""Tells the kernels where experts lie in their files. See `kernels/host/mappings.cc`."""
 
 import ctypes
 import itertools

@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array
 
 from fnx.errors import FnxError
-from fnx.ops import forms, translation
+from fnx.kernels import build
+from fnx.ops import translation
 from fnx.ops.backend import require_platform
-from fnx.ops.cuda import build, first_contact, library, products, tokenwise
+from fnx.ops.cuda import first_contact, library, products, tokenwise
 from fnx.ops.cuda.launches import MULTIPROCESSORS, THREADS, Output, floats, launch, pieces
 from fnx.ops.host_calls import HostFunction
 from fnx.ops.sampling import sampling_noise
@@ -69,14 +70,14 @@ class Cuda(Xla):
     return launch(self.library, kernel, blocks, fields)
 
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    if not all(map(forms.has_kernels, weights)):
+    if not all(weight.has_kernels for weight in weights):
       if len(weights) == 1:
         return super().matmuls(x, weights)
       return [self.matmuls(x, [weight])[0] for weight in weights]
     return products.dense(self.library, x, weights)
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
-    if not forms.has_kernels(stack):
+    if not stack.has_kernels:
       return super().expert_matmul(x, ids, stack)
     return products.routed(self.library, x, ids, stack)
 
@@ -87,7 +88,7 @@ class Cuda(Xla):
     return expert_by_expert(x, ids, stack, one_expert)
 
   def decode(self, rows: Any) -> Array:
-    if forms.runs(rows) or not forms.has_kernels(rows):
+    if rows.runs or not rows.has_kernels:
       return super().decode(rows)
     blocks = pieces(len(rows) * pieces(rows.shape[1], 32), THREADS)
     return self._launch("Decode", blocks, *products.matrix_fields(rows), Output(rows.shape))[0]

@@ -13,12 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnx.errors import FnxError, one_line
+from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.backend import Backend
+from fnx.ops.weights import as_weight
 from fnx.ops.xla.plain import Plain
 from fnx.storage import gguf_blocks
-from fnx.storage.block_quantised import BlockQuantised
 from fnx.storage.files import cache_folder
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.gguf_blocks import BlockQuantised
+from fnx.storage.quantised import Quantised
 from fnx.storage.staging import write_file
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
@@ -111,7 +114,9 @@ def _probes() -> Iterator[_Probe]:
     routed = normal(200, 96), generator.integers(3, size=(200, 2), dtype=np.int32)
     yield _Probe(f"{dtype} experts", _experts, normal(3, 20, 96).astype(dtype), routed)
   rows = Quantised.of(normal(5, 128), 4, 64)
-  yield _Probe("embeddings", lambda backend, _, rows: backend.decode(rows), None, (rows,))
+  yield _Probe(
+    "embeddings", lambda backend, _, rows: backend.decode(as_weight(rows)), None, (rows,)
+  )
   streams = normal(3, 4, 600), normal(3, 4, 600)
   yield _Probe("norms and stream mixing", _streams, normal(4, 600), streams)
   yield _Probe("tokenwise functions", _tokenwise, None, streams)
@@ -141,22 +146,22 @@ def _every_format(generator: np.random.Generator) -> list[Any]:
     codes = generator.integers(256, size=(19, _COLUMNS * format_.bits // 8), dtype=np.uint8) & 0xFE
     scales = np.full((19, _COLUMNS // format_.group), scale, np.float32)
     weights.append(Quantised(codes, scales, None, None, format_))
-  for gguf_type in gguf_blocks.LOSSLESS:
+  for gguf_type in TYPES:
     columns, size = gguf_blocks.block_size(gguf_type)
     blocks = generator.integers(256, size=(400 * _COLUMNS // columns, size), dtype=np.uint8)
-    blocks[:, 1::2] &= 0xBF  # so that no float16 is huge, or NaN
-    largest = np.abs(gguf_blocks.decode(gguf_type, blocks)).max(1)
+    with np.errstate(all="ignore"):  # a block that is not finite sorts last
+      largest = np.abs(gguf_blocks.decode(gguf_type, blocks)).max(1)
     chosen = np.argsort(np.abs(largest - 3))[: 19 * _COLUMNS // columns]
     weights.append(BlockQuantised(blocks[chosen].reshape(19, -1), gguf_type))
   return weights
 
 
 def _products(backend: Backend, weights: list[Any], x: jax.Array) -> jax.Array:
-  return jnp.concatenate(backend.matmuls(x, weights), axis=1)
+  return jnp.concatenate(backend.matmuls(x, list(map(as_weight, weights))), axis=1)
 
 
 def _experts(backend: Backend, stack: Any, x: jax.Array, ids: jax.Array) -> jax.Array:
-  return backend.expert_matmul(x, ids, stack).reshape(len(x), -1)
+  return backend.expert_matmul(x, ids, as_weight(stack)).reshape(len(x), -1)
 
 
 def _streams(backend: Backend, offsets: jax.Array, x: jax.Array, gates: jax.Array) -> Any:

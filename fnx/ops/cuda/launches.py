@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnx.ops import forms
 from fnx.ops.cuda.library import Library
+from fnx.storage.forms import float_number
 
 THREADS = 256  # in a block
 MULTIPROCESSORS = 132  # of an H100. It shapes sums, so it is the same on every card.
@@ -31,7 +31,7 @@ def floats(array: Any) -> tuple[Any, np.int64]:
   """The fields of `Floats`. Caches hold bfloat16 as uint16, and integers pass as float32."""
   name = np.dtype(array.dtype).name
   name = {"uint16": "bfloat16", "int32": "float32"}.get(name, name)
-  return array, np.int64(forms.FLOATS.index(name))
+  return array, np.int64(float_number(name))
 
 
 def launch(library: Library, kernel: str, blocks: int, fields: Iterable[Any]) -> list[jax.Array]:

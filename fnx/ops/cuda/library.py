@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from fnx.errors import FnxError
-from fnx.ops.cuda import build
+from fnx.kernels import build
 from fnx.storage.files import cache_folder
 
 
@@ -38,7 +38,10 @@ def load(target: str, sources: Path) -> Library:
   path = cache_folder() / build.library_name(target, sources)
   if not path.exists():
     logging.getLogger("fnx").warning("Compiling the CUDA kernels (%s), once.", target)
-    build.build(target, path.parent, sources)
+    try:
+      build.build(path.parent, target, sources)
+    except build.BuildError as error:
+      raise FnxError(f"the CUDA kernels did not build: {error}") from error
   library = Library(path, ctypes.CDLL(str(path)))
   platform = "cpu" if target in (build.EMULATED, build.SANITISED) else "CUDA"
   for handler in ("launch", "call_host"):

@@ -1,13 +1,12 @@
 """Launching the products of `products.h`."""
 
-import itertools
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fnx.ops import forms
 from fnx.ops.cuda.launches import MULTIPROCESSORS, SHARED_BYTES, Output, launch, pieces
 from fnx.ops.cuda.library import Library
 
@@ -31,13 +30,16 @@ _FLOAT32 = _Kernel("Float32Products", 8, 8)
 
 
 def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  """Neighbours share a launch if they have one dtype, and keep their columns in one order."""
-  products = []
-  for _, run in itertools.groupby(weights, lambda each: (each.dtype, forms.runs(each))):
-    alike = list(run)
-    for first in range(0, len(alike), _MOST_TARGETS):
-      products += _at_once(library, x, alike[first : first + _MOST_TARGETS])
-  return products
+  """Weights share a launch if they have one dtype, and keep their columns in one order."""
+  alike = collections.defaultdict(list)
+  for place, weight in enumerate(weights):
+    alike[weight.dtype, weight.runs].append(place)
+  products: dict[int, jax.Array] = {}
+  for places in alike.values():
+    for first in range(0, len(places), _MOST_TARGETS):
+      own = places[first : first + _MOST_TARGETS]
+      products.update(zip(own, _at_once(library, x, [weights[i] for i in own]), strict=True))
+  return [products[place] for place in range(len(weights))]
 
 
 def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
@@ -65,8 +67,8 @@ def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Ar
 
 
 def matrix_fields(weight: Any) -> list[Any]:
-  parts, form = forms.held(weight)
-  return [*parts, *form]
+  parts, form = weight.for_kernels()
+  return [*parts, *form.fields]
 
 
 def _splits(outputs: int, inputs: int) -> int:
@@ -83,7 +85,7 @@ def _multiply(
   targets: list[tuple[Any, int]],
 ) -> list[jax.Array]:
   *_, rows, _, tile_count = routing
-  fields = [forms.in_stored_order(x, targets[0][0]).astype(np.float32), *routing]
+  fields = [targets[0][0].in_stored_order(x).astype(np.float32), *routing]
   blocks = 0
   for weight, splits in targets:
     outputs = weight.shape[-2]

@@ -13,7 +13,6 @@ from fnx.ops.backend import Backend
 from fnx.ops.cpu import library
 from fnx.ops.host_calls import HostFunction, require_host_device
 from fnx.ops.streams import unit_rms
-from fnx.ops.weights import dense
 from fnx.ops.xla import attention, delta, dense_attention, products, sampling, selection, transposed
 from fnx.ops.xla.loops import map_rows
 
@@ -61,9 +60,12 @@ class Xla(Backend):
       return transposed.to_inputs(gradients, weight)
     return transposed.to_experts_inputs(gradients, ids, weight)
 
+  def transposed_mapped_matmul(self, gradients: Array, ids: Array, stack: Any) -> Array:
+    return transposed.to_experts_inputs(gradients, ids, stack)
+
   def decode(self, rows: Any) -> Array:
     # Widened in the loop, or XLA would copy a bfloat16 array for each row written.
-    return map_rows(lambda row: dense(row).astype(jnp.float32), rows)
+    return map_rows(lambda row: row.dense().astype(jnp.float32), rows)
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     return map_rows(fn, *args)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from fnx.ops.linear_maps import routed_products
-from fnx.ops.weights import dense
 from fnx.ops.xla import attention, delta, dense_attention, products, selection
 from fnx.ops.xla.backend import Xla
 
@@ -17,7 +16,7 @@ from fnx.ops.xla.backend import Xla
 @dataclasses.dataclass(frozen=True)
 class Plain(Xla):
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    return [products.dot(x, dense(weight)) for weight in weights]
+    return [products.dot(x, weight.dense()) for weight in weights]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not products.may_copy(ids, stack):
@@ -25,7 +24,7 @@ class Plain(Xla):
     return products.in_a_batch_of_tiles(x, ids, stack)
 
   def decode(self, rows: Any) -> Array:
-    return dense(rows).astype(jnp.float32)
+    return rows.dense().astype(jnp.float32)
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     return jax.vmap(fn)(*args)

@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.mapped import Mapped
-from fnx.ops.weights import dense
-from fnx.ops.xla.loops import map_rows, pad_rows, row, sealed_loop
-from fnx.storage.quantised import Quantised
+from fnx.ops.xla.loops import map_rows, pad_rows, sealed_loop
 
 # Rows per exact product. XLA's one-row bfloat16 product is ten times slower than this, a wider
 # tile makes decoding compute-bound, and four rows hold a verify window at the default depth.
@@ -31,9 +28,9 @@ def dot(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def in_tiles(rows: jax.Array, weight: Any) -> jax.Array:
-  if isinstance(weight, Quantised):
+  if weight.is_quantised:
     return _a_block_at_a_time(rows, weight)
-  return _tile_by_tile(rows, dense(weight))
+  return _tile_by_tile(rows, weight.dense())
 
 
 def _tile_by_tile(rows: jax.Array, weight: jax.Array) -> jax.Array:
@@ -41,13 +38,13 @@ def _tile_by_tile(rows: jax.Array, weight: jax.Array) -> jax.Array:
   return map_rows(lambda tile: dot(tile, weight), tiles).reshape(-1, len(weight))[: len(rows)]
 
 
-def _a_block_at_a_time(rows: jax.Array, weight: Quantised) -> jax.Array:
+def _a_block_at_a_time(rows: jax.Array, weight: Any) -> jax.Array:
   """The last block overlaps the one before it, if the outputs do not divide."""
   size = min(_DECODED_OUTPUTS, len(weight))
 
   def run_block(i: jax.Array, out: jax.Array) -> jax.Array:
     tied, first = lax.optimization_barrier((weight, i * size))
-    block = dense(tied.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, size)))
+    block = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, size), tied).dense()
     return lax.dynamic_update_slice_in_dim(out, _tile_by_tile(rows, block), first, 1)
 
   blank = jnp.zeros((len(rows), len(weight)), jnp.float32)
@@ -71,12 +68,9 @@ def expert_by_expert(
   rows = pad_rows(jnp.repeat(x, ids.shape[1], axis=0)[order], tile)
 
   def run_expert(i: jax.Array, out: jax.Array) -> jax.Array:
-    # Tied to the index, or XLA hoists a float32 copy of the whole stack out of the loop.
-    tied, expert = lax.optimization_barrier((stack, used[i]))
-    stored, was_read = (
-      stack.copied(used, i) if isinstance(stack, Mapped) else (row(tied, expert), True)
-    )
-    weight = stored if kernel else dense(stored)
+    expert = used[i]
+    stored, was_read = stack.expert(used, i)
+    weight = stored if kernel else stored.dense()
 
     def run_tile(j: jax.Array, out: jax.Array) -> jax.Array:
       """A tile that overruns its expert is overwritten by the next."""
@@ -129,5 +123,6 @@ def _batch_of_tiles(
   owners = jnp.repeat(jnp.arange(len(stack)), tiles_each, total_repeat_length=count)
   tiles = jnp.zeros((count * width, rows.shape[1]), rows.dtype)
   tiles = tiles.at[slots].set(rows, unique_indices=True).reshape(count, width, -1)
-  out = jax.vmap(dot)(tiles, dense(stack[owners])).reshape(count * width, -1)
+  copies = jax.tree.map(lambda leaf: leaf[owners], stack).dense()
+  out = jax.vmap(dot)(tiles, copies).reshape(count * width, -1)
   return out.at[slots].get(unique_indices=True)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.weights import dense
 from fnx.ops.xla.loops import pad_rows, sealed_loop
 from fnx.ops.xla.products import expert_by_expert, sorted_by_expert
 
@@ -65,4 +64,4 @@ def to_stack(gradients: jax.Array, x: jax.Array, ids: jax.Array, experts: int) -
 
 
 def _back(gradients: jax.Array, weight: Any) -> jax.Array:
-  return _einsum("NO,OI->NI", gradients, dense(weight.astype(jnp.float32)))
+  return _einsum("NO,OI->NI", gradients, weight.astype(jnp.float32).dense())

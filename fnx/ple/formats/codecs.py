@@ -9,7 +9,8 @@ import pydantic
 
 from fnx.errors import FnxError, check_choice
 from fnx.storage import affine, gguf_blocks, small_floats
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
 from fnx.validation.json_files import Fields
 
 Parts = dict[str, tuple[np.dtype, int]]  # each part's dtype, and its elements per row

@@ -1,6 +1,5 @@
-"""One layer of a table as the `Description` of `gather.cc`: a row of 64-bit words."""
+"""One layer of a table as the `Description` of `kernels/host/gather.cc`: a row of 64-bit words."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +11,9 @@ from fnx.ple.native.encodings import Encoding
 from fnx.ple.options import TableOptions
 from fnx.ple.row_cache import RowCache
 from fnx.storage import files
+from fnx.storage.forms import Form
 
-_NO_ENCODING = Encoding(block_bytes=0, values=0, bits=0, levels=None)
+_NO_ENCODING = Encoding(Form((0, 0), 0, "plain", "float32"))
 
 
 class Description:
@@ -32,7 +32,7 @@ class Description:
       *_layout(stored, options),
       *cache.arrays(),
       *_hash(hash_),
-      *dataclasses.astuple(encoding or _NO_ENCODING),
+      *(encoding or _NO_ENCODING).fields,
       *_patch(stored),
     ]
     self.words = _integers(map(_word, self._fields))

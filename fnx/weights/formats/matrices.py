@@ -12,8 +12,9 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage.extents import Extents, cut, in_files
+from fnx.storage.forms import Format
 from fnx.storage.lazy import Tensor
-from fnx.storage.quantised import Format, Quantised, Values, are_alike, joined, unifier
+from fnx.storage.quantised import Quantised, Values, are_alike, joined, unifier
 
 FLOATS = ("bfloat16", "float16", "float32")
 _PIECE_VALUES = 2**22
@@ -123,9 +124,15 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
   return Matrix(starts[-1], parts[0].columns, read, extents)
 
 
+def concatenated(parts: Sequence[Matrix]) -> Matrix:
+  """Projections of one input, each of which keeps its own format when it is loaded."""
+  is_mixed = not are_alike([part.empty for part in parts])
+  return dataclasses.replace(stacked(parts), parts=tuple(parts) if is_mixed else ())
+
+
 def interleaved(parts: Sequence[Matrix], run: int) -> Matrix:
   """`run` rows of each of these equal matrices in turn: each expert's gate, and then its up."""
-  whole = stacked(parts)
+  whole = concatenated(parts)
   each = parts[0].rows
   starts = [part * each + first for first in range(0, each, run) for part in range(len(parts))]
 
@@ -138,9 +145,7 @@ def interleaved(parts: Sequence[Matrix], run: int) -> Matrix:
     return joined(pieces or [whole.empty])
 
   extents = tuple(extent for start in starts for extent in cut(whole.extents, start, run))
-  samples = [part.empty for part in parts]
-  are_mixed = all(isinstance(each, Quantised) for each in samples) and not are_alike(samples)
-  return Matrix(whole.rows, whole.columns, read, extents, tuple(parts) if are_mixed else ())
+  return Matrix(whole.rows, whole.columns, read, extents, whole.parts)
 
 
 def peek(tensors: Tensors, name: str) -> Any:

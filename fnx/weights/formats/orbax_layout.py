@@ -3,6 +3,7 @@
 The table stays in safetensors files, because it is read by row and Orbax can only load it.
 Version 2 adds quantised parameters, each a group of arrays whose format is in the marker.
 Version 3 adds GGUF's blocks, scales that are powers of two, and experts of two formats.
+Version 4 adds more types of block, and other projections that keep their own formats.
 """
 
 import dataclasses
@@ -17,16 +18,25 @@ from flax import traverse_util
 
 from fnx.errors import FnxError
 from fnx.model import Params
-from fnx.ops.mapped import Mapped
-from fnx.ops.weights import Narrow
+from fnx.ops import is_encoded
+from fnx.ops.composites import Concatenated
 from fnx.storage import digests
-from fnx.storage.block_quantised import BlockQuantised
-from fnx.storage.concatenated import Concatenated
+from fnx.storage.forms import Format
+from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.lazy import Lazy
-from fnx.storage.quantised import LEAVES, Format, Quantised
+from fnx.storage.quantised import LEAVES, Quantised
 from fnx.validation.json_files import Fields, FileName, Size, read_versioned
 from fnx.weights.formats import orbax_tree
-from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, interleaved, reader
+from fnx.weights.formats.gguf.earlier import KEPT_AS_BLOCKS
+from fnx.weights.formats.matrices import (
+  Matrix,
+  Tensors,
+  concatenated,
+  flat_shape,
+  interleaved,
+  peek,
+  reader,
+)
 from fnx.weights.tree import TreePath, on_host, published_name
 
 MARKER = "fnx_format.json"
@@ -34,8 +44,10 @@ PARAMS = "params"
 _PLAIN = 1
 _QUANTISED = 2
 _BLOCKS = 3
+_LOW_BITS = 4
 _LEAVES = (*LEAVES, "blocks")
-_HALVES = "gate_half", "up_half"  # in place of a gate_up_proj of two formats
+# What stands in place of a parameter of two formats: the experts' gate and up, or the indexer's.
+_PARTS = {"gate_up_proj": ("gate_half", "up_half"), "weight": ("query_part", "key_part")}
 _POWERS_OF_TWO = "float8_e8m0fnu"
 
 
@@ -68,17 +80,15 @@ def write_params(folder: Path, params: Params) -> None:
   flat: dict[Any, Any] = {}
   for path, leaf in traverse_util.flatten_dict(params).items():
     if isinstance(leaf, Concatenated):
-      flat |= {(*path[:-1], half): _whole(x) for half, x in zip(_HALVES, leaf.parts, strict=True)}
+      parts = zip(_PARTS[path[-1]], leaf.parts, strict=True)
+      flat |= {(*path[:-1], name): _whole(part) for name, part in parts}
     else:
       flat[path] = _whole(leaf)
   coded = {path: leaf for path, leaf in flat.items() if isinstance(leaf, Quantised)}
   for path, leaf in coded.items():  # Orbax has no FP8
     flat[path] = leaf.map(lambda x: x.view(np.uint8) if x.itemsize == 1 else x).leaves
   formats = {published_name(path): _format_of(leaf) for path, leaf in coded.items()}
-  is_new = any(format_.keys() & {"gguf_type", "scales"} for format_ in formats.values())
-  is_new |= any(path[-1] in _HALVES for path in flat)
-  version = _BLOCKS if is_new else _QUANTISED if coded else _PLAIN
-  marker: dict[str, Any] = {"layout": "orbax", "version": version}
+  marker: dict[str, Any] = {"layout": "orbax", "version": _version(list(flat), formats)}
   if coded:
     marker["formats"] = formats
   marker |= orbax_tree.write_tree(folder, PARAMS, traverse_util.unflatten_dict(flat)).model_dump()
@@ -86,9 +96,20 @@ def write_params(folder: Path, params: Params) -> None:
   (folder / MARKER).write_text(json.dumps(marker, indent=2) + "\n")
 
 
+def _version(paths: list[TreePath], formats: dict[str, dict[str, Any]]) -> int:
+  halves = [published_name(path) for path in paths if path[-1] in _PARTS["gate_up_proj"]]
+  types = {format_["gguf_type"] for format_ in formats.values() if "gguf_type" in format_}
+  has_parts = any(path[-1] in _PARTS["weight"] for path in paths)
+  if has_parts or set(halves) - set(formats) or types - set(KEPT_AS_BLOCKS):
+    return _LOW_BITS
+  if halves or types or any("scales" in format_ for format_ in formats.values()):
+    return _BLOCKS
+  return _QUANTISED if formats else _PLAIN
+
+
 def _whole(parameter: Any) -> Any:
   held = on_host(parameter)
-  return held[:] if isinstance(held, Mapped | Narrow) else held
+  return held[:] if is_encoded(held) else held
 
 
 def _format_of(weight: Quantised) -> dict[str, Any]:
@@ -100,12 +121,12 @@ def _format_of(weight: Quantised) -> dict[str, Any]:
 
 def read_params(folder: Path) -> Tensors:
   """The parameters under their published names."""
-  marker = read_versioned(_Marker, (folder / MARKER).read_bytes(), folder / MARKER, _BLOCKS)
+  marker = read_versioned(_Marker, (folder / MARKER).read_bytes(), folder / MARKER, _LOW_BITS)
   digests.check_files(folder, marker.files)
   stores = orbax_tree.open_arrays(folder, PARAMS, marker)
 
   # An array is one chunk, so it is read whole. One parameter's are kept while it is loaded.
-  @functools.lru_cache(maxsize=len(_HALVES))
+  @functools.lru_cache(maxsize=2)
   def parameter(path: TreePath) -> dict[TreePath, np.ndarray]:
     return {key: array.read() for key, array in stores.items() if key[: len(path)] == path}
 
@@ -124,11 +145,19 @@ def read_params(folder: Path) -> Tensors:
     except (KeyError, TypeError, ValueError) as error:
       raise FnxError(f"{folder / MARKER} is damaged at {error}") from error
   for key, array in stores.items():
-    halves = [published_name((*key[:-2], half)) for half in _HALVES]
-    if key[-2] in _HALVES and halves[0] in tensors:
-      parts = [tensors.pop(half) for half in halves]
-      tensors[published_name((*key[:-2], "gate_up_proj"))] = interleaved(parts, array.shape[1])
+    path = key[:-1] if key[-1] in _LEAVES else key
+    for whole, names in _PARTS.items():
+      if path[-1] == names[0] and published_name(path) in tensors:
+        parts = [_take_part(tensors, (*path[:-1], name)) for name in names]
+        joined = interleaved(parts, array.shape[1]) if len(array.shape) > 2 else concatenated(parts)
+        tensors[published_name((*path[:-1], whole))] = joined
   return tensors
+
+
+def _take_part(tensors: Tensors, path: TreePath) -> Matrix:
+  part = peek(tensors, published_name(path))
+  del tensors[published_name(path)]
+  return part if isinstance(part, Matrix) else Matrix.of(part, *flat_shape(part.shape))
 
 
 def _quantised(described: _Codes | _GgufBlocks, leaves: dict[str, Lazy]) -> Matrix:

@@ -18,6 +18,7 @@ from fnx.storage import digests, staging, tensor_files
 from fnx.storage.paths import user_path
 from fnx.validation.json_files import Fields, FileName, read_versioned
 from fnx.weights.formats.contents import Contents
+from fnx.weights.formats.gguf.earlier import as_held_earlier
 from fnx.weights.formats.matrices import Matrix, peek
 from fnx.weights.formats.norms import DRAFT_CHOICES
 from fnx.weights.tree import TRUNK, table_prefixes
@@ -56,7 +57,7 @@ def write(
     "version": _VERSION,
     # Relative too, so that the two folders can move together.
     "base": [os.path.relpath(base.path, folder.resolve()), str(base.path)] if is_path else [source],
-    "base_digest": digest(base),
+    "base_digest": known_digests(base)[0],
     "options": dict(options),
   }
   size = sum(tensor.nbytes for tensor in tensors.values())
@@ -75,7 +76,7 @@ def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
       raise FnxError(f"{folder} was tuned from {source}, which is gone; correct base in {MARKER}")
     source = paths[0]
   base = find_base(source, marker.options.draft_head)
-  if digest(base) != marker.base_digest:
+  if marker.base_digest not in known_digests(base):
     raise FnxError(f"{folder} was tuned from another checkpoint than {base.path} now holds")
   digests.check_files(folder, marker.files)
   tensors = tensor_files.merged(tensor_files.open_folder(folder))
@@ -102,11 +103,14 @@ def _draft_norms(options: _Options, tuned: Mapping[str, Any]) -> str | None:
   return recorded if recorded in DRAFT_CHOICES and (had_head or recorded != "raw") else None
 
 
-def digest(base: Contents) -> str:
-  """Of samples of the table and of the embedding, which tell checkpoints apart at once."""
+def known_digests(base: Contents) -> list[str]:
+  """Of samples of the table and of the embedding, which tell checkpoints apart at once.
+
+  Today's comes first, and then that which earlier releases gave the same checkpoint.
+  """
   name = f"{TRUNK}embed_tokens.weight"
   embedding = peek(base.tensors, f"{name}_packed" if f"{name}_packed" in base.tensors else name)
   rows = embedding.read(0, 16) if isinstance(embedding, Matrix) else embedding[:16]
-  return hashlib.sha256(
-    np.asarray(rows).tobytes() + provenance.sample_digest(base.rows).encode()
-  ).hexdigest()
+  of_table = provenance.sample_digest(base.rows).encode()
+  samples = (np.asarray(each).tobytes() + of_table for each in (rows, as_held_earlier(rows)))
+  return [hashlib.sha256(sample).hexdigest() for sample in samples]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from fnx.errors import FnxError
 from fnx.ple.formats.codecs import GgufBlocks
 from fnx.ple.formats.stored import StoredRows, Strip
 from fnx.storage import gguf_blocks, gguf_files
-from fnx.storage.block_quantised import BlockQuantised, of_gguf
 from fnx.storage.files import OpenFile, unfinished
+from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.gguf_files import Blocks, GgufFile
 from fnx.storage.quantised import Quantised, joined
 from fnx.storage.remote import Location, on_disk, read_each
@@ -23,7 +22,7 @@ from fnx.weights.formats.gguf import metadata as gguf_metadata
 from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.formats.gguf import places as gguf_places
 from fnx.weights.formats.gguf.small_files import SmallFiles
-from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, peek, stacked
+from fnx.weights.formats.matrices import Matrix, Tensors, concatenated, flat_shape, peek, stacked
 
 
 def find(path: Location) -> Contents:
@@ -88,15 +87,10 @@ def _merged(opened: list[GgufFile]) -> dict[str, Blocks]:
 
 def _check_types(stored: dict[str, Blocks]) -> None:
   for name, blocks in sorted(stored.items()):
-    if not gguf_files.is_readable(blocks.kind):
+    if not gguf_blocks.is_readable(blocks.kind):
       foreign.refuse(name, f"GGUF {blocks.kind}")
     if name.endswith(".scale") and (scaled := stored.get(name.removesuffix("scale") + "weight")):
       foreign.refuse(name, f"GGUF {scaled.kind} with a second scale")
-  kinds = {blocks.kind for name, blocks in stored.items() if name != gguf_names.TABLE}
-  if lossy := kinds - {*gguf_blocks.FLOATS, *gguf_blocks.LOSSLESS}:
-    logging.getLogger("fnx").warning(
-      "%s weights are held as 8-bit codes, which is larger and not exact.", ", ".join(sorted(lossy))
-    )
 
 
 def _table(blocks: Blocks) -> StoredRows:
@@ -118,7 +112,7 @@ def _published(config: Config, stored: dict[str, Blocks], of_head: bool) -> Tens
     elif name.endswith("indexer.q_proj.weight"):
       keys = peek(tensors, name.replace("q_proj", "k_proj"))
       del tensors[name.replace("q_proj", "k_proj")]
-      tensors[name.replace("q_proj", "index_qk_proj")] = stacked([tensors.pop(name), keys])
+      tensors[name.replace("q_proj", "index_qk_proj")] = concatenated([tensors.pop(name), keys])
     elif name == "mtp.eh_proj.weight":
       both = tensors.pop(name)
       for half, part in enumerate(("embedding", "hidden")):
@@ -146,9 +140,8 @@ def _matrix(blocks: Blocks) -> Matrix:
   stored = Matrix.of(blocks.rows, rows, blocks.rows.shape[1])
   if blocks.kind in gguf_blocks.FLOATS:
     return stored
-  matrix = stored.map(functools.partial(of_gguf, blocks.kind), columns)
-  is_as_stored = blocks.kind in gguf_blocks.LOSSLESS
-  return dataclasses.replace(matrix, extents=stored.extents if is_as_stored else ())
+  matrix = stored.map(functools.partial(BlockQuantised, gguf_type=blocks.kind), columns)
+  return dataclasses.replace(matrix, extents=stored.extents)
 
 
 def _in_published_head_order(config: Config, name: str, matrix: Matrix) -> Matrix:

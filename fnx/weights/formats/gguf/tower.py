@@ -146,7 +146,7 @@ def _tensors(opened: GgufFile) -> dict[str, Tensor]:
 
 
 def _floats(name: str, blocks: Blocks) -> Tensor:
-  if not gguf_files.is_readable(blocks.kind):
+  if not gguf_blocks.is_readable(blocks.kind):
     foreign.refuse(name, f"GGUF {blocks.kind}")
   is_plain = blocks.kind in gguf_blocks.FLOATS
   each = math.prod(blocks.shape[1:-1])

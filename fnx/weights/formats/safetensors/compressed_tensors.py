@@ -1,13 +1,16 @@
 """compressed-tensors' packed modules: integers, with or without zero points, NVFP4 and MXFP4."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage import affine, small_floats
+from fnx.storage.extents import in_files
+from fnx.storage.forms import Format
 from fnx.storage.lazy import Lazy, Tensor
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.quantised import Quantised
 from fnx.weights.formats import foreign
 from fnx.weights.formats.matrices import Matrix, Tensors, coded, peek, reader, take
 from fnx.weights.formats.safetensors import nvfp4
@@ -66,10 +69,16 @@ def _take_integers(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Mat
     return symmetric
   if peek(tensors, name).dtype == np.int8:
     zeros = take(tensors, name, scales.shape, ["int8"])
+    rows_per_bias = 1.0
   else:
     packed_rows = -(-shape[-2] * int(bits) // 32)
     zeros = take(tensors, name, (*shape[:-2], packed_rows, groups), ["int32"])
-  return _with_zero_points(symmetric, _unpacked(zeros, scales.shape, int(bits)))
+    rows_per_bias = 32 / bits
+  matrix = _with_zero_points(symmetric, _unpacked(zeros, scales.shape, int(bits)))
+  if rows_per_bias % 1 or shape[-2] % rows_per_bias:  # a word would straddle rows or experts
+    return matrix
+  extents = in_files(matrix.rows, codes, scales, zeros, rows_per_bias=int(rows_per_bias))
+  return dataclasses.replace(matrix, extents=extents)
 
 
 def _unpacked(zeros: Tensor, shape: tuple[int, ...], bits: int) -> Tensor:

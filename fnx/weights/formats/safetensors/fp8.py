@@ -6,7 +6,8 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage.extents import in_files
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
 from fnx.weights.formats import foreign
 from fnx.weights.formats.matrices import Matrix, Tensors, peek, reader, take
 from fnx.weights.formats.safetensors import compressed_tensors

@@ -2,7 +2,7 @@
 
 from fnx.errors import FnxError
 from fnx.storage import affine, small_floats
-from fnx.storage.quantised import Format
+from fnx.storage.forms import Format
 from fnx.weights.formats.matrices import Matrix, Tensors, coded, peek, take
 
 

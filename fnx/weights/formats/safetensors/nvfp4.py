@@ -4,8 +4,9 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.storage.extents import in_files
+from fnx.storage.forms import Format
 from fnx.storage.lazy import Tensor
-from fnx.storage.quantised import Format, Quantised
+from fnx.storage.quantised import Quantised
 from fnx.weights.formats.matrices import Matrix, Tensors, flat_shape, peek, reader, take
 
 _FORMAT = Format(4, 16, "fp4")

@@ -1,0 +1,139 @@
+// The integer products of each instruction set. A lane is one row of a matrix, so no sum ever
+// crosses lanes.
+
+// 32 inputs of one token, rounded to 8 bits. Each half has a scale: `multiples` of the token's
+// unit.
+struct Step {
+  int32_t quads[8];
+  int32_t multiples[2];
+  float sums[2];  // of each half in units, or of both in the first if they share a weight's scale
+#if FNX_VNNI
+  int32_t corrections[2];  // for signed codes, which the instruction takes raised by 128
+#endif
+};
+
+// What `dot` takes for a half's multiple.
+inline int32_t stored_multiple(int32_t multiple) {
+#if FNX_AVX2 && !FNX_VNNI
+  return multiple * 0x00010001;  // the instruction that widens the sums applies it for free
+#else
+  return multiple;
+#endif
+}
+
+// One half of a step: four quads of codes, of at most `kLargest`, times 16 inputs and their
+// multiple.
+template <int kLargest>
+FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
+  const int32_t* inputs = step.quads + 4 * half;
+#if FNX_VNNI
+  Register sum = FNX_X86(set1_epi32)(kLargest == kSigned ? step.corrections[half] : 0);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const Register raised = Register(kLargest == kSigned ? codes[i] ^ 0x80808080 : codes[i]);
+#if FNX_AVX512
+    sum = _mm512_dpbusd_epi32(sum, raised, _mm512_set1_epi32(inputs[i]));
+#else
+    sum = _mm256_dpbusd_avx_epi32(sum, raised, _mm256_set1_epi32(inputs[i]));
+#endif
+  }
+  return Ints(sum) * step.multiples[half];
+#elif FNX_AVX2
+  const auto pairs = [&](int i) {
+    const Register weights = Register(codes[i]), x = FNX_X86(set1_epi32)(inputs[i]);
+    if (kLargest != kSigned) return FNX_X86(maddubs_epi16)(weights, x);
+      // One side must be unsigned, so the weights' signs move to the inputs.
+#if FNX_AVX512
+    const Register moved = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), Register{}, x);
+#else
+    const Register moved = _mm256_sign_epi8(x, weights);
+#endif
+    return FNX_X86(maddubs_epi16)(FNX_X86(abs_epi8)(weights), moved);
+  };
+  const Register multiple = FNX_X86(set1_epi32)(step.multiples[half]);
+  const auto widened = [&](Register sums) { return Ints(FNX_X86(madd_epi16)(sums, multiple)); };
+  const auto add = [](Register a, Register b) { return FNX_X86(add_epi16)(a, b); };
+  // As many pairs are added in 16 bits as cannot overflow them.
+  if (kLargest < 32) return widened(add(add(pairs(0), pairs(1)), add(pairs(2), pairs(3))));
+  if (kLargest < 64) return widened(add(pairs(0), pairs(1))) + widened(add(pairs(2), pairs(3)));
+  return (widened(pairs(0)) + widened(pairs(1))) + (widened(pairs(2)) + widened(pairs(3)));
+#elif FNX_NEON
+  const int8x16_t x = read<int8x16_t>(inputs);
+  int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(codes[0]), x, 0);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[1]), x, 1);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[2]), x, 2);
+  sum = vdotq_laneq_s32(sum, int8x16_t(codes[3]), x, 3);
+  return Ints(sum) * step.multiples[half];
+#else
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  const auto low = [](Words bytes) { return Shorts(bytes << 8 & 0xff00ff00) >> 8; };
+  const auto high = [](Words bytes) { return Shorts(bytes) >> 8; };
+  Ints sum = {};
+  for (int i = 0; i < 4; ++i) {
+    const Words x = uint32_t(inputs[i]) + Words{};
+    const Words pairs = Words(low(codes[i]) * low(x) + high(codes[i]) * high(x));
+    sum += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+  }
+  return sum * step.multiples[half];
+#endif
+}
+
+// Adds that half's `dot` for each of `Tokens` steps.
+template <int kLargest, int Tokens>
+FNX_INLINE void add_dots(const Words* codes, const Step* steps, int half, Ints* sums) {
+#if FNX_AVX2 && !FNX_VNNI && !FNX_AVX512
+  if constexpr (kLargest == kSigned) {
+    // Codes and their magnitudes do not all fit 16 registers, so each meets every token in turn.
+    // The empty statements keep the compiler to that order.
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      __m256i signs = __m256i(codes[i]), magnitudes = _mm256_abs_epi8(signs);
+      asm("" : "+x"(signs), "+x"(magnitudes));
+#pragma GCC unroll 4
+      for (int t = 0; t < Tokens; ++t) {
+        const __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(steps[t].quads[4 * half + i]), signs);
+        const __m256i pairs = _mm256_maddubs_epi16(magnitudes, x);
+        sums[t] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi32(steps[t].multiples[half])));
+        if (Tokens > 1) asm volatile("" : "+x"(sums[t]));
+      }
+    }
+    return;
+  }
+#endif
+#pragma GCC unroll 4
+  for (int t = 0; t < Tokens; ++t) sums[t] += dot<kLargest>(codes, steps[t], half);
+}
+
+// Of the magnitudes, by the bits.
+FNX_INLINE float largest_of_16(const float* x) {
+  using Four = int32_t __attribute__((vector_size(16)));
+  const auto larger = [](Four a, Four b) { return a > b ? a : b; };
+  const auto four = [&](int i) { return read<Four>(x + 4 * i) & 0x7fffffff; };
+  Four peak = larger(larger(four(0), four(1)), larger(four(2), four(3)));
+  peak = larger(peak, Four{peak[2], peak[3], peak[0], peak[1]});
+  peak = larger(peak, Four{peak[1], peak[0], peak[3], peak[2]});
+  return read<float>(&peak);
+}
+
+// Stores the lowest bytes of 16 lanes in the order of `columns`, and returns their signed sum.
+FNX_INLINE int32_t store_bytes(const Ints* lanes, const uint8_t* columns, int32_t* quads) {
+#if FNX_AVX2
+  const auto four = [&](int i) {
+    return _mm_and_si128(read<__m128i>((const char*)lanes + 16 * i), _mm_set1_epi32(255));
+  };
+  __m128i bytes =
+      _mm_packus_epi16(_mm_packus_epi32(four(0), four(1)), _mm_packus_epi32(four(2), four(3)));
+  bytes = _mm_shuffle_epi8(bytes, read<__m128i>(columns));
+  std::memcpy(quads, &bytes, 16);
+  const __m128i raised =
+      _mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128());
+  return _mm_cvtsi128_si32(raised) + _mm_extract_epi32(raised, 2) - 16 * 128;
+#else
+  int8_t bytes[16];
+  int32_t sum = 0;
+  for (int k = 0; k < 16; ++k)
+    sum += bytes[k] = int8_t(lanes[columns[k] / kLanes][columns[k] % kLanes]);
+  std::memcpy(quads, bytes, 16);
+  return sum;
+#endif
+}

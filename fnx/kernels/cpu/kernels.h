@@ -1,0 +1,127 @@
+// What the kernels take. `kernels.cc` is compiled once for each instruction set.
+//
+// Every output is summed in one order, which depends on the instruction set and on the weights'
+// shape and format. It never depends on the number of rows or of threads.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "../host/source.h"
+
+namespace fnx {
+
+// Output row i is row i / uses of x, through matrix ids[i], or through the first if there are no
+// ids.
+struct Product {
+  Form form;
+  Source& source;
+  Index rows, uses;
+  const float* x;
+  const int32_t* ids;
+  float* out;
+};
+
+// x is [rows, inputs], and the weights [outputs, inputs]. If they are bfloat16, x is rounded too.
+struct Affine {
+  Index rows, inputs, outputs;
+  const float* x;
+  Float type;
+  const void* weights;
+  const float* bias;
+  float* out;
+};
+
+// Arrays are [batch, tokens, heads, ...], and memories [batch, heads, key_width, value_width].
+struct Delta {
+  Index batch, tokens, heads, key_width, value_width;
+  const float *memory, *keys, *log_decays;
+};
+
+// Caches are [batch, capacity, key_heads, width], and queries [batch, tokens, heads, width].
+struct Attention {
+  Index batch, tokens, heads, key_heads, width, capacity, block, budget;
+  const float* queries;
+  Float type;
+  const void *keys, *values;
+  const int32_t *blocks, *positions;
+  float* out;
+};
+
+// Inputs are [heads, patches, width], and the output [patches, heads, width]. Only the first
+// `count` keys are read.
+struct DenseAttention {
+  Index heads, patches, width, count;
+  const float *queries, *keys, *values;
+  float* out;
+  bool may_round;  // the inputs of its products, to bfloat16
+};
+
+// Pooled keys are [batch, blocks, width], queries [batch, tokens, heads, width].
+struct Selection {
+  Index batch, tokens, heads, width, blocks, block, budget;
+  const float* queries;
+  Float type;
+  const void* pooled;
+  const int32_t* positions;
+  int32_t* out;
+};
+
+// x is [tokens, count, width].
+struct Streams {
+  Index tokens, count, width;
+  const float* x;
+  float* out;
+};
+
+// `instructions.py` explains these.
+struct View {
+  int32_t buffer, offset, row_stride, column_stride;  // the last is 0 or 1
+};
+
+struct Instruction {
+  Op op;
+  int32_t rows, columns, kept;  // `kept` is the k of a top-k
+  View out, in[3];
+};
+
+struct Buffer {
+  float* data;
+  Index token_stride;  // 0 for what all tokens share
+};
+
+// Buffer 0 is each thread's scratch, so its data is left null.
+struct Tokenwise {
+  Index tokens, scratch_size, length;
+  const Instruction* instructions;
+  std::vector<Buffer> buffers;
+};
+
+struct Kernels {
+  void (*matmul)(const Product&);
+  void (*transposed_matmul)(const Product&);
+  void (*affine)(const Affine&);
+  void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
+                     float* outputs, float* deltas);
+  void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,
+                         const int32_t* stops, float* advanced);
+  void (*attention)(const Attention&);
+  void (*dense_attention)(const DenseAttention&);
+  void (*select_blocks)(const Selection&);
+  void (*rms_norm)(const Streams&, const float* offsets, float epsilon);
+  void (*gated_mean)(const Streams&, const float* gates);
+  void (*tokenwise)(const Tokenwise&);
+};
+
+// Null if this processor or this build lacks the instruction set.
+const Kernels* find_kernels(std::string_view isa);
+// The first op in which these kernels part from the portable ones, or null.
+const char* first_disagreement(const Kernels&);
+
+// Runs tasks 0 to count - 1. `work` is their total in multiply-adds; a little is not shared out.
+void parallel(Index count, Index work, const std::function<void(Index)>& task);
+int thread_count();
+
+}  // namespace fnx

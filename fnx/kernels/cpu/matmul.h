@@ -1,0 +1,138 @@
+// Sorting rows by their matrix, and sharing the products out among the threads.
+
+// Some rows of one part of one matrix, times some prepared tokens.
+struct Task {
+  Part part;
+  Index first, stop, tokens;
+  const char* inputs;
+  const Index* origins;  // each token's row of the output
+  float* out;            // at the part's first column
+  Index width;
+
+  float* outputs(Index token) const { return out + origins[token] * width; }
+};
+
+#include "decode.h"
+#include "float_product.h"
+#include "lanes.h"
+// clang-format off
+#include "../formats/formats.h"
+#include "dots.h"
+#include "tiles.h"
+#include "code_products.h"
+// clang-format on
+
+struct Method {
+  Index most_tokens;
+  Index (*rows_per_tile)(Index tokens);
+  Index (*input_bytes)(const Form&);
+  void (*prepare)(const Form&, const float* x, char* inputs, Index token, Index tokens);
+  void (*run)(const Form&, const Task&);
+
+  template <class Kind>
+  static Method of() {
+    return {Kind::kMostTokens, Kind::rows_per_tile, Kind::input_bytes, Kind::prepare, Kind::run};
+  }
+};
+
+Method method_for(const Form& form) {
+  Method method = Method::of<FloatProduct>();
+  with_format(form, [&](auto format) {
+    using Format = decltype(format);
+    method =
+        form.rounds_inputs ? Method::of<IntegerProduct<Format>>() : Method::of<DecodedProduct>();
+  });
+  return method;
+}
+
+// Tokens that go through one matrix together.
+struct Pass {
+  Index matrix, tokens;
+  const Index* origins;
+  Index input_start;
+};
+
+void multiply(const Product& p, const Method& method, std::vector<Pass>& passes) {
+  const Form& form = p.form;
+  constexpr Index kPreparedTogether = 16;
+  std::vector<std::pair<const Pass*, Index>> preparations;
+  Index rows = 0, size = 0;
+  for (Pass& pass : passes) {
+    pass.input_start = size;
+    size += round_up(pass.tokens * method.input_bytes(form), 64);
+    rows += pass.tokens;
+    for (Index t = 0; t < pass.tokens; t += kPreparedTogether) preparations.emplace_back(&pass, t);
+  }
+  static thread_local Scratch scratch;
+  char* inputs = scratch.of<char>(size);
+  parallel(preparations.size(), 8 * rows * form.inputs, [&](Index number) {
+    const auto [pass, first] = preparations[number];
+    for (Index t = first; t < std::min(first + kPreparedTogether, pass->tokens); ++t) {
+      const float* x = p.x + pass->origins[t] / p.uses * form.inputs;
+      method.prepare(form, x, inputs + pass->input_start, t, pass->tokens);
+    }
+  });
+
+  // Long runs of rows suit the memory, and enough of them let the threads finish together.
+  std::vector<Task> tasks;
+  const Index height = form.outputs / form.parts;
+  Index left = rows * form.outputs;
+  for (const Pass& pass : passes) {
+    for (Index number = 0; number < form.parts; ++number) {
+      const Part part = p.source.part(pass.matrix, number);
+      for (Index first = 0, count; first < height; first += count) {
+        const Index share = left / (pass.tokens * thread_count());
+        count = std::min(round_up(share + 1, method.rows_per_tile(pass.tokens)), height - first);
+        left -= count * pass.tokens;
+        tasks.push_back({part, first, first + count, pass.tokens, inputs + pass.input_start,
+                         pass.origins, p.out + number * height, form.outputs});
+      }
+    }
+  }
+  parallel(tasks.size(), rows * form.outputs * form.inputs,
+           [&](Index number) { method.run(form, tasks[number]); });
+}
+
+// Calls run(passes) for each group of matrices that is in memory, while the others arrive. The
+// result's rows are `width` long.
+template <class Run>
+void for_each_arrival(const Product& p, Index width, Index most_tokens, const Run& run) {
+  const auto matrix_of = [&](Index row) -> Index { return p.ids ? p.ids[row] : 0; };
+  std::vector<Index> order;
+  for (Index row = 0; row < p.rows; ++row) {
+    if (matrix_of(row) >= 0 && matrix_of(row) < p.form.count) {
+      order.push_back(row);
+    } else {  // another device's expert
+      std::fill_n(p.out + row * width, width, 0.f);
+    }
+  }
+  const auto is_before = [&](Index a, Index b) { return matrix_of(a) < matrix_of(b); };
+  if (p.ids) std::sort(order.begin(), order.end(), is_before);
+  std::vector<Index> awaited;
+  for (Index row : order) {
+    if (awaited.empty() || awaited.back() != matrix_of(row)) awaited.push_back(matrix_of(row));
+  }
+
+  for (p.source.request(awaited); !awaited.empty();) {
+    std::vector<Pass> passes;
+    for (Index matrix : p.source.arrived(awaited)) {
+      const auto rows_before = [&](Index bound) {
+        return std::partition_point(order.begin(), order.end(),
+                                    [&](Index row) { return matrix_of(row) < bound; }) -
+               order.begin();
+      };
+      const Index first = rows_before(matrix), stop = rows_before(matrix + 1);
+      const Index count = (stop - first + most_tokens - 1) / most_tokens;
+      const Index most = round_up((stop - first + count - 1) / count, 4);
+      for (Index at = first; at < stop; at += most)
+        passes.push_back({matrix, std::min(most, stop - at), &order[at], 0});
+    }
+    run(passes);
+  }
+}
+
+void matmul(const Product& p) {
+  const Method method = method_for(p.form);
+  for_each_arrival(p, p.form.outputs, method.most_tokens,
+                   [&](std::vector<Pass>& passes) { multiply(p, method, passes); });
+}

@@ -1,0 +1,151 @@
+// Any stored format, decoded in a thread's registers: 32 columns of one row at a step.
+#pragma once
+
+#include "device.h"
+
+namespace fnx::cuda {
+
+// A stack of matrices, whose rows are numbered through. What a format lacks is null.
+struct Matrix {
+  const uint8_t* data;
+  const uint8_t *scales, *biases;
+  const float* row_scales;
+  Form form;
+
+  FNX_DEVICE Part part() const { return {data, scales, biases, row_scales, 1}; }
+};
+
+namespace formats {
+
+// With the widest loads that an address which is a multiple of `Alignment` allows.
+template <int Count, int Alignment>
+FNX_DEVICE void load_words(const uint8_t* bytes, uint32_t* words) {
+  if constexpr (Alignment == 16) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      const uint4 four = at<uint4>(bytes + 4 * i);
+      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+    }
+  } else if constexpr (Alignment == 8) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      const uint2 two = at<uint2>(bytes + 4 * i);
+      words[i] = two.x, words[i + 1] = two.y;
+    }
+  } else if constexpr (Alignment == 1) {
+#pragma unroll
+    for (int i = 0; i < 4 * Count; ++i)
+      words[i / 4] = (i % 4 ? words[i / 4] : 0) | uint32_t(bytes[i]) << i % 4 * 8;
+  } else if (Alignment == 4 || reinterpret_cast<uintptr_t>(bytes) % 4 == 0) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) words[i] = at<uint32_t>(bytes + 4 * i);
+  } else {
+    uint32_t low = at<uint16_t>(bytes);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const uint8_t* later = bytes + 4 * i + 2;
+      const uint32_t next = i + 1 < Count ? at<uint32_t>(later) : at<uint16_t>(later);
+      words[i] = low | next << 16;
+      low = next >> 16;
+    }
+  }
+}
+
+// Replaces each byte, which must be below 16, by that entry of the table.
+template <class Entries>
+FNX_DEVICE uint32_t look_up(Entries, uint32_t quad) {
+  constexpr uint32_t kWords[] = {Entries::word(0), Entries::word(1), Entries::word(2),
+                                 Entries::word(3)};
+  const uint32_t nibbles = __byte_perm(quad | quad >> 4, 0, 0x4420);
+  const uint32_t low = __byte_perm(kWords[0], kWords[1], nibbles & 0x7777);
+  const uint32_t high = __byte_perm(kWords[2], kWords[3], nibbles & 0x7777);
+  return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+#include "../formats/one_row.h"
+
+}  // namespace formats
+
+using formats::kStep;
+using formats::Unpacked;
+
+// Returns false for a form that has no format.
+FNX_DEVICE bool unpack(const Matrix& matrix, Index row, int step, Unpacked& found) {
+  return formats::with_format(matrix.form, [&](auto format) {
+    found = formats::unpack_step<decltype(format)>(matrix.form, matrix.part(), row, step);
+  });
+}
+
+template <bool IsFP8>
+FNX_DEVICE void scale_levels(const Unpacked& codes, float* out) {
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) {
+    const uint32_t quad = codes.quads[i / 4];
+    // A byte in the low bits of 2^23 is a float, for less than a conversion costs.
+    const float level = IsFP8 ? from_fp8(quad >> i % 4 * 8 & 255)
+                              : __uint_as_float(__byte_perm(quad, 0x4b000000, 0x7440 + i % 4)) -
+                                    (0x800000 + codes.centre);
+    out[i] = fmaf(level, codes.scales[i / 16], codes.biases[i / 16]);
+  }
+}
+
+// A column at a time. The values move down by one at each turn, so that they stay in registers.
+FNX_DEVICE void decode_irregular(const Matrix& matrix, Index row, int step, float* out) {
+  const Form& form = matrix.form;
+#pragma unroll 1
+  for (int column = step * kStep; column < (step + 1) * kStep; ++column) {
+    float value = 0;
+    if (column < form.inputs) {
+      const formats::Factors factors = formats::factors_at(form, matrix.part(), row, column);
+      const float level =
+          formats::level_at(form.levels, form.bits, matrix.data + row * form.row_bytes, column);
+      value = fmaf(level, factors.scale * matrix.part().scale_of(row), factors.bias);
+    }
+#pragma unroll
+    for (int i = 0; i < kStep; ++i) out[i] = i + 1 < kStep ? out[i + 1] : value;
+  }
+}
+
+// Columns past the row's end are zeros.
+FNX_DEVICE void decode(const Matrix& matrix, Index row, int step, float* out) {
+  const Form& form = matrix.form;
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) out[i] = 0;
+  if (step * kStep >= form.inputs) return;
+  Unpacked codes;
+  if (form.encoding == Encoding::kPlain) {
+#pragma unroll
+    for (int i = 0; i < kStep; i += 8)
+      Floats{matrix.data, form.type}.load_8(row, form.inputs, step * kStep + i, out + i);
+  } else if (form.levels == Levels::kFP8 && formats::fills_steps(form)) {
+    scale_levels<true>(formats::unpack_step<formats::Packed<8>>(form, matrix.part(), row, step),
+                       out);
+  } else if (unpack(matrix, row, step, codes)) {
+    scale_levels<false>(codes, out);
+  } else {
+    decode_irregular(matrix, row, step, out);
+  }
+}
+
+// Rows of a matrix as floats, a step for each thread.
+struct Decode : Kernel {
+  Matrix matrix;
+  float* out;
+
+  FNX_DEVICE void operator()(Block) const {
+    const Form& form = matrix.form;
+    const int steps = pieces(form.inputs, kStep), step = item() % steps;
+    const Index row = item() / steps;
+    if (row >= form.outputs) return;
+    float values[kStep];
+    decode(matrix, row, step, values);
+#pragma unroll
+    for (int i = 0; i < kStep; ++i) {
+      if (step * kStep + i >= form.inputs) continue;
+      const float value = form.rounds_inputs ? low_bfloat16(to_bfloat16s(values[i], 0)) : values[i];
+      out[row * form.inputs + step * kStep + i] = value;
+    }
+  }
+};
+
+}  // namespace fnx::cuda

@@ -157,7 +157,7 @@ def _write_files(
   gguf_export.add_config(writer, config)
   for tensor in listed:
     # By its number and its size, since the library does not know every type.
-    number: Any = next(n for n, name in gguf_blocks.NAMES.items() if name == tensor.gguf_type)
+    number: Any = gguf_blocks.NUMBERS[tensor.gguf_type]
     size = tensor.bytes_of(tensor.rows)
     writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, number)
   writer.write_header_to_file()

@@ -5,13 +5,13 @@ import ctypes
 import functools
 import itertools
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gguf
 import jax
 import numpy as np
 from flax import traverse_util
@@ -19,6 +19,7 @@ from flax import traverse_util
 import fnx
 from fnx.model import Params, commit, forward, initial_state
 from fnx.ple import HostGather
+from fnx.storage import gguf_blocks, gguf_files
 from fnx.weights.tree import nbytes
 
 WINDOW = 4
@@ -238,10 +239,20 @@ def quantise_with_llama_cpp(source: Path, target: Path, kind: str, types: dict[s
   api = llama_api()
   params = api.llama_model_quantize_default_params()
   params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
-  listed = [
-    _TypeOverride(name.encode(), gguf.GGMLQuantizationType[type_]) for name, type_ in types.items()
-  ]
+  listed = [_TypeOverride(name.encode(), gguf_blocks.NUMBERS[x]) for name, x in types.items()]
   overrides = (_TypeOverride * (len(listed) + 1))(*listed)  # a null pattern ends the list
   params.tt_overrides = ctypes.cast(overrides, type(params.tt_overrides))
+  if any(type_.startswith(("IQ1", "IQ2", "IQ3")) for type_ in types.values()):
+    params.imatrix = _even_importance(source)
   if api.llama_model_quantize(bytes(source), bytes(target), params):
     raise fnx.FnxError(f"llama.cpp could not quantise {source}")
+
+
+def _even_importance(source: Path) -> Any:
+  """llama.cpp writes the smallest types only if it is told how much each column matters."""
+  entry = llama_api().llama_model_imatrix_data
+  entries = []
+  for name, blocks in gguf_files.open_file(source).tensors.items():
+    size = math.prod(blocks.shape[:-2]) * blocks.shape[-1]
+    entries.append(entry(name.encode(), (ctypes.c_float * size)(*[1.0] * size), size))
+  return (entry * (len(entries) + 1))(*entries)  # a null name ends the list

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from fnx import FnxError, ops
+from fnx.kernels import build
 from fnx.ops import backend as backends
-from fnx.ops.cpu import build, library
+from fnx.ops.cpu import library
 from fnx.weights import save
 from tests.support import (
   CPU_KERNELS_HERE,

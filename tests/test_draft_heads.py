@@ -185,9 +185,9 @@ def test_a_gguf_head_of_an_unknown_type_does_not_stop_the_trunk_in_its_file(tmp_
   model = packs.write_gguf_file(tmp_path / "m.gguf", packs.gguf_tensors() | packs.gguf_head(), keys)
   whole = values(model)
   assert "mtp.fc_hidden.weight" in whole
-  packs.retype(model, "blk.2.ffn_up_exps.weight", 42)
+  packs.retype(model, "blk.2.ffn_up_exps.weight", 41)
   assert_same(values(model), {name: x for name, x in whole.items() if "mtp." not in name})
-  assert "Q2_0" in caplog.text
+  assert "Q1_0" in caplog.text
 
 
 @pytest.mark.parametrize("folder", ["MTP", "Q8_0/MTP", "."])

@@ -6,28 +6,13 @@ import pytest
 
 from fnx import FnxError
 from fnx.engine import Tokenizer
-from fnx.storage import gguf_blocks
-from fnx.storage.block_quantised import of_gguf
 from fnx.weights import Checkpoint, random_weights, read, save, write_gguf
 from fnx.weights.formats.gguf.layout import _merged, _open_parts
 from fnx.weights.formats.gguf.small_files import SmallFiles
+from tests.gguf_packs import library_values
 from tests.support import SHARED, TINY, needs_shared, tiny
 
 PACK = SHARED / "packs/gguf"
-
-
-@pytest.mark.parametrize("kind", [*gguf_blocks.LOSSLESS, "IQ3_S"])
-def test_blocks_become_codes_with_the_values_that_the_library_gives(kind):
-  size = gguf_blocks.block_size(kind)[1]
-  data = np.random.default_rng(0).integers(256, size=(200, 2 * size), dtype=np.uint8)
-  with np.errstate(all="ignore"):
-    data = data[np.isfinite(gguf_blocks.decode(kind, data)).all(1)]
-  expected, ours = gguf_blocks.decode(kind, data), np.asarray(of_gguf(kind, data))
-  assert len(data) > 100 and of_gguf(kind, data[:0]).shape == (0, expected.shape[1])
-  if kind in gguf_blocks.LOSSLESS:
-    np.testing.assert_array_equal(ours, expected, strict=True)
-  else:
-    assert (np.abs(ours - expected) <= np.abs(expected).max(1, keepdims=True) / 64).all()
 
 
 def write(path, metadata, tensors, **splitting):
@@ -105,7 +90,7 @@ def test_a_quantised_table_is_read_in_place_and_saved_whole(tmp_path):
   save(weights := read(tmp_path), tmp_path / "saved")
   for table in (weights.table, read(tmp_path / "saved").table):
     np.testing.assert_array_equal(
-      table.values([9, 16_000]), gguf_blocks.decode("IQ4_NL", blocks[[9, 16_000]])
+      table.values([9, 16_000]), library_values("IQ4_NL", blocks[[9, 16_000]])
     )
 
 
@@ -138,7 +123,7 @@ def test_written_tensors_are_those_of_llama_cpps_converter(tmp_path):
   assert ours.keys() == theirs.keys()
   for name in ours:
     np.testing.assert_allclose(
-      *(gguf_blocks.decode(*x[name]).ravel() for x in (ours, theirs)), rtol=1e-6, err_msg=name
+      *(library_values(*x[name]).ravel() for x in (ours, theirs)), rtol=1e-6, err_msg=name
     )
 
 

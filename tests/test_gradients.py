@@ -10,11 +10,11 @@ from flax import traverse_util
 
 import fnx
 from fnx import ops
+from fnx.kernels.formats.gguf_types import TYPES
 from fnx.model import FlashNext, forward, initial_state
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
-from fnx.storage import gguf_blocks
-from fnx.storage.block_quantised import BlockQuantised
+from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.train import logprobs, token_logprobs
 from fnx.weights.tree import published_name
 from tests.gguf_packs import random_blocks
@@ -124,7 +124,7 @@ def test_log_probabilities_need_rows_of_ids(tokens):
     token_logprobs(FlashNext(TINY), {}, tokens)
 
 
-@pytest.mark.parametrize("name", [*gguf_blocks.LOSSLESS, *PACKED, "mxfp4", "float32", "bfloat16"])
+@pytest.mark.parametrize("name", [*TYPES, *PACKED, "mxfp4", "float32", "bfloat16"])
 def test_gradients_pass_back_through_every_stored_format(name):
   generator = np.random.default_rng(1)
   is_dense = "float" in name
@@ -176,7 +176,7 @@ def test_xlas_own_backward_products_are_right(monkeypatch):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
   matrix = generator.normal(size=(1100, 7)).astype(np.float32)
   given = generator.normal(size=(3, 1100)).astype(np.float32)
-  back = ops.find_backend("xla").transposed_matmul(given, None, matrix)
+  back = ops.find_backend("xla").transposed_matmul(given, None, ops.weights.as_weight(matrix))
   np.testing.assert_allclose(back, given @ matrix, atol=1e-3)
 
 

@@ -11,6 +11,7 @@ import fnx
 from fnx import FnxError
 from fnx.cli import main
 from fnx.weights import Checkpoint, read, read_table, save
+from tests import gguf_packs
 from tests import stored_packs as packs
 from tests.hub_server import Hub
 from tests.quantised_packs import assert_values
@@ -216,3 +217,22 @@ def test_an_orbax_repository_is_planned_from_its_config_and_loads(hub, folders, 
   assert printed(capsys, "plan", "--model=owner/orbax", "--context=9")["fits"]
   assert not large(hub.downloads)
   assert_values(read("owner/orbax"), packs.published_tensors())
+
+
+def test_a_model_of_two_shards_takes_its_head_from_another_repository(hub, tmp_path, capsys):
+  for quant in ("IQ3_XXS", "Q2_0"):
+    (folder := tmp_path / "gsq" / quant).mkdir(parents=True)
+    gguf_packs.write(folder / f"M-GSQ-RCO-{quant}.gguf", gguf_packs.LOW_BIT_TYPES, table_apart=True)
+    (tmp_path / "other/MTP").mkdir(parents=True, exist_ok=True)
+    next(folder.glob("mtp-*")).rename(tmp_path / "other" / HEAD)
+  hub.publish("lab/gsq", tmp_path / "gsq")
+  hub.publish("lab/other", tmp_path / "other")
+  for command in (["inspect"], ["plan", "--context=64"]):
+    expected = printed(capsys, *command, f"--model={folder}", f"--draft_head={tmp_path}/other")
+    assert printed(capsys, *command, "--model=lab/gsq:q2_0", "--draft_head=lab/other") == expected
+  assert not hub.downloads
+  ours = values("lab/gsq:Q2_0", draft_head="lab/other")
+  assert "mtp.fc_hidden.weight" in ours and read_table("lab/gsq:Q2_0").stored
+  assert_same(ours, values(folder, draft_head=tmp_path / "other" / HEAD))
+  shards = [f"Q2_0/M-GSQ-RCO-Q2_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+  assert sorted(hub.downloads) == [HEAD, *shards]

@@ -17,7 +17,8 @@ from safetensors.numpy import load_file, save_file
 import fnx
 from fnx import FnxError, ops
 from fnx.cli import main
-from fnx.engine import plan, prefixes
+from fnx.engine import plan
+from fnx.engine.weight_digests import weights_digest
 from fnx.model import FlashNext, forward, initial_state
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
@@ -72,7 +73,7 @@ def test_mapping_changes_no_bit_of_a_product_or_a_value(layout, dtype, tmp_path,
   resident, mapped = (checkpoint.load(weights=choice) for choice in ("resident", "mapped"))
   assert ("converted at each use" in caplog.text) == (layout in CONVERTED)
   assert nbytes(stacks(mapped)) == 0 and nbytes(mapped.params) == checkpoint.sizes("mapped")[0]
-  assert prefixes.weights_digest(mapped) == prefixes.weights_digest(resident)
+  assert weights_digest(mapped) == weights_digest(resident)
   generator = np.random.default_rng(0)
   for name, stack in stacks(mapped).items():
     x = generator.normal(size=(7, 1, stack.shape[2])).astype(np.float32)
@@ -97,9 +98,8 @@ def test_mlx_experts_of_one_width_are_read_in_place(tmp_path, caplog):
   assert "converted" not in caplog.text
 
 
-def test_gate_and_up_keep_their_own_types_and_sizes(tmp_path, monkeypatch, caplog):
-  monkeypatch.setattr(gguf_packs, "TYPES", {"ffn_up_exps": "Q6_K"} | gguf_packs.TYPES)
-  write("gguf", tmp_path)
+def test_gate_and_up_keep_their_own_types_and_sizes(tmp_path, caplog):
+  gguf_packs.write(tmp_path / "m.gguf", {"ffn_up_exps": "Q6_K"} | gguf_packs.TYPES)
   mapped, resident = (
     stacks(read(tmp_path, weights=w))["gate_up_proj"] for w in ("mapped", "resident")
   )
@@ -154,9 +154,9 @@ def test_the_reference_command_takes_the_stored_values_and_rounds_none(tmp_path)
 def test_mapped_weights_save_as_resident_ones_do(layout, gguf_model, tmp_path):
   for choice in ("mapped", "resident"):
     save(read(gguf_model, weights=choice), tmp_path / choice, layout=layout)
-  saved = [prefixes.weights_digest(read(tmp_path / choice)) for choice in ("mapped", "resident")]
+  saved = [weights_digest(read(tmp_path / choice)) for choice in ("mapped", "resident")]
   assert saved[0] == saved[1]
-  assert (saved[0] == prefixes.weights_digest(read(gguf_model))) == (layout == "orbax")
+  assert (saved[0] == weights_digest(read(gguf_model))) == (layout == "orbax")
 
 
 @needs_kernels

@@ -27,6 +27,7 @@ CODECS = [
   Nvfp4(WIDTH, 0.013),
   *(SmallFloats(WIDTH, mode, 0.7) for mode in ("mxfp4", "mxfp8", "nvfp4")),
   *(GgufBlocks(WIDTH, name) for name in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")),
+  GgufBlocks(WIDTH, "MXFP4"),
 ]
 
 

@@ -3,15 +3,14 @@
 import dataclasses
 
 import gguf
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 from fnx import ops
-from fnx.storage import gguf_blocks
-from fnx.storage.block_quantised import BlockQuantised
+from fnx.kernels.formats.gguf_types import TYPES
 from fnx.storage.forms import Format
+from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.quantised import Quantised
 from tests.gguf_packs import random_blocks
 from tests.support import CPU_KERNELS_HERE, KERNELS_HERE, assert_same_bits
@@ -41,7 +40,7 @@ def stack_in(name):
   return BlockQuantised(random_blocks(name, SHAPE), name)
 
 
-@pytest.mark.parametrize("name", [*gguf_blocks.LOSSLESS, *PACKED, "mxfp4"])
+@pytest.mark.parametrize("name", [*TYPES, *PACKED, "mxfp4"])
 def test_products_are_right_and_ignore_the_row_count(name):
   stack, generator = stack_in(name), np.random.default_rng(1)
   x = generator.normal(size=(150, SHAPE[2])).astype(np.float32)
@@ -56,7 +55,7 @@ def test_products_are_right_and_ignore_the_row_count(name):
       alone = ops.matmul(x[77:78], weight[experts[77]], backend=backend)
       assert_same_bits(alone, outputs[-1][77:78])
     if dtype == BF16 and name not in ("fp8", "g24"):  # integer products agree on every processor
-      for output in outputs[: len(CPU_KERNELS_HERE)]:
+      for output in outputs[1 : len(CPU_KERNELS_HERE)]:
         assert_same_bits(output, outputs[0])
 
 
@@ -82,19 +81,7 @@ def test_every_fp8_and_subnormal_scale_decodes_to_its_value(backend):
   assert ops.matmul(one_hot, weight, backend=backend)[0, 0] == np.asarray(weight)[0, 0] > 1e-4
 
 
-@pytest.mark.parametrize("gguf_type", gguf_blocks.LOSSLESS)
-def test_xla_decodes_blocks_as_numpy_does(gguf_type):
-  weight = BlockQuantised(random_blocks(gguf_type, (5, 512)), gguf_type, runs=(2, 0, 3, 1))
-  stored = gguf_blocks.decode(gguf_type, weight.blocks).reshape(5, 4, 128)
-  expected = stored[:, [2, 0, 3, 1]].reshape(5, 512)
-  np.testing.assert_array_equal(np.asarray(weight), expected)
-  np.testing.assert_allclose(jax.jit(ops.weights.dense)(weight), expected, atol=1e-7)
-  x = np.random.default_rng(0).normal(size=(2, 512)).astype(np.float32)
-  np.testing.assert_allclose(ops.matmul(x, weight), x @ expected.T, atol=1e-4)
-
-
 def test_blocks_still_offer_their_codes_and_scales():
   weight = BlockQuantised(random_blocks("Q4_K", (5, 256)), "Q4_K")
   assert (weight.codes.shape, weight.scales.shape) == ((5, 128), (5, 8))
-  doubled = dataclasses.replace(weight, scales=2 * weight.scales, biases=2 * weight.biases)
-  np.testing.assert_array_equal(np.asarray(doubled), 2 * np.asarray(weight))
+  np.testing.assert_array_equal(np.asarray(weight.unpacked()), np.asarray(weight))

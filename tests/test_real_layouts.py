@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from fnx import FnxError
+from fnx import FnxError, ops
 from fnx.ple import pack
 from fnx.ple.formats import codecs
 from fnx.weights import Checkpoint, read, read_table, save
 from tests import stored_packs as packs
 from tests.quantised_packs import CONFIG, FP8, affine
 from tests.stored_packs import ATTENTION, LAYER, TABLE, assert_same, values
+from tests.support import assert_same_bits, both_dtypes
 from tests.tables import BF16, FP4_VALUES, packed_codes
 
 EXPERTS = f"{LAYER}mlp.experts."
@@ -22,7 +23,7 @@ def words(codes, bits):
   return packed_codes(codes.reshape(-1, codes.shape[-1]), bits).reshape(*codes.shape[:-1], -1)
 
 
-def integers(generator, shape, bits=4, has_zero_points=False):
+def integers(generator, shape, bits=4, has_zero_points=False, in_bytes=False):
   codes = generator.integers(2**bits, size=shape)
   scales = generator.uniform(0.01, 0.1, (shape[0], shape[1] // 32)).astype(BF16)
   parts = {"weight_packed": words(codes, bits).view("i4"), "weight_scale": scales}
@@ -30,6 +31,8 @@ def integers(generator, shape, bits=4, has_zero_points=False):
   if has_zero_points:
     zeros = generator.integers(2**bits, size=scales.shape)
     parts["weight_zero_point"] = words(zeros.T, bits).view("i4").T
+  if in_bytes:
+    parts["weight_zero_point"] = (zeros - 2 ** (bits - 1)).astype("i1")
   decoded = (codes - zeros.repeat(32, 1)) * scales.astype(float).repeat(32, 1)
   return parts | {"weight_shape": np.array(shape)}, decoded
 
@@ -105,7 +108,24 @@ def test_quantised_modules_load_without_loss(encode, options, tmp_path):
   checkpoint = Checkpoint(tmp_path)
   assert_same(values(checkpoint), expected)
   experts = checkpoint.matrices()["layers_0", "mlp", "experts", "gate_up_proj"]
-  assert bool(experts.extents) != ("has_zero_points" in options)  # can be read in place
+  assert bool(experts.extents) == (options.get("bits") != 3)  # can be read in place
+
+
+@both_dtypes
+@pytest.mark.parametrize("options", [{}, {"bits": 8}, {"bits": 2}, {"in_bytes": True}])
+def test_experts_with_zero_points_are_read_in_place(options, dtype, tmp_path, caplog):
+  expected = write_quantised(tmp_path, integers, has_zero_points=True, **options)
+  both = [read(tmp_path, dtype=dtype, weights=choice) for choice in ("mapped", "resident")]
+  assert not caplog.text
+  generator = np.random.default_rng(0)
+  for name in ("gate_up_proj", "down_proj"):
+    stacks = [weights.params["layers_0"]["mlp"]["experts"][name] for weights in both]
+    x = generator.normal(size=(40, stacks[0].shape[2])).astype(np.float32)
+    experts = generator.choice(3, len(x), p=[0.85, 0.05, 0.1])
+    mapped, resident = (ops.expert_matmul(x, experts, stack) for stack in stacks)
+    assert_same_bits(mapped, resident)
+    exact = np.einsum("NI,NOI->NO", x, expected[EXPERTS + name][experts])
+    assert (mapped - exact).std() < 8e-3 * exact.std()
 
 
 def table_values(source, **options):
@@ -206,7 +226,7 @@ def test_a_decoded_copy_may_keep_its_sources_config(tmp_path):
   assert_same(values(tmp_path), packs.published_tensors())
 
 
-@pytest.mark.parametrize(("number", "name"), [(42, "Q2_0"), (200, "type-200"), (15, "Q8_K")])
+@pytest.mark.parametrize(("number", "name"), [(41, "Q1_0"), (200, "type-200"), (15, "Q8_K")])
 def test_an_unknown_gguf_type_is_refused_with_its_tensor(number, name, tmp_path):
   model = packs.write_gguf_file(tmp_path / "m.gguf", packs.gguf_tensors())
   packs.retype(model, "blk.0.ffn_down_exps.weight", number)

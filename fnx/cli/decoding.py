@@ -4,6 +4,7 @@ from typing import Any
 
 from absl import flags
 
+from fnx.config import Config
 from fnx.engine.drafting import DRAFTERS, STRATEGIES
 from fnx.engine.prefix_cache import PREFIX_GRID
 from fnx.engine.validation import DEEPEST
@@ -20,6 +21,7 @@ _FLOATS = {
 }
 _OF_A_REQUEST = (*_FLOATS, "top_k", "seed", "thinking_budget", "stop", "max_tokens", "depth")
 OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
+_OF_DRAFTS = ("depth", "drafter", "rollback", "adaptive", "draft_vocab")
 
 
 class _NumberOrFile(flags.ArgumentParser):
@@ -78,10 +80,13 @@ def template_options(values: flags.FlagValues) -> dict[str, Any]:
   return parse_object(values.template_options or "{}", "--template_options")
 
 
-def batch_settings(values: flags.FlagValues) -> dict[str, Any]:
+def batch_settings(values: flags.FlagValues, config: Config) -> dict[str, Any]:
   """Keywords of `Engine.batch`."""
   settings = {name: values[name].value for name in OF_A_BATCH}
-  return settings if values.depth else settings | {"drafter": None, "rollback": "trail"}
+  # Many downloads have no head. Only one who asks for drafts is warned of that.
+  asks_for_drafts = any(values[name].present for name in _OF_DRAFTS)
+  drafts = values.depth and (config.mtp_num_hidden_layers or asks_for_drafts)
+  return settings if drafts else settings | {"drafter": None, "rollback": "trail"}
 
 
 def prefix_settings(values: flags.FlagValues) -> dict[str, Any]:

@@ -65,10 +65,11 @@ def run(values: flags.FlagValues) -> None:
   if resumes:
     engine.load_prefixes(cache)
   failures = 0
+  of_the_batch = decoding.batch_settings(values, engine.config)
   if prompt is None:
-    failures = request_files.run(engine.batch(width, **decoding.batch_settings(values)), requests)
+    failures = request_files.run(engine.batch(width, **of_the_batch), requests)
   else:
-    _generate(engine, prompts[0], values, settings | decoding.batch_settings(values))
+    _generate(engine, prompts[0], values, settings | of_the_batch)
   if cache:
     engine.save_prefixes(cache)
   if failures:
@@ -97,10 +98,12 @@ def _generate(
     result = print_generation(engine, prompt, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
   experts = f"expert_bytes={result.expert_bytes} expert_blocked_s={result.expert_blocked_s:.2f}\n"
+  lacks_head = decoding.needs_head(values) and not engine.config.mtp_num_hidden_layers
+  hint = "; to draft, name a head with --draft_head" if lacks_head else ""
   print(
     f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
     f" {len(result.tokens)} new ({result.finish_reason})\n"
-    f"{describe_rounds(result)}\n{rows}\n{experts if result.expert_bytes else ''}"
+    f"{describe_rounds(result)}{hint}\n{rows}\n{experts if result.expert_bytes else ''}"
     f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
     f" decode {result.decode_s:.2f} s",
     file=sys.stderr,

@@ -102,5 +102,7 @@ class DraftingChoices:
     if not self._has_warned:
       self._has_warned = True
       instead = "without drafts" if choice == "mtp" else "with lookup drafts alone"
-      logging.getLogger("fnx").warning("This checkpoint has no draft head: decoding %s.", instead)
+      logging.getLogger("fnx").warning(
+        "This checkpoint has no draft head: decoding %s. draft_head names one kept apart.", instead
+      )
     return self._drafter(None if choice == "mtp" else "lookup")

@@ -128,7 +128,7 @@ def _cuda_commands(target: str) -> tuple[list[Command], Command]:
   nvcc = find_nvcc()
   for_card = [str(nvcc), f"-arch={target}"]
   # No fused multiply-add but those that are written, so that two kernels can round alike.
-  flags = ["-std=c++17", "-O3", "--fmad=false", "-Xptxas=-v", f"-I{_generated().name}"]
+  flags = ["-std=c++17", "-O3", "--fmad=false", "-Xptxas=-v"]
   kernels = [*for_card, *flags, f"-Xcompiler={','.join(_HOST_FLAGS)}", "cuda/kernels.cu"]
   return [kernels, [*_compiler(), *_handlers("cuda")]], [*for_card, f"-L{nvcc.parents[1] / 'lib'}"]
 
@@ -142,25 +142,15 @@ def _handlers(folder: str) -> Command:
 
 
 def _compiler() -> Command:
-  return [
-    *shlex.split(os.environ.get("CXX", "c++")),
-    *_FLAGS,
-    *_HOST_FLAGS,
-    f"-I{_generated().name}",
-  ]
-
-
-@functools.cache
-def _generated() -> tempfile.TemporaryDirectory[str]:
-  """A folder with the formats' table, which lasts as long as this process."""
-  folder = tempfile.TemporaryDirectory()
-  Path(folder.name, table.HEADER).write_text(table.header())
-  return folder
+  return [*shlex.split(os.environ.get("CXX", "c++")), *_FLAGS, *_HOST_FLAGS]
 
 
 def _run(command: Command, sources: Path) -> str:
   try:
-    done = subprocess.run(command, cwd=sources, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as generated:
+      Path(generated, table.HEADER).write_text(table.header())
+      command = [*command, f"-I{generated}"]
+      done = subprocess.run(command, cwd=sources, capture_output=True, text=True)
   except OSError as error:
     raise BuildError(f"there is no C++ compiler named {command[0]}") from error
   if done.returncode:

@@ -13,9 +13,10 @@ from fnx.storage.forms import Form, Format
 from fnx.storage.quantised import Quantised
 
 FLOATS = {"F32": np.dtype("f4"), "F16": np.dtype("f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
-# By id. The library's own list names the types that are refused.
-NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-NAMES |= {type_.number: name for name, type_ in TYPES.items()}
+# The library's own list names the types that are refused.
+NUMBERS = {kind.name: kind.value for kind in gguf.GGMLQuantizationType}
+NUMBERS |= {name: type_.number for name, type_ in TYPES.items()}
+NAMES = {number: name for name, number in NUMBERS.items()}
 
 
 def is_readable(kind: str) -> bool:

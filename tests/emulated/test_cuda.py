@@ -17,9 +17,10 @@ from fnx import ops
 from fnx.cli import main
 from fnx.diagnostics import check_contract, check_reference
 from fnx.engine.programs import Programs
+from fnx.kernels import build
 from fnx.ops import backend as backends
 from fnx.ops.cuda import backend as cuda
-from fnx.ops.cuda import build, first_contact
+from fnx.ops.cuda import first_contact
 from tests.support import BACKENDS_HERE, assert_same_bits, some_tokens, stepper, tiny_weights
 from tests.test_gradients import TOKENS, assert_close, gradients
 
@@ -39,13 +40,11 @@ ops.gated_mean(x, x, backend=Cuda("sanitised", pathlib.Path(sys.argv[1]))).block
 
 @pytest.fixture(scope="module")
 def faulty_sources(tmp_path_factory):
-  folder = tmp_path_factory.mktemp("ops")
-  shutil.copy(build.SOURCES.parent / "vocabulary.h", folder)
-  sources = shutil.copytree(build.SOURCES, folder / "cuda")
+  sources = shutil.copytree(build.SOURCES, tmp_path_factory.mktemp("faulty") / "kernels")
   for name, right, wrong in (RACE, OVERRUN, WRONG_SUM):
-    text = (sources / name).read_text()
+    text = (sources / "cuda" / name).read_text()
     assert text.count(right) == 1
-    (sources / name).write_text(text.replace(right, wrong))
+    (sources / "cuda" / name).write_text(text.replace(right, wrong))
   return sources
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fnx.ops.cpu import build
+from fnx.kernels import build
 
 SANITIZED = "-fsanitize=thread", "-O1", "-g"
 # Older sanitizers cannot start at the addresses that newer kernels pick.
@@ -22,8 +22,8 @@ def test_threads_that_gather_from_a_table_that_is_evicted_closed_and_cut_do_not_
     subprocess.run([*FIXED_ADDRESSES, program], check=True)
   except (build.BuildError, OSError, subprocess.CalledProcessError):
     pytest.skip("needs ThreadSanitizer")
-  main = str(Path(__file__).with_name("gather_main.cc")), f"-I{build.GATHER_SOURCES}"
-  build.compile_(*SANITIZED, *main, "guarded_file.cc", "-o", program)
+  main = str(Path(__file__).with_name("gather_main.cc")), f"-I{build.SOURCES}/host"
+  build.compile_(*SANITIZED, *main, "host/guarded_file.cc", "host/rows.cc", "-o", program)
   for queues_reads in "01":
     command = [*FIXED_ADDRESSES, program, tmp_path / f"table{queues_reads}", queues_reads]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fnx.ops.cpu import build
+from fnx.kernels import build
 from tests.support import CPU_KERNELS_HERE
 
 HERE = Path(__file__).parent
@@ -30,7 +30,7 @@ def compiled(folder, units):
 
 def linked(folder, isa, *objects):
   program = str(folder / isa)
-  main = str(HERE / "agreement_main.cc"), f"-DTESTED={isa}", f"-I{build.SOURCES}"
+  main = str(HERE / "agreement_main.cc"), f"-DTESTED={isa}", f"-I{build.SOURCES}/cpu"
   build.compile_(*main, *objects, "-o", program)
   return program
 
@@ -62,7 +62,15 @@ def test_avx512_vnni_and_amx_agree_on_simde_and_a_wrong_instruction_is_caught(tm
     macros = [flag for flag in X86[isa] if flag.startswith("-D") and flag not in X86["avx2"]]
     source, header = ("amx.cc", "simde_amx.h") if isa == "amx" else ("kernels.cc", "simde_avx512.h")
     imitation = "-w", "-Wno-psabi", "-include", str(HERE / header)
-    return [source, "-Og", f"-DFNX_ISA={name}", *imitation, *X86["avx2"], *macros, *changes]
+    return [
+      f"cpu/{source}",
+      "-Og",
+      f"-DFNX_ISA={name}",
+      *imitation,
+      *X86["avx2"],
+      *macros,
+      *changes,
+    ]
 
   isas = ["avxvnni", "avx512", "avx512vnni"]
   units = [[*unit, "-Og"] for unit in build.kernel_units({})]

@@ -13,6 +13,7 @@ import pytest
 from fnx import FnxError
 from fnx.reference import ReferenceDecoder
 from fnx.weights import read
+from tests import gguf_packs
 from tests.processes.on_a_mesh import PROMPT
 from tests.quantised_packs import CONFIG, write_pack
 from tests.test_adapters import random_adapter
@@ -73,6 +74,13 @@ def test_an_adapter_on_a_mesh_has_the_same_bits_under_grad_and_one_devices_gradi
   (report,) = last_lines([launch(request, 2, tmp_path / "model", tmp_path / "lora", module=module)])
   assert report["under_grad"] == report["scored"]
   assert report["largest_error"] < 1e-3
+
+
+def test_low_bit_projections_keep_their_own_types_on_a_mesh(tmp_path, request):
+  gguf_packs.write(tmp_path / "m.gguf", gguf_packs.LOW_BIT_TYPES)
+  module = "tests.processes.low_bits_on_a_mesh"
+  (report,) = last_lines([launch(request, 2, tmp_path / "m.gguf", module=module)])
+  assert report["spread"] == report["alone"]
 
 
 def test_the_command_line_joins_two_processes(tmp_path, request):

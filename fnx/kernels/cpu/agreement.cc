@@ -164,6 +164,13 @@ Floats streams(const Kernels& kernels) {
   return out;
 }
 
+Floats convolution(const Kernels& kernels) {
+  const Floats x = random_floats(kTokens * kWidth + 9, 10);
+  Floats out(kTokens * kWidth);
+  kernels.causal_conv({1, kTokens, kWidth, 3, 2, x.data(), x.data() + 1, x.data() + 2, out.data()});
+  return out;
+}
+
 Floats tokenwise(const Kernels& kernels, Op op) {
   Floats x = random_floats(kWidth + 9, 7), out(kWidth);
   for (float& value : x) value += op == Op::kSqrt || op == Op::kRsqrt ? 2 : 0;
@@ -204,6 +211,7 @@ const char* first_disagreement(const Kernels& kernels) {
   if (!are_close(dense_attention(kernels, false), attended)) return "dense attention";
   if (!are_close(dense_attention(kernels, true), attended, 1e-2f)) return "rounded attention";
   if (!are_close(streams(kernels), streams(portable))) return "norms and means";
+  if (!are_close(convolution(kernels), convolution(portable))) return "the convolution";
   for (int op = 0; op <= int(Op::kTopK); ++op) {
     if (!are_close(tokenwise(kernels, Op(op)), tokenwise(portable, Op(op))))
       return "tokenwise arithmetic";

@@ -21,24 +21,31 @@ inline int32_t stored_multiple(int32_t multiple) {
 #endif
 }
 
+// VNNI takes signed codes raised by 128.
+template <int kLargest>
+FNX_INLINE Words for_dots(Words quad) {
+#if FNX_VNNI
+  if (kLargest == kSigned) return quad ^ 0x80808080;
+#endif
+  return quad;
+}
+
+// Codes whose largest falls in one of these classes are multiplied by the same instructions.
+constexpr int class_of(int largest) {
+  if (largest == kSigned) return kSigned;
+#if FNX_AVX2 && !FNX_VNNI
+  if (largest < 64) return largest < 32 ? 31 : 63;
+#endif
+  return 127;
+}
+
+#if !FNX_VNNI
 // One half of a step: four quads of codes, of at most `kLargest`, times 16 inputs and their
 // multiple.
 template <int kLargest>
 FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
   const int32_t* inputs = step.quads + 4 * half;
-#if FNX_VNNI
-  Register sum = FNX_X86(set1_epi32)(kLargest == kSigned ? step.corrections[half] : 0);
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    const Register raised = Register(kLargest == kSigned ? codes[i] ^ 0x80808080 : codes[i]);
-#if FNX_AVX512
-    sum = _mm512_dpbusd_epi32(sum, raised, _mm512_set1_epi32(inputs[i]));
-#else
-    sum = _mm256_dpbusd_avx_epi32(sum, raised, _mm256_set1_epi32(inputs[i]));
-#endif
-  }
-  return Ints(sum) * step.multiples[half];
-#elif FNX_AVX2
+#if FNX_AVX2
   const auto pairs = [&](int i) {
     const Register weights = Register(codes[i]), x = FNX_X86(set1_epi32)(inputs[i]);
     if (kLargest != kSigned) return FNX_X86(maddubs_epi16)(weights, x);
@@ -78,30 +85,61 @@ FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
 #endif
 }
 
-// Adds that half's `dot` for each of `Tokens` steps.
-template <int kLargest, int Tokens>
-FNX_INLINE void add_dots(const Words* codes, const Step* steps, int half, Ints* sums) {
-#if FNX_AVX2 && !FNX_VNNI && !FNX_AVX512
-  if constexpr (kLargest == kSigned) {
+#endif
+
+// Adds one half of a step, times its inputs and their multiple, for each tile and token.
+template <int kLargest, int Tiles, int Tokens>
+FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens], int half,
+                         Ints (&sums)[Tiles][Tokens]) {
+#if FNX_VNNI
+  Register dots[Tiles][Tokens];
+  FNX_UNROLLED
+  for (int i = 0; i < Tiles * Tokens; ++i)
+    dots[i / Tokens][i % Tokens] =
+        FNX_X86(set1_epi32)(kLargest == kSigned ? steps[i % Tokens]->corrections[half] : 0);
+  FNX_UNROLLED
+  for (int q = 4 * half; q < 4 * half + 4; ++q) {
+    FNX_UNROLLED
+    for (int i = 0; i < Tiles * Tokens; ++i) {
+      Register& dot = dots[i % Tiles][i / Tiles];
+      const Register quad = Register(codes[i % Tiles].quads[q]);
+      const Register x = FNX_X86(set1_epi32)(steps[i / Tiles]->quads[q]);
+#if FNX_AVX512
+      dot = _mm512_dpbusd_epi32(dot, quad, x);
+#else
+      dot = _mm256_dpbusd_avx_epi32(dot, quad, x);
+#endif
+    }
+  }
+  FNX_UNROLLED
+  for (int i = 0; i < Tiles * Tokens; ++i)
+    sums[i % Tiles][i / Tiles] +=
+        Ints(dots[i % Tiles][i / Tiles]) * steps[i / Tiles]->multiples[half];
+#else
+#if FNX_AVX2 && !FNX_AVX512
+  if constexpr (kLargest == kSigned && Tiles == 1) {
     // Codes and their magnitudes do not all fit 16 registers, so each meets every token in turn.
     // The empty statements keep the compiler to that order.
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
-      __m256i signs = __m256i(codes[i]), magnitudes = _mm256_abs_epi8(signs);
+    FNX_UNROLLED
+    for (int q = 4 * half; q < 4 * half + 4; ++q) {
+      __m256i signs = __m256i(codes->quads[q]), magnitudes = _mm256_abs_epi8(signs);
       asm("" : "+x"(signs), "+x"(magnitudes));
-#pragma GCC unroll 4
+      FNX_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
-        const __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(steps[t].quads[4 * half + i]), signs);
+        const __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(steps[t]->quads[q]), signs);
         const __m256i pairs = _mm256_maddubs_epi16(magnitudes, x);
-        sums[t] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi32(steps[t].multiples[half])));
-        if (Tokens > 1) asm volatile("" : "+x"(sums[t]));
+        sums[0][t] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi32(steps[t]->multiples[half])));
+        if (Tokens > 1) asm volatile("" : "+x"(sums[0][t]));
       }
     }
     return;
   }
 #endif
-#pragma GCC unroll 4
-  for (int t = 0; t < Tokens; ++t) sums[t] += dot<kLargest>(codes, steps[t], half);
+  FNX_UNROLLED
+  for (int i = 0; i < Tiles * Tokens; ++i)
+    sums[i % Tiles][i / Tiles] +=
+        dot<kLargest>(codes[i % Tiles].quads + 4 * half, *steps[i / Tiles], half);
+#endif
 }
 
 // Of the magnitudes, by the bits.

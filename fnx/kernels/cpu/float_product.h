@@ -6,8 +6,8 @@ struct FloatProduct {
   // Padded, so that rows of a power of two in length do not all fall in the same cache sets.
   static Index input_bytes(const Form& form) { return 4 * (round_up(form.inputs, 16) + 16); }
 
-  static void prepare(const Form& form, const float* x, char* inputs, Index token, Index) {
-    float* out = reinterpret_cast<float*>(inputs + token * input_bytes(form));
+  static void prepare(const Form& form, const float* x, char* prepared) {
+    float* out = reinterpret_cast<float*>(prepared);
     std::copy_n(x, form.inputs, out);
     if (form.rounds_inputs) round_to_bfloat16(out, form.inputs);
     std::fill(out + form.inputs, out + round_up(form.inputs, kLanes), 0.f);
@@ -50,16 +50,17 @@ struct FloatProduct {
   template <class Weight>
   static void multiply_rows(const Form& form, const Task& task, Index first, Index count,
                             const Weight* data) {
-    const Index stride = input_bytes(form) / 4, columns = round_up(form.inputs, kLanes);
+    const Index columns = round_up(form.inputs, kLanes);
     const Index apart = (count + kRows - 1) / kRows;
     in_tiles<kTokens>(0, task.tokens, [&](Index token, auto size) {
-      const float* x = reinterpret_cast<const float*>(task.inputs) + token * stride;
+      const float* x[size];
+      for (int t = 0; t < size; ++t) x[t] = task.input<float>(token + t);
       for (Index i = 0; i < apart; ++i) {
         const auto row = [&](int o) { return std::min(i + o * apart, count - 1); };
         const Weight* rows[kRows];
         for (int o = 0; o < kRows; ++o) rows[o] = data + row(o) * columns;
         float sums[size][kRows];
-        dot_products(rows, x, stride, columns, sums);
+        dot_products(rows, x, columns, sums);
         for (int t = 0; t < size; ++t) {
           for (int o = 0; o < kRows; ++o) task.outputs(token + t)[first + row(o)] = sums[t][o];
         }

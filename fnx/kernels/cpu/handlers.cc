@@ -224,6 +224,16 @@ ffi::Error GatedMean(Floats x, Floats gates, Result out, Name isa) {
   });
 }
 
+ffi::Error CausalConv(Floats x, Floats window, Floats taps, Result out, Name isa,
+                      int64_t dilation) {
+  const auto shape = x.dimensions();
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.causal_conv({shape[0], shape[1], shape[2], taps.dimensions()[0], dilation,
+                         x.typed_data(), window.typed_data(), taps.typed_data(),
+                         about_to_be_written(*out)});
+  });
+}
+
 }  // namespace
 }  // namespace fnx
 
@@ -271,4 +281,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_rms_norm, RmsNorm, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa").Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_gated_mean, GatedMean, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_causal_conv, CausalConv, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Attr<Name>("isa").Attr<int64_t>("dilation"));
 // clang-format on

@@ -34,6 +34,6 @@ namespace {  // each instruction set has copies of its own
 
 extern const Kernels FNX_ISA = {matmul,         transposed_matmul, affine,          delta_rule,
                                 advance_memory, attention,         dense_attention, select_blocks,
-                                rms_norm,       gated_mean,        tokenwise};
+                                rms_norm,       gated_mean,        causal_conv,     tokenwise};
 
 }  // namespace fnx

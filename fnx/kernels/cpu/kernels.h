@@ -76,6 +76,13 @@ struct Streams {
   float* out;
 };
 
+// x is [batch, tokens, channels], which follows `window` [batch, (width - 1) * dilation, channels].
+struct Convolution {
+  Index batch, tokens, channels, width, dilation;
+  const float *x, *window, *taps;  // the taps are [width, channels]
+  float* out;
+};
+
 // `instructions.py` explains these.
 struct View {
   int32_t buffer, offset, row_stride, column_stride;  // the last is 0 or 1
@@ -112,6 +119,7 @@ struct Kernels {
   void (*select_blocks)(const Selection&);
   void (*rms_norm)(const Streams&, const float* offsets, float epsilon);
   void (*gated_mean)(const Streams&, const float* gates);
+  void (*causal_conv)(const Convolution&);
   void (*tokenwise)(const Tokenwise&);
 };
 

@@ -3,7 +3,21 @@
 
 // The same place in each of a tile's rows.
 struct Rows {
-  const uint8_t* at[kLanes];
+  const uint8_t* starts[kLanes];
+
+  FNX_INLINE const uint8_t* operator[](int lane) const { return starts[lane]; }
+};
+
+// The same for rows that are evenly spaced, whose addresses then fit in a few registers.
+struct EvenRows {
+  const uint8_t* first;
+  Index stride;
+
+  FNX_INLINE const uint8_t* operator[](int lane) const {
+    const uint8_t* of_four = first + lane / 4 * 4 * stride;
+    asm("" : "+r"(of_four));  // or the compiler keeps a pointer for each lane, in memory
+    return of_four + lane % 4 * stride;
+  }
 };
 
 #if FNX_AVX512
@@ -14,25 +28,27 @@ using Register = __m256i;
 #define FNX_X86(name) _mm256_##name
 #endif
 
-template <class Lanes, class Item, size_t... kLane>
+template <class Lanes, class Item, class Rows, size_t... kLane>
 FNX_INLINE Lanes gather(const Rows& rows, Index offset, std::index_sequence<kLane...>) {
-  return Lanes{read<Item>(rows.at[kLane] + offset)...};
+  return Lanes{read<Item>(rows[kLane] + offset)...};
 }
 
 // One item of each row.
-template <class Lanes, class Item>
+template <class Lanes, class Item, class Rows>
 FNX_INLINE Lanes gather(const Rows& rows, Index offset) {
   return gather<Lanes, Item>(rows, offset, std::make_index_sequence<kLanes>{});
 }
 
+template <class Rows>
 FNX_INLINE Words load_word(const Rows& rows, Index offset) {
   return gather<Words, uint32_t>(rows, offset);
 }
 
 // Transposes 16 bytes of each row: quads[i] has the row's bytes 4 i to 4 i + 3.
+template <class Rows>
 FNX_INLINE void load_quads(const Rows& rows, Index offset, Words* quads) {
 #if FNX_AVX2
-  const auto piece = [&](int lane) { return read<__m128i>(rows.at[lane] + offset); };
+  const auto piece = [&](int lane) { return read<__m128i>(rows[lane] + offset); };
   Register lines[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
@@ -52,7 +68,7 @@ FNX_INLINE void load_quads(const Rows& rows, Index offset, Words* quads) {
   quads[2] = Words(FNX_X86(unpacklo_epi64)(high[0], high[1]));
   quads[3] = Words(FNX_X86(unpackhi_epi64)(high[0], high[1]));
 #elif FNX_NEON
-  const auto line = [&](int lane) { return read<uint32x4_t>(rows.at[lane] + offset); };
+  const auto line = [&](int lane) { return read<uint32x4_t>(rows[lane] + offset); };
   const uint32x4x2_t even = vzipq_u32(line(0), line(2)), odd = vzipq_u32(line(1), line(3));
   for (int i = 0; i < 2; ++i) {
     quads[2 * i] = Words(vzip1q_u32(even.val[i], odd.val[i]));
@@ -88,30 +104,20 @@ FNX_INLINE Words look_up(Entries, Words quad) {
 
 #if FNX_AVX512
 // The entries of a range of a book, by the indices' bits below its size. A gather from memory would
-// take longer than all these permutations.
-template <int Entries, int Count>
-FNX_INLINE void permute_entries(const uint16_t* entries, const Words (&pairs)[Count],
-                                Register (&found)[Count]) {
-  const auto is_in_upper_half = [&](int i) {
-    return _mm512_test_epi16_mask(Register(pairs[i]), _mm512_set1_epi16(Entries / 2));
-  };
-  if constexpr (Entries == 128) {
-    const auto line = [&](int i) { return read<Register>(entries + 32 * i); };
-    const Register lines[] = {line(0), line(1), line(2), line(3)};
-    FNX_UNROLLED
-    for (int i = 0; i < Count; ++i) {
-      // A permutation leaves the indices that its mask skips for the next one.
-      const __mmask32 upper = is_in_upper_half(i);
-      found[i] = _mm512_mask2_permutex2var_epi16(lines[0], Register(pairs[i]), ~upper, lines[1]);
-      found[i] = _mm512_mask2_permutex2var_epi16(lines[2], found[i], upper, lines[3]);
-    }
+// take up to twice as long as all these permutations.
+template <int Entries>
+FNX_INLINE Register permuted(const uint16_t* entries, Register indices) {
+  const Register half = _mm512_set1_epi16(Entries / 2);
+  const __mmask32 is_upper = _mm512_test_epi16_mask(indices, half);
+  if constexpr (Entries > 128) {
+    return _mm512_mask_blend_epi16(is_upper, permuted<Entries / 2>(entries, indices),
+                                   permuted<Entries / 2>(entries + Entries / 2, indices));
   } else {
-    Register upper[Count];
-    permute_entries<Entries / 2>(entries, pairs, found);
-    permute_entries<Entries / 2>(entries + Entries / 2, pairs, upper);
-    FNX_UNROLLED
-    for (int i = 0; i < Count; ++i)
-      found[i] = _mm512_mask_blend_epi16(is_in_upper_half(i), found[i], upper[i]);
+    // The first leaves the indices that its mask skips for the second.
+    const auto line = [&](int i) { return read<Register>(entries + 32 * i); };
+    const __mmask32 is_lower = _mm512_testn_epi16_mask(indices, half);
+    const Register some = _mm512_mask2_permutex2var_epi16(line(0), indices, is_lower, line(1));
+    return _mm512_mask2_permutex2var_epi16(line(2), some, is_upper, line(3));
   }
 }
 #endif
@@ -121,14 +127,27 @@ template <class Book, int Count>
 FNX_INLINE void look_up_pairs(Words (&pairs)[Count]) {
   const uint16_t* entries = Book::entries();
 #if FNX_AVX512
-  Register found[Count];
-  permute_entries<Book::kEntries>(entries, pairs, found);
   FNX_UNROLLED
-  for (int i = 0; i < Count; ++i) pairs[i] = Words(found[i]);
+  for (int i = 0; i < Count; ++i) {
+    asm volatile("" : "+r"(entries));  // or the compiler shares the loads, and spills all else
+    pairs[i] = Words(permuted<Book::kEntries>(entries, Register(pairs[i])));
+  }
 #else
-  uint16_t halves[2 * kLanes * Count];
-  std::memcpy(halves, pairs, sizeof halves);
-  for (uint16_t& half : halves) half = entries[half];
-  std::memcpy(pairs, halves, sizeof halves);
+  using Eight = uint16_t __attribute__((vector_size(16)));
+  uint16_t indices[Count][2 * kLanes];
+  std::memcpy(indices, pairs, sizeof indices);
+  asm("" : "+m"(indices));  // loading each is faster than extracting it
+  FNX_UNROLLED
+  for (int i = 0; i < Count; ++i) {
+    const auto eight = [&](const uint16_t* at) {
+      return Eight{entries[at[0]], entries[at[1]], entries[at[2]], entries[at[3]],
+                   entries[at[4]], entries[at[5]], entries[at[6]], entries[at[7]]};
+    };
+#if FNX_AVX2
+    pairs[i] = Words(_mm256_set_m128i(__m128i(eight(indices[i] + 8)), __m128i(eight(indices[i]))));
+#else
+    pairs[i] = Words(eight(indices[i]));
+#endif
+  }
 #endif
 }

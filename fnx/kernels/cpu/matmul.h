@@ -4,11 +4,15 @@
 struct Task {
   Part part;
   Index first, stop, tokens;
-  const char* inputs;
-  const Index* origins;  // each token's row of the output
-  float* out;            // at the part's first column
+  const char* const* inputs;  // each token's, as its method has prepared them
+  const Index* origins;       // each token's row of the output
+  float* out;                 // at the part's first column
   Index width;
 
+  template <class Item>
+  const Item* input(Index token) const {
+    return reinterpret_cast<const Item*>(inputs[token]);
+  }
   float* outputs(Index token) const { return out + origins[token] * width; }
 };
 
@@ -26,7 +30,7 @@ struct Method {
   Index most_tokens;
   Index (*rows_per_tile)(Index tokens);
   Index (*input_bytes)(const Form&);
-  void (*prepare)(const Form&, const float* x, char* inputs, Index token, Index tokens);
+  void (*prepare)(const Form&, const float* x, char* prepared);
   void (*run)(const Form&, const Task&);
 
   template <class Kind>
@@ -49,34 +53,36 @@ Method method_for(const Form& form) {
 struct Pass {
   Index matrix, tokens;
   const Index* origins;
-  Index input_start;
 };
 
-void multiply(const Product& p, const Method& method, std::vector<Pass>& passes) {
-  const Form& form = p.form;
-  constexpr Index kPreparedTogether = 16;
-  std::vector<std::pair<const Pass*, Index>> preparations;
-  Index rows = 0, size = 0;
-  for (Pass& pass : passes) {
-    pass.input_start = size;
-    size += round_up(pass.tokens * method.input_bytes(form), 64);
-    rows += pass.tokens;
-    for (Index t = 0; t < pass.tokens; t += kPreparedTogether) preparations.emplace_back(&pass, t);
-  }
+// Each row of x once, however many matrices it meets. They lie `input_bytes` apart.
+const char* prepare(const Product& p, const Method& method) {
+  constexpr Index kTogether = 8;
+  const Index rows = p.rows / std::max<Index>(p.uses, 1), size = method.input_bytes(p.form);
   static thread_local Scratch scratch;
-  char* inputs = scratch.of<char>(size);
-  parallel(preparations.size(), 8 * rows * form.inputs, [&](Index number) {
-    const auto [pass, first] = preparations[number];
-    for (Index t = first; t < std::min(first + kPreparedTogether, pass->tokens); ++t) {
-      const float* x = p.x + pass->origins[t] / p.uses * form.inputs;
-      method.prepare(form, x, inputs + pass->input_start, t, pass->tokens);
-    }
+  char* prepared = scratch.of<char>(rows * size);
+  parallel((rows + kTogether - 1) / kTogether, 8 * rows * p.form.inputs, [&](Index number) {
+    for (Index row = number * kTogether; row < std::min(rows, (number + 1) * kTogether); ++row)
+      method.prepare(p.form, p.x + row * p.form.inputs, prepared + row * size);
   });
+  return prepared;
+}
+
+void multiply(const Product& p, const Method& method, const char* prepared,
+              const std::vector<Pass>& passes) {
+  const Form& form = p.form;
+  const Index size = method.input_bytes(form);
+  std::vector<const char*> inputs;
+  for (const Pass& pass : passes) {
+    for (Index t = 0; t < pass.tokens; ++t)
+      inputs.push_back(prepared + pass.origins[t] / p.uses * size);
+  }
+  const Index rows = inputs.size();
 
   // Long runs of rows suit the memory, and enough of them let the threads finish together.
   std::vector<Task> tasks;
   const Index height = form.outputs / form.parts;
-  Index left = rows * form.outputs;
+  Index left = rows * form.outputs, done = 0;
   for (const Pass& pass : passes) {
     for (Index number = 0; number < form.parts; ++number) {
       const Part part = p.source.part(pass.matrix, number);
@@ -84,10 +90,11 @@ void multiply(const Product& p, const Method& method, std::vector<Pass>& passes)
         const Index share = left / (pass.tokens * thread_count());
         count = std::min(round_up(share + 1, method.rows_per_tile(pass.tokens)), height - first);
         left -= count * pass.tokens;
-        tasks.push_back({part, first, first + count, pass.tokens, inputs + pass.input_start,
-                         pass.origins, p.out + number * height, form.outputs});
+        tasks.push_back({part, first, first + count, pass.tokens, &inputs[done], pass.origins,
+                         p.out + number * height, form.outputs});
       }
     }
+    done += pass.tokens;
   }
   parallel(tasks.size(), rows * form.outputs * form.inputs,
            [&](Index number) { method.run(form, tasks[number]); });
@@ -125,7 +132,7 @@ void for_each_arrival(const Product& p, Index width, Index most_tokens, const Ru
       const Index count = (stop - first + most_tokens - 1) / most_tokens;
       const Index most = round_up((stop - first + count - 1) / count, 4);
       for (Index at = first; at < stop; at += most)
-        passes.push_back({matrix, std::min(most, stop - at), &order[at], 0});
+        passes.push_back({matrix, std::min(most, stop - at), &order[at]});
     }
     run(passes);
   }
@@ -133,6 +140,7 @@ void for_each_arrival(const Product& p, Index width, Index most_tokens, const Ru
 
 void matmul(const Product& p) {
   const Method method = method_for(p.form);
+  const char* prepared = prepare(p, method);
   for_each_arrival(p, p.form.outputs, method.most_tokens,
-                   [&](std::vector<Pass>& passes) { multiply(p, method, passes); });
+                   [&](std::vector<Pass>& passes) { multiply(p, method, prepared, passes); });
 }

@@ -1,38 +1,48 @@
 // Running a format over a tile of rows, a step at a time.
 
-// `kLanes` rows of a part, `apart` from each other. Past the part's end, the last row is repeated.
+// `kLanes` rows of a part, `apart` from each other. Past `last`, the factors of that row repeat.
 struct Tile {
   const Form& form;
   const Part& part;
   Index first, apart, last;
+  EvenRows data;
+  Index ahead;         // how far past each row's place its bytes are asked for
+  const Vec* factors;  // of packed codes: a vector of scales for each group, and then the biases
 
   Index row(int lane) const { return std::min(first + lane * apart, last); }
 
   Rows rows(const uint8_t* start, Index row_bytes) const {
     Rows found;
-    for (int lane = 0; lane < kLanes; ++lane) found.at[lane] = start + row(lane) * row_bytes;
+    for (int lane = 0; lane < kLanes; ++lane) found.starts[lane] = start + row(lane) * row_bytes;
     return found;
   }
-
-  Rows data() const { return rows(part.data, form.row_bytes); }
 };
+
+// Unrolled, each place and shift in a block is a constant. Without vector instructions that gains
+// little, and takes long to compile.
+#if FNX_AVX2 || FNX_NEON
+constexpr bool kHasVectors = true;
+#define FNX_UNROLLED_STEPS FNX_UNROLLED
+#else
+constexpr bool kHasVectors = false;
+#define FNX_UNROLLED_STEPS _Pragma("GCC unroll 1")
+#endif
 
 // One block of each of a tile's rows. It is transposed once, so that each row has a lane.
 template <class Format>
 class Block {
  public:
-  FNX_INLINE Block(const Rows& rows, Index start) {
-    const Index first = start + kFirst;
+  FNX_INLINE explicit Block(const EvenRows& rows) {
     // Some words are read twice rather than any past the block's end.
     if constexpr (kWords >= 4) {
       FNX_UNROLLED
       for (int i = 0; i < kWords - 1; i += 4)
-        load_quads(rows, first + 4 * std::min(i, kWords - 4), words_ + std::min(i, kWords - 4));
-      if (kWords % 4 == 1) load_quads(rows, first + 4 * (kWords - 4), words_ + kWords - 4);
+        load_quads(rows, kFirst + 4 * std::min(i, kWords - 4), words_ + std::min(i, kWords - 4));
+      if (kWords % 4 == 1) load_quads(rows, kFirst + 4 * (kWords - 4), words_ + kWords - 4);
     } else {
-      for (int i = 0; i < kWords; ++i) words_[i] = load_word(rows, first + 4 * i);
+      for (int i = 0; i < kWords; ++i) words_[i] = load_word(rows, kFirst + 4 * i);
     }
-    const Index rest_at = kFirst ? start : start + 4 * kWords;
+    constexpr int rest_at = kFirst ? 0 : 4 * kWords;
     if (Format::kBytes % 4 == 1) rest_ = gather<Halves, uint8_t>(rows, rest_at);
     if (Format::kBytes % 4 == 2) rest_ = gather<Halves, uint16_t>(rows, rest_at);
   }
@@ -68,7 +78,7 @@ inline void load_factors(const Tile& tile, const uint8_t* stored, Vec* out) {
   const Index groups = form.inputs / form.group, row_bytes = form.scale_bytes();
   if (!stored) return void(std::fill_n(out, groups, Vec{}));
   const Rows rows = tile.rows(stored, row_bytes);
-  for (const uint8_t* row : rows.at) {
+  for (const uint8_t* row : rows.starts) {
     const uint8_t* later = row + (tile.apart > 1 ? 2 : kLanes) * row_bytes;
     for (Index at = 0; at < row_bytes; at += 64) __builtin_prefetch(later + at);
   }
@@ -108,7 +118,7 @@ inline void load_zero_points(const Tile& tile, const Vec* scales, Vec* biases) {
   Rows rows;
   Words shifts = {};
   for (int lane = 0; lane < kLanes; ++lane) {
-    rows.at[lane] = tile.part.biases + tile.row(lane) * bits / 32 * 4 * groups;
+    rows.starts[lane] = tile.part.biases + tile.row(lane) * bits / 32 * 4 * groups;
     shifts[lane] = tile.row(lane) * bits % 32;
   }
   const auto put = [&](Index g, Words word) {
@@ -123,102 +133,132 @@ inline void load_zero_points(const Tile& tile, const Vec* scales, Vec* biases) {
   for (; g < groups; ++g) put(g, load_word(rows, 4 * g));
 }
 
-// The scales, each times `factor` and its row's, and then as many biases.
-[[gnu::noinline]] inline const Vec* packed_factors(const Tile& tile, float factor) {
-  static thread_local Scratch scratch;
-  const Index groups = tile.form.inputs / tile.form.group;
+// Memory for what a tile does not read in place.
+struct TileScratch {
+  Scratch factors, rows;
+};
+
+inline const Vec* packed_factors(const Tile& tile, Scratch& scratch) {
+  const Form& form = tile.form;
+  const Index groups = form.inputs / form.group;
   Vec *scales = scratch.of<Vec>(2 * groups), *biases = scales + groups;
   load_factors(tile, tile.part.scales, scales);
-  tile.form.offsets == Offsets::kBiases ? load_factors(tile, tile.part.biases, biases)
-                                        : load_zero_points(tile, scales, biases);
+  form.offsets == Offsets::kBiases ? load_factors(tile, tile.part.biases, biases)
+                                   : load_zero_points(tile, scales, biases);
   Vec row_scales = {};
   for (int lane = 0; lane < kLanes; ++lane)
-    row_scales[lane] = tile.part.scale_of(tile.row(lane)) * factor;
+    row_scales[lane] = tile.part.scale_of(tile.row(lane)) * scales_factor(form);
   for (Index g = 0; g < groups; ++g) scales[g] *= row_scales;
   return scales;
 }
 
-// Calls use(codes) for each step. With `IsUnrolled`, every place and shift in a block is a
-// constant.
-template <class Format, bool IsUnrolled, class Use>
-FNX_INLINE void for_each_step(const Tile& tile, Use& use) {
+// Rows from `first` on, but none past `last`. `ahead` is in bytes.
+[[gnu::noinline]] inline Tile tile_at(const Form& form, const Part& part, Index first, Index apart,
+                                      Index last, Index ahead, TileScratch& scratch) {
+  const Index size = form.row_bytes;
+  Tile tile = {form, part, first, apart, last, {part.data + first * size, apart * size}, ahead, {}};
+  if (first + (kLanes - 1) * apart > last) {
+    uint8_t* copy = scratch.rows.of<uint8_t>(kLanes * size);
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(copy + lane * size, part.data + tile.row(lane) * size, size);
+    tile.data = {copy, size};
+  }
+  if (form.encoding == Encoding::kPacked) tile.factors = packed_factors(tile, scratch.factors);
+  return tile;
+}
+
+// Asks for bytes before they are needed, for some rows at each step. An instruction that changed
+// rows from block to block would ask for fewer, but that misleads the processor's own prefetcher.
+template <class Format>
+FNX_INLINE void look_ahead(EvenRows rows, Index ahead, int s) {
+  constexpr int kSteps = Format::kValues / kStep, kLines = (Format::kBytes + 63) / 64 * kLanes;
+  rows.first += ahead;
+  FNX_UNROLLED
+  for (int i = s * kLines / kSteps; i < (s + 1) * kLines / kSteps; ++i)
+    __builtin_prefetch(rows[i % kLanes] + i / kLanes * 64);
+}
+
+// Calls use(codes) for `count` steps from `first` on, both of which are whole blocks.
+template <class Format, class Use>
+FNX_INLINE void for_each_step(const Tile& tile, Index first, Index count, Use& use) {
   constexpr int kSteps = Format::kValues / kStep;
-  const Rows rows = tile.data();
   const Form& form = tile.form;
-  if constexpr (Format::kIsPacked) {
-    const Index groups = form.inputs / form.group;
-    const Vec *scales = packed_factors(tile, Format::kScalesFactor), *biases = scales + groups;
-    const Index split = is_split<Format>(form), steps_per_group = split ? 1 : form.group / kStep;
-    for (Index g = 0, at = 0; g < groups; g += 1 + split) {
-      for (Index s = 0; s < steps_per_group; ++s, at += Format::kBytes) {
-        Codes codes = Format::step(Block<Format>(rows, at), 0);
+  EvenRows rows = {tile.data.first + first / kSteps * Format::kBytes, tile.data.stride};
+  const Index ahead = tile.ahead, split = is_split<Format>(form);
+  const Index steps_per_group = Format::kIsPacked && !split ? form.group / kStep : 1;
+  const Index groups = Format::kIsPacked ? form.inputs / form.group : 0;
+  const Vec* scales =
+      Format::kIsPacked ? tile.factors + (first << split) / steps_per_group : nullptr;
+  Index in_group = first % steps_per_group;
+  for (Index left = count / kSteps; left; --left, rows.first += Format::kBytes) {
+    const Block<Format> block(rows);
+    FNX_UNROLLED_STEPS
+    for (int s = 0; s < kSteps; ++s) {
+      look_ahead<Format>(rows, ahead, s);
+      Codes codes = Format::step(block, s);
+      if constexpr (Format::kIsPacked) {
         for (int half = 0; half < 2; ++half) {
-          codes.scales[half] = scales[g + half * split];
-          codes.biases[half] = biases[g + half * split];
+          codes.scales[half] = scales[half * split];
+          codes.biases[half] = scales[half * split + groups];
         }
-        use(codes);
+        if (++in_group == steps_per_group) scales += 1 + split, in_group = 0;
       }
-    }
-  } else {
-    for (Index at = 0, end = form.row_bytes; at < end; at += Format::kBytes) {
-      const Block<Format> block(rows, at);
-      if constexpr (IsUnrolled || kSteps <= 2) {
-        FNX_UNROLLED
-        for (int s = 0; s < kSteps; ++s) use(Format::step(block, s));
-      } else {
-#pragma GCC unroll 1
-        for (int s = 0; s < kSteps; ++s) use(Format::step(block, s));
-      }
+      use(codes);
     }
   }
 }
 
-// Asks for bytes before they are needed, a little at each step.
-template <class Format>
-struct Lookahead {
-  static constexpr int kStepBytes =
-      (Format::kBytes * kStep + Format::kValues - 1) / Format::kValues;
-  const uint8_t* next;
-  const Index between_lanes;
-  const Index per_step;
-  int lane = 0;
+constexpr int kStepsTogether = 8;  // as in the largest block
 
-  explicit Lookahead(const Tile& tile)
-      : next(tile.part.data + tile.first * tile.form.row_bytes +
-             (tile.apart > 1 ? 512 : kLanes * tile.form.row_bytes)),
-        between_lanes(tile.apart > 1 ? tile.apart * tile.form.row_bytes : 64),
-        per_step(tile.apart > 1 ? kStepBytes : kLanes * kStepBytes) {}
-
-  FNX_INLINE void step() {
-    constexpr int kLines = kStepBytes > 32 ? kLanes : kLanes / 2;
-#pragma GCC unroll 16
-    for (int i = 0; i < kLines; ++i) __builtin_prefetch(next + (lane + i) * between_lanes);
-    lane = (lane + kLines) % kLanes;
-    next += per_step;
-  }
-};
-
-// A format for code that is not compiled for each one, since unpacking is little of its work.
+// A format for code that is not compiled for each one, and takes its steps from memory.
 struct AnyFormat {
-  using Use = std::function<void(const Codes&)>;
-
-  void (*for_each_step)(const Tile&, const Use&) = nullptr;  // null if the form has no format
+  // It writes every `stride`th of `out`. Null if the form has no format.
+  void (*unpack)(const Tile&, Index first, Index count, Codes* out, Index stride) = nullptr;
   float centre = 0;
-  bool is_split = false, is_signed = false;
+  bool has_bias = false, is_split = false;
+  bool is_signed = false;  // such codes come as `for_dots` gives them
   Order order = kInOrder;
 };
+
+template <class Format>
+void unpack(const Tile& tile, Index first, Index count, Codes* out, Index stride) {
+  auto store = [&](const Codes& codes) __attribute__((always_inline)) {
+    FNX_UNROLLED
+    for (int i = 0; i < 8; ++i) out->quads[i] = for_dots<Format::kLargest>(codes.quads[i]);
+    FNX_UNROLLED
+    for (int half = 0; half <= (Format::kIsSplit || Format::kIsPacked); ++half) {
+      out->scales[half] = codes.scales[half];
+      if (Format::kHasBias) out->biases[half] = codes.biases[half];
+    }
+    out += stride;
+  };
+  for_each_step<Format>(tile, first, count, store);
+}
 
 inline AnyFormat any_format(const Form& form) {
   AnyFormat found;
   with_format(form, [&](auto format) {
     using Format = decltype(format);
-    const auto run = [](const Tile& tile, const AnyFormat::Use& use) {
-      Lookahead<Format> lookahead(tile);
-      auto ahead_and_use = [&](const Codes& codes) { lookahead.step(), use(codes); };
-      for_each_step<Format, false>(tile, ahead_and_use);
-    };
-    found = {run, centre_of<Format>(form), is_split<Format>(form), Format::kLargest == kSigned,
-             Format::kOrder};
+    found = {unpack<Format>,         centre_of<Format>(form),     Format::kHasBias,
+             is_split<Format>(form), Format::kLargest == kSigned, Format::kOrder};
   });
   return found;
+}
+
+// Calls use(codes, centre) for each step, with unsigned codes, and both halves' scales and biases.
+template <class Use>
+void for_each_whole_step(const AnyFormat& format, const Tile& tile, const Use& use) {
+  Codes steps[kStepsTogether];
+  const Words raising = for_dots<kSigned>(Words{}) ^ 128 * kEachByte;
+  for (Index first = 0, all = tile.form.inputs / kStep; first < all; first += kStepsTogether) {
+    const Index count = std::min<Index>(kStepsTogether, all - first);
+    format.unpack(tile, first, count, steps, 1);
+    for (Codes* codes = steps; codes < steps + count; ++codes) {
+      for (int i = 0; format.is_signed && i < 8; ++i) codes->quads[i] ^= raising;
+      if (!format.has_bias) codes->biases[0] = codes->biases[1] = Vec{};
+      if (!format.is_split)
+        codes->scales[1] = codes->scales[0], codes->biases[1] = codes->biases[0];
+      use(*codes, format.centre + 128 * format.is_signed);
+    }
+  }
 }

@@ -25,21 +25,18 @@ inline void fill_by_rows(const Form& form, const Part& part, Index first, Index 
 }
 
 // A step has a lane for each row, so its codes are transposed while they are still bytes.
-[[gnu::noinline]] inline void put_step(const Codes& codes, const AnyFormat& format, Index row,
-                                       Index column, const Panel& panel) {
-  const auto [_, centre, is_split, is_signed, order] = format;
+[[gnu::noinline]] inline void put_step(const Codes& codes, float centre, Index row, Index column,
+                                       const Panel& panel) {
   uint32_t quads[kLanes][8];
   for (int i = 0; i < 8; ++i) {
-    const Words raised = is_signed ? codes.quads[i] ^ 128 * kEachByte : codes.quads[i];
-    for (int lane = 0; lane < kLanes; ++lane) quads[lane][i] = raised[lane];
+    for (int lane = 0; lane < kLanes; ++lane) quads[lane][i] = codes.quads[i][lane];
   }
-  const float zero = centre + 128 * is_signed;
   for (int k = 0; k < 32; k += kLanes) {
-    const int half = is_split && k >= 16;
+    const int half = k / 16;
     float* out = panel.at(row, column + k);
     for (int lane = 0; lane < kLanes; ++lane, out += Panel::kStrip) {
       const uint8_t* bytes = reinterpret_cast<const uint8_t*>(quads[lane]) + k;
-      const Vec levels = to_floats(Ints(to_words(load_bytes(bytes)))) - zero;
+      const Vec levels = to_floats(Ints(to_words(load_bytes(bytes)))) - centre;
       store(out,
             multiply_add(levels, splat(codes.scales[half][lane]), splat(codes.biases[half][lane])));
     }
@@ -51,8 +48,11 @@ inline void fill_by_steps(const AnyFormat& format, const Form& form, const Part&
                           Index count, const Panel& panel) {
   for (Index row = 0; row < count; row += kLanes) {
     Index column = 0;
-    format.for_each_step({form, part, first + row, 1, first + count - 1}, [&](const Codes& codes) {
-      put_step(codes, format, row, column, panel);
+    static thread_local TileScratch scratch;
+    const Tile tile =
+        tile_at(form, part, first + row, 1, first + count - 1, kLanes * form.row_bytes, scratch);
+    for_each_whole_step(format, tile, [&](const Codes& codes, float centre) {
+      put_step(codes, centre, row, column, panel);
       column += kStep;
     });
     for (; column % Panel::kStrip; column += kLanes) {
@@ -100,8 +100,8 @@ inline void transpose_pass(const Product& p, const Pass& pass, const AnyFormat& 
     const Part part = p.source.part(pass.matrix, number);
     for (Index first = 0; first < height; first += Panel::kRows) {
       const Index count = std::min<Index>(Panel::kRows, height - first);
-      format.for_each_step ? fill_by_steps(format, form, part, first, count, panel)
-                           : fill_by_rows(form, part, first, count, panel);
+      format.unpack ? fill_by_steps(format, form, part, first, count, panel)
+                    : fill_by_rows(form, part, first, count, panel);
       for (Index t = 0; t < pass.tokens; ++t) {
         const float* own = p.x + pass.origins[t] * form.outputs + number * height + first;
         std::copy_n(own, count, gradients + t * Panel::kRows);

@@ -157,7 +157,7 @@ inline void widen(Float type, const void* array, Index first, Index count, float
 // The dot products of O rows with T tokens. Lane i sums, in order, the terms whose index is i
 // modulo the lanes, so a product does not depend on its tile. Inlined, its sums get spilled.
 template <int O, int T, class Weight>
-[[gnu::noinline]] void dot_products(const Weight* const (&rows)[O], const float* x, Index x_stride,
+[[gnu::noinline]] void dot_products(const Weight* const (&rows)[O], const float* const (&x)[T],
                                     Index count, float (&out)[T][O]) {
   Vec sums[T][O] = {};
   for (Index k = 0; k < count; k += kLanes) {
@@ -165,7 +165,7 @@ template <int O, int T, class Weight>
     for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k);
     for (int o = 0; o < O; ++o) __builtin_prefetch(rows[o] + k + 384);
     for (int t = 0; t < T; ++t) {
-      const Vec inputs = load(x + t * x_stride + k);
+      const Vec inputs = load(x[t] + k);
       for (int o = 0; o < O; ++o) sums[t][o] = multiply_add(weights[o], inputs, sums[t][o]);
     }
   }
@@ -173,9 +173,18 @@ template <int O, int T, class Weight>
   for (int i = 0; i < T * O; ++i) out[i / O][i % O] = total(sums[i / O][i % O]);
 }
 
+// The same for tokens that lie evenly apart.
+template <int O, int T, class Weight>
+FNX_INLINE void dot_products(const Weight* const (&rows)[O], const float* x, Index x_stride,
+                             Index count, float (&out)[T][O]) {
+  const float* tokens[T];
+  for (int t = 0; t < T; ++t) tokens[t] = x + t * x_stride;
+  dot_products(rows, tokens, count, out);
+}
+
 // Calls run(first, size) on tiles of `Most` and one smaller, with the size as a constant.
 template <int Most, class Run>
-inline void in_tiles(Index first, Index stop, const Run& run) {
+FNX_INLINE void in_tiles(Index first, Index stop, const Run& run) {
   for (; first + Most <= stop; first += Most) run(first, std::integral_constant<int, Most>{});
   if constexpr (Most > 1) in_tiles<Most - 1>(first, stop, run);
 }

@@ -92,6 +92,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return chosen;
 }
 
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+
 inline float __uint_as_float(uint32_t bits) { return emulator::bits_as<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return emulator::bits_as<uint32_t>(value); }
 

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "delta.h"
+#include "integer_products.h"
 #include "launch.h"
 #include "products.h"
 #include "sampling.h"
@@ -75,6 +76,8 @@ void for_each_kernel(const Use& use) {
   FNX_KERNEL(NarrowProducts);
   FNX_KERNEL(WideProducts);
   FNX_KERNEL(Float32Products);
+  FNX_KERNEL(RoundInputs);
+  FNX_KERNEL(IntegerProducts);
   FNX_KERNEL(Group);
   FNX_KERNEL(Decode);
   FNX_KERNEL(Tokenwise);

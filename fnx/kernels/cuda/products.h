@@ -150,6 +150,17 @@ struct Products : Kernel {
     out[output_row(work, place) * work.outputs + work.first_output + output] = sum;
   }
 
+  // Where a warp has one output, and each lane a share of its sum for some places from `first` on.
+  template <int Count>
+  FNX_DEVICE void put_sums(const Work& work, int first, const float (&shares)[Count]) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (first + i >= work.tile.count) continue;
+      const float sum = over_lanes(shares[i], Sum{});
+      if (!lane()) put(work, first + i, warp(), sum);
+    }
+  }
+
   FNX_DEVICE void add_splits(Block block, const Work& work, int tile_outputs) const {
     const Target& target = work.target;
     if (target.splits == 1 || !block.is_last(blockIdx.x - work.split, target.splits)) return;
@@ -280,12 +291,7 @@ struct Float32Products : Products {
         }
       }
     }
-#pragma unroll
-    for (int place = 0; place < kRows; ++place) {
-      if (place >= own.tile.count) continue;
-      const float sum = over_lanes(sums[place], Sum{});
-      if (!lane()) put(own, place, warp(), sum);
-    }
+    put_sums(own, 0, sums);
   }
 };
 

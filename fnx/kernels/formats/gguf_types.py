@@ -18,7 +18,7 @@ class BlockType(NamedTuple):
   number: int  # in a file's header
   values: int  # in a block
   size: int  # of a block, in bytes
-  format: tuple[int, int, str]  # of the codes that `fields` gives: bits, group and levels
+  format: tuple[int, int, str]  # of the codes that `fields` gives: bits, group (at most 32), levels
   fields: Callable[[Array], Fields]  # of blocks [N, size]
   book: str | None = None  # the type whose code book it indexes
 
@@ -64,7 +64,8 @@ def _planes(data: Array, bits: int, run: int) -> Array:
 
 def _lowest_fields(words: Array, bits: int) -> Array:
   """Four of each word."""
-  return _by_block(words[..., None] >> np.arange(0, 4 * bits, bits, dtype=words.dtype) & 2**bits - 1)
+  shifts = np.arange(0, 4 * bits, bits, dtype=words.dtype)
+  return _by_block(words[..., None] >> shifts & 2**bits - 1)
 
 
 def _of_levels(levels: Array, scales: Array) -> Fields:
@@ -88,7 +89,7 @@ def _q8_0(blocks: Array) -> Fields:
 
 
 def _q2_0(blocks: Array) -> Fields:
-  return _of_levels(_planes(blocks[:, 2:], 2, 1) - 1, _half(blocks, 0))
+  return _of_levels(_planes(blocks[:, 2:], 2, 1) - 1, _half(blocks, 0).repeat(2, 1))
 
 
 def _mxfp4(blocks: Array) -> Fields:
@@ -106,11 +107,11 @@ def _tq1_0(blocks: Array) -> Fields:
   runs = (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4)
   shifted = _joined([run * np.uint8(3**digit) for run, digits in runs for digit in range(digits)])
   codes = (3 * shifted.astype(np.uint16) >> 8).astype(np.uint8)
-  return _of_levels(codes - 1, _half(blocks, 52))
+  return _of_levels(codes - 1, _half(blocks, 52).repeat(8, 1))
 
 
 def _tq2_0(blocks: Array) -> Fields:
-  return _of_levels(_planes(blocks[:, :64], 2, 32) - 1, _half(blocks, 64))
+  return _of_levels(_planes(blocks[:, :64], 2, 32) - 1, _half(blocks, 64).repeat(8, 1))
 
 
 def _affine_k(blocks: Array, has_fifth_bit: bool = False) -> Fields:
@@ -232,9 +233,9 @@ TYPES = {
   "IQ2_S": BlockType(22, 256, 82, (8, 16, "centred"), _iq2_s, "IQ2_S"),
   "IQ4_XS": BlockType(23, 256, 136, (4, 32, "iq4"), _iq4_xs),
   "IQ1_M": BlockType(29, 256, 56, (8, 16, "centred"), _iq1_m, "IQ1_S"),
-  "TQ1_0": BlockType(34, 256, 54, (8, 256, "centred"), _tq1_0),
-  "TQ2_0": BlockType(35, 256, 66, (8, 256, "centred"), _tq2_0),
+  "TQ1_0": BlockType(34, 256, 54, (8, 32, "centred"), _tq1_0),
+  "TQ2_0": BlockType(35, 256, 66, (8, 32, "centred"), _tq2_0),
   "MXFP4": BlockType(39, 32, 17, (8, 32, "centred"), _mxfp4),
   "NVFP4": BlockType(40, 64, 36, (8, 16, "centred"), _nvfp4),
-  "Q2_0": BlockType(42, 64, 18, (8, 64, "centred"), _q2_0),
+  "Q2_0": BlockType(42, 64, 18, (8, 32, "centred"), _q2_0),
 }

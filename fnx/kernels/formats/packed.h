@@ -14,7 +14,6 @@ struct Packed : Format<PackedSizes<Bits>, Bits == 8 || Kind == Levels::kIQ4 ? kS
   static constexpr bool kIsPacked = true;
   static constexpr bool kHasBias = true;
   static constexpr Order kOrder = Bits == 4 ? kByTwos : kInOrder;
-  static constexpr float kScalesFactor = Kind == Levels::kFP4 ? 0.5f : 1;
 
   FNX_INLINE static float centre(const Form& form) {
     if (Kind == Levels::kFP4) return kFP4Centre;
@@ -61,6 +60,9 @@ template <class Format>
 FNX_INLINE bool is_split(const Form& form) {
   return Format::kIsPacked ? form.group == 16 : Format::kIsSplit;
 }
+
+// Steps hold FP4's levels doubled.
+FNX_INLINE float scales_factor(const Form& form) { return form.levels == Levels::kFP4 ? 0.5f : 1; }
 
 FNX_INLINE bool fills_steps(const Form& form) {
   return form.inputs % kStep == 0 && (form.group == 16 || form.group % kStep == 0);

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -126,6 +127,12 @@ class Cpu(Xla):
 
   def gated_mean(self, gates: Array, x: Array) -> Array:
     return _call("fnx_gated_mean", (len(x), x.shape[2]))(x, gates, isa=self.isa)[0]
+
+  def causal_conv(self, x: Array, window: Array, taps: Array, dilation: int) -> Any:
+    arrays = (array.astype(np.float32) for array in (x, window, taps.T))
+    call = _call("fnx_causal_conv", x.shape)
+    (outputs,) = call(*arrays, isa=self.isa, dilation=np.int64(dilation))
+    return outputs, jnp.concatenate([window, x], axis=1)
 
   def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
     shape = tokens[2].shape

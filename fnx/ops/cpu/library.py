@@ -29,6 +29,7 @@ _HANDLERS = (
   "fnx_select_blocks",
   "fnx_rms_norm",
   "fnx_gated_mean",
+  "fnx_causal_conv",
 )
 
 

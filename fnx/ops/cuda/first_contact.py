@@ -15,6 +15,7 @@ import numpy as np
 from fnx.errors import FnxError, one_line
 from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.backend import Backend
+from fnx.ops.cuda.products import has_integer_product
 from fnx.ops.weights import as_weight
 from fnx.ops.xla.plain import Plain
 from fnx.storage import gguf_blocks
@@ -104,19 +105,24 @@ def _probes() -> Iterator[_Probe]:
   def normal(*shape: int) -> np.ndarray:
     return generator.standard_normal(shape, np.float32)
 
+  every_format = _every_format(generator)
   for dtype, tolerance in ((np.dtype(np.float32), 1e-4), (_BFLOAT16, 2e-3)):
-    weights = [weight.astype(dtype) for weight in _every_format(generator)]
-    # NumPy decodes them for XLA, which would take long to compile each format.
-    values = [np.concatenate([np.asarray(weight, np.float32) for weight in weights]).astype(dtype)]
+    weights = [weight.astype(dtype) for weight in every_format]
+    in_floats = [weight for weight in weights if not has_integer_product(as_weight(weight))]
+    inputs = (normal(70, _COLUMNS),)
     yield _Probe(
-      f"{dtype} products", _products, weights, (normal(70, _COLUMNS),), tolerance, values
+      f"{dtype} products", _products, in_floats, inputs, tolerance, _values(in_floats, dtype)
     )
     routed = normal(200, 96), generator.integers(3, size=(200, 2), dtype=np.int32)
     yield _Probe(f"{dtype} experts", _experts, normal(3, 20, 96).astype(dtype), routed)
-  rows = Quantised.of(normal(5, 128), 4, 64)
+  in_integers = [weight for weight in weights if has_integer_product(as_weight(weight))]
+  whole = np.round(30 * normal(70, _COLUMNS)).clip(-127, 127)
+  whole[:, ::16] = 127  # so that rounding them to 8 bits changes nothing
   yield _Probe(
-    "embeddings", lambda backend, _, rows: backend.decode(as_weight(rows)), None, (rows,)
+    "integer products", _products, in_integers, (whole,), 1e-4, _values(in_integers, np.float32)
   )
+  rows = Quantised.of(normal(5, 128), 4, 64)
+  yield _Probe("embeddings", _embeddings, None, (rows,))
   streams = normal(3, 4, 600), normal(3, 4, 600)
   yield _Probe("norms and stream mixing", _streams, normal(4, 600), streams)
   yield _Probe("tokenwise functions", _tokenwise, None, streams)
@@ -154,6 +160,15 @@ def _every_format(generator: np.random.Generator) -> list[Any]:
     chosen = np.argsort(np.abs(largest - 3))[: 19 * _COLUMNS // columns]
     weights.append(BlockQuantised(blocks[chosen].reshape(19, -1), gguf_type))
   return weights
+
+
+def _values(weights: list[Any], dtype: Any) -> list[np.ndarray]:
+  """NumPy decodes them for XLA, which would take long to compile each format."""
+  return [np.concatenate([np.asarray(weight, np.float32) for weight in weights]).astype(dtype)]
+
+
+def _embeddings(backend: Backend, _: None, rows: Any) -> jax.Array:
+  return backend.decode(as_weight(rows))
 
 
 def _products(backend: Backend, weights: list[Any], x: jax.Array) -> jax.Array:

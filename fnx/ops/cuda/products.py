@@ -1,4 +1,4 @@
-"""Launching the products of `products.h`."""
+"""Launching the products of `kernels/cuda/products.h` and `integer_products.h`."""
 
 import collections
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnx.ops.cuda.launches import MULTIPROCESSORS, SHARED_BYTES, Output, launch, pieces
+from fnx.kernels.formats.gguf_types import TYPES
+from fnx.ops.cuda.launches import MULTIPROCESSORS, SHARED_BYTES, THREADS, Output, launch, pieces
 from fnx.ops.cuda.library import Library
 
 _MOST_TARGETS = 4
@@ -27,13 +28,30 @@ class _Kernel(NamedTuple):
 _NARROW = _Kernel("NarrowProducts", 16, 16)
 _WIDE = _Kernel("WideProducts", 64, 128)
 _FLOAT32 = _Kernel("Float32Products", 8, 8)
+_INTEGER = _Kernel("IntegerProducts", 64, 8)
+_MOST_INTEGER_BITS = 4.25  # of a GGUF type, for each weight
+_STEP = 32
+_ROUNDED_WORDS = 12  # of a step
+
+
+def has_integer_product(weight: Any) -> bool:
+  form = weight.for_kernels()[1]
+  is_small = 8 * form.row_bytes <= _MOST_INTEGER_BITS * weight.shape[-1]
+  return form.encoding in TYPES and is_small and weight.dtype != np.float32
+
+
+def _own_kernel(weight: Any) -> _Kernel | None:
+  """None for those of the tensor cores, which the number of rows chooses."""
+  if has_integer_product(weight):
+    return _INTEGER
+  return _FLOAT32 if weight.dtype == np.float32 else None
 
 
 def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  """Weights share a launch if they have one dtype, and keep their columns in one order."""
+  """Weights share a launch if they have one kernel, and keep their columns in one order."""
   alike = collections.defaultdict(list)
   for place, weight in enumerate(weights):
-    alike[weight.dtype, weight.runs].append(place)
+    alike[_own_kernel(weight), weight.runs].append(place)
   products: dict[int, jax.Array] = {}
   for places in alike.values():
     for first in range(0, len(places), _MOST_TARGETS):
@@ -43,9 +61,9 @@ def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Ar
 
 
 def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  kernel = _NARROW if len(x) <= _NARROW_ROWS else _WIDE
-  kernel = _FLOAT32 if weights[0].dtype == np.float32 else kernel
-  splits = [1 if kernel is _FLOAT32 else _splits(*weight.shape) for weight in weights]
+  own = _own_kernel(weights[0])
+  kernel = own or (_NARROW if len(x) <= _NARROW_ROWS else _WIDE)
+  splits = [1 if own else _splits(*weight.shape) for weight in weights]
   routing = None, None, None, len(x), 1, pieces(len(x), kernel.rows)
   return _multiply(library, kernel, x, routing, list(zip(weights, splits, strict=True)))
 
@@ -53,12 +71,12 @@ def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax
 def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
   rows = ids.size
   experts = (1, *stack.shape)[-3]
-  kernel = _FLOAT32 if stack.dtype == np.float32 else _NARROW
+  kernel = _own_kernel(stack) or _NARROW
   order = None
   tiles = None
   tile_count = rows
-  if kernel is _NARROW and rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
-    kernel = _WIDE
+  if kernel is not _FLOAT32 and rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
+    kernel = _WIDE if kernel is _NARROW else kernel
     tile_count = min(rows, rows // kernel.rows + experts)
     outputs = Output((rows,), np.int32), Output((tile_count, 3), np.int32)
     order, tiles = launch(library, "Group", 1, [ids, *outputs, rows, experts, tile_count])
@@ -77,6 +95,12 @@ def _splits(outputs: int, inputs: int) -> int:
   return max(1, min(wanted, inputs // _SEGMENT_COLUMNS))
 
 
+def _rounded(library: Library, x: jax.Array) -> jax.Array:
+  steps = x.size // _STEP
+  fields = x, Output((steps, _ROUNDED_WORDS), np.int32), steps
+  return launch(library, "RoundInputs", pieces(steps, THREADS), fields)[0]
+
+
 def _multiply(
   library: Library,
   kernel: _Kernel,
@@ -85,7 +109,8 @@ def _multiply(
   targets: list[tuple[Any, int]],
 ) -> list[jax.Array]:
   *_, rows, _, tile_count = routing
-  fields = [targets[0][0].in_stored_order(x).astype(np.float32), *routing]
+  x = targets[0][0].in_stored_order(x).astype(np.float32)
+  fields = [_rounded(library, x) if kernel is _INTEGER else x, *routing]
   blocks = 0
   for weight, splits in targets:
     outputs = weight.shape[-2]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ def _head(config: Config, stored: dict[str, Blocks], opened: list[OpenFile]) -> 
 
 def _open_parts(path: Location) -> list[GgufFile]:
   for part in (parts := gguf_places.parts(path)):
+    if isinstance(part, Path) and part.is_symlink() and not part.exists():
+      raise FnxError(f"{part} is a link to {part.readlink()}, which is gone")
     if not part.exists():
       raise unfinished(f"{part} is missing")
   opened = read_each(gguf_files.open_file, parts, "reading headers")

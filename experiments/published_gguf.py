@@ -27,7 +27,7 @@ from fnx.weights.formats.gguf import export as gguf_export
 from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.tree import TRUNK, param_shapes, published_name
 
-TABLE_ROWS = 4096  # that are written
+TABLE_ROWS = 2**21  # that are written, which is all those of `slice`
 _SCALE_AT = {"Q3_K": 108, "Q6_K": 208}  # in other types, a block begins with its float16 scale
 # In these a second float16 follows it. This multiple of the scale gives random codes a mean of 0.
 _OFFSETS = {"Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
@@ -61,7 +61,7 @@ class Tensor:
 
   def first_written(self, experts: int) -> int:
     if self.name == gguf_names.TABLE:
-      return self.rows - TABLE_ROWS
+      return max(self.rows - TABLE_ROWS, 0)
     if "_exps" in self.name or self.name.endswith("ffn_gate_inp.weight"):
       return self.rows // self.shape[0] * (self.shape[0] - experts)
     return 0

@@ -41,7 +41,7 @@ def test_without_a_compiler_it_uses_xla_and_says_so_unless_asked_by_name(
   monkeypatch.delenv("FNX_BACKEND", raising=False)
   monkeypatch.setenv("CXX", "no-such-compiler")
   monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-  monkeypatch.setattr(build, "library_name", lambda: "absent.so")
+  monkeypatch.setattr(build, "library_name", lambda *_: "absent.so")
   for module, name in ((library, "_load"), (backends, "_best")):
     monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
   assert ops.resolve_backend() == "xla" and "no C++ compiler named no-such" in caplog.text

@@ -57,8 +57,8 @@ def test_the_first_orbax_format_still_opens():
 
 def test_a_later_format_is_refused(tmp_path):
   folder = shutil.copytree(FIXTURES / "orbax_v1", tmp_path / "copy")
-  (folder / "fnx_format.json").write_text('{"version": 4}')
-  with pytest.raises(FnxError, match="format version 4"):
+  (folder / "fnx_format.json").write_text('{"version": 5}')
+  with pytest.raises(FnxError, match="format version 5"):
     read(folder)
 
 

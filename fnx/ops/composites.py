@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from fnx.ops.weights import Resident, Weight, as_weight, products_of
+from fnx.storage.quantised import Quantised
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,6 +115,7 @@ class Adapted(Weight):
     return as_weight(self.base).rows(ids, **how) + change
 
 
+@Quantised.register  # to users, every quantised matrix is of that one type
 @dataclasses.dataclass(frozen=True, eq=False)
 class Concatenated(Weight):
   """Projections that are one parameter, but keep formats of their own. Their outputs follow."""

@@ -81,9 +81,11 @@ Parameter = Array | np.ndarray | Quantised | Weight
 
 def as_weight(parameter: Any) -> Any:
   """Arrays and `Quantised` matrices know nothing of the ops, so they are wrapped."""
-  if isinstance(parameter, Quantised):
-    return Coded(parameter)
-  return parameter if isinstance(parameter, Weight) else Floats(parameter, parameter.dtype)
+  if isinstance(parameter, Weight):
+    return parameter
+  return (
+    Coded(parameter) if isinstance(parameter, Quantised) else Floats(parameter, parameter.dtype)
+  )
 
 
 def is_encoded(parameter: Any) -> bool:

@@ -1,5 +1,6 @@
 """The type that every quantised layout becomes."""
 
+import abc
 import dataclasses
 import functools
 import math
@@ -17,7 +18,7 @@ LEAVES = ("codes", "scales", "biases", "row_scales")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantised:
+class Quantised(metaclass=abc.ABCMeta):  # so that `Concatenated` can count as one
   """A matrix [..., out, in] whose values are level(code) * scale * row scale + bias.
 
   `np.asarray` gives them in float32. Indexing takes rows, and keeps them quantised.

@@ -141,37 +141,3 @@ FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens],
         dot<kLargest>(codes[i % Tiles].quads + 4 * half, *steps[i / Tiles], half);
 #endif
 }
-
-// Of the magnitudes, by the bits.
-FNX_INLINE float largest_of_16(const float* x) {
-  using Four = int32_t __attribute__((vector_size(16)));
-  const auto larger = [](Four a, Four b) { return a > b ? a : b; };
-  const auto four = [&](int i) { return read<Four>(x + 4 * i) & 0x7fffffff; };
-  Four peak = larger(larger(four(0), four(1)), larger(four(2), four(3)));
-  peak = larger(peak, Four{peak[2], peak[3], peak[0], peak[1]});
-  peak = larger(peak, Four{peak[1], peak[0], peak[3], peak[2]});
-  return read<float>(&peak);
-}
-
-// Stores the lowest bytes of 16 lanes in the order of `columns`, and returns their signed sum.
-FNX_INLINE int32_t store_bytes(const Ints* lanes, const uint8_t* columns, int32_t* quads) {
-#if FNX_AVX2
-  const auto four = [&](int i) {
-    return _mm_and_si128(read<__m128i>((const char*)lanes + 16 * i), _mm_set1_epi32(255));
-  };
-  __m128i bytes =
-      _mm_packus_epi16(_mm_packus_epi32(four(0), four(1)), _mm_packus_epi32(four(2), four(3)));
-  bytes = _mm_shuffle_epi8(bytes, read<__m128i>(columns));
-  std::memcpy(quads, &bytes, 16);
-  const __m128i raised =
-      _mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128());
-  return _mm_cvtsi128_si32(raised) + _mm_extract_epi32(raised, 2) - 16 * 128;
-#else
-  int8_t bytes[16];
-  int32_t sum = 0;
-  for (int k = 0; k < 16; ++k)
-    sum += bytes[k] = int8_t(lanes[columns[k] / kLanes][columns[k] % kLanes]);
-  std::memcpy(quads, bytes, 16);
-  return sum;
-#endif
-}

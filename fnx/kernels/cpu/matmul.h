@@ -22,8 +22,12 @@ struct Task {
 // clang-format off
 #include "../formats/formats.h"
 #include "dots.h"
+#include "rounding.h"
 #include "tiles.h"
-#include "code_products.h"
+#include "steps.h"
+#include "tile_sums.h"
+#include "integer_product.h"
+#include "decoded_product.h"
 // clang-format on
 
 struct Method {

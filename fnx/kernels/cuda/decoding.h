@@ -97,8 +97,8 @@ FNX_DEVICE void decode_irregular(const Matrix& matrix, Index row, int step, floa
     float value = 0;
     if (column < form.inputs) {
       const formats::Factors factors = formats::factors_at(form, matrix.part(), row, column);
-      const float level =
-          formats::level_at(form.levels, form.bits, matrix.data + row * form.row_bytes, column);
+      const int code = formats::code_at(form.bits, matrix.data + row * form.row_bytes, column);
+      const float level = formats::level_of(form.levels, form.bits, code);
       value = fmaf(level, factors.scale * matrix.part().scale_of(row), factors.bias);
     }
 #pragma unroll

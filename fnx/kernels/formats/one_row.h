@@ -63,11 +63,13 @@ FNX_INLINE Factors factors_at(const Form& form, const Part& part, Index row, uns
   return {scale, -scale * zero};
 }
 
-// What one column's packed code stands for. This serves any width of row and of group.
-FNX_INLINE float level_at(Levels levels, int bits, const uint8_t* row, int column) {
+// One column's packed code. This serves any width of row and of group.
+FNX_INLINE int code_at(int bits, const uint8_t* row, int column) {
   const int byte = column * bits / 8, shift = column * bits % 8;
-  const int code =
-      (row[byte] | (shift + bits > 8 ? row[byte + 1] << 8 : 0)) >> shift & ((1 << bits) - 1);
+  return (row[byte] | (shift + bits > 8 ? row[byte + 1] << 8 : 0)) >> shift & ((1 << bits) - 1);
+}
+
+FNX_INLINE float level_of(Levels levels, int bits, int code) {
   if (levels == Levels::kUnsigned) return code;
   if (levels == Levels::kCentred) return code - (1 << (bits - 1));
   if (levels == Levels::kFP8) return from_fp8(code);

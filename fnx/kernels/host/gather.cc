@@ -51,9 +51,10 @@ struct Codec {
     const Part part = {record, record + scales_at, rounds_to_bfloat16 ? nullptr : biases, nullptr,
                        1};
     decode_row(form, part, 0, out);
-    for (Index g = 0; rounds_to_bfloat16 && g * form.group < form.inputs; ++g) {
+    const Index group = form.group;
+    for (Index g = 0; rounds_to_bfloat16 && g * group < form.inputs; ++g) {
       const float bias = float_at(form.type, biases, g);
-      for (Index k = g * form.group; k < (g + 1) * form.group; ++k)
+      for (Index k = g * group; k < (g + 1) * group; ++k)
         out[k] = rounded_to_bfloat16(rounded_to_bfloat16(out[k]) + bias);
     }
     const float scale = float(overall_scale);

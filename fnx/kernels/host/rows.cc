@@ -1,5 +1,7 @@
 #include "rows.h"
 
+#include <array>
+
 #include "../arithmetic.h"
 
 namespace fnx {
@@ -39,14 +41,41 @@ void decode_steps(const Form& form, const Part& part, Index row, float* __restri
   }
 }
 
+// What each code stands for, since FP8 and FP4 take long to work out.
+template <Levels kLevels, int Bits>
+const float* every_level() {
+  static const auto levels = [] {
+    std::array<float, 1 << Bits> all;
+    for (size_t code = 0; code < all.size(); ++code) all[code] = level_of(kLevels, Bits, code);
+    return all;
+  }();
+  return levels.data();
+}
+
+void decode_levels(const Form& form, const uint8_t* bytes, float* __restrict out) {
+  const int count = form.inputs;
+  if (form.levels == Levels::kFP8 || form.encoding == Encoding::kPlain) {
+    const float* levels = every_level<Levels::kFP8, 8>();
+    for (int k = 0; k < count; ++k) out[k] = levels[bytes[k]];
+  } else if (form.levels == Levels::kFP4) {
+    const float* levels = every_level<Levels::kFP4, 4>();
+    for (int k = 0; k < count; k += 2) {
+      out[k] = levels[bytes[k / 2] & 15];
+      out[k + 1] = levels[bytes[k / 2] >> 4];
+    }
+  } else {
+    for (int k = 0; k < count; ++k)
+      out[k] = level_of(form.levels, form.bits, code_at(form.bits, bytes, k));
+  }
+}
+
 void decode_columns(const Form& form, const Part& part, Index row, float* __restrict out) {
-  const uint8_t* bytes = part.data + row * form.row_bytes;
+  decode_levels(form, part.data + row * form.row_bytes, out);
   const float row_scale = part.scale_of(row);
-  for (int first = 0; first < form.inputs; first += form.group) {
+  for (int first = 0, group = form.group; first < form.inputs; first += group) {
     const auto [scale, bias] = factors_at(form, part, row, first);
     const float added = part.biases ? bias : -0.f;
-    for (int k = first; k < first + form.group; ++k)
-      out[k] = level_at(form.levels, form.bits, bytes, k) * scale * row_scale + added;
+    for (int k = first; k < first + group; ++k) out[k] = out[k] * scale * row_scale + added;
   }
 }
 
@@ -59,11 +88,11 @@ void widen(const uint8_t* bytes, Index count, float* __restrict out) {
 
 void decode_row(const Form& form, const Part& part, Index row, float* out) {
   if (form.encoding == Encoding::kPlain) {
-    const auto of_type = form.type == Float::kF32    ? widen<Float::kF32>
-                         : form.type == Float::kBF16 ? widen<Float::kBF16>
-                         : form.type == Float::kF16  ? widen<Float::kF16>
-                                                     : widen<Float::kFP8>;
-    return of_type(part.data + row * form.row_bytes, form.inputs, out);
+    const uint8_t* bytes = part.data + row * form.row_bytes;
+    if (form.type == Float::kF32) return widen<Float::kF32>(bytes, form.inputs, out);
+    if (form.type == Float::kBF16) return widen<Float::kBF16>(bytes, form.inputs, out);
+    if (form.type == Float::kF16) return widen<Float::kF16>(bytes, form.inputs, out);
+    return decode_levels(form, bytes, out);
   }
   // Steps have integer levels and one scale, but FP4 has a negative zero, and may have two scales.
   const bool is_fp4 = form.encoding == Encoding::kPacked && form.levels == Levels::kFP4;

@@ -1,102 +1,4 @@
-// Products with quantised matrices. Each output adds up its steps in order, so neither the number
-// of tokens nor the number of lanes can change a bit.
-
-constexpr Index kTokensPerTask = 96;   // whose inputs stay in the second cache
-constexpr Index kFewTokens = 6;        // with which a product waits for the memory
-constexpr Index kStreamedBytes = 512;  // that are asked for ahead of each of a few tokens' rows
-constexpr int kTilesTogether = kLanes == 16 ? 2 : 4;  // whose outputs fill whole cache lines
-
-// A token's prepared inputs begin with their unit, by which its sums are multiplied.
-constexpr Index kUnitBytes = 64;
-
-template <class Item>
-const Item* after_unit(const Task& task, Index token) {
-  return reinterpret_cast<const Item*>(task.inputs[token] + kUnitBytes);
-}
-
-using Sums = Vec[kTokensPerTask];
-using SumTiles = std::function<void(const Tile*, Index count, Sums*)>;
-
-// Calls sum_tiles for all of a task's rows, and writes out each token's sums times its unit. The
-// memory is fastest when it is read in several long streams, so for a few tokens a tile's rows lie
-// far apart.
-[[gnu::noinline]] inline void for_each_tile(const Form& form, const Task& task,
-                                            const SumTiles& sum_tiles) {
-  static thread_local TileScratch for_tiles[kTilesTogether];
-  TileScratch* const scratch = for_tiles;
-  Sums sums[kTilesTogether];
-  float units[kTokensPerTask];
-  for (Index t = 0; t < task.tokens; ++t) units[t] = *task.input<float>(t);
-  const auto output = [&](Index tile, Index t) { return sums[tile][t] * units[t]; };
-  const Index streams = task.tokens <= kFewTokens ? (task.stop - task.first) / kLanes : 0;
-  for (Index i = 0; i < streams; ++i) {
-    const Tile tile =
-        tile_at(form, task.part, task.first + i, streams, task.stop - 1, kStreamedBytes, *scratch);
-    sum_tiles(&tile, 1, sums);
-    for (Index t = 0; t < task.tokens; ++t) {
-      float* const out = task.outputs(t) + tile.first;
-      const Vec outputs = output(0, t);
-      for (int lane = 0; lane < kLanes; ++lane) out[lane * streams] = outputs[lane];
-    }
-  }
-  constexpr Index kRows = kTilesTogether * kLanes;
-  std::vector<Tile> tiles;
-  for (Index first = task.first + streams * kLanes; first < task.stop; first += kRows) {
-    tiles.clear();
-    for (Index row = first; row < std::min(first + kRows, task.stop); row += kLanes)
-      tiles.push_back(tile_at(form, task.part, row, 1, task.stop - 1, kRows * form.row_bytes,
-                              scratch[tiles.size()]));
-    sum_tiles(tiles.data(), tiles.size(), sums);
-    for (Index t = 0; t < task.tokens; ++t) {
-      for (size_t i = 0; i < tiles.size(); ++i)
-        store_some(task.outputs(t) + tiles[i].first, task.stop - tiles[i].first, output(i, t));
-    }
-  }
-}
-
-// By the bits, so that NaN is the largest of all.
-inline float largest_magnitude(const float* x, Index count) {
-  int32_t peak = 0;
-  for (Index k = 0; k < count; ++k) peak = std::max(peak, read<int32_t>(x + k) & 0x7fffffff);
-  return read<float>(&peak);
-}
-
-struct Rounding {
-  int32_t most_multiple;  // with which a step's sum still fits 32 bits
-  bool is_split;
-  Order order;
-};
-
-// Rounds a token's inputs to 8 bits. Returns their unit, which is not finite if any input is not.
-[[gnu::noinline]] inline float round_inputs(const float* x, Index count, Rounding rounding,
-                                            Step* steps) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-  const int32_t most = rounding.most_multiple;
-  const float peak = largest_magnitude(x, count), per_peak = peak > 1e-30f ? most / peak : 0;
-  uint8_t columns[16];
-  for (int place = 0; place < 16; ++place) columns[place] = column_at(rounding.order, place);
-  for (Index k = 0; k < count; k += 32, ++steps) {
-    int32_t sums[2];
-    for (int half = 0; half < 2; ++half) {
-      const float* own = x + k + 16 * half;
-      const float ratio = largest_of_16(own) * per_peak;
-      const int32_t multiple = ratio < most - 1 ? int32_t(ratio) + 1 : most;
-      const float factor = 127 * per_peak / multiple;
-      Ints rounded[16 / kLanes];
-      for (int i = 0; i < 16 / kLanes; ++i)
-        rounded[i] = Ints(load(own + i * kLanes) * factor + kRounder);
-      const int32_t sum = store_bytes(rounded, columns, steps->quads + 4 * half);
-      steps->multiples[half] = stored_multiple(multiple);
-      sums[half] = sum * multiple;
-#if FNX_VNNI
-      steps->corrections[half] = -128 * sum;
-#endif
-    }
-    steps->sums[0] = rounding.is_split ? sums[0] : sums[0] + sums[1];
-    steps->sums[1] = sums[1];
-  }
-  return peak / (127.f * most);
-}
+// Under bfloat16: codes times inputs that are rounded to 8 bits, with integer instructions.
 
 // What is added to a value's code times its scale.
 FNX_INLINE Vec offset_of(const Codes& codes, int half, float centre, bool has_bias) {
@@ -179,7 +81,6 @@ struct ManyTokens {
   }
 };
 
-// Under bfloat16: codes times inputs that are rounded to 8 bits, with integer instructions.
 template <class Format>
 struct IntegerProduct {
   static constexpr Index kMostTokens = kTokensPerTask;
@@ -251,55 +152,5 @@ struct IntegerProduct {
     };
     for_each_step<Format>(tile, 0, tile.form.inputs / kStep, add);
     if (IsAlone) *sums = only_sum[0][0];
-  }
-};
-
-// Adds one step, decoded to floats, to each token's sum.
-[[gnu::noinline]] inline void add_decoded(const Codes& codes, float centre, const Task& task,
-                                          Index column, Vec* sums) {
-  Vec values[32];
-  FNX_UNROLLED
-  for (int k = 0; k < 32; ++k) {
-    const Vec level = number(codes.quads[k / 4], k % 4 * 8, 8) - centre;
-    values[k] = level * codes.scales[k / 16] + codes.biases[k / 16];
-  }
-  in_tiles<4>(0, task.tokens, [&](Index token, auto some) {
-    const float* x[some];
-    for (int t = 0; t < some; ++t) x[t] = after_unit<float>(task, token + t) + column;
-    Vec chains[some][2] = {};
-#pragma GCC unroll 32
-    for (int k = 0; k < 32; ++k) {
-      for (int t = 0; t < some; ++t)
-        chains[t][k % 2] = multiply_add(values[k], splat(x[t][k]), chains[t][k % 2]);
-    }
-    for (int t = 0; t < some; ++t) sums[token + t] += chains[t][0] + chains[t][1];
-  });
-}
-
-// Under float32: the stored values times the inputs as they are.
-struct DecodedProduct {
-  static constexpr Index kMostTokens = kTokensPerTask;
-  static Index rows_per_tile(Index) { return kTilesTogether * kLanes; }
-  static Index input_bytes(const Form& form) { return kUnitBytes + 4 * form.inputs; }
-
-  static void prepare(const Form& form, const float* x, char* prepared) {
-    const Order order = any_format(form).order;
-    float* out = reinterpret_cast<float*>(prepared + kUnitBytes);
-    *reinterpret_cast<float*>(prepared) = 1;
-    for (Index k = 0; k < form.inputs; ++k) out[k] = x[column_at(order, k)];
-  }
-
-  static void run(const Form& form, const Task& task) {
-    const AnyFormat format = any_format(form);
-    for_each_tile(form, task, [&](const Tile* tiles, Index count, Sums* sums) {
-      for (Index i = 0; i < count; ++i) {
-        std::fill_n(sums[i], task.tokens, Vec{});
-        Index column = 0;
-        for_each_whole_step(format, tiles[i], [&](const Codes& codes, float centre) {
-          add_decoded(codes, centre, task, column, sums[i]);
-          column += kStep;
-        });
-      }
-    });
   }
 };

@@ -44,3 +44,22 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     "[f](gone.md) [`g`](#a-comment)\n"
   )
   assert broken_links(page) == ["gone.md", "#a-comment"]
+
+
+def test_the_readmes_ratios_are_those_of_the_measured_figures():
+  figures = (ROOT / "docs/performance.md").read_text("utf-8")
+  ratios = re.findall(r"^\| (.+) \| ([\d.]+)x \| ([\d.]+)x \|$", prose(PAGES[0]), re.MULTILINE)
+  assert len(ratios) > 4
+  speeds = r" \| ([\d.]+) \| ([\d.]+) \|"
+  for file, *given in ratios:
+    rows = re.search(rf"\| {re.escape(file)} \| fnx{speeds}.*\n\| \| llama.cpp{speeds}", figures)
+    measured = [float(figure) for figure in rows.groups()]
+    assert given == [f"{measured[i] / measured[i + 2]:.1f}" for i in (0, 1)], file
+
+
+def test_the_example_of_a_new_type_is_the_source_itself():
+  page = (ROOT / "docs/kernels.md").read_text("utf-8")
+  formats = ROOT / "fnx/kernels/formats"
+  source = "".join((formats / name).read_text() for name in ("gguf_types.py", "small_blocks.h"))
+  examples = re.findall(r"^```\w+\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE)
+  assert len(examples) == 3 and all(example in source for example in examples)

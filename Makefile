@@ -2,32 +2,44 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 LAYERS ?= 48
+PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+DIGEST = $(BIN)/python fnx/system/sources.py
+VOUCHED = fnx/system/sources.sha256
 
-.PHONY: demo test lint processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test test-all lint vouch processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(PYTEST)
+
+# The tests above, with those of `processes`, `ideas`, `quick` and `emulated`, in one run.
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) -o norecursedirs='.* fullsize parity'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(DIGEST) | cmp -s - $(VOUCHED) || { echo "Traced code has changed; see \`make vouch\`."; false; }
+
+# Declares that the traced code reads nothing but its arguments. See docs/compiling.md.
+vouch: $(VENV)/.installed
+	$(DIGEST) > $(VOUCHED)
 
 processes: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 tests/processes
+	$(PYTEST) tests/processes
 
 ideas: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 tests/ideas
+	$(PYTEST) tests/ideas
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 tests/quick
+	$(PYTEST) tests/quick
 
 emulated: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 tests/emulated
+	$(PYTEST) tests/emulated
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.fuzz 1000

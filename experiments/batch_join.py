@@ -9,8 +9,9 @@ import numpy as np
 
 from experiments import published, report
 from fnx.diagnostics import harness
-from fnx.engine.programs import Programs, Rows
+from fnx.engine.programs import Programs
 from fnx.engine.slots import Slots
+from fnx.engine.steps import Rows
 from fnx.model import FlashNext
 from fnx.speculative import Decoder, MtpDrafter
 from fnx.weights import PRESETS, random_weights
@@ -43,7 +44,7 @@ def main() -> None:
     slots.join(request, row, capacity, expected=_WIDTH)
     return time.perf_counter() - began
 
-  join(new_row())
+  slots.join(request, new_row(), capacity, expected=0)
   joining = new_row()
   widening_s = join(joining)
 

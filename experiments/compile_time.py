@@ -1,51 +1,77 @@
-"""How long does a round of the published 48 layers take to compile, here and in another clone?"""
+"""How many programs does everyday work compile, and what does it wait? Here and in another clone.
+
+Each piece of work runs twice, in new processes that share a cache which starts empty.
+"""
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 from absl import flags
+from tqdm import tqdm
 
 import fnx
 from experiments import compiling, published, report
-from fnx.diagnostics import harness
 
 _AGAINST = flags.DEFINE_string("against", None, "Another clone, to time in turn with this one.")
+_ON_THE_BUNDLED_MODEL = "script", "second_engine", "chat", "mixed_load", "training_loop"
 
 
-def in_clone(clone: Path, config: fnx.Config) -> dict[str, float]:
-  timer = f"runpy.run_path({compiling.__file__!r})['seconds_to_compile']"
-  script = f"import runpy; print({timer}({json.dumps(config.to_dict())!r}))"
-  environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-  done = subprocess.run(
-    [sys.executable, "-c", script], cwd=clone, env=environment, capture_output=True, text=True
-  )
+def run_in(clone: Path, cache: str, *work: str) -> dict[str, Any]:
+  environment = os.environ | {"FNX_PROGRAM_CACHE": cache, "PYTHONPATH": str(clone.absolute())}
+  environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+  began = time.perf_counter()
+  command = [sys.executable, "-P", compiling.__file__, *work]
+  done = subprocess.run(command, env=environment, capture_output=True, text=True)
   if done.returncode:
-    raise fnx.FnxError(f"compiling failed in {clone}: {done.stderr.splitlines()[-1]}")
-  return {"seconds": float(done.stdout)}
+    raise fnx.FnxError(f"{work[0]} failed in {clone}: {done.stderr.splitlines()[-1]}")
+  return {"seconds": time.perf_counter() - began} | json.loads(done.stdout)
+
+
+def measure(clone: Path, *work: str) -> dict[str, Any]:
+  with tempfile.TemporaryDirectory() as cache:
+    first = run_in(clone, cache, *work)
+    second = run_in(clone, cache, *work)
+  return {
+    "programs": len(first["compiles"]),
+    "compile_s": sum(seconds for _, seconds in first["compiles"]),
+    "first_run_s": first["seconds"],
+    "programs_again": len(second["compiles"]),
+    "second_run_s": second["seconds"],
+    "compiles": first["compiles"],
+  }
 
 
 def main() -> None:
-  config = published.with_layers(4 if report.QUICK.value else 48)
+  works: list[tuple[str, ...]] = [("script",)]
   if report.MODEL.value:
-    config = report.checkpoint(draft_head=True).config
+    works = [("one_round", json.dumps(report.checkpoint(draft_head=True).config.to_dict()))]
+  elif not report.QUICK.value:
+    works = [(name,) for name in _ON_THE_BUNDLED_MODEL]
+    works.append(("one_round", json.dumps(published.with_layers(48).to_dict())))
   clones = {"this": Path(__file__).parents[1]}
   if _AGAINST.value:
     clones["other"] = Path(_AGAINST.value).expanduser()
     if not (clones["other"] / "fnx").is_dir():
       raise fnx.FnxError(f"{_AGAINST.value} is not a clone of fnx")
-  arms: dict[str, harness.Arm] = {
-    name: lambda _, clone=clone: in_clone(clone, config)  # type: ignore[misc]
-    for name, clone in clones.items()
-  }
-  trials = harness.alternate(arms, 1, "compiling")
   rows = [
-    {"clone": name, "seconds": trial.median("seconds"), "passes": trial.passes}
-    for name, trial in trials.items()
+    {"work": work[0], "clone": name, **measure(clone, *work)}
+    for work in tqdm(works, "compiling", leave=False)
+    for name, clone in clones.items()
   ]
-  report.publish({"compiling": rows}, layers=len(config.layer_types))
+  report.publish({"compiling": rows})
+  with report.plot("compile_time") as (axes,):
+    labels = [f"{row['work']}, {row['clone']} clone" for row in rows]
+    for run, height in (("first", 0.8), ("second", 0.4)):
+      axes.barh(labels, [row[f"{run}_run_s"] for row in rows], height, label=f"{run} run")
+    axes.invert_yaxis()
+    axes.set(title="What compiling costs", xlabel="time, s", ylabel="work")
+    report.legend(axes)
 
 
 if __name__ == "__main__":

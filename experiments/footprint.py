@@ -60,10 +60,9 @@ def starts(path: Path, folder: Path) -> list[dict[str, Any]]:
     f"--tokens={folder}/prompt.npy",
     "--max_tokens=1",
   ]
-  environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
-  environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as in its own cache
+  environment = os.environ | {"FNX_PROGRAM_CACHE": str(folder / "programs")}
   rows = []
-  for start in ("first", "second", "third")[: 2 if report.QUICK.value else 3]:
+  for start in ("first", "second"):
     began = time.perf_counter()
     with subprocess.Popen(
       command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import fnx
 from experiments import offline_h100, published, report
-from fnx.engine.programs import prefill_step, round_step
+from fnx.engine.steps import prefill_step, round_step
 from fnx.model import FlashNext
 from fnx.ops import Backend, Split
 from fnx.ops.cuda.backend import Cuda
@@ -47,7 +47,7 @@ def compiled(
   """The engine's own program for one request: "decode" has no drafter, and the others the head."""
   mesh = _mesh(cards)
   model = FlashNext(config, published.BFLOAT16, backend=backend)
-  gather = SourceGather(config, mesh if cards > 1 else None, backend.host_function)
+  gather = SourceGather.of(config, mesh if cards > 1 else None, backend)
   decoder = Decoder(model, drafter=None if program == "decode" else MtpDrafter(model))
   step: Any = functools.partial(round_step, decoder, gather, _DEPTH if decoder.drafter else 0)
   inputs: Any = [published.cursor(config, _DEPTH)]

@@ -20,7 +20,6 @@ from tqdm import tqdm
 import fnx
 from experiments import report
 from fnx.model import FlashNext, Params
-from fnx.ops.backend import compiler_options, find_backend
 from fnx.ple import HostGather
 from fnx.train import token_logprobs
 from fnx.weights import Adapter
@@ -102,7 +101,7 @@ def trainer(model: FlashNext, gather: HostGather, optimiser: Any) -> Callable[..
     updates, moments = optimiser.update(gradients, moments)
     return optax.apply_updates(adapter, updates), moments, logprobs
 
-  return jax.jit(step, compiler_options=compiler_options(find_backend(model.backend), False))
+  return fnx.jit(step)
 
 
 def measure(rollouts: Rollouts, trainers_logprobs: jax.Array) -> dict[str, float]:

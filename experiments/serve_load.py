@@ -28,6 +28,7 @@ _SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 2.", 1)
 _TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 4.", 1)
 _PREFIX_MIB = 64  # small, so that it is full early and flat memory means no leak
 _HANG_UP_EVERY = 10
+_JOIN_EVERY_S = 0.1
 _DISTINCT = 512  # requests, each of which is run alone too. The prefix cache holds fewer.
 
 
@@ -36,7 +37,7 @@ class Reply:
   number: int
   began: float
   tokens: list[int] = dataclasses.field(default_factory=list)
-  first_token_s: float = 0.0
+  arrivals: list[float] = dataclasses.field(default_factory=list)  # of its pieces
   is_whole: bool = False
 
 
@@ -44,8 +45,7 @@ def request(number: int, vocab_size: int) -> dict[str, Any]:
   """Under the names that both the server and `Batch.submit` take."""
   number %= _DISTINCT
   generator = np.random.default_rng(number)
-  shortest = 33 if report.QUICK.value else 20  # so that one prefill program serves them all
-  prompt = generator.integers(1, vocab_size, size=generator.integers(shortest, 60)).tolist()
+  prompt = generator.integers(1, vocab_size, size=generator.integers(20, 60)).tolist()
   most = int(generator.integers(64, 192))
   return {"prompt": prompt, "max_tokens": most, "temperature": 0.7, "seed": number}
 
@@ -73,9 +73,10 @@ def server(width: int) -> Iterator[tuple[int, int]]:
       process.terminate()
 
 
-async def ask(port: int, number: int, vocab_size: int, hangs_up: bool) -> Reply:
+async def ask(port: int, number: int, vocab_size: int, hangs_up: bool, **changes: Any) -> Reply:
   """Over a bare socket: a full client would take a share of the cores that it is measuring."""
-  body = json.dumps(request(number, vocab_size) | {"stream": True, "return_token_ids": True})
+  streamed = {"stream": True, "return_token_ids": True}
+  body = json.dumps(request(number, vocab_size) | streamed | changes)
   reply = Reply(number, time.perf_counter())
   reader, writer = await asyncio.open_connection("127.0.0.1", port)
   head = f"POST /v1/completions HTTP/1.1\r\nHost: fnx\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -87,7 +88,7 @@ async def ask(port: int, number: int, vocab_size: int, hangs_up: bool) -> Reply:
       reply.is_whole = line.startswith(b"data: [DONE]")
       if line.startswith(b"data: {"):
         reply.tokens += json.loads(line[6:])["choices"][0]["token_ids"]
-        reply.first_token_s = reply.first_token_s or time.perf_counter() - reply.began
+        reply.arrivals.append(time.perf_counter())
       if reply.is_whole or (hangs_up and len(reply.tokens) > number % 37):
         break
   return reply
@@ -103,6 +104,19 @@ def serve(port: int, numbers: Iterator[int], clients: int, vocab: int, soak: boo
   return [reply for replies in asyncio.run(all_clients()) for reply in replies]
 
 
+async def longest_gap(port: int, joiners: int, vocab: int) -> float:
+  """In one stream, while more clients join. The last wants a program that is not prepared."""
+
+  async def joiner(number: int) -> Reply:
+    await asyncio.sleep(_JOIN_EVERY_S * number)
+    return await ask(port, number, vocab, False, logprobs=5 if number == joiners else None)
+
+  length = 200 if report.QUICK.value else 2000
+  first = ask(port, 0, vocab, False, max_tokens=length, ignore_eos=True)
+  reply, *_ = await asyncio.gather(first, *map(joiner, range(1, joiners + 1)))
+  return float(np.diff([reply.began, *reply.arrivals]).max())
+
+
 def resident_mib(pid: int) -> float:
   return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
@@ -111,6 +125,7 @@ def main() -> None:
   quick = report.QUICK.value
   clients, seconds, timed = (2, 2, 4) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
   engine = fnx.load(report.MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
+  batch = engine.batch(clients)
   vocab = engine.config.vocab_size
   memory: list[tuple[float, float]] = []
 
@@ -119,7 +134,6 @@ def main() -> None:
 
   def through_a_batch(number: int) -> dict[str, float]:
     began = time.perf_counter()
-    batch = engine.batch(clients)
     tickets = [batch.submit(**request(n, vocab)) for n in of_pass(number)]
     count = sum(len(ticket.result().tokens) for ticket in tickets)
     return {"seconds": (time.perf_counter() - began) / count}
@@ -139,11 +153,8 @@ def main() -> None:
           yield len(memory)
 
     arms = {"batch": through_a_batch, "server": through_the_server}
-    batch = engine.batch(clients)
-    for count in tqdm(sorted({min(2**i, clients) for i in range(10)}), "compiling each width"):
-      serve(port, iter(range(count)), count, vocab, soak=False)
-      for ticket in [batch.submit(**request(n, vocab)) for n in range(count)]:
-        ticket.result()
+    gap = asyncio.run(longest_gap(port, min(clients - 1, 7), vocab))
+    batch.prepare()
     for arm in arms.values():
       arm(3)
     trials = harness.alternate(arms, 1 if quick else 3, "timing")
@@ -159,7 +170,7 @@ def main() -> None:
   for reply in replies:
     solo = solos[reply.number % _DISTINCT]
     differing += reply.tokens != (solo if reply.is_whole else solo[: len(reply.tokens)])
-  waits = np.array([reply.first_token_s for reply in replies if reply.first_token_s])
+  waits = np.array([reply.arrivals[0] - reply.began for reply in replies if reply.arrivals])
   settled = [size for at, size in memory if at > seconds / 4]
   soak = {
     "clients": clients,
@@ -167,6 +178,7 @@ def main() -> None:
     "hung_up": sum(not reply.is_whole for reply in replies),
     "tokens": sum(len(reply.tokens) for reply in replies),
     "differing": differing,
+    "longest_gap_s": gap,
     "first_token_median_s": float(np.median(waits)),
     "first_token_p99_s": float(np.quantile(waits, 0.99)),
     "memory_mib": settled[-1],

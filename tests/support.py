@@ -1,5 +1,6 @@
 """The tiny model of the suite. Compiling dominates the run time, so programs are shared."""
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -31,11 +32,17 @@ def _runs_here(backend):
 BACKENDS_HERE = [name for name in ops.BACKENDS if name not in ("auto", "cpu") and _runs_here(name)]
 KERNELS_HERE = [name for name in BACKENDS_HERE if name != "xla"]
 CPU_KERNELS_HERE = [name for name in KERNELS_HERE if name.startswith("cpu")]
-every_backend = pytest.mark.parametrize("backend", BACKENDS_HERE)
+# XLA's optimiser could change the bits of XLA's own ops, but not those of a kernel.
+XLA = pytest.param("xla", marks=pytest.mark.optimised)
+every_backend = pytest.mark.parametrize("backend", [XLA, *KERNELS_HERE])
 # The inexact forms, and the exact ones of each back end.
 every_form = pytest.mark.parametrize(
   "form",
-  [{"exact": False}, *({"backend": name} for name in BACKENDS_HERE)],
+  [
+    {"exact": False},
+    pytest.param({"backend": "xla"}, marks=XLA.marks),
+    *({"backend": name} for name in KERNELS_HERE),
+  ],
   ids=lambda form: form.get("backend", "inexact"),
 )
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -131,6 +138,22 @@ class Stepper:
 @functools.cache
 def stepper(dtype, backend):
   return Stepper(tiny_weights(dtype), backend=backend)
+
+
+@contextlib.contextmanager
+def counting_compiles():
+  """Yields the names of the programs that XLA compiles meanwhile."""
+  names = []
+
+  def note(event, _, fun_name="", **__):
+    if event.endswith("backend_compile_duration"):
+      names.append(fun_name)
+
+  jax.monitoring.register_event_duration_secs_listener(note)
+  try:
+    yield names
+  finally:
+    jax.monitoring.unregister_event_duration_listener(note)
 
 
 def live_parts(state, row=0, block=TINY.indexer_compress_ratio):

@@ -3,8 +3,6 @@
 import functools
 import os
 import shutil
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -14,13 +12,10 @@ from fnx import FnxError, ops
 from fnx.kernels import build
 from fnx.ops import backend as backends
 from fnx.ops.cpu import library
-from fnx.weights import save
 from tests.support import (
   CPU_KERNELS_HERE,
   KERNELS_HERE,
   assert_same_bits,
-  some_tokens,
-  tiny_weights,
 )
 from tests.test_ops import normal
 from tests.test_quantised import BF16, FORMATS, coded
@@ -94,30 +89,3 @@ def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
   monkeypatch.setattr(library.loaded(), "fnx_check", lambda isa: b"attention")
   assert library.supported() == ["portable"]
   assert "part from the portable ones in attention" in caplog.text
-
-
-@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the kernels")
-def test_a_second_process_finds_every_program_on_disk(tmp_path):
-  save(tiny_weights(), tmp_path / "model")
-  np.save(tmp_path / "ids.npy", some_tokens(4))
-  command = [sys.executable, "-m", "fnx", "generate", "--model=model", "--tokens=ids.npy"]
-  environment = os.environ | {
-    "JAX_ENABLE_COMPILATION_CACHE": "true",
-    "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
-    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    "JAX_LOG_COMPILES": "true",
-  }
-  first, second = (
-    subprocess.run(
-      [*command, "--max_tokens=3", "--depth=0"],
-      cwd=tmp_path,
-      env=environment,
-      capture_output=True,
-      text=True,
-      check=True,
-    )
-    for _ in range(2)
-  )
-  found = [run.stderr.count("Persistent compilation cache hit") for run in (first, second)]
-  assert found == [0, second.stderr.count("Finished XLA compilation")]
-  assert "cache hit for 'jit_prefill_step'" in second.stderr and first.stdout == second.stdout

@@ -9,7 +9,6 @@ import pytest
 import fnx
 from fnx.engine.prefix_cache import Prefix
 from fnx.engine.programs import context_shapes
-from fnx.ops.xla.backend import Xla
 from fnx.ple import Table
 from fnx.speculative import Decoder, MtpDrafter
 from tests.support import assert_same_state, some_tokens, tiny_engine
@@ -28,7 +27,7 @@ REQUESTS = [{"stop_tokens": [], **request} for request in REQUESTS]
 @pytest.fixture(autouse=True, params=["in turn", "a round ahead"])
 def as_on_a_gpu(request, monkeypatch):
   if request.param == "a round ahead":
-    monkeypatch.setattr(Xla, "is_remote", True)
+    monkeypatch.setattr(tiny_engine()._programs, "runs_ahead", True)
 
 
 def outcome(result):
@@ -144,10 +143,11 @@ def test_a_join_and_a_leave_keep_the_caches_where_they_are():
 
 
 def test_a_batch_narrows_around_its_last_request():
+  expected = solo(REQUESTS[0] | {"max_tokens": 150})  # which compiles the narrow round
   batch = start(3)
   *others, last = (batch.submit(**REQUESTS[0] | {"max_tokens": n}) for n in (20, 20, 150))
   assert all(ticket.result().tokens for ticket in others)
   while batch._slots.width == 3:
     batch.step()
   assert not last.done and batch._slots.requests.keys() == {0}
-  assert outcome(last.result()) == solo(REQUESTS[0] | {"max_tokens": 150})
+  assert outcome(last.result()) == expected

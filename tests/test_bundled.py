@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import fnx
 from fnx.cli import main
 
@@ -14,6 +16,7 @@ def test_the_bundled_model_is_small_and_has_every_part():
   )
 
 
+@pytest.mark.optimised
 def test_the_demo_drafts_and_agrees_with_serial_and_reference_decoding(capsys):
   main(["demo"])
   printed = capsys.readouterr().out

@@ -17,7 +17,7 @@ from tests.support import some_tokens, tiny
 
 
 @pytest.fixture(scope="module", autouse=True)
-def folder(tmp_path_factory, quick_compiles):
+def folder(tmp_path_factory):
   """A folder with a model and its inputs. Its engine is kept, so each program compiles once."""
   root = tmp_path_factory.mktemp("cli")
   files = {

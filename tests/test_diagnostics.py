@@ -13,8 +13,6 @@ from fnx.reference import ReferenceDecoder
 from fnx.weights import random_weights, save
 from tests.support import FIXTURES, TINY, some_tokens, tiny, tiny_weights
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TOKENS = some_tokens(30)
 LAYER = "model.language_model.layers."
 EXPERTS, BLOCKS = LAYER + "1.mlp.gate.experts", LAYER + "1.self_attn.indexer.blocks"

@@ -208,7 +208,6 @@ def test_a_gguf_heads_own_mixer_wins_over_a_copy_of_the_trunks_in_either_order(t
     assert_same(values(model, draft_head=named), expected)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_whole_head_beside_a_pruned_trunk_drafts_as_it_did(tmp_path):
   tensors = packs.published_tensors()
   whole = read(packs.write_folder(tmp_path / "whole", tensors))

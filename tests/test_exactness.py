@@ -17,6 +17,7 @@ from tests.support import (
   stepper,
 )
 
+pytestmark = pytest.mark.optimised
 TOKENS, OTHER = some_tokens(48), some_tokens(48, seed=1)
 WINDOW = 9
 and_on_xla = pytest.mark.parametrize("backend", ["auto", "xla"])

@@ -10,8 +10,8 @@ HOT = {"temperature": 3.0, "chunk": 16, "stop_tokens": []}
 
 def test_compilations_grow_with_the_logarithm_of_the_context():
   assert len({capacity_for(n) for n in range(1, 2**18, 97)}) == 9
-  assert {width_for(n, 512) for n in range(1, 999)} == {16, 32, 64, 128, 256, 512}
-  assert [width_for(n, 512) for n in (512, 520, 2000, 9000)] == [512, 64, 512, 512]
+  assert {width_for(n, 512) for n in range(1, 999)} == {16, 64, 256, 512}
+  assert [width_for(n, 512) for n in (30, 512, 520, 2000, 9000)] == [16, 512, 64, 512, 512]
 
 
 def test_a_cache_that_grows_in_mid_reply_changes_no_bit(monkeypatch):

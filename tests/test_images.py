@@ -29,7 +29,6 @@ from tests.pictures import (
 )
 from tests.support import FIXTURES, assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 WIDE, TALL = noise(13, 21), noise(19, 9)  # 3 x 5 and 5 x 2 tokens
 BOTH = [WIDE, TALL]
 PROMPT = [*range(9), *MARKED, 7, *MARKED, 1, 2]  # the images lie at 10 to 24 and 28 to 37

@@ -16,7 +16,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import fnx
 from fnx.engine import PrefixCache, request, slots
 from fnx.engine.programs import Programs
-from fnx.ops.xla.backend import Xla
 from fnx.ple import Prefetcher, Table
 from fnx.speculative import LookupDrafter
 from fnx.system import interrupts
@@ -101,7 +100,7 @@ class Batches(RuleBasedStateMachine):
 
   @initialize(runs_ahead=st.booleans(), budget=st.sampled_from([0, 2**30]))
   def start(self, runs_ahead, budget):
-    self.patch.setattr(Xla, "is_remote", runs_ahead)
+    self.patch.setattr(tiny_engine()._programs, "runs_ahead", runs_ahead)
     self.patch.setattr(tiny_engine(), "prefixes", PrefixCache(budget, 2048))
     self.batch = tiny_engine().batch(3, chunk=16)
 

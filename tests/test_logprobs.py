@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from fnx.engine import PrefixCache
-from fnx.ops.xla.backend import Xla
 from tests.support import TINY, some_tokens, tiny_engine
 
 PROMPT = some_tokens(21)
@@ -35,7 +34,7 @@ def test_they_are_the_models_own_whatever_the_sampling():
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_drafts_a_batch_and_a_resume_change_no_bit(runs_ahead, monkeypatch):
   expected, engine = listed(serial()), tiny_engine()
-  monkeypatch.setattr(Xla, "is_remote", runs_ahead)
+  monkeypatch.setattr(tiny_engine()._programs, "runs_ahead", runs_ahead)
   monkeypatch.setattr(engine, "prefixes", PrefixCache(2**30, 2048))
   drafted = engine.generate(PROMPT, chunk=16, **HOT)
   batch = engine.batch(3, chunk=16)

@@ -107,9 +107,7 @@ def test_orbax_keeps_every_part_as_it_is_held(up, tmp_path):
   assert json.loads((tmp_path / "saved/fnx_format.json").read_text())["version"] == 4
 
 
-def test_a_second_shard_may_be_a_link_and_a_head_may_be_named(
-  tmp_path, capsys, caplog, quick_compiles
-):
+def test_a_second_shard_may_be_a_link_and_a_head_may_be_named(tmp_path, capsys, caplog):
   for size in ("IQ3_XXS", "Q2_0"):
     (tmp_path / size).mkdir()
     gguf_packs.write(tmp_path / size / f"M-{size}.gguf", LOW_BIT_TYPES, table_apart=True)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import weakref
@@ -20,6 +21,7 @@ from fnx.cli import main
 from fnx.engine import plan
 from fnx.engine.weight_digests import weights_digest
 from fnx.model import FlashNext, forward, initial_state
+from fnx.ops.mapped import files_of
 from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
 from fnx.storage.extents import spans
@@ -27,7 +29,7 @@ from fnx.storage.files import CAN_ADVISE, OpenFile
 from fnx.storage.lazy import FileTensor
 from fnx.weights import Checkpoint, random_weights, read, residence, save, write_gguf
 from fnx.weights.formats.matrices import Matrix
-from fnx.weights.tree import expert_files, nbytes
+from fnx.weights.tree import nbytes
 from tests import gguf_packs
 from tests.quantised_packs import CONFIG, write_pack
 from tests.support import BACKENDS_HERE, KERNELS_HERE, assert_same_bits, both_dtypes, some_tokens
@@ -124,6 +126,15 @@ def test_a_mapped_model_gives_the_same_logits_and_tokens_and_counts_its_reads(gg
   assert drafted.expert_bytes > nbytes(trunk)
 
 
+@needs_kernels
+def test_a_copy_of_the_file_runs_in_the_same_program_and_is_what_is_read(gguf_model, tmp_path):
+  prompt = some_tokens(16)
+  expected = fnx.load(gguf_model, weights="mapped").score(prompt)
+  copy = fnx.load(shutil.copytree(gguf_model, tmp_path / "copy"), weights="mapped")
+  assert_same_bits(copy.score(prompt), expected)
+  assert copy.compilations == 0 and files_of(copy.weights.params)[0].reads.bytes > 0
+
+
 def test_float32_keeps_bfloat16_matrices_narrow_and_the_reference_reads_in_place(tmp_path):
   checkpoint, prompt = Checkpoint(write("nvfp4", tmp_path), dtype="float32"), some_tokens(8)
   mapped, resident = (fnx.load(checkpoint, weights=choice) for choice in ("mapped", "resident"))
@@ -189,7 +200,7 @@ def test_a_file_that_shrinks_gives_nan_and_a_reason(lost, backend, tmp_path):
     stack[-1]
 
 
-def test_a_request_names_the_file_that_changed(tmp_path, quick_compiles):
+def test_a_request_names_the_file_that_changed(tmp_path):
   engine = fnx.load(write("gguf", tmp_path), weights="mapped")
   engine.use_table(random_weights(engine.config).table)  # which does not lie in that file
   os.truncate(tmp_path / "m.gguf", 9000)
@@ -202,7 +213,7 @@ def test_a_bus_error_elsewhere_still_ends_the_process(gguf_model, tmp_path):
   script = f"""
 import mmap, fnx
 weights = fnx.weights.read({str(gguf_model)!r}, weights="mapped")
-fnx.weights.tree.expert_files(weights.params)[0].mapping
+fnx.ops.mapped.files_of(weights.params)[0].mapping
 with open({str(tmp_path / "other")!r}, "w+b") as file:
   file.truncate(2**16)
   view = mmap.mmap(file.fileno(), 0)
@@ -216,7 +227,7 @@ def test_the_files_close_with_the_weights(gguf_model):
   weights = read(gguf_model, weights="mapped")
   stack = stacks(weights)["down_proj"]
   ops.expert_matmul(np.ones((1, stack.shape[2]), np.float32), np.zeros(1, int), stack).tolist()
-  files = weakref.ref(expert_files(weights.params)[0])
+  files = weakref.ref(files_of(weights.params)[0])
   del weights, stack
   gc.collect()
   assert files() is None or not KERNELS_HERE
@@ -229,7 +240,7 @@ def test_auto_maps_only_what_does_not_fit(gguf_model, capsys):
   assert resident.mapped == 0 and tight.fits and tight.weights + tight.mapped == resident.weights
   assert not plan(checkpoint, 1, device_bytes=resident.total - 1, weights="resident").fits
   for size, is_mapped in ((resident.total, False), (resident.total - 1, True)):
-    assert bool(expert_files(fnx.load(checkpoint, device_bytes=size).weights.params)) == is_mapped
+    assert bool(files_of(fnx.load(checkpoint, device_bytes=size).weights.params)) == is_mapped
   main(["plan", f"--model={gguf_model}", "--context=1", "--weights=mapped", "--json"])
   assert json.loads(capsys.readouterr().out)["mapped"] == tight.mapped
 

@@ -47,9 +47,14 @@ def test_only_routed_experts_are_computed(form):
   np.testing.assert_allclose(ops.expert_matmul(x, experts, stack, **form), expected, atol=1e-5)
 
 
-def test_tokenwise_gives_the_same_bits_at_any_batch_and_length():
-  x = normal(3, 90, 5, 333)
-  mapped = jax.jit(functools.partial(ops.tokenwise, lambda x: jax.nn.softmax(x * x[0] + x[1] * x)))
+@every_backend
+def test_tokenwise_gives_the_same_bits_at_any_batch_and_length(backend):
+  def mixed(x):
+    return jax.nn.softmax(x * x[0] + x[1] * x)
+
+  x = normal(3, 30, 5, 333)
+  mapped = jax.jit(functools.partial(ops.tokenwise, mixed, backend=backend))
+  assert ("custom_call" in mapped.lower(x).as_text()) == (backend != "xla")
   assert_same_bits(mapped(x[2:, 17:18]), np.asarray(mapped(x))[2:, 17:18])
 
 

@@ -21,12 +21,13 @@ from tests.support import assert_same_bits
 HOT = {"max_tokens": 40, "temperature": 2.0, "stop_tokens": [], "chunk": 16}
 THINK = 259, 260
 LETTERS = {token: 6.0 for token in range(64, 70)}  # a to f
+RANKED = {token: float(token) for token in range(64, 110)}  # so that greedy drafts are often right
 
 
 @pytest.mark.parametrize(
   "settings",
   [
-    {"repetition_penalty": 3.0, "temperature": 0.0},
+    {"repetition_penalty": 3.0, "temperature": 0.0, "logit_bias": RANKED},
     {"frequency_penalty": 0.7, "logit_bias": LETTERS},
     {"logit_bias": LETTERS | {65: -100.0}, "repetition_penalty": 1.3, "presence_penalty": 0.5},
     {"thinking_budget": 0},
@@ -39,7 +40,7 @@ def test_drafts_and_the_reference_follow(settings):
   drafted, serial = (engine.generate(prompt, depth=depth, **HOT | settings) for depth in (3, 0))
   plain = engine.generate(prompt, **HOT | {"temperature": settings.get("temperature", 2.0)})
   assert drafted.tokens == serial.tokens != plain.tokens
-  assert drafted.accepted or not settings.get("temperature", 2.0)
+  assert drafted.accepted
   logits, expected = engine.score([*prompt, *serial.tokens], chunk=16), []
   for position in range(len(prompt), len(prompt) + 40):
     noise = np.asarray(sampling_noise(Sampling.of().seed[0], position, logits.shape[1]))

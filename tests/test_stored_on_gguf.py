@@ -52,9 +52,7 @@ def test_a_prefix_cache_of_low_bit_weights_opens(weights):
   assert [(x.tokens.tolist(), x.arrays) for x in entries] == [([3, 1, 4, 1, 5], {})]
 
 
-def test_a_tuning_run_on_low_bit_weights_resumes_and_its_model_opens(
-  tmp_path, quick_compiles, caplog
-):
+def test_a_tuning_run_on_low_bit_weights_resumes_and_its_model_opens(tmp_path, caplog):
   folder = shutil.copytree(LOW_BITS, tmp_path / "moved").resolve()
   base, tuned = (read(folder / name).tensors() for name in ("m.gguf", "run/model"))
   changed = [name for name in base if not np.array_equal(base[name], tuned[name])]

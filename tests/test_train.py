@@ -21,7 +21,7 @@ TEXT = "".join(f"def add_{i}(x):\n    return x + {i}\n\n" for i in range(120))
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_compilation(quick_compiles):
+def one_compilation():
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr(run, "Learner", functools.cache(Learner))
     yield

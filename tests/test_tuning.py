@@ -16,7 +16,6 @@ from fnx.weights import Checkpoint, convert, read, read_table, save
 from tests.quantised_packs import CONFIG, write_pack
 from tests.support import FIXTURES, assert_same_bits, some_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TEXT = np.tile(some_tokens(9), 70)
 RECIPE = Recipe(steps=6, batch=1, window=12, learning_rate=0.01)
 SHALLOW = dataclasses.replace(CONFIG, layer_types=("linear_attention",))

@@ -20,7 +20,6 @@ from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
-from fnx.storage.files import cache_folder
 from fnx.storage.paths import read_text, read_tokens
 from fnx.weights import Checkpoint, residence
 from fnx.weights.formats.norms import DRAFT_CHOICES, TRUNK_CHOICES
@@ -177,7 +176,8 @@ def _is_input_redirected() -> bool:
 def open_for_a_run(values: flags.FlagValues, needs_head: bool = True) -> Checkpoint:
   if "coordinator" in values:
     _join_processes(values)
-  _keep_compiled_programs(values)
+  if not values.compile_cache:
+    jax.config.update("jax_enable_compilation_cache", False)
   return open_checkpoint(values, needs_head)
 
 
@@ -251,16 +251,6 @@ def open_model_and_prompt(
   check(checkpoint)
   encoded = Validator(checkpoint).encode(prompt, chat=values.chat, images=values.image)
   return load_engine(values, checkpoint, len(encoded), score=score, prompts=[encoded]), encoded
-
-
-def _keep_compiled_programs(values: flags.FlagValues) -> None:
-  """Only the command line does this: a library should leave JAX's settings to its caller."""
-  folder = cache_folder() / "programs"
-  if values.compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-    with contextlib.suppress(OSError):  # a home that cannot be written to only costs time
-      folder.mkdir(parents=True, exist_ok=True)
-      jax.config.update("jax_compilation_cache_dir", str(folder))
-      jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _join_processes(values: flags.FlagValues) -> None:

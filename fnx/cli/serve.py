@@ -57,9 +57,9 @@ def run(values: flags.FlagValues) -> None:
       most_requests=values.batch + values.max_queue,
       most_body_bytes=values.max_body_mib * 2**20,
     )
-    app = make_app(
-      engine, engine.batch(values.batch, **decoding.batch_settings(values, engine.config)), options
-    )
+    batch = engine.batch(values.batch, **decoding.batch_settings(values, engine.config))
+    batch.prepare(values.depth, context)
+    app = make_app(engine, batch, options)
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)

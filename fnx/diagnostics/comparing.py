@@ -15,8 +15,9 @@ from fnx.diagnostics.observations import Observed, Observer
 from fnx.diagnostics.quality import Tally
 from fnx.diagnostics.report import Report
 from fnx.diagnostics.speeds import Settings, Speed
-from fnx.engine import Engine, patches
+from fnx.engine import Engine
 from fnx.errors import FnxError, check_integer
+from fnx.programs import patches
 from fnx.storage.paths import UserPath, user_path
 from fnx.validation.arguments import checked
 

@@ -31,6 +31,7 @@ from fnx.model import (
   initial_state,
 )
 from fnx.ple.hashing import with_blank_history
+from fnx.programs import jit
 from fnx.validation.arguments import checked
 from fnx.weights.tower import tower_name
 from fnx.weights.tree import TRUNK, published_name, table_prefixes
@@ -68,7 +69,7 @@ def record_trace(
     trace[prefix + "row_ids"] = table.hashes[i].row_ids(started)
     trace[prefix.rstrip(".")] = rows[:, i]
 
-  step = jax.jit(functools.partial(_step, model), donate_argnums=1)
+  step = jit(functools.partial(_step, model), donate_argnums=1)
   states = initial_state(model, 1, len(tokens)), initial_draft_state(model, 1, len(tokens))
   rows = np.pad(rows, [(0, width), (0, 0), (0, 0)])
   feed = engine._programs.new_feed(encoded)
@@ -90,7 +91,7 @@ def record_trace(
 def _trace_images(tower: Tower, prompt: Encoded) -> dict[str, np.ndarray]:
   module = tower.module
 
-  @jax.jit
+  @jit
   def run(params: Params, patches: Patches) -> Activations:
     _, sown = module.apply({"params": params}, patches, capture_intermediates=True)
     notes = traverse_util.flatten_dict(sown["intermediates"])

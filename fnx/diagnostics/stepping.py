@@ -1,5 +1,6 @@
 """Feeding a sequence to a step function of the diagnostics' own, which looks inside the model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from flax import traverse_util
 from fnx.engine import Engine
 from fnx.model import FlashNext, Gather, Params, State, commit, initial_state, taps
 from fnx.ple.hashing import with_blank_history
+from fnx.programs import jit
 
 Notes = dict[tuple[str, ...], Any]  # what the modules have sown, by their paths
 
@@ -51,13 +53,13 @@ class Stepper:
   ) -> None:
     self._model = current_model(engine)
     self._weights = engine.weights
-    self._look = look
-    self._shape = batch, capacity
+    self._start = jit(functools.partial(initial_state, self._model, batch, capacity))
+    self._step = jit(functools.partial(_run_step, self._model, look), donate_argnums=1)
     self._width = width
     self.restart()
 
   def restart(self) -> None:
-    self._state = _start(self._model, *self._shape)
+    self._state = self._start()
     self._history = with_blank_history(self._model.config, np.zeros(0, np.int32))
 
   def feed(self, tokens: np.ndarray, *extras: Any) -> Any:
@@ -67,7 +69,7 @@ class Stepper:
     rows = self._weights.table.gather(known)
     inputs = pad(np.asarray(tokens, np.int32), self._width), pad(rows, self._width), len(tokens)
     arguments = self._weights.params, self._state, *inputs, extras
-    self._state, seen = _step(self._model, self._look, *arguments)
+    self._state, seen = self._step(*arguments)
     return jax.device_get(seen)
 
 
@@ -96,7 +98,3 @@ def _run_step(
 
   seen = look(model, run, *extras)
   return commit(state, trails[-1], counts), seen
-
-
-_start = jax.jit(initial_state, static_argnums=(0, 1, 2))
-_step = jax.jit(_run_step, static_argnums=(0, 1), donate_argnums=3)

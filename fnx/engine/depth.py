@@ -27,6 +27,10 @@ _PRIOR_MISS_RATE = 0.35  # hopeful, since too high a guess would stop the drafts
 _USUAL_MISSES = 1.02  # above this ratio, a request is in a bad stretch that may soon end
 
 
+def depths_up_to(limit: int) -> list[int]:
+  return [*(depth for depth in _RUNGS if depth < limit), limit]
+
+
 @dataclasses.dataclass
 class Misses:
   """One request's recent rejections, and how many the other requests would have had."""
@@ -94,7 +98,7 @@ class DepthChooser:
     if since % (_REST + 1) and are_usual and self._is_resting(width):
       return 0
     deepest = max(limit for _, limit in requests)
-    rungs = [*(depth for depth in _RUNGS if depth < deepest), deepest]
+    rungs = depths_up_to(deepest)
     each = [self._expected_tokens(own, limit, deepest) for own, limit in requests]
     tokens = [sum(by_depth[depth] for by_depth in each) for depth in rungs]
     slowdowns = [self._slowdown(width, *pair) for pair in itertools.pairwise(rungs)]

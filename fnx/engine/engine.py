@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from fnx.config import Config
-from fnx.engine import patches, prefixes, scoring
+from fnx.engine import prefixes, scoring
 from fnx.engine.chunks import CHUNK, SCORE_CHUNK, token_bar
 from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
 from fnx.engine.encoding import Pictures, Prompt
@@ -31,6 +31,7 @@ from fnx.model.parts import STOCK
 from fnx.ops import resolve_backend
 from fnx.ple import Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
+from fnx.programs import patches
 from fnx.speculative import Drafter, Strategy
 from fnx.storage.paths import UserPath, user_path
 from fnx.system import forks
@@ -111,7 +112,7 @@ class Engine:
     self._run(FlashNext(weights.config, weights.dtype, True, chosen, parts or STOCK), weights)
 
   def _run(self, model: FlashNext, weights: Weights) -> None:
-    """Later requests compile anew. Those under way finish as they began, and save no prefix."""
+    """Later requests get new programs. Those under way finish as they began, and save no prefix."""
     if np.dtype(model.dtype) != weights.dtype:
       raise FnxError(f"the weights are {weights.dtype.name}; load them in the model's dtype")
     if model.config != weights.config:
@@ -127,7 +128,7 @@ class Engine:
     self._validator = Validator(weights)
     self._programs: Programs = Programs(model, weights)
     self._drafting = DraftingChoices(model)
-    self._code = patches.Code()
+    self._code = patches.current()
     self.prefixes.clear()
 
   @property
@@ -167,8 +168,7 @@ class Engine:
   def _follow_patches(self) -> None:
     forks.check_jax_runs()
     patches.refuse_patches_that_kernels_would_miss()
-    if self._code.was_patched():
-      jax.clear_caches()  # the ops keep their own traces
+    if self._code is not patches.current():
       self._run(self.model, self.weights)
 
   def __repr__(self) -> str:
@@ -186,8 +186,8 @@ class Engine:
 
   @property
   def compilations(self) -> int:
-    """The number of programs compiled so far."""
-    return len(self._programs)
+    """The number of programs that it has had to wait for: compiled, or read from disk."""
+    return self._programs.compilations
 
   @contextlib.contextmanager
   def record_memory(self) -> Iterator[Trace]:

@@ -38,7 +38,7 @@ class Prefix:
   ) -> Self:
     """A copy on the host, cut to `shapes`. Empty arrays are left out: Orbax cannot store them."""
     pairs = zip(jax.tree.leaves_with_path(shapes), jax.tree.leaves(context), strict=True)
-    arrays = {_name(path): _fitted(x, wanted) for (path, wanted), x in pairs if wanted.size}
+    arrays = {_name(path): fitted_on_host(x, wanted) for (path, wanted), x in pairs if wanted.size}
     return cls(tokens.astype(np.int32), drafter, arrays, images)
 
   @property
@@ -53,7 +53,7 @@ class Prefix:
         return jnp.zeros(wanted.shape, wanted.dtype)
       if _name(path) not in self.arrays:
         raise FnxError(f"a saved prefix lacks {_name(path)}; has its drafter changed?")
-      return jax.device_put(_fitted(self.arrays[_name(path)], wanted), may_alias=False)
+      return jax.device_put(fitted_on_host(self.arrays[_name(path)], wanted), may_alias=False)
 
     return jax.tree.map_with_path(restore, shapes)
 
@@ -134,7 +134,7 @@ def _name(path: Any) -> str:
   return jax.tree_util.keystr(path, simple=True, separator="-")
 
 
-def _fitted(array: Any, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+def fitted_on_host(array: Any, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
   copy = np.zeros(wanted.shape, wanted.dtype)
   corner = tuple(slice(size) for size in map(min, array.shape, wanted.shape))
   copy[corner] = np.asarray(array)[corner]

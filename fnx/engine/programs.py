@@ -1,57 +1,38 @@
-"""Compiled programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
+"""An engine's programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
-import ctypes
-import dataclasses
+import copy
 import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from tqdm import tqdm
 
+from fnx.engine import steps
 from fnx.engine.drafting import Drafting
 from fnx.engine.recorder import Recorder
+from fnx.engine.steps import Rows
 from fnx.engine.vision import ImageFeed, Tower
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import power_of_two
-from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
+from fnx.model import FlashNext, ImageTokens, Params, State
 from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
-from fnx.ops.mapped import ExpertFiles, Reads
+from fnx.ops.mapped import ExpertFiles, Reads, files_of
 from fnx.ple.callback import RowSource, SourceGather
-from fnx.speculative import Context, Cursor, Decoder, Emitted
+from fnx.programs import Program
+from fnx.speculative import Context, Cursor, Decoder
 from fnx.speculative.logprobs import Logprobs, log_probabilities
 from fnx.speculative.mtp import DRAFT_VOCABULARY
-from fnx.speculative.rounds import prefill_with_logits
 from fnx.system import forks
-from fnx.weights.tree import Weights, expert_files
+from fnx.weights.tree import Weights
 
 _USUAL_TOP = 32
-
-
-class Rows(NamedTuple):
-  """All that the device holds for a batch, or for one of its rows."""
-
-  context: Context
-  cursor: Cursor
-  sources: jax.Array  # [B], the number of each row's `RowSource`
-
-
-class Scored(NamedTuple):
-  logits: jax.Array  # [B, T, V]
-  finite: jax.Array  # [B, T]
-
-  @classmethod
-  def of(cls, logits: jax.Array) -> "Scored":
-    return cls(logits, jnp.isfinite(logits).all(-1))
 
 
 class StepResult:
@@ -93,23 +74,30 @@ class Programs:
   def __init__(self, model: FlashNext, weights: Weights) -> None:
     self.model = model
     self.backend = find_backend(model.backend)
+    self.runs_ahead = self.backend.is_remote  # a GPU would idle while the host reads tokens
     self.table = weights.table
     self.params = weights.params  # this and the table are for the requests that begin now
+    self.compilations = 0
     self.compile_s = 0.0
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
-    hides_reads = self.backend.name.startswith("cpu")  # a GPU would have to stop for the host twice
-    self._gather = SourceGather(
-      weights.config, weights.mesh, self.backend.host_function, hides_reads
-    )
-    self._experts = expert_files(weights.params)
+    self.round_widths: set[int] = set()  # for which a round has been compiled
+    self.tower = Tower(model, weights)
+    self._gather = SourceGather.of(weights.config, weights.mesh, self.backend)
+    self._experts = files_of(weights.params)
+    for files in self._experts:
+      files.open_for(self.backend, weights.dtype)
     self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
     self._lock = threading.RLock()
-    self._compiled: dict[Hashable, tuple[Any, Any]] = {}
-    self.tower = Tower(model, weights)
+    # The functions are kept too, since they hold the objects whose ids may be in the keys.
+    self._compiled: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
+    self._is_rehearsal = False
 
-  def __len__(self) -> int:
-    return len(self._compiled)
+  def rehearsal(self) -> Self:
+    """A twin for any thread, whose steps compile these programs and return only shapes."""
+    twin = copy.copy(self)
+    twin._is_rehearsal = True
+    return twin
 
   @property
   def turn(self) -> AbstractContextManager[Any]:
@@ -118,17 +106,22 @@ class Programs:
     return self._lock
 
   def new_source(self) -> RowSource:
-    return self._gather.open(self.table)
+    return RowSource(self.table)
 
   def new_feed(self, prompt: Encoded) -> ImageFeed:
-    return ImageFeed(self.tower, self._run_whole, prompt)
+    return ImageFeed(self.tower, self.run_whole, prompt)
 
   def numbers(self, sources: Sequence[RowSource]) -> jax.Array:
-    numbers = np.array([source.number for source in sources], np.int32)
-    return self._on_every_device(numbers) if self._everywhere else jax.device_put(numbers)
+    return self.placed(np.array([source.number for source in sources], np.int32))
+
+  def placed(self, array: np.ndarray) -> jax.Array:
+    """A copy on the devices."""
+    if self._everywhere:
+      return self._on_every_device(array)
+    return jax.device_put(array, may_alias=False)
 
   def start(self, decoder: Decoder, capacity: int, batch: int = 1) -> Context:
-    start = functools.partial(decoder.start, batch, capacity)
+    start = functools.partial(type(decoder).start, decoder, batch, capacity)
     return self._call(("start", _identity(decoder.drafter), batch, capacity), start)
 
   def prefill(
@@ -143,7 +136,7 @@ class Programs:
   ) -> tuple[Context, StepResult]:
     """The result's output is a `Scored`, of every token or of the last."""
     name = "prefill", _identity(drafting.decoder.drafter), all_logits
-    step = functools.partial(prefill_step, drafting.decoder, self._gather, all_logits)
+    step = functools.partial(steps.prefill_step, drafting.decoder, self._gather, all_logits)
     arguments = drafting.params, context, tokens, counts, self.numbers([source]), images
     (context, _), result = self._enqueue(name, step, *arguments, donate=1)
     result.wait()
@@ -161,8 +154,9 @@ class Programs:
     """It does not wait. The result's output is an `Emitted`."""
     decoder = drafting.decoder
     name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
-    step = functools.partial(round_step, decoder, self._gather, depth)
+    step = functools.partial(steps.round_step, decoder, self._gather, depth)
     (context, cursor, _), result = self._enqueue(name, step, drafting.params, *rows, donate=1)
+    self.round_widths.add(len(rows.sources))
     return Rows(context, cursor, rows.sources), result
 
   def score(
@@ -175,59 +169,34 @@ class Programs:
     images: ImageTokens | None,
   ) -> tuple[State, StepResult]:
     """The result's output is a `Scored`."""
-
-    def score_step(
-      params: Params, state: State, tokens: Any, counts: Any, sources: Any, images: Any
-    ) -> Any:
-      gather = functools.partial(self._gather, sources)
-      logits, trail = forward(
-        self.model, params, state, tokens, gather, counts=counts, images=images
-      )
-      return commit(state, trail, counts), Scored.of(logits)
-
+    step = functools.partial(steps.score_step, self.model, self._gather)
     arguments = params, state, tokens, counts, self.numbers(sources), images
-    (state, _), result = self._enqueue(("score",), score_step, *arguments, donate=1)
+    (state, _), result = self._enqueue(("score",), step, *arguments, donate=1)
     result.wait()
     return state, result
 
   def logprobs(self, logits: jax.Array, tokens: Any, top: int) -> Logprobs:
     """With at least `top` alternatives. It does not wait."""
-    top = min(max(power_of_two(top), _USUAL_TOP) if top > 1 else 1, logits.shape[2])
+    top = min(top_for(top), logits.shape[2])
     step = functools.partial(log_probabilities, top=top)
     return self._enqueue(("log-probabilities", top), step, logits, tokens, output=lambda x: x)[0]
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
-    """In place. Zeros fill up a row of a smaller capacity, so nothing of the last one stays."""
-
-    def write(rows: Rows, row: Rows, index: jax.Array) -> Rows:
-      def write_array(array: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(array, fitted(part, (1, *array.shape[1:])), index, 0)
-
-      return jax.tree.map(write_array, rows, row)
-
-    return self._call(
-      ("join", jax.tree.structure(row)), write, rows, row, np.int32(index), donate=0
-    )
+    """In place."""
+    name = "join", jax.tree.structure(row)
+    return self._call(name, steps.write_row, rows, row, np.int32(index), donate=0)
 
   def read_row(self, rows: Rows, index: int) -> Rows:
-    def read(rows: Rows, index: jax.Array) -> Rows:
-      return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index, 1), rows)
+    return self._call(("row", jax.tree.structure(rows)), steps.read_row, rows, np.int32(index))
 
-    return self._call(("row", jax.tree.structure(rows)), read, rows, np.int32(index))
-
-  def silence(self, cursor: Cursor, index: int) -> Cursor:
-    """That row emits nothing from now on, and reads no row of the table."""
-    arguments = cursor.remaining, np.int32(index)
-    remaining = self._call(("leave",), lambda counts, index: counts.at[index].set(0), *arguments)
-    return cursor.replace(remaining=remaining)
-
-  def _call(self, *arguments: Any, donate: int | None = None) -> Any:
-    return self._run_whole(*arguments, donate=donate).output
-
-  def _run_whole(self, *arguments: Any, donate: int | None = None) -> StepResult:
+  def run_whole(self, *arguments: Any, donate: int | None = None) -> StepResult:
+    """Takes a name, a function and its arguments, and waits for all the outputs."""
     _, result = self._enqueue(*arguments, donate=donate, output=lambda x: x)
     result.wait()
     return result
+
+  def _call(self, *arguments: Any, donate: int | None = None) -> Any:
+    return self.run_whole(*arguments, donate=donate).output
 
   def _enqueue(
     self,
@@ -244,93 +213,54 @@ class Programs:
     varying = [each.get(DRAFT_VOCABULARY) if isinstance(each, dict) else each for each in arguments]
     key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
     if key not in self._compiled:
-      self._compiled[key] = self._compile(name[0], function, arguments, donate)
-    program, jitted = self._compiled[key]
+      self._compiled[key] = self._compile(name[0], function, arguments, donate), function
+    program, _ = self._compiled[key]
+    if self._is_rehearsal:
+      return program.output_shapes, StepResult(output(program.output_shapes), 0.0, (), Reads())
     if self.recorder:
       self.recorder.before()
     reads_before = _total_reads(self._experts)
     began = time.perf_counter()
-    outputs = jitted(*arguments)  # it finds `program`, and has the faster path
+    outputs = program(*arguments)
     result = StepResult(output(outputs), time.perf_counter() - began, self._experts, reads_before)
     if self.recorder:
       result.wait()
-      self.recorder.after(program.memory_analysis().temp_size_in_bytes, outputs)
+      self.recorder.after(program.scratch_bytes, outputs)
     return outputs, result
 
   def _compile(
     self, name: str, function: Callable[..., Any], arguments: Any, donate: int | None
-  ) -> tuple[Any, Any]:
-    """The jitted function is kept too, since it holds the objects whose ids may be in the key."""
+  ) -> Program:
     began = time.perf_counter()
-    with tqdm(desc=f"compiling {name}", bar_format="{desc}...", leave=False, disable=None):
-      jitted = jax.jit(
-        function,
-        donate_argnums=donate,
-        out_shardings=self._everywhere,
-        compiler_options=compiler_options(self.backend, name == "round"),
-      )
-      program = jitted.lower(*arguments).compile()
-    _return_freed_memory()
-    self.compile_s += time.perf_counter() - began
-    return program, jitted
+    options = compiler_options(self.backend, name == "round")
+    donated = () if donate is None else (donate,)
+    is_awaited = not self._is_rehearsal
+    program = Program(name, function, arguments, options, donated, self._everywhere, is_awaited)
+    if not program.was_in_memory:
+      self.compilations += 1
+      self.compile_s += time.perf_counter() - began
+    return program
 
-  def _on_every_device(self, leaf: Any) -> jax.Array:
+  def _on_every_device(self, leaf: Any) -> Any:
     """All but the weights is replicated. Every process holds the same value already."""
     if isinstance(getattr(leaf, "sharding", None), NamedSharding):
       return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+      return leaf.update(sharding=self._everywhere)
     return jax.make_array_from_callback(leaf.shape, self._everywhere, lambda _: np.array(leaf))
 
 
-def prefill_step(
-  decoder: Decoder,
-  gather: SourceGather,
-  all_logits: bool,
-  params: Params,
-  context: Context,
-  tokens: jax.Array,
-  counts: jax.Array,
-  sources: jax.Array,
-  images: ImageTokens | None = None,
-) -> tuple[Context, Scored]:
-  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  if all_logits:
-    context, logits = prefill_with_logits(bound, params, context, tokens, counts, images)
-    return context, Scored.of(logits)
-  context = bound.prefill(params, context, tokens, counts, images)
-  return context, Scored.of(context.logits[:, None])
-
-
-def round_step(
-  decoder: Decoder,
-  gather: SourceGather,
-  depth: int,
-  params: Params,
-  context: Context,
-  cursor: Cursor,
-  sources: jax.Array,
-) -> tuple[Context, Cursor, Emitted]:
-  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  return bound.round(params, context, cursor, depth)
+def top_for(top: int) -> int:
+  """The number of alternatives that a program finds, when `top` are asked for."""
+  return max(power_of_two(top), _USUAL_TOP) if top > 1 else 1
 
 
 def context_shapes(decoder: Decoder, batch: int, capacity: int) -> Context:
   return jax.eval_shape(functools.partial(decoder.start, batch, capacity))
 
 
-def fitted(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-  """Cut, or padded with zeros, at the end of each axis."""
-  padding = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
-  return lax.pad(array, jnp.zeros((), array.dtype), padding)
-
-
 def _total_reads(experts: Sequence[ExpertFiles]) -> Reads:
   return sum((files.reads for files in experts), Reads())
-
-
-def _return_freed_memory() -> None:
-  """glibc would keep the hundreds of megabytes that the compiler has just freed."""
-  if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-    trim(0)
 
 
 def _identity(part: object) -> Hashable:

@@ -133,6 +133,7 @@ class Request:
     self.error: BaseException | None = None
     self.cached_tokens = 0
     self.prefilled_tokens = 0
+    self.least_capacity = 0
     self.misses = Misses()
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[list[int]] = collections.deque()
@@ -161,7 +162,8 @@ class Request:
   def capacity(self, ahead: int | None = None) -> int:
     """Of caches that hold its tokens and `ahead` more."""
     reply = len(self.tokens) + (_HEADROOM if ahead is None else ahead)
-    return capacity_for(len(self.settings.prompt) + min(reply, self.settings.max_tokens - 1))
+    held = len(self.settings.prompt) + min(reply, self.settings.max_tokens - 1)
+    return max(capacity_for(held), self.least_capacity)
 
   def charge_compiling(self, seconds: float) -> None:
     self._seconds["compile_s"] += seconds

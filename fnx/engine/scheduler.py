@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import time
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,17 +22,21 @@ from fnx.engine.chunks import SCORE_CHUNK, Chunks, padded, token_bar
 from fnx.engine.drafting import Drafting
 from fnx.engine.encoding import Pictures, Prompt
 from fnx.engine.prefix_cache import Prefix, PrefixCache
-from fnx.engine.programs import Programs, Rows, StepResult, context_shapes
+from fnx.engine.programs import Programs, StepResult, context_shapes
+from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Ticket
 from fnx.engine.slots import Slots
+from fnx.engine.steps import Rows
 from fnx.engine.validation import Validator
 from fnx.engine.vision import ImageFeed
-from fnx.errors import FnxError, one_line
+from fnx.errors import FnxError, check_integer, one_line
 from fnx.images.prompts import Encoded
 from fnx.speculative import Context
 from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
 from fnx.validation.arguments import checked
+
+_IDLE_S = 0.02  # a step's length while every request waits for a compile
 
 
 @dataclasses.dataclass
@@ -83,6 +88,7 @@ class Batch:
     self._slots = Slots(programs, drafting.decoder, width)
     self._ahead: _Round | None = None  # queued, with its tokens still unread
     self._to_report: dict[Request, None] = {}
+    self._rehearsals: Rehearsals | None = None
 
   def __repr__(self) -> str:
     running = len(self._slots.requests) + bool(self._prefill)
@@ -150,6 +156,20 @@ class Batch:
       self._announce()
     return Ticket(request, self._finish, lambda: self._programs.turn)
 
+  @checked
+  def prepare(self, depth: int = 3, context: int | None = None) -> None:
+    """Compiles now what the usual text requests of this `depth` need. None will exceed `context`.
+
+    From then on any other program is compiled beside the steps. Only requests that need it wait.
+    """
+    context = context or self._programs.model.config.context_limit
+    check_integer("context", context, 1)
+    if jax.process_count() > 1:
+      raise FnxError("several processes would disagree on when a program is ready")
+    usual = self._validator.settings(Encoded(np.zeros(1, np.int32)), max_tokens=1, depth=depth)
+    self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context, usual)
+    self._rehearsals.run_the_usual(self._chunk)
+
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
 
@@ -205,18 +225,18 @@ class Batch:
     for request in itertools.islice(self._waiting, self._width):
       if not (request.done or request.is_announced):
         request.is_announced = True
-        saved = self._saved_prefix(request)
-        start = len(saved.tokens) if saved else 0
-        chunks = self._chunks(request, start)
+        chunks = self._next_chunks(request)
+        start = chunks.cached or 0
         chunks.hint(start, chunks.stop(start))
 
   def _admit(self) -> None:
     while self._waiting and not self._prefill and len(self._slots.requests) < self._width:
       if self._has_old_params and self._slots.requests:
         return  # a step has one set of parameters
-      request = self._waiting[0]
+      if not (request := self._next_to_begin()):
+        return
       with self._all_or_nothing(request):
-        self._waiting.popleft()
+        self._waiting.remove(request)
         if self._has_old_params:
           self._drafting = dataclasses.replace(self._drafting, source=self._programs.params)
         if not request.done:
@@ -224,6 +244,20 @@ class Batch:
         self._announce()
       if not self._prefill:
         request.close()
+
+  def _next_to_begin(self) -> Request | None:
+    if not (rehearsals := self._rehearsals):
+      return self._waiting[0]
+    for request in self._waiting:
+      if request.done or rehearsals.is_ready(request, self._next_chunks):
+        return request
+    if not self._slots.requests:
+      time.sleep(_IDLE_S)
+    return None
+
+  def _next_chunks(self, request: Request) -> Chunks:
+    saved = self._saved_prefix(request)
+    return self._chunks(request, len(saved.tokens) if saved else 0)
 
   def _start_prefill(self, request: Request) -> _Prefill:
     decoder = self._drafting.decoder
@@ -313,6 +347,8 @@ class Batch:
     if chooser := self._drafting.chooser:
       depth = chooser.choose(slots.width, wishes)
     slots.make_room(unread + depth, expected=len(self._waiting) + bool(self._prefill))
+    if self._rehearsals:
+      self._rehearsals.anticipate(slots.requests.values())
     slots.rows, step = self._programs.round(self._drafting, slots.rows, depth)
     logprobs = self._logprobs(step.output.logits, step.output.tokens, slots.requests.values())
     return _Round(step, logprobs, depth, dict(slots.requests))
@@ -323,8 +359,8 @@ class Batch:
     return self._programs.logprobs(logits, tokens, max(tops)) if tops else None
 
   def _may_run_ahead(self, current: _Round) -> bool:
-    """A GPU would idle while the host reads tokens. Adaptive depth and traces need them first."""
-    if not self._programs.backend.is_remote or self._drafting.chooser or self._programs.recorder:
+    """Adaptive depth and traces need each round's tokens before the next."""
+    if not self._programs.runs_ahead or self._drafting.chooser or self._programs.recorder:
       return False
     left = (each.settings.max_tokens - len(each.tokens) for each in self._slots.requests.values())
     return max(left) > current.depth + 1

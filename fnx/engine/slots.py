@@ -1,18 +1,21 @@
 """The requests that are decoding, as rows of arrays that stay on the device."""
 
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from fnx.engine.programs import Programs, Rows, context_shapes, fitted
+from fnx.engine.prefix_cache import fitted_on_host
+from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
+from fnx.engine.steps import Rows, fitted
 from fnx.memory.size_classes import power_of_two
 from fnx.speculative import Context, Decoder
 
-# Narrowing moves rows and may compile, so it waits to see whether more requests are coming.
+# Narrowing moves rows, so it waits to see whether more requests are coming.
 _ROUNDS_BEFORE_NARROWING = 8
+# A compile takes about as long as this many narrower rounds save.
+_ROUNDS_BEFORE_COMPILING = 256
 
 
 class Slots:
@@ -40,6 +43,7 @@ class Slots:
       self._capacity = capacity
       self._is_uneven = False
       self.requests[0] = request
+      self._resize(self._width_for(1 + expected), capacity)
       return
     width = self.width
     if len(self.requests) == width:
@@ -52,7 +56,10 @@ class Slots:
   def leave(self, row: int) -> None:
     del self.requests[row]
     if self.requests:
-      self.rows = self.rows._replace(cursor=self._programs.silence(self.rows.cursor, row))
+      remaining = np.array(self.rows.cursor.remaining)
+      remaining[row] = 0  # so it emits nothing, and reads no row of the table
+      cursor = self.rows.cursor.replace(remaining=self._programs.placed(remaining))
+      self.rows = self.rows._replace(cursor=cursor)
     else:
       self.rows = None
 
@@ -65,7 +72,10 @@ class Slots:
     needed = max(request.capacity(ahead=depth) for request in requests)
     narrowest = self._width_for(len(requests) + expected)
     self._roomy_rounds = self._roomy_rounds + 1 if narrowest < self.width else 0
-    if self._roomy_rounds <= _ROUNDS_BEFORE_NARROWING:
+    is_compiled = narrowest in self._programs.round_widths
+    if self._roomy_rounds <= (
+      _ROUNDS_BEFORE_NARROWING if is_compiled else _ROUNDS_BEFORE_COMPILING
+    ):
       self._resize(self.width, max(needed, self._capacity))
       return
     for row in [row for row in self.requests if row >= narrowest]:
@@ -84,15 +94,14 @@ class Slots:
     """An array at a time, so that the batch is never held twice. Rows keep their places."""
     if (width, capacity) == (self.width, self._capacity) and not self._is_uneven:
       return
-    widened = jax.tree.map(lambda x: np.broadcast_to(0, (width, *x.shape[1:])), self.rows)
-    wanted = widened._replace(context=context_shapes(self._decoder, width, capacity))
+    wanted = rows_shapes(self.rows, self._decoder, width, capacity)
     leaves, structure = jax.tree.flatten(self.rows)
     self.rows = None
     self._is_uneven = True
     try:
-      for i, shape in enumerate(leaf.shape for leaf in jax.tree.leaves(wanted)):
-        if leaves[i].shape != shape:
-          leaves[i] = jax.block_until_ready(_resized(leaves[i], shape))
+      for i, shape in enumerate(jax.tree.leaves(wanted)):
+        if leaves[i].shape != shape.shape:
+          leaves[i] = jax.block_until_ready(_resized(self._programs, leaves[i], shape))
     finally:
       self.rows = jax.tree.unflatten(structure, leaves)
     self._is_uneven = False
@@ -100,6 +109,20 @@ class Slots:
     self._capacity = capacity
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-  return fitted(array, shape)
+def rows_shapes(rows: Rows, decoder: Decoder, width: int, capacity: int) -> Rows:
+  widened = jax.tree.map(lambda x: jax.ShapeDtypeStruct((width, *x.shape[1:]), x.dtype), rows)
+  return widened._replace(context=context_shapes(decoder, width, capacity))
+
+
+def widths_up_to(limit: int) -> list[int]:
+  return sorted({min(power_of_two(count), limit) for count in range(1, limit + 1)})
+
+
+_fitted_on_device = jax.jit(fitted, static_argnums=1)
+
+
+def _resized(programs: Programs, array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+  """Where the host holds the array anyway, NumPy spares a program for each pair of shapes."""
+  if programs.backend.is_remote:
+    return _fitted_on_device(array, wanted.shape)
+  return programs.placed(fitted_on_host(array, wanted))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from fnx.engine.steps import tower_stage
 from fnx.errors import FnxError
 from fnx.images.processor import Resized
 from fnx.images.prompts import Encoded
@@ -49,6 +50,10 @@ class Tower:
     pixels = self.stored.processor.normalised(image)
     return Patches.of(self.stored.config, pixels, image_width_for(image.tokens) - image.tokens)
 
+  def no_images(self, width: int) -> ImageTokens:
+    vectors = np.zeros((1, width, self.stored.config.out_hidden_size), np.float32)
+    return ImageTokens(np.zeros((1, width), bool), vectors, np.zeros((1, width, 2), np.int32))
+
   def stages(self, image: Resized, run: Run) -> Iterator[Any]:
     """Each stage's step. The output of the last is the image's vectors, with their padding."""
     tower = self.module
@@ -57,10 +62,7 @@ class Tower:
     patches = self.patches(image)
 
     def stage(name: str, module: Any, method: str, params: Params, *arguments: Any) -> Any:
-      def apply(params: Params, *arguments: Any) -> Any:
-        return module.apply({"params": params}, *arguments, method=method)
-
-      return run((name,), apply, params, *arguments)
+      return run((name,), functools.partial(tower_stage, module, method), params, *arguments)
 
     yield (step := stage("the tower's embedding", tower, "embed", params, patches))
     for i in tqdm(range(tower.config.depth), "image", unit="block", delay=5, leave=False):
@@ -93,18 +95,16 @@ class ImageFeed:
       pass
     if not (inside := [x for x in self._images if x.start < stop and x.stop > start]):
       return None
-    mask = np.zeros((1, width), bool)
-    vectors = np.zeros((1, width, self._tower.stored.config.out_hidden_size), np.float32)
-    cells = np.zeros((1, width, 2), np.int32)
+    taken: Any = self._tower.no_images(width)
     for first, image in inside:
       own = np.arange(max(start - first, 0), min(stop - first, image.tokens))
       slots = first + own - start
-      mask[0, slots] = True
-      vectors[0, slots] = self._vectors[image.digest][own]
-      cells[0, slots] = np.stack(np.divmod(own, image.grid[1]), axis=1)
+      taken.mask[0, slots] = True
+      taken.vectors[0, slots] = self._vectors[image.digest][own]
+      taken.cells[0, slots] = np.stack(np.divmod(own, image.grid[1]), axis=1)
     later = {each.image.digest for each in self._images if each.stop > stop}
     self._vectors = {key: x for key, x in self._vectors.items() if key in later}
-    return ImageTokens(mask, vectors, cells)
+    return taken
 
   def _all_stages(self, start: int, stop: int) -> Iterator[Any]:
     for number, placed in enumerate(self._images, 1):

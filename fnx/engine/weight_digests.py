@@ -10,11 +10,12 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.ops.composites import Concatenated
+from fnx.ops.mapped import files_of
 from fnx.storage import digests
 from fnx.storage.quantised import Quantised, joined, unifier
 from fnx.weights import Weights
 from fnx.weights.formats.gguf.earlier import as_held_earlier
-from fnx.weights.tree import expert_files, param_tensors
+from fnx.weights.tree import param_tensors
 
 _VALUES_PER_PIECE = 2**24
 
@@ -34,7 +35,7 @@ def known_digests(weights: Weights) -> Iterator[str]:
   tensors = param_tensors(weights.params)
   trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
   unpacked = functools.partial(_in_one_format, unpacks_blocks=True)
-  if any(map(_is_converted, jax.tree.leaves(tensors, _is_converted))) or expert_files(tensors):
+  if any(map(_is_converted, jax.tree.leaves(tensors, _is_converted))) or files_of(tensors):
     yield _of_tensors(tensors, _in_one_format)
     yield _of_tensors(tensors, unpacked)
   if len(trunk) < len(tensors):

@@ -5,6 +5,7 @@ import math
 SMALLEST_CAPACITY = 1024
 _SMALLEST_WIDTH = 16
 _NARROW = 64
+_STEP_WIDTHS = 16, 64, 256, 1024, 4096
 
 
 def power_of_two(at_least: int) -> int:
@@ -26,15 +27,20 @@ def capacity_for(tokens: int) -> int:
   return max(SMALLEST_CAPACITY, power_of_two(tokens))
 
 
+def step_widths(chunk: int) -> list[int]:
+  """Those that prefill uses. Each is a program to compile."""
+  return [*(width for width in _STEP_WIDTHS if width < chunk), chunk]
+
+
 def width_for(tokens: int, chunk: int) -> int:
   """Of a prefill step. One width serves a whole prompt, so its last piece is padded.
 
   Wide steps read the experts less often, but may not waste more than an eighth on padding.
   """
-  width = min(chunk, max(_SMALLEST_WIDTH, power_of_two(tokens)))
-  while width >= 2 * _NARROW and -tokens % width > tokens // 8:
-    width //= 2
-  return width
+  widths = step_widths(chunk)
+  if tokens <= 2 * widths[0]:
+    return widths[0]
+  return max(width for width in widths if width <= _NARROW or -tokens % width <= tokens // 8)
 
 
 def image_width_for(tokens: int) -> int:

@@ -78,3 +78,9 @@ def initial_params(model: FlashNext, key: jax.Array) -> Params:
       model.draft(initial_draft_state(model, 1, 1), trail.streams[-1], tokens)
 
   return model.clone(exact=False, parts=STOCK).init(key, method=touch_every_part)["params"]
+
+
+def any_params(model: FlashNext) -> Params:
+  """For those who want only the shapes."""
+  with jax.disable_jit():  # it traces in about half the time
+    return initial_params(model, jax.random.key(0))

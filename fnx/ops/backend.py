@@ -18,6 +18,7 @@ import jax
 from jax import Array
 
 from fnx.errors import FnxError, check_choice
+from fnx.ops.host_calls import HostFunction
 
 
 class Backend(abc.ABC):
@@ -44,8 +45,7 @@ class Backend(abc.ABC):
   def compiler_options(self, is_round: bool) -> dict[str, Any]: ...
 
   @abc.abstractmethod
-  def host_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a pure function of NumPy arrays. Programs call it with (result shapes, *arguments)."""
+  def host_function(self, function: functools.partial[Any]) -> HostFunction: ...
 
   @abc.abstractmethod
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:

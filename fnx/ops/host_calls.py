@@ -1,23 +1,36 @@
-"""Calling Python from a compiled program, through a library of kernels.
+"""Calling Python from a compiled program.
 
-On jax 0.10.2 a program that holds one of JAX's own callbacks is never kept on disk. One that holds
-this call is, since all that it knows of the function is a number.
+A program that holds one of JAX's own callbacks cannot be kept on disk. One that calls through a
+library of kernels can, since all that it holds is a digest of the function's name.
 """
 
 import ctypes
-import itertools
+import dataclasses
+import functools
+import hashlib
 import logging
-import weakref
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import io_callback
 
 from fnx.errors import FnxError
 
-_numbers = itertools.count()
-_functions: "weakref.WeakValueDictionary[int, HostFunction]" = weakref.WeakValueDictionary()
+# By XLA's numbers.
+_DTYPES = {
+  1: "bool",
+  2: "int8",
+  4: "int32",
+  6: "uint8",
+  10: "float16",
+  11: "float32",
+  16: "bfloat16",
+  20: "float8_e4m3fn",
+}
+_functions: dict[int, Callable[..., Sequence[Any]]] = {}
 
 
 def require_host_device() -> None:
@@ -48,46 +61,61 @@ class PendingRows:
     return self._gathered
 
 
+@dataclasses.dataclass(frozen=True)
 class HostFunction:
-  """A pure function of NumPy arrays. Programs can call it for as long as this object lives."""
+  """A module's function of NumPy arrays, with plain constants as its first arguments.
 
-  def __init__(
-    self, function: Callable[..., Sequence[np.ndarray]], library: ctypes.CDLL, target: str
-  ) -> None:
-    self._function = function
-    self._target = target
-    self._number = next(_numbers)
-    self._dtypes: list[np.dtype] = []  # of the arguments and then the results
-    self._argument_count = 0
-    _functions[self._number] = self
+  Programs call it with (result shapes, *arguments). It holds no state: what it needs to find, such
+  as a request or a file, is among the arguments as a number.
+  """
+
+  function: functools.partial[Any]
+  target: str | None  # XLA's name for the library's handler. Without one, JAX calls back.
+
+  @classmethod
+  def through(cls, library: ctypes.CDLL, target: str, function: Any) -> "HostFunction":
     library.fnx_set_host_dispatcher(_dispatch)
+    _functions[_number_of(function)] = function
+    return cls(function, target)
 
-  def __call__(self, results: Sequence[jax.ShapeDtypeStruct], *arguments: jax.Array) -> Any:
-    self._dtypes = [array.dtype for array in arguments] + [result.dtype for result in results]
-    self._argument_count = len(arguments)
-    call = jax.ffi.ffi_call(self._target, results)
-    return tuple(call(*arguments, function=np.int64(self._number)))
+  def __call__(self, results: Any, *arguments: jax.Array, has_effects: bool = False) -> Any:
+    """XLA may drop a call without effects, or merge two."""
+    if self.target is None:
+      call_back = io_callback if has_effects else jax.pure_callback
+      return call_back(self.function, tuple(results), *arguments)
+    call = jax.ffi.ffi_call(
+      self.target, results, has_side_effect=has_effects, vmap_method="sequential"
+    )
+    return tuple(call(*arguments, function=np.int64(_number_of(self.function))))
 
-  def run(self, described: Any) -> None:
-    """Each buffer is described by its address, its size in bytes, its rank and its shape."""
-    buffers = []
-    at = 0
-    for dtype in self._dtypes:
-      address, size, rank = described[at : at + 3]
-      memory = (ctypes.c_char * size).from_address(address)
-      buffers.append(np.ndarray(described[at + 3 : at + 3 + rank], dtype, memory))
-      at += 3 + rank
-    # Copies, since the function may keep them after XLA has reused the memory.
-    arguments = [buffer.copy() for buffer in buffers[: self._argument_count]]
-    results = self._function(*arguments)
-    for buffer, result in zip(buffers[self._argument_count :], results, strict=True):
-      buffer[...] = result
+
+def _number_of(function: functools.partial[Any]) -> int:
+  name = f"{function.func.__module__}.{function.func.__qualname__}{function.args}"
+  return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+def _run(function: Callable[..., Sequence[Any]], described: Any) -> None:
+  """After the counts of arguments and results come each buffer's address, dtype, rank and shape."""
+  argument_count, result_count = described[:2]
+  buffers = []
+  at = 2
+  for _ in range(argument_count + result_count):
+    address, kind, rank = described[at : at + 3]
+    shape = described[at + 3 : at + 3 + rank]
+    dtype = np.dtype(_DTYPES[kind])
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    buffers.append(np.ndarray(shape, dtype, memory))
+    at += 3 + rank
+  # Copies, since the function may keep them after XLA has reused the memory.
+  results = function(*(buffer.copy() for buffer in buffers[:argument_count]))
+  for buffer, result in zip(buffers[argument_count:], results, strict=True):
+    buffer[...] = result
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 def _dispatch(number: int, described: Any) -> bool:
   try:
-    _functions[number].run(described)
+    _run(_functions[number], described)
   except BaseException:  # ctypes would print it, and let the program go on with unwritten results
     logging.getLogger("fnx").exception("A call from a compiled program failed.")
     return False

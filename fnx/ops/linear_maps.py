@@ -67,8 +67,8 @@ def _routed_backward(backend: Backend, _: Any, args: Any, gradients: jax.Array) 
 
 
 def _has_arrays(stack: Any) -> bool:
-  """One that stays in its files has none."""
-  return bool(jax.tree.leaves(stack))
+  """One that stays in its files has at most their number."""
+  return any(leaf.ndim for leaf in jax.tree.leaves(stack))
 
 
 def _of_leaves(weight: Any, of_values: jax.Array) -> Any:

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -14,12 +16,16 @@ import numpy as np
 from fnx.errors import FnxError
 from fnx.ops.backend import Backend, find_backend
 from fnx.ops.cpu import mappings
+from fnx.ops.host_calls import HostFunction
 from fnx.ops.linear_maps import routed_products
 from fnx.ops.weights import Resident, Weight, as_weight
 from fnx.storage.extents import Extents, by_expert, spans
 from fnx.storage.files import CAN_ADVISE
 from fnx.storage.forms import Form
 from fnx.storage.quantised import Values
+
+_numbers = itertools.count()
+_open: "weakref.WeakValueDictionary[int, ExpertFiles]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +65,8 @@ class ExpertFiles:
 
   def __init__(self, stacks: Sequence[StoredStack]) -> None:
     self.stacks = stacks
+    self.number = next(_numbers)  # by which a running program finds them
+    _open[self.number] = self
     self._copied = Reads()
     self._error: FnxError | None = None
     in_place = (extent for stack in stacks for expert in stack.experts for extent in expert)
@@ -67,7 +75,19 @@ class ExpertFiles:
   @functools.cached_property
   def mapping(self) -> mappings.Mapping:
     """The kernels' view of the files."""
-    return mappings.Mapping(self.files, [stack.experts for stack in self.stacks])
+    return mappings.Mapping(self.number, self.files, [stack.experts for stack in self.stacks])
+
+  def open_for(self, backend: Backend, dtype: np.dtype) -> None:
+    """Sets up what tracing would, for programs that were traced with other files."""
+    _copier(dtype)
+    if backend.name.startswith("cpu"):
+      _ = self.mapping
+
+  @functools.cached_property
+  def layout(self) -> list[Any]:
+    """All that a program depends on. Other files that are laid out alike have the same."""
+    stacks = (Mapped(self, index, np.dtype(np.float32)) for index in range(len(self.stacks)))
+    return [(stack.shape, stack.form, jax.tree.flatten(stack.expert_shapes)) for stack in stacks]
 
   @property
   def reads(self) -> Reads:
@@ -103,7 +123,6 @@ class ExpertFiles:
     return expert
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Mapped(Weight):
   """A stack of experts [E, out, in] that holds no array. Indexing it reads from the files."""
@@ -111,6 +130,11 @@ class Mapped(Weight):
   files: ExpertFiles = dataclasses.field(repr=False)
   index: int
   dtype: np.dtype
+  number: jax.Array | None = None  # that of its files, in a program that takes it as data
+
+  @property
+  def files_number(self) -> Any:
+    return np.int32(self.files.number) if self.number is None else self.number
 
   @property
   def stored(self) -> StoredStack:
@@ -156,7 +180,8 @@ class Mapped(Weight):
     if not how["exact"]:
       raise FnxError('exact=False needs resident experts; load them with weights="resident"')
     after = next_stack.bases[0] if next_stack else None
-    queued = after if isinstance(after, Mapped) and after.files is self.files else None
+    is_beside = isinstance(after, Mapped) and after.files is self.files
+    queued = dataclasses.replace(after, number=None) if is_beside else None  # type: ignore[type-var]
     return routed_products(find_backend(how["backend"]), queued, x, ids, self)
 
   def routed_on(self, backend: Backend, x: jax.Array, ids: jax.Array, next_stack: Any) -> jax.Array:
@@ -165,23 +190,55 @@ class Mapped(Weight):
   def transposed_on(self, backend: Backend, gradients: jax.Array, ids: jax.Array) -> jax.Array:
     return backend.transposed_mapped_matmul(gradients, ids, self)
 
+  @property
+  def expert_shapes(self) -> Any:
+    no_rows = self.stored.empty.astype(self.dtype)
+    rows = self.shape[1]
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype), no_rows)
+
   def expert(self, used: jax.Array, turn: jax.Array) -> tuple[Resident, jax.Array]:
     """Inside a program: expert used[turn], and whether it could be read. `used` is padded with -1.
 
     This serves XLA, and stored forms that the kernels cannot read in place.
     """
-    no_rows = self.stored.empty.astype(self.dtype)
-    shapes = jax.tree.map(
-      lambda x: jax.ShapeDtypeStruct((self.shape[1], x.shape[1]), x.dtype), no_rows
-    )
+    shapes, structure = jax.tree.flatten(self.expert_shapes)
+    results = *shapes, jax.ShapeDtypeStruct((), bool)
+    copy = _copier(self.dtype)
+    *leaves, was_read = copy(results, self.files_number, np.int32(self.index), used, turn)
+    return as_weight(structure.unflatten(leaves)), was_read
 
-    def on_host(used: Any, turn: Any) -> tuple[Any, np.ndarray]:
-      ids = np.asarray(used)
-      expert = self.files.copy(self, ids[ids >= 0], int(turn))
-      if expert is None:
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.array(False)
-      return expert, np.array(True)
 
-    results = shapes, jax.ShapeDtypeStruct((), bool)
-    expert, was_read = jax.pure_callback(on_host, results, used, turn)
-    return as_weight(expert), was_read
+jax.tree_util.register_dataclass(Mapped, ("number",), ("files", "index", "dtype"))
+
+
+def files_of(tree: Any) -> list[ExpertFiles]:
+  """Those that any mapped experts in it lie in."""
+  nodes = jax.tree.leaves(tree, is_leaf=_is_mapped)
+  return list(dict.fromkeys(node.files for node in nodes if _is_mapped(node)))
+
+
+def with_numbers(tree: Any, numbers: jax.Array) -> Any:
+  """The same tree, whose stacks find their files by `numbers`, in the order of `files_of`."""
+  by_files = {files: numbers[i] for i, files in enumerate(files_of(tree))}
+
+  def numbered(node: Any) -> Any:
+    return dataclasses.replace(node, number=by_files[node.files]) if _is_mapped(node) else node
+
+  return jax.tree.map(numbered, tree, is_leaf=_is_mapped)
+
+
+def _is_mapped(node: Any) -> bool:
+  return isinstance(node, Mapped)
+
+
+def _copier(dtype: np.dtype) -> HostFunction:
+  return find_backend("xla").host_function(functools.partial(_copied, dtype.name))
+
+
+def _copied(dtype: str, number: Any, index: Any, used: Any, turn: Any) -> tuple[np.ndarray, ...]:
+  stack = Mapped(_open[int(number)], int(index), np.dtype(dtype))
+  ids = np.asarray(used)
+  if (expert := stack.files.copy(stack, ids[ids >= 0], int(turn))) is None:
+    blanks = (np.zeros(x.shape, x.dtype) for x in jax.tree.leaves(stack.expert_shapes))
+    return *blanks, np.array(False)
+  return *jax.tree.leaves(expert), np.array(True)

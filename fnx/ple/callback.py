@@ -2,28 +2,50 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
 from fnx.config import Config
-from fnx.ops.host_calls import PendingRows, require_host_device
+from fnx.ops.backend import Backend, find_backend
+from fnx.ops.host_calls import HostFunction, PendingRows
 from fnx.ple.counters import Counters
 from fnx.ple.layer_gather import Begun
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
 
 Gathered = tuple[Any, Any]  # rows [B, T, PLE layers, ple_embed_dim], and success [B]
+
+# Programs find these by their numbers.
+_gathers: "weakref.WeakValueDictionary[int, HostGather]" = weakref.WeakValueDictionary()
+_sources: "weakref.WeakValueDictionary[int, RowSource]" = weakref.WeakValueDictionary()
+_gather_numbers = itertools.count()
+_source_numbers = itertools.count()
+
+
+class _Sizes(NamedTuple):
+  history: int  # tokens before a step's own
+  layers: int
+  width: int
+
+  @classmethod
+  def of(cls, config: Config) -> Self:
+    return cls(config.ngram_size - 1, len(config.ple_layer_ids), config.ple_embed_dim)
+
+  def results(self, tokens_shape: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    batch, count = tokens_shape
+    rows = batch, count - self.history, self.layers, self.width
+    return jax.ShapeDtypeStruct(rows, np.float32), jax.ShapeDtypeStruct((batch,), bool)
 
 
 class HostGather:
@@ -43,10 +65,19 @@ class HostGather:
     self.prefetchers: dict[int, Prefetcher] = {}
 
   def __call__(self, tokens: jax.Array, counts: jax.Array) -> Gathered:
-    require_host_device()
-    # Not a pure callback: XLA may drop one of those, or merge two, and the counters would show it.
-    call_back = functools.partial(io_callback, self._on_host)
-    return _through_host(call_back, self.table.config, self._mesh, tokens, counts)
+    host_function = find_backend("xla").host_function(functools.partial(_gathered_by))
+    # XLA may drop a pure call, or merge two, and the counters would show it.
+    call_back = functools.partial(host_function, has_effects=True)
+    arguments = [jnp.asarray(each, np.int32) for each in (tokens, counts, self._number)]
+    return _through_host(call_back, _Sizes.of(self.table.config), self._mesh, *arguments)
+
+  @functools.cached_property
+  def _number(self) -> int:
+    """Counted from the first that is traced, so that a script's programs are alike in every run."""
+    number = next(_gather_numbers)
+    _gathers[number] = self
+    self.table.dependants.append(self)
+    return number
 
   def _on_host(self, tokens: jax.Array, counts: jax.Array) -> Gathered:
     def read(row: int, window: np.ndarray) -> np.ndarray | None:
@@ -59,15 +90,20 @@ class HostGather:
         self.errors[row] = error
         return None
 
-    return _each_row(read, self.table.config, tokens, counts)
+    return _each_row(read, _Sizes.of(self.table.config), tokens, counts)
+
+
+def _gathered_by(tokens: Any, counts: Any, number: Any) -> Gathered:
+  return _gathers[int(number)]._on_host(tokens, counts)
 
 
 class RowSource(Prefetcher):
   """One request's way to the table, which a compiled program names by its number."""
 
-  def __init__(self, table: Table, number: int) -> None:
+  def __init__(self, table: Table) -> None:
     super().__init__(table)
-    self.number = number
+    self.number = next(_source_numbers) % 2**31
+    _sources[self.number] = self
     self.error: Exception | None = None
     self._begun: Begun | None = None
 
@@ -96,81 +132,84 @@ class RowSource(Prefetcher):
       self.counters.ngram_blocked_s += time.perf_counter() - began
 
 
+@dataclasses.dataclass(frozen=True)
 class SourceGather:
   """The engine's gather. Each batch row says which source is its own, so steps share nothing.
 
-  A program gathers once and uses the rows, so a pure callback runs exactly once too. An effect
-  would make JAX dispatch every call in Python, at a cost for each parameter.
-  With `hides_reads`, rows that need the disk are waited for in a second call, at the PLE layer.
+  A program gathers once and uses the rows, so a pure call runs exactly once too. An effect would
+  make JAX dispatch every call in Python, at a cost for each parameter.
   """
 
-  def __init__(
-    self,
-    config: Config,
-    mesh: Mesh | None,
-    host_function: Callable[..., Any],
-    hides_reads: bool = False,
-  ) -> None:
-    self._config = config
-    self._mesh = mesh
-    self._hides_reads = hides_reads and mesh is None
-    self._call_back = host_function(self._begin if self._hides_reads else self._read)
-    self._call_again = host_function(self._finish) if self._hides_reads else None
-    self._numbers = itertools.count()
-    self._sources: weakref.WeakValueDictionary[int, RowSource] = weakref.WeakValueDictionary()
+  sizes: _Sizes
+  mesh: Mesh | None
+  call_back: HostFunction
+  call_again: HostFunction | None  # at the PLE layer, to wait for rows that need the disk
 
-  def open(self, table: Table) -> RowSource:
-    source = RowSource(table, next(self._numbers) % 2**31)
-    self._sources[source.number] = source
-    return source
+  @classmethod
+  def of(cls, config: Config, mesh: Mesh | None, backend: Backend) -> Self:
+    sizes = _Sizes.of(config)
+
+    def on_host(function: Callable[..., Any]) -> HostFunction:
+      return backend.host_function(functools.partial(function, sizes))
+
+    if backend.name.startswith("cpu") and mesh is None:  # a GPU would stop for the host twice
+      return cls(sizes, mesh, on_host(_begin), on_host(_finish))
+    return cls(sizes, mesh, on_host(_read), None)
 
   def __call__(
     self, numbers: jax.Array, tokens: jax.Array, counts: jax.Array
   ) -> Gathered | PendingRows:
-    arguments = tokens, counts, numbers
-    if not (call_again := self._call_again):
-      return _through_host(self._call_back, self._config, self._mesh, *arguments)
-    results = _results(self._config, tokens.shape)
-    *at_hand, waiting = self._call_back((*results, jax.ShapeDtypeStruct((), np.int32)), *arguments)
+    arguments = tokens.astype(np.int32), counts.astype(np.int32), numbers
+    if not (call_again := self.call_again):
+      return _through_host(self.call_back, self.sizes, self.mesh, *arguments)
+    results = self.sizes.results(tokens.shape)
+    *at_hand, waiting = self.call_back((*results, jax.ShapeDtypeStruct((), np.int32)), *arguments)
 
     def wait(after: jax.Array) -> Gathered:
       return lax.cond(waiting, lambda: call_again(results, *arguments, after), lambda: (*at_hand,))
 
     return PendingRows(waiting, wait)
 
-  def _read(self, tokens: jax.Array, counts: jax.Array, numbers: jax.Array) -> Gathered:
-    return self._each_source(RowSource.read, tokens, counts, numbers)
 
-  def _begin(self, tokens: np.ndarray, counts: np.ndarray, numbers: np.ndarray) -> Any:
-    span = self._config.ngram_size - 1
-    rows = zip(self._sources_of(numbers), tokens, counts.tolist(), strict=True)
-    waiting = sum(
-      each.begin(window[: span + count]) for each, window, count in rows if each and count
-    )
-    return (0, True, waiting) if waiting else (*self._finish(tokens, counts, numbers), 0)
+def _read(sizes: _Sizes, tokens: Any, counts: Any, numbers: Any) -> Gathered:
+  return _each_source(RowSource.read, sizes, tokens, counts, numbers)
 
-  def _finish(self, tokens: Any, counts: Any, numbers: Any, *_after: Any) -> Gathered:
-    return self._each_source(RowSource.finish, tokens, counts, numbers)
 
-  def _each_source(self, read: Callable[..., Any], tokens: Any, counts: Any, numbers: Any) -> Any:
-    sources = self._sources_of(numbers)
+def _begin(sizes: _Sizes, tokens: np.ndarray, counts: np.ndarray, numbers: np.ndarray) -> Any:
+  rows = zip(_sources_of(numbers), tokens, counts.tolist(), strict=True)
+  waiting = sum(
+    each.begin(window[: sizes.history + count]) for each, window, count in rows if each and count
+  )
+  return (0, True, waiting) if waiting else (*_finish(sizes, tokens, counts, numbers), 0)
 
-    def read_row(row: int, window: np.ndarray) -> np.ndarray | None:
-      return read(sources[row], window) if sources[row] else None
 
-    return _each_row(read_row, self._config, tokens, counts)
+def _finish(sizes: _Sizes, tokens: Any, counts: Any, numbers: Any, *_after: Any) -> Gathered:
+  return _each_source(RowSource.finish, sizes, tokens, counts, numbers)
 
-  def _sources_of(self, numbers: Any) -> list[RowSource | None]:
-    """One is gone if its batch was dropped with a round still queued."""
-    return [self._sources.get(number) for number in np.asarray(numbers).tolist()]
+
+def _each_source(
+  read: Callable[..., Any], sizes: _Sizes, tokens: Any, counts: Any, numbers: Any
+) -> Gathered:
+  sources = _sources_of(numbers)
+
+  def read_row(row: int, window: np.ndarray) -> np.ndarray | None:
+    return read(sources[row], window) if sources[row] else None
+
+  return _each_row(read_row, sizes, tokens, counts)
+
+
+def _sources_of(numbers: Any) -> list[RowSource | None]:
+  """One is gone if its batch was dropped with a round still queued."""
+  return [_sources.get(number) for number in np.asarray(numbers).tolist()]
 
 
 def _through_host(
-  call_back: Callable[..., Any], config: Config, mesh: Mesh | None, *arguments: jax.Array
+  call_back: Callable[..., Any], sizes: _Sizes, mesh: Mesh | None, *arguments: jax.Array
 ) -> Gathered:
   """The first of `arguments` are the tokens."""
-  shape = _rows_shape(config, arguments[0].shape)
-  gather = functools.partial(call_back, _results(config, arguments[0].shape))
+  results = sizes.results(arguments[0].shape)
+  shape = results[0].shape
+  gather = functools.partial(call_back, results)
   if mesh is None:
     return gather(*arguments)
   axes = mesh.axis_names
@@ -194,25 +233,15 @@ def _through_host(
   return spread(*arguments)
 
 
-def _results(config: Config, tokens_shape: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
-  shape = _rows_shape(config, tokens_shape)
-  return jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], bool)
-
-
-def _rows_shape(config: Config, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
-  batch, width = tokens_shape
-  return batch, width - (config.ngram_size - 1), len(config.ple_layer_ids), config.ple_embed_dim
-
-
 def _each_row(
-  read: Callable[[int, np.ndarray], np.ndarray | None], config: Config, tokens: Any, counts: Any
+  read: Callable[[int, np.ndarray], np.ndarray | None], sizes: _Sizes, tokens: Any, counts: Any
 ) -> Gathered:
   """`read` gives None for a batch row that fails."""
-  rows = np.zeros(_rows_shape(config, tokens.shape), np.float32)
+  rows = np.zeros(sizes.results(tokens.shape)[0].shape, np.float32)
   succeeded = np.ones(len(rows), bool)
   for row, (window, count) in enumerate(zip(np.asarray(tokens), np.asarray(counts), strict=True)):
     if count:
-      values = read(row, window[: config.ngram_size - 1 + count])
+      values = read(row, window[: sizes.history + count])
       succeeded[row] = values is not None
       rows[row, :count] = 0 if values is None else values
   return rows, succeeded

@@ -41,6 +41,7 @@ class Table:
       raise FnxError(f"{len(shards)} tables were given for {len(self.hashes)} PLE layers")
     self.stored = tuple(map(_checked, shards, self.hashes))
 
+    self.dependants: list[Any] = []  # compiled programs may call these for as long as it lives
     self._workers = Workers(options.workers, "fnx-read")
     self._background = Workers(1, "fnx-hint")
     is_native = is_available() if options.native is None else options.native

@@ -1,8 +1,11 @@
-"""The memory and the cores that this process may use, within its container's limits."""
+"""The processor, and the memory and cores that this process may use within its container."""
 
 import contextlib
+import functools
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +29,14 @@ def cores() -> int:
       quota, period = share
       limits.append(max(math.floor(quota / period), 1))
   return min(limits)
+
+
+@functools.cache
+def processor() -> str:
+  """Equal wherever the same machine code runs. Machines of several kinds may share a home."""
+  first = _text(Path("/proc/cpuinfo")).partition("\n\n")[0]
+  lines = re.findall(r"^(?:model name|flags|CPU part|Features)\b.*", first, re.MULTILINE)
+  return " ".join(lines) or platform.node()
 
 
 def _numbers(path: Path) -> list[int]:

@@ -14,6 +14,7 @@ from fnx.errors import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.ple import Table, ngram_hashes
 from fnx.ple.hashing import with_blank_history
+from fnx.programs import jit
 from fnx.train.losses import SHARES, Trainable, losses
 from fnx.train.recipe import Recipe
 from fnx.weights import Weights
@@ -40,14 +41,11 @@ class Learner:
       optax.adamw(schedule, b2=0.98, weight_decay=0.1, mask=_matrices),
     )
     self._losses = functools.partial(losses, self._model)
-    # Placed like a restored checkpoint, so that both meet the same compiled step.
-    here = jax.device_put(0, jax.devices()[0]).sharding
-    self._compiled_start = jax.jit(self._start, out_shardings=here)
-    self._compiled_losses = jax.jit(self._losses)
-    self._compiled_steps = jax.jit(self._steps, donate_argnums=0)
+    self._compiled_losses = jit(self._losses, exact=False)
+    self._compiled_steps = jit(self._steps, donate_argnums=0, exact=False)
 
   def begin(self) -> None:
-    self.progress: Progress = self._compiled_start()
+    self.progress: Progress = jit(self._start, exact=False)()
 
   def saved(self) -> Progress:
     return self.progress
@@ -58,7 +56,7 @@ class Learner:
         raise FnxError(f"{dotted(path)} has another shape than this model's")
       return jax.device_put(array, jax.devices()[0], may_alias=False)
 
-    self.progress = jax.tree.map_with_path(restore, self._compiled_start.eval_shape())
+    self.progress = jax.tree.map_with_path(restore, jax.eval_shape(self._start))
 
   def _start(self) -> Progress:
     key, *table_keys = jax.random.split(jax.random.key(self._seed), 1 + len(self._hashes))

@@ -11,9 +11,8 @@ from flax import traverse_util
 
 from fnx.errors import FnxError
 from fnx.model import FlashNext
-from fnx.ops import find_backend
-from fnx.ops.backend import compiler_options
 from fnx.ple.hashing import with_blank_history
+from fnx.programs import jit
 from fnx.train.logprobs import token_logprobs
 from fnx.train.losses import gather_from, losses
 from fnx.train.recipe import Recipe
@@ -51,9 +50,8 @@ class Tuner:
       0 if warmup else peak, peak, warmup, recipe.steps, peak / 30
     )
     self._optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self._rate, b2=0.98))
-    options = compiler_options(find_backend(self._model.backend), is_round=False)
-    self._compiled_step = jax.jit(self._step, compiler_options=options)
-    self._compiled_terms = jax.jit(self._terms, compiler_options=options)
+    self._compiled_step = jit(self._step)
+    self._compiled_terms = jit(self._terms)
 
   def begin(self) -> None:
     self._moments = self._optimiser.init(self.tuned)

@@ -11,11 +11,13 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
+from fnx import programs
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.model import FlashNext, Params, initial_params
+from fnx.model import FlashNext, Params
+from fnx.model.functions import any_params
 from fnx.ops import Adapted, Split
-from fnx.ops.mapped import ExpertFiles, Mapped
+from fnx.ops.mapped import Mapped
 from fnx.ops.weights import as_weight
 from fnx.ple import Table
 from fnx.ple.formats import layouts
@@ -64,8 +66,7 @@ def param_shapes(config: Config) -> dict[TreePath, tuple[int, ...]]:
     layer_types=tuple(kind for kind, _ in distinct),
     ple_layer_ids=tuple(i + 1 for i, (_, has_ple) in enumerate(distinct) if has_ple),
   )
-  with jax.disable_jit():  # it traces in about half the time
-    tree = jax.eval_shape(lambda: initial_params(FlashNext(short), jax.random.key(0)))
+  tree = programs.eval_shape(any_params, FlashNext(short))
   tree |= {f"layers_{i}": tree[f"layers_{distinct.index(kind)}"] for i, kind in enumerate(kinds)}
   return {path: leaf.shape for path, leaf in traverse_util.flatten_dict(tree).items()}
 
@@ -82,11 +83,6 @@ def published_name(path: TreePath) -> str:
 
 def table_prefixes(config: Config) -> list[str]:
   return [f"{TRUNK}layers.{layer - 1}.ple.ple_embedding." for layer in config.ple_layer_ids]
-
-
-def expert_files(params: Params) -> list[ExpertFiles]:
-  """Those that any mapped experts lie in."""
-  return list(dict.fromkeys(stack.files for stack in _mapped(params)))
 
 
 def _mapped(params: Params) -> list[Mapped]:

@@ -15,8 +15,6 @@ from fnx.weights import random_weights, save
 from tests.chats import chat_files
 from tests.support import FIXTURES, some_tokens, spoil, tiny, tiny_engine, tiny_weights
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 DOCUMENTS = [some_tokens(150), some_tokens(1, seed=1), some_tokens(70, seed=2)]
 UNTIMED = {"context": 100, "repeats": 0}
 SERIAL = {"depth": 0, "max_tokens": 4}

@@ -21,8 +21,6 @@ from fnx.weights import save
 from tests.chats import chat_engine, serving
 from tests.support import some_tokens, tiny_engine, tiny_weights
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TOKENS = some_tokens(100).tolist()
 
 

@@ -13,7 +13,7 @@ EXPERIMENTS = [
 ]
 NEEDS_LINUX = ("full_size", "image_speed", "lora_step", "serve_load")  # they read /proc
 FLAGS = {"gpu_check": ["--emulated"]}
-WITHOUT_A_PLOT = ("compile_time", "gpu_check", "gpu_speed", "image_speed", "lora_step")
+WITHOUT_A_PLOT = ("gpu_check", "gpu_speed", "image_speed", "lora_step")
 
 
 def run(name, *flags):
@@ -40,8 +40,10 @@ def test_a_quick_run_writes_its_results_and_a_labelled_plot(name, tmp_path):
     assert results["summary"] == [{"planted": 2, "found": 2, "right_runs": 1, "false_alarms": 0}]
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_no_experiment_ignores_the_model_that_it_is_given(name, tmp_path):
-  done = run(name, f"--out={tmp_path}", f"--model={tmp_path}/absent")
-  assert done.returncode == 1
-  assert f"{tmp_path}/absent" in done.stderr and "Traceback" not in done.stderr
+def test_no_experiment_ignores_the_model_that_it_is_given(tmp_path):
+  flags = "--quick", f"--out={tmp_path}", f"--model={tmp_path}/absent"
+  command = [sys.executable, "-m", "tests.quick.exits", json.dumps(EXPERIMENTS), *flags]
+  done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+  assert done.returncode == 0, done.stderr
+  exits = json.loads(done.stdout.splitlines()[-1])
+  assert [name for name in EXPERIMENTS if f"{tmp_path}/absent" not in exits[name]] == []

@@ -93,12 +93,12 @@ ffi::Error Decode(Any weights, Any scales, Any biases, Any row_scales, Result ou
 }
 
 // `place` is the mapping, the stack's first part, and the next stack's first part and parts.
-ffi::Error MappedMatmul(Floats x, Any ids, Result out, Name isa, bool is_transposed, Numbers fields,
-                        Numbers place) {
-  const auto mapping = find_mapping(place[0]);
+ffi::Error MappedMatmul(Floats x, Any ids, Ints files, Result out, Name isa, bool is_transposed,
+                        Numbers fields, Numbers place) {
+  const auto mapping = find_mapping(*files.typed_data());
   if (!mapping) return ffi::Error::InvalidArgument("these experts' files are no longer open");
   const Form form = form_of(fields);
-  MappedStack source(mapping, place[1], form.parts, place[2], place[3]);
+  MappedStack source(mapping, place[0], form.parts, place[1], place[2]);
   const ffi::Error outcome = multiply(isa, is_transposed, form, source, x, ids, out);
   // An error would destroy the whole batch's state, so the engine learns of it through the logits.
   if (!source.was_intact()) std::fill_n(out->typed_data(), out->element_count(), NAN);
@@ -140,11 +140,11 @@ using Dispatcher = bool (*)(int64_t function, const int64_t* buffers);
 std::atomic<Dispatcher> dispatcher;
 
 ffi::Error CallHost(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t function) {
-  std::vector<int64_t> described;
+  std::vector<int64_t> described = {int64_t(arguments.size()), int64_t(results.size())};
   const auto add = [&](const Any& array) {
     const auto shape = array.dimensions();
     described.insert(described.end(), {reinterpret_cast<int64_t>(array.untyped_data()),
-                                       int64_t(array.size_bytes()), int64_t(shape.size())});
+                                       int64_t(array.element_type()), int64_t(shape.size())});
     described.insert(described.end(), shape.begin(), shape.end());
   };
   for (size_t i = 0; i < arguments.size(); ++i) add(*arguments.get<Any>(i));
@@ -252,7 +252,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_matmul, Matmul, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_decode, Decode, ffi::Ffi::Bind()
     .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Floats>().Attr<Numbers>("form"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_mapped_matmul, MappedMatmul, ffi::Ffi::Bind()
-    .Arg<Floats>().Arg<Any>().Ret<Floats>()
+    .Arg<Floats>().Arg<Any>().Arg<Ints>().Ret<Floats>()
     .Attr<Name>("isa").Attr<bool>("is_transposed").Attr<Numbers>("form")
     .Attr<Numbers>("place"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_affine, MapAffinely, ffi::Ffi::Bind()

@@ -72,11 +72,11 @@ ffi::Error CallHost(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRe
   const std::vector<Any> buffers = all_of(arguments, results);
   Copies copies(buffers, arguments.size(), stream);
   copies.error += wait_for(stream);
-  std::vector<int64_t> described;
+  std::vector<int64_t> described = {int64_t(arguments.size()), int64_t(results.size())};
   for (size_t i = 0; i < buffers.size(); ++i) {
     const auto shape = buffers[i].dimensions();
     described.insert(described.end(), {reinterpret_cast<int64_t>(copies.of[i].data()),
-                                       int64_t(copies.of[i].size()), int64_t(shape.size())});
+                                       int64_t(buffers[i].element_type()), int64_t(shape.size())});
     described.insert(described.end(), shape.begin(), shape.end());
   }
   if (copies.error.empty() && !dispatcher.load()(function, described.data()))

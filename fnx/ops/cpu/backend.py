@@ -90,13 +90,13 @@ class Cpu(Xla):
     self, x: Array, ids: Any, stack: Any, next_stack: Any, is_transposed: bool = False
   ) -> Array:
     mapping = stack.files.mapping
-    place = np.array([mapping.number, mapping.first_parts[stack.index], 0, 0], np.int64)
+    place = np.array([mapping.first_parts[stack.index], 0, 0], np.int64)
     if next_stack and len(next_stack.stored.experts) == len(stack):
-      place[2:] = mapping.first_parts[next_stack.index], len(next_stack.stored.experts[0])
+      place[1:] = mapping.first_parts[next_stack.index], len(next_stack.stored.experts[0])
     form = stack.form.fields
     call = _call("fnx_mapped_matmul", (ids.size, stack.shape[2 if is_transposed else 1]))
-    x = x.astype(np.float32)
-    return call(x, ids, isa=self.isa, is_transposed=is_transposed, form=form, place=place)[0]
+    arrays = x.astype(np.float32), ids, stack.files_number
+    return call(*arrays, isa=self.isa, is_transposed=is_transposed, form=form, place=place)[0]
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     try:

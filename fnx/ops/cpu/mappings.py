@@ -12,15 +12,14 @@ from fnx.ops.cpu import library
 from fnx.storage.extents import Extent, Extents, spans
 from fnx.storage.files import OpenFile
 
-# Programs hold a mapping's number, so counting lets another process find them on disk.
-_numbers = itertools.count()
-
 
 class Mapping:
   """A part is one extent of one expert. The parts of all the stacks are numbered in order."""
 
-  def __init__(self, files: Sequence[OpenFile], stacks: Sequence[Sequence[Extents]]) -> None:
-    self.number = next(_numbers)
+  def __init__(
+    self, number: int, files: Sequence[OpenFile], stacks: Sequence[Sequence[Extents]]
+  ) -> None:
+    self.number = number
     self._files = files
     self._places = {file: place for place, file in enumerate(files)}
     self.first_parts = [0, *itertools.accumulate(sum(map(len, stack)) for stack in stacks)]

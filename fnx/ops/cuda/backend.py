@@ -63,8 +63,8 @@ class Cuda(Xla):
   def compiler_options(self, is_round: bool) -> dict[str, Any]:
     return super().compiler_options(is_round) if self.is_emulated else EXACT_ON_A_GPU
 
-  def host_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-    return HostFunction(function, self.library.functions, self.library.target("call_host"))
+  def host_function(self, function: functools.partial[Any]) -> HostFunction:
+    return HostFunction.through(self.library.functions, self.library.target("call_host"), function)
 
   def _launch(self, kernel: str, blocks: int, *fields: Any) -> list[Array]:
     return launch(self.library, kernel, blocks, fields)

@@ -40,11 +40,11 @@ class Xla(Backend):
     # The CPU's default order of ops takes twice the scratch memory.
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
-  def host_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+  def host_function(self, function: functools.partial[Any]) -> HostFunction:
     if jax.default_backend() == "cpu" and library.is_built():
-      return HostFunction(function, library.loaded(), "fnx_call_host")
+      return HostFunction.through(library.loaded(), "fnx_call_host", function)
     require_host_device()
-    return functools.partial(jax.pure_callback, function)
+    return HostFunction(function, None)
 
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     return [products.in_tiles(x, weight) for weight in weights]

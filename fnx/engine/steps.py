@@ -1,0 +1,102 @@
+"""The pure functions that an engine compiles. What is fixed in a program comes first."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+
+from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
+from fnx.ple.callback import SourceGather
+from fnx.speculative import Context, Cursor, Decoder, Emitted
+from fnx.speculative.rounds import prefill_with_logits
+
+
+class Rows(NamedTuple):
+  """All that the device holds for a batch, or for one of its rows."""
+
+  context: Context
+  cursor: Cursor
+  sources: jax.Array  # [B], the number of each row's `RowSource`
+
+
+class Scored(NamedTuple):
+  logits: jax.Array  # [B, T, V]
+  finite: jax.Array  # [B, T]
+
+  @classmethod
+  def of(cls, logits: jax.Array) -> "Scored":
+    return cls(logits, jnp.isfinite(logits).all(-1))
+
+
+def prefill_step(
+  decoder: Decoder,
+  gather: SourceGather,
+  all_logits: bool,
+  params: Params,
+  context: Context,
+  tokens: jax.Array,
+  counts: jax.Array,
+  sources: jax.Array,
+  images: ImageTokens | None = None,
+) -> tuple[Context, Scored]:
+  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+  if all_logits:
+    context, logits = prefill_with_logits(bound, params, context, tokens, counts, images)
+    return context, Scored.of(logits)
+  context = bound.prefill(params, context, tokens, counts, images)
+  return context, Scored.of(context.logits[:, None])
+
+
+def round_step(
+  decoder: Decoder,
+  gather: SourceGather,
+  depth: int,
+  params: Params,
+  context: Context,
+  cursor: Cursor,
+  sources: jax.Array,
+) -> tuple[Context, Cursor, Emitted]:
+  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+  return bound.round(params, context, cursor, depth)
+
+
+def score_step(
+  model: FlashNext,
+  gather: SourceGather,
+  params: Params,
+  state: State,
+  tokens: jax.Array,
+  counts: jax.Array,
+  sources: jax.Array,
+  images: ImageTokens | None,
+) -> tuple[State, Scored]:
+  bound = functools.partial(gather, sources)
+  logits, trail = forward(model, params, state, tokens, bound, counts=counts, images=images)
+  return commit(state, trail, counts), Scored.of(logits)
+
+
+def tower_stage(module: nn.Module, method: str, params: Params, *arguments: Any) -> Any:
+  return module.apply({"params": params}, *arguments, method=method)
+
+
+def write_row(rows: Rows, row: Rows, index: jax.Array) -> Rows:
+  """Zeros fill up a row of a smaller capacity, so nothing of the last one stays."""
+
+  def write(array: jax.Array, part: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(array, fitted(part, (1, *array.shape[1:])), index, 0)
+
+  return jax.tree.map(write, rows, row)
+
+
+def read_row(rows: Rows, index: jax.Array) -> Rows:
+  return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index, 1), rows)
+
+
+def fitted(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  """Cut, or padded with zeros, at the end of each axis."""
+  padding = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
+  return lax.pad(array, jnp.zeros((), array.dtype), padding)

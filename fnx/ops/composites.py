@@ -24,7 +24,7 @@ class Split(Weight):
   """
 
   whole: Any
-  mesh: Mesh = dataclasses.field()  # or the inherited property would be its default
+  mesh: Mesh = dataclasses.field()  # or the inherited None would be its default
 
   shape = property(lambda self: self.whole.shape)
   dtype = property(lambda self: self.whole.dtype)

@@ -54,9 +54,7 @@ class Weight(abc.ABC):
     """The weights that hold its values, without any adapter."""
     return [self]
 
-  @property
-  def mesh(self) -> Mesh | None:
-    return None
+  mesh: Any = None  # no property, since in one subclass it is a field
 
   @property
   def operands(self) -> list["Resident"]:

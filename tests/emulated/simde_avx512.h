@@ -42,3 +42,6 @@ inline simde__m512 fused(simde__m512 a, simde__m512 b, simde__m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
 }
+
+#undef _mm512_testn_epi16_mask
+#define _mm512_testn_epi16_mask(a, b) simde__mmask32(~simde_mm512_test_epi16_mask(a, b))

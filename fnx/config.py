@@ -324,20 +324,20 @@ def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
   return dataclasses.replace(config, **changes)
 
 
-def unread_rope_settings(published: Mapping[str, Any]) -> list[str]:
-  """Those of a valid config that `Config.from_dict` leaves out, although they are not neutral."""
+def unread_rope_settings(published: Mapping[str, Any]) -> dict[str, str]:
+  """Those that `Config.from_dict` leaves out although they are not neutral, in words by key."""
   rope, outer = _rope_settings(published)
   read = set(_PLAIN_ROPE_KEYS)
   if rope["rope_type"] == "yarn":
     read = {field.name for field in dataclasses.fields(Rope)} | {"apply_yarn_scaling"}
     read |= set() if "attention_factor" in rope else {"attn_factor"}
-  unread = [
-    f"RoPE's {key} = {value!r}"
+  unread = {
+    key: f"RoPE's {key} = {value!r}"
     for key, value in rope.items()
     if key not in read and not key.startswith(_INERT_ROPE_KEYS) and value != 1
-  ]
+  }
   overruled = [key for key, value in outer.items() if rope.get(key) != value]
-  return unread + [f"RoPE's {key} = {outer[key]!r} outside text_config" for key in overruled]
+  return unread | {key: f"RoPE's {key} = {outer[key]!r} outside text_config" for key in overruled}
 
 
 def _read_rope(published: Mapping[str, Any], text: Mapping[str, Any]) -> Rope:

@@ -17,7 +17,7 @@ from fnx.ple import HostGather
 from fnx.reference import ReferenceDecoder
 from fnx.train import Recipe, token_logprobs, tune
 from fnx.weights import Adapter, Checkpoint, convert, read, save
-from fnx.weights.formats import peft
+from fnx.weights.formats.peft.names import modules
 from fnx.weights.tree import nbytes
 from tests.quantised_packs import CONFIG, write_pack
 from tests.support import TINY, assert_same_bits, some_tokens, tiny, tiny_engine, tiny_weights
@@ -30,7 +30,7 @@ Q_PROJ = f"{PREFIX}layers.1.self_attn.q_proj"
 
 def random_adapter(config, targets=None, seed=0):
   """By default on every matrix that can have one."""
-  targets = targets or [name for name in peft.modules(config) if "indexer" not in name]
+  targets = targets or [name for name in modules(config) if "indexer" not in name]
   generator = np.random.default_rng(seed)
   adapter = Adapter.new(config, targets, rank=3, alpha=5)
   return jax.tree.map(lambda x: generator.normal(0, 0.1, x.shape).astype(np.float32), adapter)
@@ -77,12 +77,12 @@ def test_convert_merges_an_adapter_and_save_refuses_to(engine, folders, tmp_path
   convert(Checkpoint(folders[0], adapter=folders[1]), tmp_path / "small", bits=8, layout="orbax")
 
 
-def test_an_adapter_in_a_models_folder_is_named_unless_one_is_applied(folders, tmp_path, caplog):
+def test_an_adapter_in_a_models_folder_must_be_named_or_ignored(folders, tmp_path):
   base = shutil.copytree(folders[0], tmp_path / "base")
   shutil.copytree(folders[1], base, dirs_exist_ok=True)
-  assert Checkpoint(base, adapter=base).adapter and not caplog.text
-  assert Checkpoint(base).adapter is None
-  assert "without the adapter adapter_model.safetensors" in caplog.text
+  assert Checkpoint(base, adapter=base).adapter and not Checkpoint(base, ignore="adapter").adapter
+  with pytest.raises(fnx.FnxError, match=r"adapter_model.safetensors .* --ignore=adapter"):
+    Checkpoint(base)
   with pytest.raises(fnx.FnxError, match="give it as --adapter"):
     Checkpoint(folders[1])
 
@@ -118,18 +118,16 @@ def test_an_adapter_that_fnx_would_misread_is_refused(settings, tensors, cause, 
     Checkpoint(folders[0], adapter=edited(tmp_path, settings, tensors))
 
 
-def test_patterns_whole_tensors_and_a_vision_tower_are_honoured(folders, tmp_path, caplog):
+def test_patterns_and_whole_tensors_are_honoured(folders, tmp_path):
   head = np.ones((TINY.vocab_size, TINY.hidden_size), np.float32)
-  tower = "base_model.model.model.visual.blocks.0.attn.qkv.lora_A.weight"
   settings = {"use_rslora": True, "alpha_pattern": {"o_proj": 9}}
-  edited(tmp_path, settings, {"base_model.model.lm_head.weight": head, tower: head})
+  edited(tmp_path, settings, {"base_model.model.lm_head.weight": head})
   checkpoint = Checkpoint(folders[0], adapter=tmp_path)
   assert dict(checkpoint.adapter.scales) == {
     "layers.1.self_attn.q_proj": 5 / 3**0.5,
     "layers.1.self_attn.o_proj": 9 / 3**0.5,
   }
   assert_same_bits(checkpoint.load().params["lm_head"]["weight"], head)
-  assert "vision tower" in caplog.text
 
 
 def test_targets_are_the_ends_of_names_and_experts_are_asked_for_by_name():

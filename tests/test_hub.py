@@ -211,6 +211,16 @@ def test_a_full_disk_and_a_server_without_ranges_are_named(hub, monkeypatch):
     Checkpoint("owner/gguf:Q8_0")
 
 
+def test_only_cached_files_that_the_download_reuses_count_as_room(hub, folders, monkeypatch):
+  read("owner/gguf:Q8_0")
+  hub.publish("owner/gguf", folders / "gguf", "next", "b" * 40)
+  usage = shutil.disk_usage(".")._replace(free=1000)
+  monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+  assert read("owner/gguf:Q8_0@next")
+  with pytest.raises(FnxError, match="has room for"):
+    read("owner/gguf:UD-Q4_K_XL")
+
+
 def test_an_orbax_repository_is_planned_from_its_config_and_loads(hub, folders, tmp_path, capsys):
   save(read(folders / "st"), tmp_path / "orbax", layout="orbax")
   hub.publish("owner/orbax", tmp_path / "orbax")

@@ -254,12 +254,14 @@ def test_fused_gguf_tensors_load_as_their_parts_do(quantised, tmp_path):
 
 
 @pytest.mark.parametrize("file", ["a.safetensors", "z.safetensors"])
-def test_of_two_tensors_for_one_parameter_the_order_decides_nothing(file, tmp_path, caplog):
+def test_of_two_tensors_for_one_parameter_the_order_decides_nothing(file, tmp_path):
   tensors = packs.published_tensors()
   stale = -tensors["lm_head.weight"]
   packs.write_folder(tmp_path / "aliased", {"language_model.lm_head.weight": stale}, file)
-  assert_same(values(packs.write_folder(tmp_path / "aliased", tensors)), tensors)
-  assert "stand for one parameter" in caplog.text
+  with pytest.raises(FnxError, match="stand for one parameter, but differ"):
+    Checkpoint(packs.write_folder(tmp_path / "aliased", tensors))
+  packs.write_folder(tmp_path / "aliased", {"language_model.lm_head.weight": -stale}, file)
+  assert_same(values(tmp_path / "aliased"), tensors)
 
   rest = {name: x for name, x in tensors.items() if "embed_tokens" not in name}
   other = {name: x for name, x in tensors.items() if name not in rest} | {"lm_head.weight": stale}

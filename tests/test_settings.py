@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -66,7 +67,7 @@ def test_stop_tokens_come_from_every_file_that_names_one(files, stops):
   assert set(defaults(with_files(**files)).stop_tokens) == stops
 
 
-def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path, caplog):
+def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path):
   keys = {f"tokenizer.ggml.{name}_token_id": 7 + i for i, name in enumerate(("eos", "eot", "eom"))}
   keys |= {
     "general.sampling.temp": 0.5,
@@ -76,16 +77,22 @@ def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path, caplog):
   checkpoint = gguf_with(tmp_path, keys)
   assert defaults(checkpoint).stop_tokens == [5, 7, 8, 9]
   assert defaults(checkpoint).sampling == {"temperature": 0.5, "repetition_penalty": 1.5}
-  assert "penalty_last_n = 64" in caplog.text
+  assert list(defaults(checkpoint).lacking) == ["penalty_last_n"]
 
 
-def test_generation_settings_that_are_not_applied_are_named_once(caplog):
-  neutral = {"typical_p": 1.0, "bad_words_ids": None, "pad_token_id": 3, "top_k": 9}
-  defaults(with_files(generation_config=neutral))
-  assert not caplog.text
-  validator = Validator(with_files(generation_config={"typical_p": 0.9, "suppress_tokens": [1]}))
-  assert validator.defaults == validator.defaults
-  assert len(caplog.messages) == 1 and "typical_p = 0.9, suppress_tokens = [1]" in caplog.text
+def test_a_generation_setting_that_fnx_lacks_refuses_the_requests_that_it_would_change():
+  def request(stored, ignored=(), **settings):
+    weights = dataclasses.replace(with_files(generation_config=stored), ignored=ignored)
+    validator = Validator(weights)
+    return validator.settings(validator.encode([1]), max_tokens=1, depth=0, **settings)
+
+  neutral = {"typical_p": 1.0, "bad_words_ids": None, "pad_token_id": 3, "max_new_tokens": 9}
+  lacking = {"typical_p": 0.9, "suppress_tokens": [1]}
+  assert request(neutral, temperature=1.0) and request(lacking, lacking, temperature=1.0)
+  with pytest.raises(FnxError, match=r"typical_p = 0\.9 .* --ignore=typical_p,suppress_tokens"):
+    request(lacking, temperature=1.0)
+  with pytest.raises(FnxError, match="--ignore=suppress_tokens runs without it"):
+    request(lacking, temperature=0.0)
 
 
 def test_without_a_file_of_their_own_generation_settings_come_from_the_config():
@@ -136,8 +143,8 @@ def test_yarns_amplitude_and_betas_under_the_names_of_vllm_and_gguf(tmp_path, ca
     rope = gguf_with(tmp_path, keys).config.rope_parameters
     assert dataclasses.replace(rope, partial_rotary_factor=0.3) == expected
   assert not caplog.text
-  gguf_with(tmp_path, GGUF_YARN | {"qwen4exp.rope.scaling.yarn_log_multiplier": 0.1})
-  assert "yarn_log_multiplier = 0.1" in caplog.text
+  with pytest.raises(FnxError, match=r"yarn_log_multiplier = 0\.1"):
+    gguf_with(tmp_path, GGUF_YARN | {"qwen4exp.rope.scaling.yarn_log_multiplier": 0.1})
   with pytest.raises(FnxError, match="not 'linear'"):
     gguf_with(tmp_path, {"qwen4exp.rope.scaling.factor": 4.0})
 
@@ -171,14 +178,16 @@ def test_the_yarn_option_replaces_the_checkpoints_factor_and_is_saved(tmp_path, 
     ({"auto_map": {"AutoModel": "own.Model"}}, None, "auto_map"),
   ],
 )
-def test_a_file_or_setting_that_is_not_applied_is_warned_of(
-  settings, file, named, tmp_path, caplog
+def test_a_file_or_setting_that_is_not_applied_is_refused_unless_ignored(
+  settings, file, named, tmp_path
 ):
   packs.write_folder(tmp_path, packs.published_tensors(), **settings)
   if file:
     (tmp_path / file).write_bytes(b"not to be read")
-  Checkpoint(tmp_path)
-  assert len(caplog.messages) == 1 and named in caplog.text
+  with pytest.raises(FnxError, match=named) as refusal:
+    Checkpoint(tmp_path)
+  (flag,) = re.findall(r"--ignore=\S+", str(refusal.value))
+  main(["inspect", f"--model={tmp_path}", flag])
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from fnx.weights.formats.norms import DRAFT_CHOICES, TRUNK_CHOICES
 PROMPT_FLAGS = ("prompt", "prompt_file", "tokens")
 _OF_A_CHECKPOINT = (
   *("dtype", "norms", "draft_norms", "mtp_hidden_norm", "yarn"),
-  *("draft_head", "adapter", "mmproj"),
+  *("draft_head", "adapter", "mmproj", "ignore"),
 )
 _CONTEXT = 32_768
 
@@ -47,6 +47,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "mmproj", None, "A vision tower's GGUF file; else one found beside it.", values
   )
+  flags.DEFINE_list("ignore", [], "Settings that fnx lacks, or adapter, to run without.", values)
   flags.DEFINE_enum("norms", None, TRUNK_CHOICES, "If the trunk's leave it in doubt.", values)
   flags.DEFINE_enum("draft_norms", None, DRAFT_CHOICES, "The same for the head's.", values)
   ideas.define_set_flag(values)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import pydantic
@@ -26,7 +26,7 @@ _SETTINGS = (
   "thinking_budget",
 )
 _END_OF_TURN = "<|im_end|>"  # in the published chat template
-# Keys that change no token, or that do so only together with one that is warned of.
+# Keys that change no token, or that do so only together with one that is refused.
 _INERT = (
   "bos_token_id",
   "pad_token_id",
@@ -42,6 +42,11 @@ _INERT = (
   "early_stopping",
   "remove_invalid_values",
   "renormalize_logits",
+  # A request always has its own length, and is one sequence.
+  "max_length",
+  "max_new_tokens",
+  "max_tokens",
+  "num_return_sequences",
 )
 _INERT_PREFIXES = ("_", "output_", "return_", "assistant_", "num_assistant_", "target_")
 # These are off at this value, and all others when they are 0, false or empty.
@@ -51,9 +56,8 @@ _OFF = {
   "guidance_scale": 1,
   "num_beams": 1,
   "num_beam_groups": 1,
-  "num_return_sequences": 1,
-  "max_length": 20,  # transformers' default, which older releases write out
 }
+_ONLY_WHEN_SAMPLING = "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"
 
 
 class _Stops(Fields):
@@ -87,20 +91,24 @@ class _Published(_Stops):
 class Defaults:
   sampling: dict[str, Any]  # keywords of `Batch.submit`
   stop_tokens: list[int]
+  lacking: unapplied.Unapplied  # settings that would change the tokens in another engine
+
+  def refuse_lacking(self, ignored: Collection[str], is_greedy: bool) -> None:
+    unapplied.refuse(self.lacking, [*ignored, *(_ONLY_WHEN_SAMPLING if is_greedy else ())])
 
 
 def read_defaults(
   config: Config, files: Mapping[str, bytes], tokenizer: Tokenizer | None
 ) -> Defaults:
-  """It warns of the settings that would change the tokens in another engine, and do not here."""
   stored, name = _generation_settings(files)
   generation = typed(_Generation, stored, name)
-  left_out = _unapplied(stored)
+  lacking = _unapplied(stored)
   if any(len(ids) != 1 for ids, _ in generation.sequence_bias or ()):
-    left_out.append("sequence_bias for sequences of several tokens")
-  if left_out:
-    unapplied.warn(", ".join(left_out), "the checkpoint's generation settings")
-  return Defaults(_sampling(generation), _stop_tokens(config, files, generation, tokenizer))
+    lacking["sequence_bias"] = "sequence_bias for sequences of several tokens"
+  stops = _stop_tokens(config, files, generation, tokenizer)
+  return Defaults(
+    _sampling(generation), stops, {key: f"{x} in {name}" for key, x in lacking.items()}
+  )
 
 
 def _generation_settings(files: Mapping[str, bytes]) -> tuple[dict[str, Any], str]:
@@ -130,13 +138,13 @@ def _sampling(generation: _Generation) -> dict[str, Any]:
   return defaults
 
 
-def _unapplied(stored: Mapping[str, Any]) -> list[str]:
-  return [
-    f"{name} = {reprlib.repr(value)}"
+def _unapplied(stored: Mapping[str, Any]) -> unapplied.Unapplied:
+  return {
+    name: f"{name} = {reprlib.repr(value)}"
     for name, value in stored.items()
     if name not in (*_Generation.model_fields, *_INERT) and not name.startswith(_INERT_PREFIXES)
     if value and value != _OFF.get(name)
-  ]
+  }
 
 
 def _stop_tokens(

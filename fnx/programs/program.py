@@ -58,7 +58,8 @@ class Program:
       with progress.compiling(label, shows_progress):
         return _read(name, recipe) or _traced(name, recipe, label)
 
-    self._executable, self._structure = _once(name, build) if name else build()
+    built: _Built = _once(name, build) if name else build()
+    self._executable, self._structure = built
 
   def __call__(self, *arguments: Any) -> Any:
     outputs = self._executable(self._numbers, *jax.tree.leaves(arguments))
@@ -189,7 +190,8 @@ def _loaded(text_name: str, recipe: _Recipe) -> jax.stages.Compiled | None:
   if entry := store.read(text_name):
     devices = recipe.devices
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # compiling will say what is lacking
-      return serialize_executable.deserialize_and_load(*entry, devices[0].client, devices)
+      load: Any = serialize_executable.deserialize_and_load
+      return load(*entry, devices[0].client, devices)
   return None
 
 
@@ -211,7 +213,7 @@ def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _default_device() -> Any:
-  chosen = jax.config.jax_default_device  # a device, a platform or None
+  chosen = jax.config.values["jax_default_device"]  # a device, a platform or None
   return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -15,15 +15,18 @@ from fnx.config import Config
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.model import Params
 from fnx.ops import Adapted
+from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.paths import user_path
 from fnx.validation.arguments import checked
 from fnx.weights import hub, sources
-from fnx.weights.formats import peft
 from fnx.weights.formats.matrices import Matrix
+from fnx.weights.formats.peft import names, reading, writing
+from fnx.weights.formats.peft.experts import Pair
 from fnx.weights.tree import TreePath, param_shapes
 
 MIXERS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 RANK = 8
+_MOST_RANK = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +52,7 @@ class Adapter:
 
     Routed experts are "experts.gate_up_proj" and "experts.down_proj". `alpha` defaults to 2 * rank.
     """
-    check_integer("rank", rank, 1, peft.MOST_RANK)
+    check_integer("rank", rank, 1, _MOST_RANK)
     check_integer("seed", seed, 0)
     alpha = 2 * rank if alpha is None else alpha
     check_number("alpha", alpha, 1e-9)
@@ -71,7 +74,7 @@ class Adapter:
     for name, scale in self.scales:
       down = self.factors[name]["down"]
       up = self.factors[name]["up"]
-      base = flat.get(path := peft.path_of(name))
+      base = flat.get(path := names.path_of(name))
       if base is None or base.shape != (*up.shape[:-1], down.shape[-1]):
         raise FnxError(f"the adapter's {name} does not fit this model")
       # The barrier keeps the bits the same inside a jit, where XLA would merge constant factors.
@@ -80,25 +83,44 @@ class Adapter:
 
   def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
     """Writes PEFT's format. `base_model` is recorded, for PEFT's own loaders."""
-    peft.write(user_path(folder), jax.device_get(self.factors), dict(self.scales), base_model)
+    writing.write(user_path(folder), jax.device_get(self.factors), dict(self.scales), base_model)
 
 
 jax.tree_util.register_dataclass(Adapter, ("factors",), ("scales",))
 
 
-def open_adapter(source: sources.Source, config: Config) -> tuple[Adapter, dict[TreePath, Matrix]]:
-  """From a folder or a Hugging Face id. Also returns the parameters that it replaces whole."""
+def open_adapter(source: sources.Source, config: Config) -> tuple[Adapter, reading.Changes]:
+  """From a folder or a Hugging Face id. The changes also hold what is no part of an `Adapter`."""
   if sources.is_hub_id(source):
     with hub.visiting(str(source)) as (root, _):
-      factors, scales, whole = peft.read(root, config)
+      changes = reading.read(root, config)
   else:
-    factors, scales, whole = peft.read(user_path(source or ""), config)
-  return Adapter(factors, tuple(scales.items())), whole
+    changes = reading.read(user_path(source or ""), config)
+  factors = {name: {"down": pair.down, "up": pair.up} for name, pair in changes.pairs.items()}
+  return Adapter(factors, tuple((name, x.scale) for name, x in changes.pairs.items())), changes
+
+
+def merged_tower(
+  tensors: Mapping[str, Tensor], changes: Mapping[str, Pair | Tensor]
+) -> dict[str, Tensor]:
+  """The tower is never trained here, so its changes need not stay apart."""
+
+  def changed(name: str, change: Pair | Tensor) -> Tensor:
+    if name in tensors and not isinstance(change, Pair) and change.shape == tensors[name].shape:
+      return change
+    shape = tensors[name].shape if name in tensors else ()
+    if not (shape and isinstance(change, Pair) and change.fits((shape[0], math.prod(shape[1:])))):
+      raise FnxError(f"the adapter's change to {name} does not fit this model's vision tower")
+    matrix = Matrix.of(tensors[name], shape[0], math.prod(shape[1:]))
+    read = _merged(matrix, change.scale, change.down, change.up).read
+    return Lazy(shape, np.float32, lambda *span: np.reshape(read(*span), (-1, *shape[1:])))
+
+  return {**tensors, **{name: changed(name, change) for name, change in changes.items()}}
 
 
 def merged(adapter: Adapter, matrices: Mapping[TreePath, Matrix]) -> dict[TreePath, Matrix]:
   changed = {
-    peft.path_of(name): _merged(matrices[peft.path_of(name)], scale, **adapter.factors[name])
+    names.path_of(name): _merged(matrices[names.path_of(name)], scale, **adapter.factors[name])
     for name, scale in adapter.scales
   }
   return {**matrices, **changed}
@@ -123,7 +145,7 @@ def _merged(base: Matrix, scale: float, down: np.ndarray, up: np.ndarray) -> Mat
 def _chosen(config: Config, targets: Sequence[str]) -> dict[str, tuple[int, ...]]:
   shapes = param_shapes(config)
   # The indexer only chooses, so no gradient of a log-probability reaches it.
-  modules = {name: shapes[x] for name, x in peft.modules(config).items() if "indexer" not in x}
+  modules = {name: shapes[x] for name, x in names.modules(config).items() if "indexer" not in x}
 
   def is_named(name: str, target: str) -> bool:
     is_unasked_stack = ".experts." in name and "experts." not in target

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -20,13 +20,14 @@ from fnx.ple.formats import layouts, row_files
 from fnx.system import forks
 from fnx.validation.arguments import checked
 from fnx.weights import hub, residence, sharding, sources
-from fnx.weights.adapter import Adapter, open_adapter
+from fnx.weights.adapter import Adapter, merged_tower, open_adapter
 from fnx.weights.formats import assembly, foreign, head_norms, heads, unapplied
 from fnx.weights.formats import norms as folding
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.gguf import tower as gguf_tower
 from fnx.weights.formats.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
+from fnx.weights.tower import StoredTower
 from fnx.weights.tree import TreePath, Weights, nbytes, param_shapes, published_name, table_prefixes
 
 _MOST_RESIDENT = 0.8  # of the memory, where no plan says what the run needs besides
@@ -41,6 +42,7 @@ class Checkpoint:
   leave that in doubt. `yarn` stretches the context by that factor. `overrides` change the
   config, as far as the tensors still fit it. `adapter` names a LoRA adapter in PEFT's format.
   `mmproj` names the GGUF file of a vision tower, in place of any that the checkpoint has.
+  `ignore` names settings that fnx lacks, or "adapter", to run without them instead of refusing.
 
   Of a Hugging Face id, only the small files and the headers are fetched until it is loaded.
   """
@@ -60,6 +62,7 @@ class Checkpoint:
     overrides: Mapping[str, Any] | None = None,
     adapter: Source = None,
     mmproj: Source = None,
+    ignore: str | Sequence[str] = (),
   ) -> None:
     for name, value, choices in (
       ("dtype", dtype, ("float32", "bfloat16")),
@@ -70,8 +73,12 @@ class Checkpoint:
     if yarn is not None:
       check_number("yarn", yarn, 1)
 
+    self.ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+
     def open_files() -> None:
       found = _with_table_file(sources.find(source, draft_head), table_file)
+      named = [] if adapter is None else [unapplied.ADAPTER]
+      unapplied.refuse(found.unapplied, [*self.ignored, *named])
       self.found = found = found if mmproj is None else gguf_tower.named(found, mmproj)
       self.files = found.files
       self.vision = found.vision
@@ -85,20 +92,21 @@ class Checkpoint:
       self._given_norms = norms or found.norms
       # Set here so that one trace of the model gives the shapes of both trunk and head.
       config = dataclasses.replace(config, mtp_num_hidden_layers=int(bool(found.head)))
+      quantised = foreign.quantisation_in(found.files)
       with foreign.naming_the_format(found.files):
-        self._trunk = assembly.assemble(config, found.tensors)
-      self._head = heads.check(found.head, config, draft_norms or found.draft_norms)
+        self._trunk = assembly.assemble(config, found.tensors, quantised)
+      self._head = heads.check(found.head, config, draft_norms or found.draft_norms, quantised)
       self.config = self._head.config
       self._stored = self._trunk | self._head.matrices
       self._tuned = _tuned_matrices(found, self.config)
 
     sources.from_one_save(source, open_files)  # the head's files are opened after the trunk's
     self.adapter: Adapter | None = None
-    if adapter is None:
-      unapplied.warn_of_adapters(self.found.adapters)
-    else:
-      self.adapter, whole = open_adapter(adapter, self.config)
-      self._tuned |= whole
+    if adapter is not None:
+      self.adapter, changes = open_adapter(adapter, self.config)
+      self._tuned |= changes.replaced
+      if changes.of_the_tower and self.vision:
+        self.vision = merged_tower(StoredTower(self).tensors, changes.of_the_tower)
 
   @functools.cached_property
   def norms(self) -> tuple[str, str]:
@@ -171,7 +179,7 @@ class Checkpoint:
     params = residence.tree_of(loaded)
     if self.adapter:
       params = sharding.replicated(self.adapter, devices).apply(params)
-    return Weights(self.config, params, table, self.files, self.vision)
+    return Weights(self.config, params, table, self.files, self.vision, self.ignored)
 
 
 @checked

@@ -12,7 +12,7 @@ from fnx.errors import FnxError, one_line
 from fnx.ple import hotness
 from fnx.storage.files import OpenFile
 from fnx.storage.paths import user_path
-from fnx.storage.remote import RemoteFile, RemotePath
+from fnx.storage.remote import RemoteFile, RemotePath, read_each
 
 _ID = re.compile(
   r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<tag>[\w.-]+))?"
@@ -105,22 +105,32 @@ class Repository:
 
   def download_all(self, files: list[RemoteFile]) -> None:
     if lacking := [file for file in files if not (self.cache / file.name).is_file()]:
-      self._check_room(sum(file.size for file in lacking))
+      self._check_room(lacking)
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:  # the client shows the progress
       list(pool.map(RemoteFile.download, files))
     if hotness.FILE in self.names:
       self.download(hotness.FILE)
     self._remember_commit()
 
-  def _check_room(self, needed: int) -> None:
+  def _check_room(self, files: list[RemoteFile]) -> None:
     self.cache.mkdir(parents=True, exist_ok=True)
-    begun = _cache_of(self.repo_id).glob("blobs/*")  # they may be reused or resumed
-    room = shutil.disk_usage(self.cache).free + sum(blob.stat().st_size for blob in begun)
+    needed = sum(file.size for file in files)
+    room = shutil.disk_usage(self.cache).free
+    if needed > room and any(_cache_of(self.repo_id).glob("blobs/*")):
+      needed -= sum(read_each(self._reusable_bytes, files, "looking in the cache"))
     if needed > room:
       raise FnxError(
         f"{self.repo_id} needs {needed / 1e9:.1f} GB in {_cache_of(self.repo_id).parent}, which"
         f" has room for {room / 1e9:.1f} GB; HF_HUB_CACHE names another folder"
       )
+
+  def _reusable_bytes(self, file: RemoteFile) -> int:
+    """The cache names a file after its content, so another commit's copy of it will do."""
+    with self._client() as client:
+      url = client.hf_hub_url(self.repo_id, file.name, revision=self.commit)
+      etag = client.get_hf_file_metadata(url).etag
+    blob = _cache_of(self.repo_id) / "blobs" / str(etag)
+    return file.size * blob.is_file()
 
   def _remember_commit(self) -> None:
     """For offline runs. The client does so only for downloads that are not pinned to a commit."""
@@ -188,7 +198,8 @@ class Repository:
       kind = _NoAnswer if is_down else FnxError
       return kind(f"the Hub did not serve {self.repo_id}: {one_line(error)}")
     if isinstance(error, OSError) and error.errno:
-      return FnxError(f"{self.repo_id} could not be downloaded: {one_line(error)}")
+      place = _cache_of(self.repo_id)
+      return FnxError(f"{self.repo_id} could not be downloaded to {place}: {one_line(error)}")
     return _NoAnswer(f"the Hub cannot be reached, as if offline ({one_line(error)})")
 
 

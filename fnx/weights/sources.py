@@ -105,7 +105,7 @@ def _model_in(folder: Location, tag: str | None = None) -> Location:
 def _find_at(path: Location, above: tuple[Path, ...] = ()) -> Contents:
   found = _open_layout(path, above)
   beside = unapplied.adapters_in(path if path.is_dir() else path.parent)
-  return dataclasses.replace(found, adapters=(*found.adapters, *beside))
+  return dataclasses.replace(found, unapplied=found.unapplied | beside)
 
 
 def _open_layout(path: Location, above: tuple[Path, ...]) -> Contents:

@@ -21,8 +21,9 @@ from fnx.storage.lazy import Lazy, Tensor
 from fnx.validation.json_files import parse_object
 from fnx.vision_config import VisionConfig, VisionTokens
 from fnx.weights import sharding
-from fnx.weights.formats import aliases, assembly
+from fnx.weights.formats import aliases, assembly, foreign
 from fnx.weights.formats.matrices import FLOATS, Matrix, flat_shape
+from fnx.weights.formats.safetensors import fp8
 from fnx.weights.tree import TOWER, TreePath
 
 _PREFIX = re.compile(r"^(model\.visual|vision_tower|visual)\.")
@@ -80,7 +81,8 @@ class StoredTower:
     self.dtype = np.dtype(source.dtype)
     self.config = VisionConfig.from_dict(_published_config(source.files))
     try:
-      self.tensors = _as_published(self.config, source.vision, self.dtype)
+      quantised = foreign.quantisation_in(source.files)
+      self.tensors = _as_published(self.config, source.vision, self.dtype, quantised)
     except FnxError as error:
       raise FnxError(f"the vision tower cannot be used: {error}") from error
     if self.config.out_hidden_size != source.config.hidden_size:
@@ -124,9 +126,10 @@ def _published_config(files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def _as_published(
-  config: VisionConfig, stored: Mapping[str, Tensor], dtype: np.dtype
+  config: VisionConfig, stored: Mapping[str, Tensor], dtype: np.dtype, quantised: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-  left = aliases.renamed(stored, lambda name: _PREFIX.sub(TOWER, name), rank=lambda _: 0)
+  left = aliases.renamed(stored, lambda name: _PREFIX.sub(TOWER, name))
+  fp8.as_matrices(left, quantised)
   channels, *rest = config.patch_shape
   kernel = left.get(_PATCH_KERNEL)
   if kernel is not None and config.patch_shape != kernel.shape[1:] == (*rest, channels):  # MLX's
@@ -137,7 +140,7 @@ def _as_published(
     name = tower_name(path)
     as_stored = left.get(name)
     matrix = assembly.take_matrix(left, name, shape)
-    if as_stored is not None and as_stored.dtype.name in FLOATS:
+    if as_stored is not None and getattr(as_stored, "dtype", None) in FLOATS:
       tensors[name] = as_stored
     else:
       tensors[name] = _decoded(matrix, dtype)

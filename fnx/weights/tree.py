@@ -11,7 +11,6 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from fnx import programs
 from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Params
@@ -22,6 +21,7 @@ from fnx.ops.weights import as_weight
 from fnx.ple import Table
 from fnx.ple.formats import layouts
 from fnx.ple.formats.codecs import Codec
+from fnx.programs.program import eval_shape
 from fnx.storage.lazy import Tensor, split_rows
 
 TRUNK = "model.language_model."
@@ -39,6 +39,8 @@ class Weights:
   files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
   # The vision tower's tensors as they are stored. Only an image or a save has them read.
   vision: Mapping[str, Tensor] = dataclasses.field(default_factory=dict, repr=False)
+  # The keys of the settings in `files` that fnx lacks, and is to run without.
+  ignored: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
 
   @property
   def dtype(self) -> np.dtype:
@@ -66,7 +68,7 @@ def param_shapes(config: Config) -> dict[TreePath, tuple[int, ...]]:
     layer_types=tuple(kind for kind, _ in distinct),
     ple_layer_ids=tuple(i + 1 for i, (_, has_ple) in enumerate(distinct) if has_ple),
   )
-  tree = programs.eval_shape(any_params, FlashNext(short))
+  tree = eval_shape(any_params, FlashNext(short))
   tree |= {f"layers_{i}": tree[f"layers_{distinct.index(kind)}"] for i, kind in enumerate(kinds)}
   return {path: leaf.shape for path, leaf in traverse_util.flatten_dict(tree).items()}
 

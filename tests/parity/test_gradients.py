@@ -4,6 +4,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import fnx
 from fnx.weights import Checkpoint
@@ -13,6 +14,7 @@ from tests.test_gradients import assert_close, by_name, summed_gradients
 
 TOKENS = peer.example_tokens()
 PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
+LOADING = {"dtype": torch.float32, "experts_implementation": "eager"}
 THEIRS = {
   "linear modules": {"target_modules": "all-linear"},
   "experts, router and vocabulary": {
@@ -66,13 +68,30 @@ def test_an_adapter_that_peft_wrote_gives_its_logits(kind, base, tmp_path):
 
 @pytest.mark.parametrize("targets", [None, ["v_proj"], ["experts.down_proj"]], ids=str)
 def test_peft_reads_an_adapter_that_fnx_wrote(targets, base, tmp_path):
-  random_adapter(Checkpoint(base).config, targets).save(tmp_path)
+  random_adapter(Checkpoint(base).config, targets).save(tmp_path, base_model=str(base))
   assert_peft_reads(base, tmp_path)
+  for auto in (peft.AutoPeftModel, peft.AutoPeftModelForCausalLM):
+    assert_peft_reads(base, tmp_path, auto.from_pretrained(tmp_path, **LOADING))
 
 
-def assert_peft_reads(base, adapter):
+def test_an_adapter_for_the_class_without_a_tower_gives_its_logits(base, tmp_path):
+  patterns = {"^model.layers.1.self_attn.v_proj": 20, "model.layers.0.mlp.experts.down_proj": 1}
+  patterns["language_model.layers.1.self_attn.q_proj"] = 50  # which names nothing in this class
+  targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": PARAMETERS}
+  config = peft.LoraConfig(task_type="CAUSAL_LM", r=3, alpha_pattern=patterns, **targets)
+  text_only = transformers.AutoModelForCausalLM.from_pretrained(base, **LOADING)
+  model = peft.get_peft_model(text_only, config)
   with torch.no_grad():
-    theirs = peer.run(peft.PeftModel.from_pretrained(peer.load(base), adapter), TOKENS).numpy()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+      weight.normal_(0, 0.1)
+  model.save_pretrained(tmp_path)
+  assert_peft_reads(base, tmp_path, model)
+
+
+def assert_peft_reads(base, adapter, model=None):
+  model = model or peft.PeftModel.from_pretrained(peer.load(base), adapter)
+  with torch.no_grad():
+    theirs = peer.run(model, TOKENS).numpy()
   ours = fnx.load(base, dtype="float32", adapter=adapter).score(TOKENS)
   np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
   assert np.abs(theirs - peer.logits(base, TOKENS)).max() > 0.01

@@ -1,29 +1,27 @@
 """Stored tensors under their published names, when two of them may have the same one."""
 
-import logging
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fnx.errors import FnxError
+from fnx.weights.formats.matrices import Matrix
 
 T = TypeVar("T")
 
 
-def renamed(
-  stored: Mapping[str, T], published: Callable[[str], str], rank: Callable[[str], int]
-) -> dict[str, T]:
-  """Of two for one name, the lower `rank` wins, and then the alphabet. File order never counts."""
+def renamed(stored: Mapping[str, T], published: Callable[[str], str]) -> dict[str, T]:
+  """Two for one name must be copies, since engines differ in which they would read."""
   chosen: dict[str, str] = {}
-  clashes = []
   for name in stored:
-    rival = chosen.setdefault(target := published(name), name)
-    if rival != name:
-      chosen[target], loser = sorted((rival, name), key=lambda each: (rank(each), each))
-      clashes.append((loser, target))
-  if clashes:
-    loser, target = min(clashes)
-    logging.getLogger("fnx").warning(
-      "Tensors %s and %s stand for one parameter, and only the first is used.%s",
-      chosen[target],
-      loser,
-      f" The same goes for {len(clashes) - 1} more." * (len(clashes) > 1),
-    )
+    rival = chosen.setdefault(published(name), name)
+    if rival != name and not _are_copies(stored[rival], stored[name]):
+      first, second = sorted((rival, name))
+      raise FnxError(f"tensors {first} and {second} stand for one parameter, but differ")
   return {target: stored[name] for target, name in chosen.items()}
+
+
+def _are_copies(*tensors: Any) -> bool:
+  one, other = (np.asarray(x.read(0, x.rows) if isinstance(x, Matrix) else x) for x in tensors)
+  return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())

@@ -1,6 +1,8 @@
 """From tensors under published names to the parameters that a config needs. Nothing is read."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +22,7 @@ from fnx.weights.formats.matrices import (
 from fnx.weights.formats.safetensors import compressed_tensors, fp8, mlx, nvfp4
 from fnx.weights.tree import TreePath, is_matrix, param_shapes, published_name
 
-_QUANTISED = {
-  "uint32": mlx.take_module,
-  "float8_e4m3fn": fp8.take_module,
-  "uint8": nvfp4.take_module,
-}
+_QUANTISED = {"uint32": mlx.take_module, "uint8": nvfp4.take_module}
 _UNREADABLE = {"int8": "INT8", "float8_e5m2": "FP8 E5M2"}
 # Calibration for quantised keys and values, which changes no weight.
 _CACHE_SCALE = re.compile(
@@ -35,9 +33,15 @@ _CACHE_SCALE = re.compile(
 Shape = tuple[int, ...]
 
 
-def assemble(config: Config, stored: Tensors, of_head: bool = False) -> dict[TreePath, Matrix]:
-  """The trunk's or the draft head's. Every shape is checked, and a spare tensor is an error."""
+def assemble(
+  config: Config, stored: Tensors, quantised: Mapping[str, Any], of_head: bool = False
+) -> dict[TreePath, Matrix]:
+  """The trunk's or the draft head's. Every shape is checked, and a spare tensor is an error.
+
+  `quantised` is what config.json says of the quantisation.
+  """
   tensors = {name: x for name, x in stored.items() if not _CACHE_SCALE.search(name)}
+  fp8.as_matrices(tensors, quantised)
   _split_appended_injects(config, tensors)
   matrices = {}
   for path, shape in param_shapes(config).items():
@@ -70,6 +74,8 @@ def take_matrix(tensors: Tensors, name: str, shape: Shape) -> Matrix:
     return tensors.pop(name)
   if tensor.dtype.name in _QUANTISED and len(shape) > 1:
     return _QUANTISED[tensor.dtype.name](tensors, module, shape)
+  if tensor.dtype.name == "float8_e4m3fn":
+    peek(tensors, f"{name}_scale_inv")  # with its scales, it would be a matrix by now
   if tensor.dtype.name in _UNREADABLE:
     foreign.refuse(name, _UNREADABLE[tensor.dtype.name])
   if "conv1d" in name and tensor.shape == (rows, columns, 1):  # MLX's order; the same bytes
@@ -87,8 +93,8 @@ def _take_experts(tensors: Tensors, name: str, shape: Shape) -> Matrix:
   if _has(tensors, name):  # fused and quantised
     return take_matrix(tensors, f"{name}.weight", shape)
   if name in tensors:
-    if not isinstance(tensors[name], Matrix) and tensors[name].dtype.itemsize == 1:
-      foreign.refuse(name, "fused FP8 or FP4")
+    if not isinstance(tensors[name], Matrix) and tensors[name].dtype.kind in "iu":
+      foreign.refuse(name, "fused FP4")
     if rows != columns and getattr(tensors[name], "shape", None) == (count, columns, rows):
       turned = reader(take(tensors, name, (count, columns, rows)), columns, transposed=True)
       return Matrix(count * rows, columns, turned)

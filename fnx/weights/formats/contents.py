@@ -8,9 +8,9 @@ from fnx.config import Config
 from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
-from fnx.storage.remote import Location
 from fnx.vision_config import VisionTokens
 from fnx.weights.formats.matrices import Tensors
+from fnx.weights.formats.unapplied import Unapplied
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,5 +46,5 @@ class Contents:
   norms: str | None = None  # this and the next are known only where fnx wrote the checkpoint
   draft_norms: str | None = None
   stores_float32: bool = False
-  adapters: tuple[Location, ...] = ()  # files that lie beside the weights
+  unapplied: Unapplied = dataclasses.field(default_factory=dict)
   bases: tuple[Path, ...] = ()  # the paths of the checkpoints that a tuned one lies on top of

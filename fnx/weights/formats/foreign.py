@@ -28,7 +28,7 @@ _SIGNS = {
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound (GPTQ or AWQ)"}
 # What configs call the formats that fnx reads. An error in one of these is damage.
 _READ = re.compile(
-  r"fp8|(modelopt\w* )?(FP8|NVFP4|MIXED_PRECISION)|modelopt|affine|mxfp4|mxfp8|nvfp4"
+  r"(fbgemm_)?fp8|(modelopt\w* )?(FP8|NVFP4|MIXED_PRECISION)|modelopt|affine|mxfp4|mxfp8|nvfp4"
   r"|compressed-tensors( (dense|mixed-precision|(float|mxfp8|(nvfp4-|mxfp4-)?pack)-quantized))?"
 )
 
@@ -56,12 +56,16 @@ def naming_the_format(files: Mapping[str, bytes]) -> Iterator[None]:
   try:
     yield
   except FnxError as error:
-    settings = _settings(parse_object(files.get("config.json", b"{}"), "config.json"))
+    settings = quantisation_in(files)
     keys = ("quant_method", "quant_algo", "format", "mode")
     name = " ".join(str(settings[key]) for key in keys if settings.get(key))
     if not name or _READ.fullmatch(name) or "fnx cannot read" in str(error):
       raise
     raise FnxError(f"fnx cannot read this checkpoint's format, {name}: {error}") from error
+
+
+def quantisation_in(files: Mapping[str, bytes]) -> Mapping[str, Any]:
+  return _settings(parse_object(files.get("config.json", b"{}"), "config.json"))
 
 
 def _settings(published: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,10 +1,15 @@
 """A tree of arrays in an Orbax folder, with what is needed to tell that it is whole."""
 
 import contextlib
+import logging
+import os
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import absl.logging
 import jax
 import numpy as np
 
@@ -72,15 +77,37 @@ def write_tree(folder: Path, name: str, tree: Any) -> Manifest:
   import orbax.checkpoint as ocp  # takes seconds, and most runs never need it
 
   try:
-    with ocp.StandardCheckpointer() as checkpointer:
+    with _failing_quietly(), ocp.StandardCheckpointer() as checkpointer:
       checkpointer.save(folder.absolute() / name, tree)
   except ValueError as error:  # TensorStore's word for a full disk
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+      raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
     raise OSError(one_line(error).partition(" [")[0]) from error
   data = sorted((folder / name).rglob("d/*"))
   return Manifest(
     sizes={path.relative_to(folder).as_posix(): path.stat().st_size for path in data},
     digests={dotted(path): digests.of_array(x) for path, x in jax.tree.leaves_with_path(tree)},
   )
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[None]:
+  """Each of Orbax's threads would print the error that the save then raises."""
+  usual_hook = sys.unraisablehook
+
+  def hook(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+      usual_hook(unraisable)
+
+  def is_from_elsewhere(record: logging.LogRecord) -> bool:
+    return "orbax" not in record.pathname
+
+  sys.unraisablehook = hook
+  absl.logging.get_absl_logger().addFilter(is_from_elsewhere)
+  yield
+  # After a failure both stay, since its threads end later.
+  absl.logging.get_absl_logger().removeFilter(is_from_elsewhere)
+  sys.unraisablehook = usual_hook
 
 
 def open_arrays(folder: Path, name: str, manifest: Manifest) -> dict[Keys, StoredArray]:

@@ -90,6 +90,7 @@ def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
     bases=(base.path, *base.bases),
     layout=f"{base.layout}, fine-tuned",
     rows=rows,
+    unapplied={},  # it was tuned without them
     tuned=base.tuned | tensors,
     norms=marker.options.norms or base.norms,
     draft_norms=_draft_norms(marker.options, tensors) or base.draft_norms,

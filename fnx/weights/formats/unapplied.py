@@ -1,15 +1,19 @@
-"""Warnings of settings and files that would change a checkpoint's output, which fnx leaves out."""
+"""Settings and files that would change a checkpoint's output, and that fnx does not apply.
+
+Each is refused, unless the user names its key as one to `ignore`.
+"""
 
 import contextlib
-import itertools
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from fnx.config import unread_rope_settings
 from fnx.errors import FnxError
 from fnx.storage.remote import Location
 from fnx.validation.json_files import parse_object
 
+Unapplied = dict[str, str]  # by key: what it is, and where
+
+ADAPTER = "adapter"
 # PEFT's and MLX's.
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 # The first two name code that comes with a checkpoint. The rest are for other architectures'
@@ -25,35 +29,34 @@ _CONFIG_KEYS = (
 _NEUTRAL_AT_ONE = ("logit_scale", "routed_scaling_factor")
 
 
-def warn(setting: str, place: object) -> None:
-  logging.getLogger("fnx").warning("fnx does not apply %s, in %s.", setting, place)
-
-
-def adapters_in(folder: Location) -> tuple[Location, ...]:
-  """The first file that shows one, there or in a folder named `adapter`."""
-  names = (*ADAPTERS, "adapter_config.json")
-  files = (place / name for place in (folder, folder / "adapter") for name in names)
-  return tuple(itertools.islice((file for file in files if file.exists()), 1))
-
-
-def warn_of_adapters(files: Iterable[Location]) -> None:
-  for file in files:
-    logging.getLogger("fnx").warning(
-      "Running without the adapter %s, in %s. --adapter applies one in PEFT's format.",
-      file.name,
-      file.parent,
+def refuse(found: Unapplied, ignored: Collection[str]) -> None:
+  if keys := [key for key in found if key not in ignored]:
+    hint = "--adapter applies one in PEFT's format, and " * (ADAPTER in keys)
+    raise FnxError(
+      f"fnx does not apply {'; '.join(found[key] for key in keys)}."
+      f" {hint}--ignore={','.join(keys)} runs without {'it' if len(keys) == 1 else 'them'}"
     )
 
 
-def warn_of_settings(files: Mapping[str, bytes]) -> None:
+def adapters_in(folder: Location) -> Unapplied:
+  """There or in a folder named `adapter`. Nothing says whether the weights have it merged in."""
+  for place in (folder, folder / "adapter"):
+    for name in (*ADAPTERS, "adapter_config.json"):
+      if (place / name).exists():
+        return {ADAPTER: f"the adapter {name} in {place} unasked"}
+  return {}
+
+
+def settings_in(files: Mapping[str, bytes]) -> Unapplied:
   published = parse_object(files["config.json"], "config.json")
-  for setting in unread_rope_settings(published):
-    warn(setting, "config.json")
+  found = {key: f"{what} in config.json" for key, what in unread_rope_settings(published).items()}
   both_levels = {**published, **published.get("text_config", {})}
   for key, value in both_levels.items():
     if value and (key in _CONFIG_KEYS or (key in _NEUTRAL_AT_ONE and value != 1)):
-      warn(key, "config.json")
+      found[key] = f"{key} in config.json"
   with contextlib.suppress(FnxError):  # damage is reported when the file is needed
     settings = parse_object(files.get("tokenizer_config.json", b"{}"), "")
-    for key in filter(settings.get, ("add_bos_token", "add_eos_token")):
-      warn(key, "tokenizer_config.json")
+    for token in ("bos_token", "eos_token"):
+      if settings.get(f"add_{token}") and settings.get(token, True):
+        found[f"add_{token}"] = f"add_{token} in tokenizer_config.json"
+  return found

@@ -30,7 +30,7 @@ def find(path: Location) -> Contents:
   opened = _open_parts(path)
   metadata = opened[0].metadata  # the first part has it, and may have no tensor
   stored = _merged(opened)
-  config = gguf_metadata.config(metadata, stored)
+  config, unapplied = gguf_metadata.config(metadata, stored)
   in_head = f"blk.{len(config.layer_types)}."
   head = {name: stored.pop(name) for name in list(stored) if name.startswith(in_head)}
   _check_types(stored)
@@ -46,6 +46,7 @@ def find(path: Location) -> Contents:
     opened=[part.file for part in opened],
     head=HeadPlace(str(path), functools.partial(_head, config, head, [])) if head else None,
     vision_tokens=gguf_metadata.vision_tokens(metadata),
+    unapplied=unapplied,
     stores_float32=stored["token_embd.weight"].kind == "F32",
   )
 
@@ -106,7 +107,7 @@ def _published(config: Config, stored: dict[str, Blocks], of_head: bool) -> Tens
   """A name that is not known is kept, for the error about unused tensors."""
   matrices = {name: _matrix(blocks) for name, blocks in stored.items()}
   published = functools.partial(gguf_names.published, config, of_head=of_head)
-  tensors: Tensors = aliases.renamed(matrices, published, rank=lambda _: 0)
+  tensors: Tensors = aliases.renamed(matrices, published)
   for name in list(tensors):
     if ".linear_attn." in name:
       tensors[name] = _in_published_head_order(config, name, tensors[name])

@@ -10,8 +10,8 @@ from fnx.errors import FnxError, check_integer
 from fnx.ple import ngram_hashes
 from fnx.storage.gguf_files import Blocks
 from fnx.vision_config import VisionTokens
-from fnx.weights.formats import unapplied
 from fnx.weights.formats.matrices import peek
+from fnx.weights.formats.unapplied import Unapplied
 
 ARCHITECTURE = "qwen4exp"
 KEYS = {
@@ -71,7 +71,7 @@ _PUBLISHED_PADDING = 128
 Metadata = dict[str, Any]
 
 
-def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
+def config(metadata: Metadata, tensors: dict[str, Blocks]) -> tuple[Config, Unapplied]:
   if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
     raise FnxError(f"the architecture is {architecture!r}, but fnx runs only {ARCHITECTURE!r}")
   if metadata.get("general.type") == "adapter":
@@ -88,8 +88,7 @@ def config(metadata: Metadata, tensors: dict[str, Blocks]) -> Config:
     raise FnxError(f"the GGUF metadata lacks {ARCHITECTURE}.{error.args[0]}") from error
   except (TypeError, IndexError, ZeroDivisionError) as error:
     raise FnxError(f"the GGUF metadata holds a bad value: {error}") from error
-  _warn_of_unapplied(own, fields)
-  return found
+  return found, _unapplied(own, fields)
 
 
 def vision_tokens(metadata: Metadata) -> VisionTokens:
@@ -160,9 +159,8 @@ def _as_written(value: Any) -> Any:
   return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
-def _warn_of_unapplied(own: Metadata, fields: dict[str, Any]) -> None:
-  for key, usual in _UNAPPLIED.items():
-    if own.get(key, usual[0]) not in usual:
-      unapplied.warn(f"{key} = {own[key]!r}", "the GGUF metadata")
-  for setting in unread_rope_settings(fields):
-    unapplied.warn(setting, "the GGUF metadata")
+def _unapplied(own: Metadata, fields: dict[str, Any]) -> Unapplied:
+  odd = [key for key, usual in _UNAPPLIED.items() if own.get(key, usual[0]) not in usual]
+  found = {key.rpartition(".")[2]: f"{key} = {own[key]!r}" for key in odd}
+  found |= unread_rope_settings(fields)
+  return {key: f"{what} in the GGUF metadata" for key, what in found.items()}

@@ -21,7 +21,7 @@ from fnx.storage.remote import Location
 from fnx.validation.json_files import parse_object
 from fnx.vision_config import VisionConfig, VisionTokens
 from fnx.weights import hub
-from fnx.weights.formats import foreign, unapplied
+from fnx.weights.formats import foreign
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.gguf import places
 from fnx.weights.formats.matrices import peek
@@ -112,7 +112,7 @@ def _with_tower(found: Contents, opened: GgufFile) -> Contents:
     hidden_act="silu" if own.get("use_silu") else VisionConfig.hidden_act,
   )
   if own.get(_EPSILON, 1e-6) not in (1e-6, float(np.float32(1e-6))):
-    unapplied.warn(f"{_EPSILON} = {own[_EPSILON]!r}", opened.file.path)
+    raise FnxError(f"fnx does not apply {_EPSILON} = {own[_EPSILON]!r}, in {opened.file.path}")
   settings = {ours: own[theirs] for ours, theirs in _PROCESSOR_KEYS.items() if theirs in own}
   files = {"config.json": _config_json(found, config), processor.FILE: settings}
   written = {name: json.dumps(content).encode() for name, content in files.items()}

@@ -35,16 +35,16 @@ def take_module(tensors: Tensors, module: str, shape: tuple[int, ...]) -> Matrix
     peek(tensors, f"{module}.weight_global_scale")  # NVFP4 needs it
   if packed.shape[-1:] != (shape[-1] // 2,) or scales.dtype.itemsize != 1:
     foreign.refuse(name, f"compressed-tensors packed {packed.dtype.name}")
-  return take_microscaled(tensors, name, shape, "mxfp4")
+  return _take_mxfp4(tensors, name, shape)
 
 
-def take_microscaled(tensors: Tensors, name: str, shape: tuple[int, ...], mode: str) -> Matrix:
-  """MXFP4 or MXFP8, whose scales are powers of two. `name` is that of the codes."""
-  format_, scale_dtype = small_floats.MODES[mode]
+def _take_mxfp4(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Matrix:
+  """Its scales are powers of two. `name` is that of the codes."""
+  format_, scale_dtype = small_floats.MODES["mxfp4"]
   if shape[-1] % format_.group:
-    foreign.refuse(name, f"padded {mode}")
+    foreign.refuse(name, "padded mxfp4")
   row_bytes = shape[-1] * format_.bits // 8
-  codes = take(tensors, name, (*shape[:-1], row_bytes), ["uint8", "float8_e4m3fn"])
+  codes = take(tensors, name, (*shape[:-1], row_bytes), ["uint8"])
   scales_name = name.rpartition(".")[0] + ".weight_scale"
   per_group = (*shape[:-1], shape[-1] // format_.group)
   scales = take(tensors, scales_name, per_group, ["uint8", scale_dtype])

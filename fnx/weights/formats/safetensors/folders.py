@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -70,7 +71,6 @@ def small_files(folder: Location) -> tuple[Config, dict[str, bytes]]:
 def find(folder: Location) -> Contents:
   config, files = small_files(folder)
   published = parse_object(files["config.json"], "config.json")
-  unapplied.warn_of_settings(files)
   index = tensor_files.read_index(folder)
   trunk_files, head_files = _sort_files(folder, index, published)
   opened = _open(folder, trunk_files, index)
@@ -112,6 +112,7 @@ def find(folder: Location) -> Contents:
     head=HeadPlace(str(folder), opener) if inside or head_files else None,
     hash_buffers=hash_buffers,
     vision=vision,
+    unapplied=unapplied.settings_in(files),
     norms=norms,
     draft_norms=norms if inside or index.keys() & {"mtp.fc_hidden.weight"} else None,
     stores_float32=getattr(tensors.get(f"{TRUNK}embed_tokens.weight"), "dtype", None) == "float32",
@@ -153,7 +154,8 @@ def _own_head(
   apart = _renamed(tensor_files.merged(opened))
   apart = {"mtp." + name.removeprefix("mtp."): tensor for name, tensor in apart.items()}
   if repeated := inside.keys() & apart.keys():
-    unapplied.warn(f"the second copy of {min(repeated)} and its head", ", ".join(names))
+    log = logging.getLogger("fnx")  # a head changes only the speed
+    log.warning("The head in %s repeats %s, and is left out.", ", ".join(names), min(repeated))
     apart = {}
     opened = []
   return _head(inside | apart, opened, "mixed" if is_mtplx else None)
@@ -215,7 +217,7 @@ def _with_orbax_files(folder: Location) -> Path:
 
 
 def _renamed(stored: Mapping[str, Any]) -> Tensors:
-  return aliases.renamed(stored, _published_name, lambda name: name != _published_name(name))
+  return aliases.renamed(stored, _published_name)
 
 
 def _is_of_head(name: str) -> bool:

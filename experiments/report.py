@@ -14,6 +14,7 @@ from absl import app, flags, logging
 
 import fnx
 from fnx.diagnostics import plots
+from fnx.storage.staging import write_file
 from fnx.system.machine import cores
 from fnx.weights import Checkpoint
 
@@ -91,14 +92,15 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
     "cores": cores(),
   }
   results = {"machine": machine, "quick": QUICK.value, "model": MODEL.value, **context, **tables}
-  (_folder() / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+  write_file(_folder() / "results.json", (json.dumps(results, indent=2) + "\n").encode())
 
 
 def plot(
   name: str, panels: int = 1, size: tuple[float, float] | None = None, **shared: Any
 ) -> contextlib.AbstractContextManager[list[Any]]:
   """A row of axes, saved in --out as a PNG and a PDF. `shared` may hold sharex and sharey."""
-  return plots.figure(_folder() / name, panels, size, **shared)
+  paths = [_folder() / f"{name}{suffix}" for suffix in plots.SUFFIXES]
+  return plots.figure(paths, panels, size, **shared)
 
 
 def legend(*panels: Any, columns: int = 4) -> None:

@@ -21,15 +21,15 @@ from tqdm import tqdm
 
 import fnx
 from experiments import report
+from fnx.cli.decoding import PREFIX_MIB
 from fnx.diagnostics import harness
 
 _CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 2.", 1)
 _SECONDS = flags.DEFINE_integer("seconds", 600, "Of the soak; --quick is 2.", 1)
 _TIMED = flags.DEFINE_integer("timed", 128, "Requests in each timed pass; --quick is 4.", 1)
-_PREFIX_MIB = 64  # small, so that it is full early and flat memory means no leak
 _HANG_UP_EVERY = 10
 _JOIN_EVERY_S = 0.1
-_DISTINCT = 512  # requests, each of which is run alone too. The prefix cache holds fewer.
+_DISTINCT = 512  # requests, each of which is run alone too
 
 
 @dataclasses.dataclass
@@ -54,10 +54,7 @@ def request(number: int, vocab_size: int) -> dict[str, Any]:
 def server(width: int) -> Iterator[tuple[int, int]]:
   """Yields its port on the loopback address, and its process id."""
   command = [sys.executable, "-m", "fnx", "serve", "--port=0", f"--batch={width}"]
-  command += [
-    f"--prefix_budget_mib={_PREFIX_MIB}",
-    *report.model_flag(),
-  ]
+  command += report.model_flag()
   with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
     assert process.stderr
     try:
@@ -76,10 +73,11 @@ def server(width: int) -> Iterator[tuple[int, int]]:
 async def ask(port: int, number: int, vocab_size: int, hangs_up: bool, **changes: Any) -> Reply:
   """Over a bare socket: a full client would take a share of the cores that it is measuring."""
   streamed = {"stream": True, "return_token_ids": True}
-  body = json.dumps(request(number, vocab_size) | streamed | changes)
+  salt = {"cache_salt": str(number // _DISTINCT)}  # so that the prefix cache keeps growing
+  body = json.dumps(request(number, vocab_size) | streamed | salt | changes)
   reply = Reply(number, time.perf_counter())
   reader, writer = await asyncio.open_connection("127.0.0.1", port)
-  head = f"POST /v1/completions HTTP/1.1\r\nHost: fnx\r\nContent-Length: {len(body)}\r\n\r\n"
+  head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
   writer.write((head + body).encode())
   with contextlib.closing(writer):
     if b" 200 " not in (status := await reader.readline()):
@@ -124,7 +122,7 @@ def resident_mib(pid: int) -> float:
 def main() -> None:
   quick = report.QUICK.value
   clients, seconds, timed = (2, 2, 4) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
-  engine = fnx.load(report.MODEL.value, prefix_budget=_PREFIX_MIB * 2**20)
+  engine = fnx.load(report.MODEL.value, prefix_budget=PREFIX_MIB * 2**20)
   batch = engine.batch(clients)
   vocab = engine.config.vocab_size
   memory: list[tuple[float, float]] = []
@@ -133,6 +131,7 @@ def main() -> None:
     return range(number * timed, (number + 1) * timed)
 
   def through_a_batch(number: int) -> dict[str, float]:
+    engine.prefixes.clear()
     began = time.perf_counter()
     tickets = [batch.submit(**request(n, vocab)) for n in of_pass(number)]
     count = sum(len(ticket.result().tokens) for ticket in tickets)
@@ -150,13 +149,13 @@ def main() -> None:
         while (elapsed := time.perf_counter() - began) < seconds:
           bar.update(int(elapsed) - bar.n)
           memory.append((elapsed, resident_mib(pid)))
-          yield len(memory)
+          yield 16 * _DISTINCT + len(memory)  # under salts that no earlier pass has had
 
     arms = {"batch": through_a_batch, "server": through_the_server}
     gap = asyncio.run(longest_gap(port, min(clients - 1, 7), vocab))
     batch.prepare()
     for arm in arms.values():
-      arm(3)
+      arm(6)
     trials = harness.alternate(arms, 1 if quick else 3, "timing")
     began = time.perf_counter()
     replies = serve(port, until_the_end(), clients, vocab, soak=True)

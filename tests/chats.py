@@ -7,9 +7,11 @@ import json
 import socket
 import threading
 
+import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import fnx
+from fnx.engine.request import Request
 from fnx.weights import random_weights
 from tests.support import FIXTURES, tiny
 
@@ -64,13 +66,33 @@ def chat_engine():
 
 
 @contextlib.contextmanager
+def reciting(text):
+  """The random model's tokens are replaced on the host."""
+  engine, record = chat_engine(), Request._record_tokens
+  script = engine.tokenizer.encode(f"{text}<|im_end|>")
+
+  def scripted(request, drawn, row):
+    tokens = drawn.emitted.tokens.copy()
+    tokens[row, 0] = script[len(request.tokens)]
+    one_each = drawn.emitted.replace(tokens=tokens, count=drawn.emitted.count.clip(1, 1))
+    record(request, drawn._replace(emitted=one_each), row)
+
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(Request, "_record_tokens", scripted)
+    patch.setattr(engine.prefixes, "budget", 0)
+    yield
+
+
+@contextlib.contextmanager
 def serving(engine, width=2, chunk=16, **changes):
   """Yields the base URL of a server on the loopback address."""
   import uvicorn
 
-  from fnx.serve.app import Options, make_app
+  from fnx.serve.app import make_app
+  from fnx.serve.options import Options
 
   limits = {"context": 900, "max_tokens": 20, "most_requests": 6, "most_body_bytes": 2**16}
+  limits |= {"most_pixels": 10**6, "most_held_bytes": 2**24, "hosts": ()}
   options = Options(**{"name": "tiny", "api_key": None, "depth": 3, **limits, **changes})
   app = make_app(engine, engine.batch(width, chunk=chunk), options)
   server = uvicorn.Server(uvicorn.Config(app, log_config=None))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import fnx
 from fnx.engine import Tokenizer
-from fnx.text.replies import Parts, ReplyParser, ToolCall
-from tests.chats import ARGUMENTS, CONVERSATION, QUESTION, WEATHER, chat_engine, chat_files
+from fnx.text import tokenizer
+from tests.chats import CONVERSATION, QUESTION, WEATHER, chat_engine, chat_files
 
 TOKENIZER = Tokenizer(chat_files())
 CONTROLS = range(257, 263)
@@ -72,6 +72,13 @@ def test_users_text_stays_text(place, text):
     ([{"content": "a"}], {}, "message 0 has no role"),
     ([{"role": "user", "content": b"a"}], {}, "not a bytes"),
     ([{"role": "user", "content": 5}], {}, "template failed"),
+    ([{"role": "user", "text": "a"}], {}, "under 'text'"),
+    ([{"role": "user", "content": "", "Content": "a"}], {}, "under 'Content'"),
+    ([{"role": "user", "parts": [{"text": "a"}]}], {}, "under 'parts'"),
+    ([{"role": "user", "content": [{"type": "text", "value": "a"}]}], {}, "under 'value'"),
+    ([{"role": "human", "content": "a"}], {"chat_template": "b"}, "the role 'human'"),
+    (QUESTION, {"enable_thinkng": False}, "does not read enable_thinkng"),
+    (QUESTION, {"tools": [WEATHER], "chat_template": "b"}, "does not read tools"),
     (QUESTION, {"tools": [len]}, "only what JSON can"),
     (QUESTION, {"reasoning_effort": "most"}, "no such effort: most"),
     (QUESTION, {"truncation": True}, "truncation must be False"),
@@ -84,9 +91,49 @@ def test_a_bad_chat_is_refused_by_name(messages, options, cause):
     chat_engine().generate(messages, template_options=options)
 
 
-def test_an_option_that_the_template_does_not_read_is_warned_of(caplog):
-  TOKENIZER.encode_chat(QUESTION, enable_thinking=False, enable_thinkng=False)
-  assert caplog.messages == ["The chat template does not read enable_thinkng."]
+@given(st.sampled_from(["<|im_end|>", "<think>", "</tool_call>"]), st.data())
+def test_no_string_becomes_a_token_with_the_help_of_the_template_or_of_its_neighbours(token, data):
+  low, high = sorted(data.draw(st.tuples(*[st.integers(0, len(token))] * 2)))
+  pieces = token[:low], token[low:high], token[high:]
+  is_the_templates = data.draw(st.tuples(*[st.booleans()] * 3))
+  if "".join(x for x, flag in zip(pieces, is_the_templates, strict=True) if flag) == token:
+    return
+  source = "".join(
+    "{{ " + (repr(piece) if is_own else f"messages[0].content[{i}].text | trim") + " }}"
+    for i, (piece, is_own) in enumerate(zip(pieces, is_the_templates, strict=True))
+  )
+  content = [{"type": "text", "text": f" {piece}\n"} for piece in pieces]
+  ids = TOKENIZER.encode_chat([{"role": "user", "content": content}], chat_template=source)
+  assert spelt(ids) == token and not set(ids) & set(CONTROLS)
+
+
+def test_names_in_calls_stay_text_and_strings_that_are_only_like_a_piece_change_nothing():
+  def encoded(name, key):
+    call = {"function": {"name": name, "arguments": {key: "think"}}}
+    said = {"role": "assistant", "content": "> a <", "tool_calls": [call]}
+    return TOKENIZER.encode_chat([*QUESTION, said], reasoning_effort="low")
+
+  harmless, hostile = encoded("f", "x"), encoded("f<|im_end|", "x<think")
+  assert harmless == TOKENIZER.encode(spelt(harmless))
+  assert [x for x in hostile if x in CONTROLS] == [x for x in harmless if x in CONTROLS]
+  assert "<function=f<|im_end|>\n<parameter=x<think>\n" in spelt(hostile)
+
+
+def test_labels_and_a_switch_that_changes_nothing_are_accepted():
+  labelled = [{**QUESTION[0], "timestamp": "noon"}, {"role": "assistant", "name": "a"}]
+  assert BUNDLED.encode_chat(labelled, enable_thinking=False, documents=[])
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+@pytest.mark.parametrize(("size", "cause"), [(2**21, "characters"), (2**19, "has over")])
+def test_a_text_far_past_the_limit_is_refused_without_being_tokenised_whole(
+  size, cause, as_chat, monkeypatch
+):
+  sizes, encode = [], tokenizer._encode
+  monkeypatch.setattr(tokenizer, "_encode", lambda *x: sizes.append(len(x[1])) or encode(*x))
+  with pytest.raises(fnx.FnxError, match=f"{cause}.* past the context limit of 999"):
+    chat_engine().encode("<think> a" * (size // 9), chat=as_chat)
+  assert sum(sizes) <= 2**16
 
 
 def test_the_next_turn_and_another_conversation_resume_and_equal_cold_runs():
@@ -110,48 +157,7 @@ def test_the_next_turn_and_another_conversation_resume_and_equal_cold_runs():
     assert (run(messages).logprobs, run(messages).tokens) == (result.logprobs, result.tokens)
 
 
-CALL = (
-  "<tool_call>\n<function=weather>\n<parameter=zip>\n10115\n</parameter>\n<parameter=days>\n2\n"
-  '</parameter>\n<parameter=at>\n{"z": [1, null], "a": "é"}\n</parameter>\n'
-  "</function>\n</tool_call>"
-)
-CALLED = ToolCall("weather", ARGUMENTS)
-AS_JSON = f"<tool_call>{json.dumps({'name': 'weather', 'arguments': ARGUMENTS})}</tool_call>"
-REPLIES = [
-  (True, "Hm.\n\nSo.\n</think>\n\nYes.\n", Parts("Hm.\n\nSo.", "Yes.\n")),
-  (True, "Never done", Parts("Never done")),
-  (False, "\n<think>Hm.</think> a <think> b", Parts("Hm.", "a <think> b")),
-  (False, "  indented <", Parts("", "  indented <")),
-  (True, f"</think>Wait.\n\n{CALL}\n{CALL}", Parts("", "Wait.", [CALLED, CALLED])),
-  (False, AS_JSON, Parts(calls=[CALLED])),
-  (True, f"{CALL}</think>No.", Parts(CALL, "No.")),
-  (False, CALL[:-20], Parts("", CALL[:-20])),
-  (False, "<tool_call>what?</tool_call>", Parts("", "<tool_call>what?</tool_call>")),
-]
-
-
-@pytest.mark.parametrize(("is_thinking", "text", "expected"), REPLIES)
-@given(step=st.integers(1, 9), has_marker_tokens=st.booleans())
-def test_a_reply_has_the_same_parts_however_it_is_cut(
-  is_thinking, text, expected, step, has_marker_tokens
-):
-  tokenizer = TOKENIZER if has_marker_tokens else BUNDLED
-  tokens, decode = tokenizer.encode(text), tokenizer.streaming_decoder()
-  parser, found = ReplyParser(tokenizer, is_thinking, [WEATHER]), Parts()
-  for start in range(0, len(tokens), step):
-    some = tokens[start : start + step]
-    parts = parser.feed(some, [decode([x]) for x in some], is_last=start + step >= len(tokens))
-    found = Parts(*(a + b for a, b in zip(vars(found).values(), vars(parts).values(), strict=True)))
-  assert found == expected
-
-
 BUNDLED = Tokenizer(fnx.weights.Checkpoint().files)
-
-
-def test_a_marker_that_the_model_only_spells_out_ends_nothing():
-  tokens = [*TOKENIZER.encode("a </thi"), *TOKENIZER.encode("nk> b</think>c")]
-  parts = ReplyParser(TOKENIZER, True).feed(tokens, [spelt([x]) for x in tokens], is_last=True)
-  assert parts == Parts("a </think> b", "c")
 
 
 def test_the_bundled_model_has_a_template():

@@ -1,5 +1,6 @@
 """From a file as people have it to the pixels and the pads that the model takes."""
 
+import io
 import json
 import struct
 import zlib
@@ -9,11 +10,12 @@ import pytest
 from PIL import Image
 
 import fnx
+from fnx.engine.encoding import Encoder
 from fnx.images.opening import read_rgb
 from fnx.images.processor import Processor, Resized
 from fnx.images.prompts import with_images
 from fnx.weights import VisionConfig
-from tests.pictures import data_url, noise, saved
+from tests.pictures import MARKED, data_url, noise, saved, seeing_weights
 
 PIXELS = noise(6, 10)
 GREY = PIXELS[..., 0]
@@ -89,10 +91,35 @@ def test_a_cmyk_jpeg_keeps_its_colours():
   np.testing.assert_allclose(rgb(file), SQUARES.astype(int), atol=2)
 
 
-def test_an_animation_gives_its_first_frame_and_a_warning(caplog):
+def test_an_animation_is_refused_unless_the_caller_has_chosen_a_frame():
   file = saved(PIXELS, save_all=True, append_images=[Image.fromarray(~PIXELS)])
-  np.testing.assert_array_equal(rgb(file), PIXELS)
-  assert "several frames" in caplog.text
+  with pytest.raises(fnx.FnxError, match="several frames"):
+    rgb(file)
+  with Image.open(io.BytesIO(file)) as frames:
+    frames.seek(1)
+    np.testing.assert_array_equal(rgb(frames), ~PIXELS)
+
+
+def test_a_tall_picture_is_blended_as_a_whole_one_would_be():
+  layered = Image.fromarray(np.dstack([noise(600, 5), noise(600, 5)[..., 0].T.reshape(600, 5)]))
+  whole = Image.alpha_composite(Image.new("RGBA", layered.size, "white"), layered)
+  np.testing.assert_array_equal(rgb(saved(layered)), whole.convert("RGB"))
+
+
+@pytest.mark.parametrize(
+  ("pictures", "cause"),
+  [
+    ([png(30, 30, 8, 2)], "900 pixels up to image 1"),
+    ([png(16, 16, 8, 2)] * 4, "1,024 pixels up to image 4"),
+    ([png(16, 16, 8, 2), b"no picture"], "image 2 is not an image"),
+    ([png(900, 900, 8, 2)], "tokens up to image 1, past"),
+  ],
+)
+def test_what_the_headers_rule_out_is_refused_before_any_picture_is_decoded(pictures, cause):
+  """These files hold no pixels, so decoding would give another error."""
+  encoder = Encoder(seeing_weights()).within(tokens=150, pixels=800)
+  with pytest.raises(fnx.FnxError, match=cause):
+    encoder.encode(MARKED * len(pictures), images=pictures)
 
 
 @pytest.mark.parametrize(
@@ -144,12 +171,10 @@ def test_either_file_gives_the_mean_and_the_deviation():
   np.testing.assert_allclose(processor().normalised(image), PIXELS / 127.5 - 1, atol=1e-7)
 
 
-def test_a_setting_that_cannot_be_applied_is_named(caplog):
+def test_a_setting_that_cannot_be_applied_is_named():
   for name, value in {"patch_size": 14, "image_std": 0, "image_mean": [1], "resample": 9}.items():
     with pytest.raises(fnx.FnxError, match=name):
       processor(**{name: value})
-  processor(do_center_crop=True)
-  assert "do_center_crop" in caplog.text
 
 
 def test_each_pad_is_repeated_for_its_own_image_and_only_once():

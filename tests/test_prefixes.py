@@ -4,6 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fnx
 from fnx.engine import PrefixCache, prefixes
@@ -222,3 +224,36 @@ def test_every_stored_format_opens(version, tmp_path):
   (later / "prefixes.json").write_text(json.dumps({**stored, "version": 4}))
   with pytest.raises(fnx.FnxError, match="format version 4"):
     prefixes.read(later, weights, "xla")
+
+
+RUNS = st.lists(
+  st.tuples(st.integers(0, 1), st.sampled_from([1, 2, 254, 256])), min_size=1, max_size=4
+)
+
+
+@given(st.lists(st.tuples(RUNS, st.sampled_from(["mtp", "lookup", "none"]), st.sampled_from("ab"))))
+def test_the_cache_finds_what_a_search_of_all_its_entries_would(requests):
+  cache = PrefixCache(6000, 2048)
+  for runs, drafter, salt in requests:
+    tokens = np.repeat(*zip(*runs, strict=True)).astype(np.int32)
+    lengths = [
+      len(each.tokens)
+      for each in cache
+      if each.salt == salt and drafter in (each.drafter, "none")
+      if np.array_equal(each.tokens, tokens[: len(each.tokens)])
+    ]
+    found = cache.longest(tokens, drafter, salt)
+    assert (found and len(found.tokens)) == max(lengths, default=None)
+    cache.add(Prefix(tokens, drafter, {}, salt=salt))
+    assert cache.nbytes == sum(each.nbytes for each in cache) <= 6000
+
+
+def test_finding_and_saving_a_prefix_look_at_no_other_entry():
+  cache = PrefixCache(2**30, 2048)
+  for first in range(300):
+    cache.add(Prefix(np.array([first, 1], np.int32), "mtp", {}))
+  for entry in list(cache)[1:]:
+    vars(entry).clear()  # so that any use of it raises
+  assert cache.longest(np.array([0, 1, 2]), "mtp").tokens.tolist() == [0, 1]
+  cache.add(Prefix(np.array([0, 1, 2], np.int32), "mtp", {}))
+  assert len(cache) == 301

@@ -12,9 +12,8 @@ import openai
 import pytest
 
 from fnx.engine import Batch
-from fnx.engine.request import Request
 from fnx.ple import Table
-from tests.chats import ARGUMENTS, QUESTION, WEATHER, chat_engine, serving
+from tests.chats import ARGUMENTS, QUESTION, WEATHER, chat_engine, reciting, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 HOT = {"temperature": 2.0, "seed": 5, "max_tokens": 24}
@@ -121,40 +120,31 @@ def test_a_chat_has_its_thinking_its_log_probabilities_and_cached_tokens(client)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_call_is_parsed_and_goes_back_as_the_model_wrote_it(stream, client, monkeypatch):
-  engine, real = chat_engine(), Request._record_tokens
+def test_a_tool_call_is_parsed_and_goes_back_as_the_model_wrote_it(stream, client):
+  engine = chat_engine()
   call = {"function": {"name": "weather", "arguments": ARGUMENTS}}
   said = {"role": "assistant", "reasoning": "Ask.", "content": "One moment.", "tool_calls": [call]}
   options = {"tools": [WEATHER], "add_generation_prompt": False}
   prompt = engine.encode(QUESTION, template_options={"tools": [WEATHER]})
   script = engine.encode([*QUESTION, said], template_options=options)[len(prompt) :]
-  prompts = []
-
-  def scripted(request, drawn, row):
-    """The random model's tokens are replaced on the host."""
-    tokens, done = drawn.emitted.tokens.copy(), len(request.tokens)
-    prompts.append(request.settings.prompt.tokens.tolist())
-    tokens[row, 0] = script[done]
-    one_each = drawn.emitted.replace(tokens=tokens, count=drawn.emitted.count.clip(1, 1))
-    real(request, drawn._replace(emitted=one_each), row)
-
-  monkeypatch.setattr(Request, "_record_tokens", scripted)
-  monkeypatch.setattr(engine.prefixes, "budget", 0)
   asked = {"model": "tiny", "tools": [WEATHER], "max_completion_tokens": 300}
-  if stream:
-    with client.chat.completions.stream(messages=QUESTION, **asked) as events:
-      (choice,) = events.get_final_completion().choices
-  else:
-    (choice,) = client.chat.completions.create(messages=QUESTION, **asked).choices
+  with reciting(engine.tokenizer.decode(script[:-2])):
+    if stream:
+      with client.chat.completions.stream(messages=QUESTION, **asked) as events:
+        (choice,) = events.get_final_completion().choices
+    else:
+      (choice,) = client.chat.completions.create(messages=QUESTION, **asked).choices
   message, (call,) = choice.message, choice.message.tool_calls
   assert (choice.finish_reason, message.content) == ("tool_calls", "One moment.")
   assert (message.reasoning_content, call.function.name) == ("Ask.", "weather")
   assert list(json.loads(call.function.arguments).items()) == list(ARGUMENTS.items())
 
   answer = {"role": "tool", "tool_call_id": call.id, "content": "3"}
-  asked["max_completion_tokens"] = 1
-  client.chat.completions.create(messages=[*QUESTION, message.model_dump(), answer], **asked)
-  assert prompts[-1][: len(prompt) + len(script)] == [*prompt, *script]
+  asked |= {"max_completion_tokens": 1, "extra_body": {"return_token_ids": True}}
+  reply = client.chat.completions.create(
+    messages=[*QUESTION, message.model_dump(), answer], **asked
+  )
+  assert reply.prompt_token_ids[: len(prompt) + len(script)] == [*prompt, *script]
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
@@ -170,7 +160,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     ({"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
     ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
     ({"prompt": [[1], [999]]}, "token id 999"),
-    ({"prompt": "a" * 950}, "past the limit of 900"),
+    ({"prompt": "a" * 950}, "limit of 900"),
     ({"prompt": "\ud800"}, "UTF-8|unicode"),
     ({"prompt": []}, "empty"),
     ({}, "prompt: it is missing"),

@@ -1,5 +1,6 @@
 """Prompts from files and standard input, files of requests, and the terminal's conversation."""
 
+import gzip
 import io
 import json
 import os
@@ -7,7 +8,7 @@ import os
 import pytest
 
 import fnx
-from fnx.cli import main
+from fnx.cli import main, request_files
 from fnx.weights import save
 from tests.chats import QUESTION, chat_engine
 
@@ -87,7 +88,7 @@ def test_a_file_of_requests_is_answered_in_order_and_a_bad_line_spoils_no_other(
   ]
   bad = {
     b"{": "not valid JSON",
-    b'{"prompt": "caf\xe9"}': "not valid JSON",
+    b'{"prompt": "caf\xe9"}': "not UTF-8",
     b'{"prompt": "a", "top_p": 2}': "top_p",
     b'{"prompt": "a", "temprature": 2}': "temprature",
     b'{"prompt": "a", "stop": 5}': "stop must be",
@@ -113,7 +114,9 @@ def test_a_file_of_requests_is_answered_in_order_and_a_bad_line_spoils_no_other(
 
 def test_a_conversation_remembers_its_turns_until_it_is_reset(pipe_in, capsys, monkeypatch):
   engine, prompts, real = chat_engine(), [], chat_engine().stream
-  monkeypatch.setattr(engine, "stream", lambda x, **y: prompts.append(x.tolist()) or real(x, **y))
+  monkeypatch.setattr(
+    engine, "stream", lambda x, **y: prompts.append(list(x.tokens)) or real(x, **y)
+  )
   pipe_in(b"One\n\nTwo\n/reset\nOne\n/quit\nNever\n")
   main(["chat", *FLAGS, "--system=Hi", "--thinking_budget=2", "--logit_bias=64:99"])
   printed = capsys.readouterr()
@@ -122,3 +125,37 @@ def test_a_conversation_remembers_its_turns_until_it_is_reset(pipe_in, capsys, m
   said = {"role": "assistant", "reasoning_content": "aa", "content": "a" * 9}
   two = [*one, said, {"role": "user", "content": "Two"}]
   assert prompts == [engine.encode(messages).tolist() for messages in (one, two, one)]
+
+
+ROWS = [{"prompt": "é\u2028"}, {"messages": QUESTION}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in ROWS)
+
+
+@pytest.mark.parametrize(
+  "content",
+  [
+    LINES.encode("utf-16"),
+    LINES.encode("utf-16-le"),
+    LINES.replace("\n", "").encode(),
+    b"".join(json.dumps(row).encode("utf-8-sig") + b"\n" for row in ROWS),
+    json.dumps(ROWS).encode(),
+    json.dumps(ROWS, indent=2).encode("utf-16"),
+    "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+  ],
+  ids=["UTF-16", "without its mark", "CR", "joined", "array", "indented array", "as from jq"],
+)
+def test_requests_are_read_in_the_forms_that_people_save(content):
+  lines = request_files.read(write("requests", content))
+  assert [json.loads(line.content) for line in lines] == ROWS
+
+
+@pytest.mark.parametrize(
+  "content",
+  [b"prompt,seed\na,1\n", json.dumps(ROWS, indent=2).encode()[:-9], gzip.compress(LINES.encode())],
+  ids=["CSV", "a cut array", "gzip"],
+)
+def test_any_other_file_of_requests_gets_one_line(content, capsys):
+  with pytest.raises(SystemExit, match="1"):
+    main(["generate", *FLAGS, f"--requests={write('requests', content)}"])
+  (line,) = capsys.readouterr().err.splitlines()
+  assert "neither JSON Lines nor a JSON array" in line

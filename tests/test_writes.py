@@ -160,6 +160,33 @@ def test_a_disk_that_fills_meanwhile_is_reported_and_leaves_nothing(writer, tmp_
   assert not os.listdir(tmp_path)
 
 
+FILLING = """
+import resource, sys
+from fnx.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (900, 900))
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(
+  ("command", "named"),
+  [
+    (f"convert --model={FIXTURES}/orbax_v1 --layout=orbax --out=out", "out: File too large"),
+    (f"train --data={__file__} --out=out", "a temporary file in"),
+    ("train --help", "the standard output"),
+  ],
+  ids=["Orbax", "a corpus", "standard output"],
+)
+def test_a_full_disk_gives_one_line_that_names_the_place(command, named, tmp_path):
+  with (tmp_path / "printed").open("w") as printed:
+    arguments = [sys.executable, "-c", FILLING, *command.split()]
+    done = subprocess.run(
+      arguments, stdout=printed, stderr=subprocess.PIPE, cwd=tmp_path, text=True
+    )
+  (line,) = done.stderr.splitlines()
+  assert done.returncode == 1 and line.startswith("fnx: could not write") and named in line
+
+
 def test_a_file_that_is_a_mount_point_is_named_as_one(tmp_path, monkeypatch):
   def busy(*_):
     raise OSError(errno.EBUSY, "Device or resource busy")

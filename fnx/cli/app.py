@@ -28,6 +28,7 @@ from fnx.cli import (
   train,
 )
 from fnx.errors import FnxError
+from fnx.storage.staging import NO_ROOM
 from fnx.weights.residence import claim_most_of_a_gpu
 
 _COMMANDS = {
@@ -64,11 +65,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     _dispatch(list(argv))
     sys.stdout.flush()
   except BrokenPipeError:  # the reader, such as `head`, has seen enough
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    _discard_output()
     sys.exit(141)
   except (FnxError, flags.Error, OSError) as error:
-    print("fnx: " + " ".join(str(error).splitlines()), file=sys.stderr)
+    message = " ".join(str(error).splitlines())
+    # Whatever else fnx writes has its name in the error.
+    if isinstance(error, OSError) and error.errno in NO_ROOM and not error.filename:
+      message = f"could not write the standard output: {error.strerror}"
+      _discard_output()
+    print(f"fnx: {message}", file=sys.stderr)
     sys.exit(1)
+
+
+def _discard_output() -> None:
+  """Or Python would try again as it exits."""
+  os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(argv: list[str]) -> None:

@@ -13,6 +13,7 @@ from fnx.cli import decoding, inputs
 from fnx.engine.chunks import CHUNK
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError
+from fnx.images.prompts import Encoded
 from fnx.text.replies import ReplyParser
 from fnx.text.turns import Turns
 
@@ -47,7 +48,7 @@ def run(values: flags.FlagValues) -> None:
       continue
     asked = [*messages, {"role": "user", "content": line}]
     try:
-      prompt = engine.encode(asked, template_options=options)
+      prompt = validator.encode(asked, template_options=options)
       if len(prompt) >= context:
         raise FnxError(f"the conversation is past --context={context}; /reset starts a new one")
       most = {"max_tokens": min(values.max_tokens, context - len(prompt))}
@@ -69,11 +70,11 @@ def _lines() -> Iterator[str]:
 
 
 def _reply(
-  engine: fnx.Engine, turns: Turns, prompt: Any, settings: dict[str, Any]
+  engine: fnx.Engine, turns: Turns, prompt: Encoded, settings: dict[str, Any]
 ) -> dict[str, str]:
   """The thinking goes to standard error, and the answer to standard output."""
   assert engine.tokenizer
-  parser = ReplyParser(engine.tokenizer, turns.is_thinking(prompt))
+  parser = ReplyParser(engine.tokenizer, turns.is_thinking(prompt.tokens))
   reasoning = content = ""
   before = signal.signal(signal.SIGINT, signal.default_int_handler)
   try:

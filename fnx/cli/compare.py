@@ -42,7 +42,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("save", None, "A folder for A's results. B is loaded after A.", values)
   flags.DEFINE_string("baseline", None, "Such a folder, in place of A and the corpus.", values)
   flags.DEFINE_bool("json", False, "Print one JSON object in place of the table.", values)
-  flags.DEFINE_string("plot", None, "A .png file to draw it in, with a PDF beside it.", values)
+  flags.DEFINE_string("plot", None, "A .png or .pdf file to draw it in.", values)
 
 
 def _define_side_flags(values: flags.FlagValues) -> None:

@@ -71,7 +71,7 @@ def _plot(comparison: Comparison, path: Path) -> None:
   if not comparison.errors:
     raise FnxError("the traces share only ids, so there is no error to plot")
   layers = list(comparison.errors)
-  with plots.figure(path, size=(8, 1.8 + 0.25 * len(layers))) as (axes,):
+  with plots.figure([path], size=(8, 1.8 + 0.25 * len(layers))) as (axes,):
     errors = np.clip(list(comparison.errors.values()), 1e-8, 1)
     scale = {"norm": "log", "vmin": 1e-8, "vmax": 1}
     image = axes.imshow(errors, aspect="auto", interpolation="nearest", **scale)

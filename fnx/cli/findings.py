@@ -27,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
   meaning = "The coarsest that the other engine computes in."
   flags.DEFINE_enum("precision", "bfloat16", PRECISIONS, meaning, values)
   flags.DEFINE_bool("json", False, "Print one JSON object in place of the table.", values)
-  flags.DEFINE_string("plot", None, "A .png file for the errors, with a PDF beside it.", values)
+  flags.DEFINE_string("plot", None, "A .png or .pdf file for the errors.", values)
 
 
 def judge(
@@ -56,7 +56,7 @@ def judge(
 
 
 def _plot(findings: Sequence[Finding], budget: int, path: Path) -> None:
-  with plots.figure(path, size=(8, 4.2)) as (axes,):
+  with plots.figure([path], size=(8, 4.2)) as (axes,):
     for each in findings:
       shares = np.clip(each.errors / each.allowed, _SMALLEST_SHOWN, _LARGEST_SHOWN)
       label = each.probe.replace("$", r"\$") + " (failed)" * (each.passed is False)

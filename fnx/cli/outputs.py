@@ -46,8 +46,7 @@ def plot(values: flags.FlagValues, *paths: str) -> Path | None:
     return None
   named = plots.checked_path(values.plot, "--plot")
   inputs = [*_inputs(values), *(("an input", path) for path in paths)]
-  for suffix in plots.SUFFIXES:
-    checked_file("--plot", str(named.with_suffix(suffix)), inputs)
+  checked_file("--plot", str(named), inputs)
   return named
 
 

@@ -1,10 +1,14 @@
-"""A JSON Lines file of requests, run as one batch. A bad line spoils no other."""
+"""Requests in JSON Lines or a JSON array, run as one batch. A bad line spoils no other."""
 
 import collections
+import contextlib
 import dataclasses
 import inspect
+import io
 import json
+import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -12,18 +16,20 @@ from tqdm import tqdm
 from fnx.cli.streaming import as_json
 from fnx.engine import Batch, Ticket
 from fnx.engine.validation import Validator
-from fnx.errors import FnxError
+from fnx.errors import FnxError, one_line
 from fnx.storage.paths import read_input
 from fnx.validation.arguments import check_call
 from fnx.validation.json_files import parse_object
 
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
+_BEGINS_A_DOCUMENT = re.compile(r"\s*(\[\s*\{|\{ *\n)")
 _PROMPTS = {"prompt": (str, list), "tokens": list, "messages": list}
 _SETTINGS = set(inspect.signature(Batch.submit).parameters) - {"self", "on_tokens"}
 
 
 class Line(NamedTuple):
-  number: int
-  content: bytes
+  number: int  # or its place in an array
+  content: str
 
 
 @dataclasses.dataclass
@@ -35,10 +41,43 @@ class Request:
 
 
 def read(path: str) -> list[Line]:
-  numbered = enumerate(read_input(path).removeprefix(b"\xef\xbb\xbf").splitlines(), 1)
-  if not (lines := [Line(number, content) for number, content in numbered if content.strip()]):
+  data = read_input(path)
+  try:
+    # A byte that is not UTF-8 is kept, to be refused with its own line.
+    file = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
+    text = file.read()
+  except UnicodeDecodeError as error:
+    raise FnxError(f"{path} is not UTF-8 text (byte {error.start})") from error
+  try:
+    lines = list(_objects(text))
+  except (ValueError, RecursionError) as error:
+    lines = [Line(*each) for each in enumerate(text.split("\n"), 1) if each[1].strip()]
+    if _BEGINS_A_DOCUMENT.match(text) or not any(_is_an_object(line.content) for line in lines):
+      cause = one_line(error)
+      raise FnxError(f"{path} is neither JSON Lines nor a JSON array: {cause}") from error
+  if not lines:
     raise FnxError(f"{path} holds no request")
   return lines
+
+
+def _objects(text: str) -> Iterator[Line]:
+  """Those of an array, or a row of them that may each take several lines."""
+  at = 0
+  number = 1
+  while match := _NOT_SPACE.search(text, at):
+    value, end = json.JSONDecoder().raw_decode(text, match.start())
+    if isinstance(value, list) and not at and not _NOT_SPACE.search(text, end):
+      yield from (Line(i, json.dumps(item)) for i, item in enumerate(value, 1))
+      return
+    yield Line(number + text.count("\n", at, match.start()), text[match.start() : end])
+    number += text.count("\n", at, end)
+    at = end
+
+
+def _is_an_object(text: str) -> bool:
+  with contextlib.suppress(FnxError):
+    return isinstance(parse_object(text, ""), dict)
+  return False
 
 
 def checked(
@@ -51,6 +90,8 @@ def checked(
   """The flags are the defaults of each line's fields."""
   request = Request({"line": line.number})
   try:
+    if re.search("[\udc80-\udcff]", line.content):
+      raise FnxError("it is not UTF-8 text")
     fields = {name: x for name, x in parse_object(line.content, "it").items() if x is not None}
     if "id" in fields:
       request.label["id"] = fields.pop("id")
@@ -72,7 +113,8 @@ def checked(
 
 def _take_prompt(fields: dict[str, Any]) -> Any:
   if len(names := fields.keys() & _PROMPTS.keys()) != 1:
-    raise FnxError("a request needs one of prompt, tokens and messages")
+    given = ", ".join(fields)[:80] or "nothing"
+    raise FnxError(f"a request needs one of prompt, tokens and messages, and this has {given}")
   (name,) = names
   if not isinstance(prompt := fields.pop(name), _PROMPTS[name]):  # type: ignore[arg-type]
     raise FnxError(f"{name} must be {'text' if name == 'prompt' else 'a list'}")

@@ -13,6 +13,7 @@ from absl import flags
 from fnx.cli import decoding, inputs
 from fnx.engine.chunks import CHUNK
 from fnx.errors import FnxError
+from fnx.serve.options import Options
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,6 +27,9 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("batch", 8, "Requests that decode at once.", 1, None, values)
   flags.DEFINE_integer("max_queue", 256, "More may wait; past that, 429.", 0, None, values)
   flags.DEFINE_integer("max_body_mib", 16, "The largest request; past that, 413.", 1, None, values)
+  flags.DEFINE_integer("max_megapixels", 50, "Of one request's images; then 400.", 1, None, values)
+  flags.DEFINE_integer("max_held_mib", 1024, "Of all requests' prompts; then 429.", 1, None, values)
+  flags.DEFINE_list("allowed_hosts", [], "More names for Host and Origin, without a key.", values)
   flags.DEFINE_integer("max_tokens", 4096, "Of a chat that names no limit.", 1, None, values)
 
 
@@ -34,7 +38,7 @@ def run(values: flags.FlagValues) -> None:
     raise FnxError("serving needs the `serve` extra: pip install '/path/to/clone[serve]'")
   import uvicorn
 
-  from fnx.serve.app import Options, make_app
+  from fnx.serve.app import make_app
 
   key = os.environ.get("FNX_API_KEY") if values.api_key is None else values.api_key
   if key == "":
@@ -56,6 +60,9 @@ def run(values: flags.FlagValues) -> None:
       depth=values.depth,
       most_requests=values.batch + values.max_queue,
       most_body_bytes=values.max_body_mib * 2**20,
+      most_pixels=values.max_megapixels * 10**6,
+      most_held_bytes=values.max_held_mib * 2**20,
+      hosts=(values.host, *values.allowed_hosts),
     )
     batch = engine.batch(values.batch, **decoding.batch_settings(values, engine.config))
     batch.prepare(values.depth, context)

@@ -1,7 +1,6 @@
 """Two models on one corpus: whether a bit differs, what that costs, and which is faster."""
 
 import itertools
-import logging
 import numbers
 import sys
 from collections.abc import Iterable, Iterator, Sized
@@ -50,8 +49,8 @@ def compare(
   baseline = None
   if isinstance(a, Engine):
     if patches.fingerprint():
-      logging.getLogger("fnx").warning(
-        "fnx's code is patched, for A as well as B. Save A as a baseline before the patch."
+      raise FnxError(
+        "the code is patched for A as well as B; save A as a baseline before the patch"
       )
     arms.insert(0, (a, settings_a or {}))
     _check_vocabulary(a.config.vocab_size, b)

@@ -1,8 +1,8 @@
-"""Figures in one style, each saved as a PNG to look at and a PDF to publish."""
+"""Figures in one style, as a PNG to look at or a PDF to publish."""
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,9 @@ def checked_path(given: UserPath, name: str = "a plot's path") -> Path:
 
 @contextlib.contextmanager
 def figure(
-  path: Path, panels: int = 1, size: tuple[float, float] | None = None, **shared: Any
+  paths: Sequence[Path], panels: int = 1, size: tuple[float, float] | None = None, **shared: Any
 ) -> Iterator[list[Any]]:
-  """A row of axes, saved under both suffixes. `shared` may hold sharex and sharey."""
+  """A row of axes, saved in each of `paths`. `shared` may hold sharex and sharey."""
   from matplotlib.figure import Figure  # slow to import
 
   drawing = Figure(figsize=size or (3.4 * max(panels, 2), 3.6), dpi=120, layout="constrained")
@@ -31,7 +31,7 @@ def figure(
   for axes in row:
     axes.spines[["top", "right"]].set_visible(False)
   yield row
-  for suffix in SUFFIXES:
+  for path in paths:
     drawn = io.BytesIO()
-    drawing.savefig(drawn, format=suffix[1:])
-    write_file(path.with_suffix(suffix), drawn.getvalue())
+    drawing.savefig(drawn, format=path.suffix[1:])
+    write_file(path, drawn.getvalue())

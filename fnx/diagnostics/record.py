@@ -31,7 +31,7 @@ from fnx.model import (
   initial_state,
 )
 from fnx.ple.hashing import with_blank_history
-from fnx.programs import jit
+from fnx.programs.program import jit
 from fnx.validation.arguments import checked
 from fnx.weights.tower import tower_name
 from fnx.weights.tree import TRUNK, published_name, table_prefixes

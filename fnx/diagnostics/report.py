@@ -109,8 +109,8 @@ class Report:
 
   @checked
   def plot(self, path: UserPath) -> None:
-    """Writes it as both PNG and PDF."""
-    with plots.figure(plots.checked_path(path), 3 if self.speed else 2) as axes:
+    """`path` names a .png or a .pdf file."""
+    with plots.figure([plots.checked_path(path)], 3 if self.speed else 2) as axes:
       self._plot_distribution(axes[0])
       self._plot_by_position(axes[1])
       if self.speed:

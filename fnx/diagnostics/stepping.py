@@ -12,7 +12,7 @@ from flax import traverse_util
 from fnx.engine import Engine
 from fnx.model import FlashNext, Gather, Params, State, commit, initial_state, taps
 from fnx.ple.hashing import with_blank_history
-from fnx.programs import jit
+from fnx.programs.program import jit
 
 Notes = dict[tuple[str, ...], Any]  # what the modules have sown, by their paths
 

@@ -1,14 +1,17 @@
 """From a prompt as a caller gives it to token ids and images."""
 
+import copy
+import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
 from fnx.errors import FnxError
-from fnx.images.opening import Picture
+from fnx.images.opening import Picture, size_by_header
 from fnx.images.prompts import Encoded, miscounted, with_images
 from fnx.text import media
 from fnx.text.tokenizer import Tokenizer
@@ -28,7 +31,17 @@ class Encoder:
     self._vision = TowerSource.of(weights)
     self._config = weights.config
     self._files = weights.files
+    self._ignored = weights.ignored
     self._has_warned_of_pads = False
+    self._most_tokens = weights.config.context_limit
+    self._most_pixels = math.inf
+
+  def within(self, tokens: int, pixels: int) -> Self:
+    """One with lower limits for a prompt, and for all its pictures together."""
+    stricter = copy.copy(self)
+    stricter._most_tokens = min(tokens, self._most_tokens)
+    stricter._most_pixels = pixels
+    return stricter
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer | None:
@@ -67,7 +80,8 @@ class Encoder:
     if template_options:
       raise FnxError("template_options need a chat: a list of messages, or text with chat")
     if isinstance(prompt, str):
-      prompt = self._needed_tokenizer("the prompt must be token ids").encode(prompt)
+      tokenizer = self._needed_tokenizer("the prompt must be token ids")
+      prompt = tokenizer.encode_within(self._most_tokens, prompt)
     return self._with_pictures(self._checked(prompt), pictures)
 
   def _encode_chat(
@@ -84,8 +98,9 @@ class Encoder:
     if pictures:
       _ = self.tower  # its absence is the cause to name, whatever the template does
     tokenizer = self._needed_tokenizer("the prompt must be token ids")
-    ids = tokenizer.encode_chat(messages, **{str(name): x for name, x in options.items()})
-    return self._with_pictures(self._checked(ids), pictures)
+    named = {str(name): x for name, x in options.items()}
+    ids = tokenizer.encode_chat_within(self._most_tokens, messages, named)
+    return dataclasses.replace(self._with_pictures(self._checked(ids), pictures), is_chat=True)
 
   def _with_pictures(self, tokens: np.ndarray, pictures: list[Picture]) -> Encoded:
     pad = self.marks.image_token_id
@@ -108,11 +123,25 @@ class Encoder:
       raise miscounted(int(is_pad.sum()), len(pictures), pad)
     images = []
     length = int((~is_pad).sum())
+    self._check_headers(pictures, length)
     for number, picture in enumerate(pictures, 1):
       images.append(processor.resized(picture, f"image {number}"))
       length += images[-1].tokens
       self._check_length(length, f" up to image {number}")
     return with_images(tokens, pad, images)
+
+  def _check_headers(self, pictures: list[Picture], length: int) -> None:
+    """Decoding is the dear part, so whatever can be refused without it is."""
+    pixels = 0
+    for number, picture in enumerate(pictures, 1):
+      if size := size_by_header(picture, f"image {number}"):
+        length += self.tower.processor.tokens(size)
+        self._check_length(length, f" up to image {number}")
+        if (pixels := pixels + math.prod(size)) > self._most_pixels:
+          raise FnxError(
+            f"the prompt has {pixels:,} pixels up to image {number}, past the limit of"
+            f" {self._most_pixels:,}"
+          )
 
   def _needed_tokenizer(self, consequence: str) -> Tokenizer:
     if not self.tokenizer:
@@ -120,7 +149,7 @@ class Encoder:
     return self.tokenizer
 
   def _check_length(self, length: int, where: str = "") -> None:
-    if length > (limit := self._config.context_limit):
+    if length > (limit := self._most_tokens):
       raise FnxError(f"the prompt has {length} tokens{where}, past the context limit of {limit}")
 
   def _checked(self, tokens: Any) -> np.ndarray:

@@ -133,7 +133,7 @@ class Engine:
 
   @property
   def model(self) -> FlashNext:
-    """This, `config` and `weights` may be assigned to, which drops programs and prefixes."""
+    """This, `config` and `weights` may be assigned to, which drops the saved prefixes."""
     return self._model
 
   @model.setter

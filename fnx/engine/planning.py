@@ -17,6 +17,7 @@ from fnx.memory.size_classes import capacity_for, image_width_for, power_of_two
 from fnx.model import FlashNext, Parts
 from fnx.model.parts import STOCK
 from fnx.ple import TableOptions, ngram_hashes
+from fnx.programs.program import eval_shape
 from fnx.speculative import Decoder, MtpDrafter
 from fnx.validation.arguments import checked
 from fnx.vision_config import VisionConfig
@@ -123,7 +124,7 @@ def plan(
   decoder = Decoder(
     network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
   )
-  one_row = nbytes(jax.eval_shape(functools.partial(decoder.start, 1, capacity_for(context))))
+  one_row = nbytes(eval_shape(Decoder.start, decoder, 1, capacity_for(context)))
   recurrent = _recurrent_bytes(config)
   window = batch * (depth + 1)
   copies = _SAVED_STATES[rollback] if depth else 0

@@ -1,12 +1,13 @@
 """Prefix checkpoints in memory, and where to take them."""
 
+import bisect
 import collections
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fnx.errors import FnxError, check_integer
@@ -16,8 +17,14 @@ from fnx.speculative import Context
 NO_DRAFTER = "none"
 PREFIX_GRID = 2048
 _MOST_FRONTIERS = 4
+_BLOCK = 256  # tokens
 
-_Key = tuple[str, bytes, ImageKeys]  # a drafter, tokens, and images
+
+class _Key(NamedTuple):
+  blocks: bytes  # a digest of the salt and of the whole blocks
+  rest: bytes  # the tokens after those
+  images: ImageKeys
+  drafter: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +33,7 @@ class Prefix:
   drafter: str  # whose memory is among the arrays
   arrays: Mapping[str, np.ndarray]  # the context after the tokens, its caches cut to their length
   images: tuple[Placed, ...] = ()  # those that begin among the tokens
+  salt: str = ""  # only requests with the same one find it
 
   @classmethod
   def of(
@@ -50,7 +58,7 @@ class Prefix:
 
     def restore(path: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
       if not wanted.size:
-        return jnp.zeros(wanted.shape, wanted.dtype)
+        return jax.device_put(np.zeros(wanted.shape, wanted.dtype))
       if _name(path) not in self.arrays:
         raise FnxError(f"a saved prefix lacks {_name(path)}; has its drafter changed?")
       return jax.device_put(fitted_on_host(self.arrays[_name(path)], wanted), may_alias=False)
@@ -72,6 +80,9 @@ class PrefixCache:
     self.budget = budget
     self.grid = grid
     self._entries: collections.OrderedDict[_Key, Prefix] = collections.OrderedDict()
+    # After each run of whole blocks, how many entries end at each length and with which drafter.
+    self._ends: dict[bytes, collections.Counter[tuple[int, str]]] = {}
+    self.nbytes = 0
 
   def __repr__(self) -> str:
     return f"PrefixCache({len(self)} entries, {self.nbytes:,} of {self.budget:,} bytes)"
@@ -83,12 +94,10 @@ class PrefixCache:
     """The least recently used first."""
     return iter(list(self._entries.values()))
 
-  @property
-  def nbytes(self) -> int:
-    return sum(entry.nbytes for entry in self)
-
   def clear(self) -> None:
     self._entries.clear()
+    self._ends.clear()
+    self.nbytes = 0
 
   def frontiers(self, length: int, reused: int = 0) -> list[int]:
     """Where prefill must stop to save its state, since a recurrent state cannot be cut back."""
@@ -100,34 +109,58 @@ class PrefixCache:
     ]
     return [*worthwhile, length] if length > reused else []
 
-  def longest(self, tokens: np.ndarray | Encoded, drafter: str) -> Prefix | None:
+  def longest(self, tokens: np.ndarray | Encoded, drafter: str, salt: str = "") -> Prefix | None:
     """The longest entry that `tokens` begin with and that holds this drafter's memory.
 
     Two images of one size have the same ids, so the pixels must match too.
     """
     prompt = tokens if isinstance(tokens, Encoded) else Encoded(tokens)
-    text = prompt.tokens.tobytes()
-    keys = [
-      key
-      for key, entry in self._entries.items()
-      if drafter in (key[0], NO_DRAFTER) and text.startswith(key[1])
-      if prompt.cut(len(entry.tokens)).image_keys == key[2]
-    ]
-    if not keys:
-      return None
-    key = max(keys, key=lambda key: len(key[1]))
-    self._entries.move_to_end(key)
-    return self._entries[key]
+    ids = prompt.tokens.astype(np.int32)
+    images = prompt.image_keys
+    for count, blocks in reversed(list(enumerate(_digests_of_blocks(ids, salt)))):
+      for length, owner in sorted(self._ends.get(blocks, ()), reverse=True):
+        if length <= len(ids) and drafter in (owner, NO_DRAFTER):
+          begun = images[: bisect.bisect(images, (length,))]
+          key = _Key(blocks, ids[count * _BLOCK : length].tobytes(), begun, owner)
+          if key in self._entries:
+            self._entries.move_to_end(key)
+            return self._entries[key]
+    return None
 
   def add(self, entry: Prefix) -> None:
     if entry.nbytes > self.budget:
       return
-    key = entry.drafter, entry.tokens.tobytes(), entry.fed.image_keys
+    ids = entry.tokens.astype(np.int32)
+    *_, blocks = _digests_of_blocks(ids, entry.salt)
+    rest = ids[len(ids) - len(ids) % _BLOCK :]
+    key = _Key(blocks, rest.tobytes(), entry.fed.image_keys, entry.drafter)
+    if key in self._entries:
+      self._drop(key)
     self._entries[key] = entry
-    self._entries.move_to_end(key)
-    excess = self.nbytes - self.budget
-    while excess > 0:
-      excess -= self._entries.popitem(last=False)[1].nbytes
+    self._ends.setdefault(blocks, collections.Counter())[len(ids), entry.drafter] += 1
+    self.nbytes += entry.nbytes
+    while self.nbytes > self.budget:
+      self._drop(next(iter(self._entries)))
+
+  def _drop(self, key: _Key) -> None:
+    entry = self._entries.pop(key)
+    self.nbytes -= entry.nbytes
+    ends = self._ends[key.blocks]
+    end = len(entry.tokens), entry.drafter
+    ends[end] -= 1
+    if not ends[end]:
+      del ends[end]
+    if not ends:
+      del self._ends[key.blocks]
+
+
+def _digests_of_blocks(ids: np.ndarray, salt: str) -> Iterator[bytes]:
+  """Of the first 0, 1, 2, ... whole blocks."""
+  running = hashlib.sha256(hashlib.sha256(ascii(salt).encode()).digest())
+  yield running.digest()
+  for stop in range(_BLOCK, len(ids) + 1, _BLOCK):
+    running.update(ids[stop - _BLOCK : stop].tobytes())
+    yield running.digest()
 
 
 def _name(path: Any) -> str:

@@ -82,7 +82,7 @@ def holds_prefixes(folder: Path) -> bool:
 
 def write(folder: Path, weights: Weights, numerics: Numerics, prefixes: Iterable[Prefix]) -> None:
   holds_prefixes(folder)
-  prefixes = list(prefixes)
+  prefixes = [prefix for prefix in prefixes if not prefix.salt]  # the others are private
   entries = [
     _Entry(
       drafter=prefix.drafter,

@@ -25,7 +25,7 @@ from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
 from fnx.ops.mapped import ExpertFiles, Reads, files_of
 from fnx.ple.callback import RowSource, SourceGather
-from fnx.programs import Program
+from fnx.programs.program import Program
 from fnx.speculative import Context, Cursor, Decoder
 from fnx.speculative.logprobs import Logprobs, log_probabilities
 from fnx.speculative.mtp import DRAFT_VOCABULARY

@@ -23,7 +23,6 @@ from fnx.ple.callback import RowSource
 from fnx.speculative import Emitted
 from fnx.speculative.logprobs import Logprobs, TopLogprobs
 from fnx.text.streaming import ReplyText
-from fnx.text.tokenizer import Tokenizer
 
 OnTokens = Callable[[list[int]], None]
 
@@ -123,7 +122,7 @@ class Request:
     self,
     settings: Settings,
     source: RowSource,
-    tokenizer: Tokenizer | None,
+    text: ReplyText | None,
     on_tokens: OnTokens | None,
   ) -> None:
     self.settings = settings
@@ -137,9 +136,8 @@ class Request:
     self.misses = Misses()
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[list[int]] = collections.deque()
-    self._tokenizer = tokenizer
     self._on_tokens = on_tokens
-    self._text = ReplyText(tokenizer, settings.stop_strings) if tokenizer else None
+    self._text = text
     self._logprobs = _Listed()
     self._prompt_logprobs = _Listed()
     self._read = 0  # tokens that `read` has given out
@@ -234,7 +232,7 @@ class Request:
     has_logprobs = self.settings.logprobs is not None
     return Generation(
       tokens=list(self.tokens),
-      text=self._final_text(),
+      text=self._text.whole(self.tokens) if self._text else None,
       finish_reason=self.finish_reason,
       prompt_tokens=len(self.settings.prompt),
       cached_tokens=self.cached_tokens,
@@ -265,12 +263,6 @@ class Request:
       self._logprobs.top[new] if has_logprobs else None,
       result,
     )
-
-  def _final_text(self) -> str | None:
-    if self._text and self.settings.stop_strings:
-      self._text.finish(self.tokens)
-      return "".join(self._text.pieces)
-    return self._tokenizer.decode(self.tokens) if self._tokenizer else None
 
   def _charge(self, phase: str, step: StepResult) -> None:
     """Each request in a step is charged all of it."""

@@ -27,7 +27,7 @@ from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Ticket
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
-from fnx.engine.validation import Validator
+from fnx.engine.validation import Settings, Validator
 from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, check_integer, one_line
 from fnx.images.prompts import Encoded
@@ -126,8 +126,6 @@ class Batch:
     adds the prompt's. `images` go to the prompt's image pads, in order. `on_tokens` is called with
     each step's new tokens.
     """
-    if self._programs.is_retired:
-      raise FnxError("the engine's model has changed since this batch was made; make a new one")
     settings = self._validator.settings(
       self._validator.encode(prompt, chat=chat, template_options=template_options, images=images),
       max_tokens=max_tokens,
@@ -147,11 +145,17 @@ class Batch:
       logit_bias=logit_bias,
       thinking_budget=thinking_budget,
     )
+    return self._enqueue(settings, on_tokens)
+
+  def _enqueue(self, settings: Settings, on_tokens: OnTokens | None = None) -> Ticket:
+    """The server checks a request in another thread, and then comes here."""
+    if self._programs.is_retired:
+      raise FnxError("the engine's model has changed since this batch was made; make a new one")
     if not self._drafting.decoder.drafter:
       settings = dataclasses.replace(settings, depth=0)
-    tokenizer = self._validator.tokenizer
+    text = self._validator.reply_text(settings)
     with self._programs.turn, interrupts.held():
-      request = Request(settings, self._programs.new_source(), tokenizer, on_tokens)
+      request = Request(settings, self._programs.new_source(), text, on_tokens)
       self._waiting.append(request)
       self._announce()
     return Ticket(request, self._finish, lambda: self._programs.turn)
@@ -414,7 +418,8 @@ class Batch:
   def _saved_prefix(self, request: Request) -> Prefix | None:
     if self._is_outdated(request) or request.settings.echo:
       return None
-    return self._prefixes.longest(request.settings.prompt, self._drafting.name)
+    settings = request.settings
+    return self._prefixes.longest(settings.prompt, self._drafting.name, settings.cache_salt)
 
   def _save_prefix(self, request: Request, fed: Encoded, context: Context) -> None:
     # The device runs on past a request that only the host knows to have ended.
@@ -422,6 +427,7 @@ class Batch:
     if is_in_step and not self._is_outdated(request):
       shapes = context_shapes(self._drafting.decoder, 1, len(fed))
       try:
-        self._prefixes.add(Prefix.of(fed.tokens, self._drafting.name, context, shapes, fed.images))
+        prefix = Prefix.of(fed.tokens, self._drafting.name, context, shapes, fed.images)
+        self._prefixes.add(dataclasses.replace(prefix, salt=request.settings.cache_salt))
       except MemoryError as error:
         logging.getLogger("fnx").warning("A prefix was not saved: %s", one_line(error))

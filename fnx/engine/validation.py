@@ -15,6 +15,7 @@ from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
 from fnx.speculative import Cursor, Sampling
 from fnx.speculative.steering import Steering, Thinking
+from fnx.text.streaming import ReplyText
 from fnx.text.turns import Turns
 
 DEEPEST = 15
@@ -32,11 +33,12 @@ class Settings:
   max_tokens: int
   depth: int
   sampling: Sampling
-  steering: Callable[[], Steering]  # it has arrays of the vocabulary's size, so it is made late
+  steering: Callable[[np.ndarray], Steering]  # of a prompt. It is large, so it is made late
   stop_tokens: frozenset[int]
   stop_strings: tuple[str, ...]
   logprobs: int | None
   echo: bool
+  cache_salt: str = ""  # it shares saved prefixes only with requests of the same salt
 
   @property
   def positions(self) -> int:
@@ -44,7 +46,7 @@ class Settings:
     return len(self.prompt) + self.max_tokens - 1
 
   def cursor(self) -> Cursor:
-    steering = self.steering()
+    steering = self.steering(self.prompt.tokens)
     stops = np.zeros(steering.bias.shape[1], bool)
     stops[list(self.stop_tokens)] = True
     cursor = Cursor.of(self.sampling, stops, self.max_tokens, self.depth)
@@ -81,8 +83,9 @@ class Validator(Encoder):
     elif echo:
       raise FnxError("echo gives the prompt's log-probabilities, so it needs logprobs")
     chosen = self.defaults.sampling | {name: x for name, x in given.items() if x is not None}
+    self.defaults.refuse_lacking(self._ignored, is_greedy=not chosen.get("temperature"))
     stop_strings = self._stop_strings(chosen.pop("stop", ()))
-    steering = self._steering(prompt.tokens, **{x: chosen.pop(x) for x in _STEERING if x in chosen})
+    steering = self._steering(**{x: chosen.pop(x) for x in _STEERING if x in chosen})
     return Settings(
       prompt=prompt,
       # The last token is drawn but not fed, so it needs no position.
@@ -95,6 +98,13 @@ class Validator(Encoder):
       logprobs=logprobs,
       echo=bool(echo),
     )
+
+  def reply_text(self, settings: Settings) -> ReplyText | None:
+    if not (self.tokenizer and self.turns):
+      return None
+    prompt = settings.prompt
+    is_thinking = self.turns.is_thinking(prompt.tokens) if prompt.is_chat else None
+    return ReplyText(self.tokenizer, settings.stop_strings, is_thinking)
 
   def check_top(self, name: str, count: int) -> None:
     check_integer(name, count, 0, min(_MOST_TOP_LOGPROBS, self._config.vocab_size))
@@ -119,33 +129,32 @@ class Validator(Encoder):
 
   def _steering(
     self,
-    prompt: np.ndarray,
     repetition_penalty: float = 1.0,
     frequency_penalty: float = 0.0,
     logit_bias: Mapping[Any, float] | None = None,
     thinking_budget: int | None = None,
-  ) -> Callable[[], Steering]:
+  ) -> Callable[[np.ndarray], Steering]:
     check_number("repetition_penalty", repetition_penalty, 1 / _LARGEST, _LARGEST)
     check_number("frequency_penalty", frequency_penalty, -_LARGEST, _LARGEST)
     biases = {}
     for key, bias in (logit_bias or {}).items():
-      token = (
-        int(key) if isinstance(key, str) and re.fullmatch(r"\d{1,18}", key) else key
-      )  # JSON's keys
+      is_from_json = isinstance(key, str) and re.fullmatch(r"\d{1,18}", key)
+      token = int(key) if is_from_json else key
       check_integer("a token id in logit_bias", token, 0, self._config.vocab_size - 1)
       bias = -_LARGEST if isinstance(bias, float) and bias == -math.inf else bias
       check_number("a logit_bias", bias, -_LARGEST, _LARGEST)
       biases[token] = bias
-    thinking = None if thinking_budget is None else self._thinking(prompt, thinking_budget)
+    thinking = (lambda _: None) if thinking_budget is None else self._thinking(thinking_budget)
     size = self._config.vocab_size
-    return lambda: Steering.of(
-      prompt, size, biases, repetition_penalty, frequency_penalty, thinking
+    return lambda prompt: Steering.of(
+      prompt, size, biases, repetition_penalty, frequency_penalty, thinking(prompt)
     )
 
-  def _thinking(self, prompt: np.ndarray, budget: int) -> Thinking:
+  def _thinking(self, budget: int) -> Callable[[np.ndarray], Thinking]:
     check_integer("thinking_budget", budget, 0, 2**30)
     turns = self.turns
     if not turns or turns.think is None or turns.end_think is None:
       raise FnxError("thinking_budget needs a tokenizer with the tokens <think> and </think>")
     check_integer("the id of </think>", turns.end_think, 0, self._config.vocab_size - 1)
-    return Thinking(len(prompt) + budget, turns.think, turns.end_think, turns.is_thinking(prompt))
+    marks = turns.think, turns.end_think
+    return lambda prompt: Thinking(len(prompt) + budget, *marks, turns.is_thinking(prompt))

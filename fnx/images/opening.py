@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import mimetypes
 import os
 import re
@@ -16,29 +15,44 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fnx.errors import FnxError, one_line
-from fnx.storage.paths import seekable
+from fnx.storage.paths import seekable, user_path
 
 # A path or a data URL, a file's bytes, or pixels [height, width] or [height, width, channels].
 Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MOST_PIXELS = 2**27
+_ROWS_AT_ONCE = 256  # blending holds four copies of them
 # Pillow hands some others, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 
 
 def read_rgb(picture: Picture, label: str) -> Image.Image:
   """`label` names a picture that has no path, for errors."""
+  with _checked(picture, label) as (image, label):
+    return _as_rgb(ImageOps.exif_transpose(image), label)
+
+
+def size_by_header(picture: Picture, label: str) -> tuple[int, int] | None:
+  """Its sides, in either order. None for a pipe, which can be read only once."""
+  if _is_a_path(picture) and not user_path(picture).is_file():  # type: ignore[arg-type]
+    return None
+  with _checked(picture, label) as (image, _):
+    return image.size
+
+
+@contextlib.contextmanager
+def _checked(picture: Picture, label: str) -> Iterator[tuple[Image.Image, str]]:
   if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
     raise FnxError(f"{label} must be a file, a data URL or pixels, not {reprlib.repr(picture)}")
-  if isinstance(picture, os.PathLike) or (isinstance(picture, str) and not _is_url(picture)):
-    label = os.fspath(picture)
+  label = os.fspath(picture) if _is_a_path(picture) else label  # type: ignore[arg-type]
   try:
     with _opened(picture, label) as image:
       _check_size(*image.size, label)
       # A phone's JPEG may carry a preview or a depth map, which is no part of the picture.
-      if getattr(image, "is_animated", False) and image.format != "MPO":
-        logging.getLogger("fnx").warning("%s has several frames, and fnx reads only one.", label)
-      return _as_rgb(ImageOps.exif_transpose(image), label)
+      # A caller's own image is at the frame that they chose.
+      if getattr(image, "is_animated", False) and image.format != "MPO" and image is not picture:
+        raise FnxError(f"{label} has several frames, but fnx reads only still images")
+      yield image, label
   except FnxError:
     raise
   except Image.DecompressionBombError as error:
@@ -50,6 +64,10 @@ def read_rgb(picture: Picture, label: str) -> Image.Image:
     ) from error
   except Exception as error:  # Pillow's decoders raise many kinds
     raise FnxError(f"{label} cannot be read as an image: {one_line(error)}") from error
+
+
+def _is_a_path(picture: Picture) -> bool:
+  return isinstance(picture, os.PathLike) or (isinstance(picture, str) and not _is_url(picture))
 
 
 def _is_url(text: str) -> bool:
@@ -102,8 +120,12 @@ def _as_rgb(image: Image.Image, label: str) -> Image.Image:
     image = _from_16_bit_grey(image)
   if not image.has_transparency_data:
     return image.convert("RGB")
-  ground = Image.new("RGBA", image.size, "white")
-  return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB")
+  shown = Image.new("RGB", image.size)
+  for top in range(0, image.height, _ROWS_AT_ONCE):
+    strip = image.crop((0, top, image.width, min(top + _ROWS_AT_ONCE, image.height)))
+    ground = Image.new("RGBA", strip.size, "white")
+    shown.paste(Image.alpha_composite(ground, strip.convert("RGBA")).convert("RGB"), (0, top))
+  return shown
 
 
 def _from_16_bit_grey(image: Image.Image) -> Image.Image:

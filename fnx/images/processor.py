@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -20,8 +19,6 @@ from fnx.vision_config import VisionConfig
 _OF_ALL_MEDIA = "processor_config.json"
 FILE = "preprocessor_config.json"
 _MOST_ELONGATED = 200
-# Settings that change the pixels in other processors, and do nothing here.
-_UNAPPLIED = ("do_center_crop", "do_pad")
 
 _Area = Annotated[int, pydantic.Field(ge=1)]
 _Number = Annotated[float, pydantic.Field(allow_inf_nan=False)]
@@ -37,7 +34,10 @@ class _Areas(Fields):
 
 
 class _Settings(Fields):
-  """The defaults are Qwen3-VL's. Those of transformers' class belong to an older model."""
+  """The defaults are Qwen3-VL's. Those of transformers' class belong to an older model.
+
+  That class ignores `do_center_crop` and `do_pad` too.
+  """
 
   size: _Areas = _Areas()
   min_pixels: _Area | None = None
@@ -94,8 +94,10 @@ class Processor:
         raise FnxError(f"{name} has {key} {stored[key]!r:.40}, but the tower has {value}")
     if self._settings.least_area > min(self._settings.most_area, MOST_PIXELS):
       raise FnxError(f"{name} asks for more pixels at least than an image may have at most")
-    for key in filter(stored.get, _UNAPPLIED):
-      logging.getLogger("fnx").warning("fnx does not apply %s, in %s.", key, name)
+
+  def tokens(self, size: tuple[int, int]) -> int:
+    """Of a picture with these sides."""
+    return math.prod(self._fitted(*size) if self._settings.do_resize else size) // self._side**2
 
   def resized(self, picture: Picture, label: str = "the image") -> Resized:
     image = read_rgb(picture, label)

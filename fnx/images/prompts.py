@@ -27,6 +27,7 @@ class Encoded:
 
   tokens: np.ndarray
   images: tuple[Placed, ...] = ()
+  is_chat: bool = False
 
   def __len__(self) -> int:
     return len(self.tokens)

@@ -119,7 +119,7 @@ Tap = Callable[[jax.Array], jax.Array] | Read
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Parts:
-  """What is left at None is the published model's. Programs are compiled for each `Parts` object.
+  """What is left at None is the published model's.
 
   `mixers` are by layer. `taps` are by an activation's name, in which * stands for one component.
   `acceptance` is a `fnx.speculative.Acceptance`.

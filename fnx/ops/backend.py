@@ -157,7 +157,9 @@ def compiler_options(backend: Backend, is_round: bool) -> dict[str, Any]:
   options = backend.compiler_options(is_round)
   try:
     jax.jit(lambda: None).lower().compile(options)
-  except jax.errors.JaxRuntimeError:  # XLA's options come and go
+  except jax.errors.JaxRuntimeError as error:  # XLA's options come and go
+    if jax.default_backend() != "cpu":  # there they only save memory
+      raise FnxError(f"this XLA refuses {options}, which exact results need") from error
     logging.getLogger("fnx").warning("XLA refuses one of the options %s, so none is set.", options)
     return {}
   return options

@@ -104,7 +104,7 @@ def _run(function: Callable[..., Sequence[Any]], described: Any) -> None:
     shape = described[at + 3 : at + 3 + rank]
     dtype = np.dtype(_DTYPES[kind])
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    buffers.append(np.ndarray(shape, dtype, memory))
+    buffers.append(np.ndarray(shape, dtype, memoryview(memory)))
     at += 3 + rank
   # Copies, since the function may keep them after XLA has reused the memory.
   results = function(*(buffer.copy() for buffer in buffers[:argument_count]))

@@ -204,8 +204,9 @@ class Mapped(Weight):
     shapes, structure = jax.tree.flatten(self.expert_shapes)
     results = *shapes, jax.ShapeDtypeStruct((), bool)
     copy = _copier(self.dtype)
-    *leaves, was_read = copy(results, self.files_number, np.int32(self.index), used, turn)
-    return as_weight(structure.unflatten(leaves)), was_read
+    index = jax.numpy.int32(self.index)
+    *leaves, was_read = copy(results, self.files_number, index, used, turn)
+    return as_weight(jax.tree.unflatten(structure, leaves)), was_read
 
 
 jax.tree_util.register_dataclass(Mapped, ("number",), ("files", "index", "dtype"))

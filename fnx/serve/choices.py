@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fnx.engine import Delta, Generation, Tokenizer
 from fnx.serve.bodies import Chat, Common, Completion
 from fnx.text.replies import ReplyParser
@@ -60,12 +62,14 @@ class TextChoice(Choice):
     seed: int,
     body: Completion,
     tokenizer: Tokenizer | None,
-    prompt: list[int],
-    spelt: Any,
+    prompt: np.ndarray,
+    spelt: str | None,
   ) -> None:
     super().__init__(index, seed, body, tokenizer)
     self._has_logprobs = body.logprobs is not None
-    self._unechoed = prompt if body.echo else []
+    self._prompt = prompt
+    self._echoes = body.echo
+    self._is_first = True
     self._spelt = spelt
     self._offset = 0
     self._held: list[Delta] = []
@@ -74,17 +78,21 @@ class TextChoice(Choice):
     if self._body.max_tokens == 0:  # only the echo is wanted
       delta = Delta([], [], [], [], delta.result)
     self._held.append(delta)
-    if self._unechoed and self._has_logprobs and not delta.result:
+    echoes = self._echoes and self._is_first
+    if echoes and self._has_logprobs and not delta.result:
       return None  # the prompt's log-probabilities come with the result
     delta = joined(self._held)
     self._held = []
-    shown = joined([self._echo(delta.result), delta]) if self._unechoed else delta
-    fields = {"text": shown.text, "logprobs": self._logprobs(shown) if self._has_logprobs else None}
+    shown = joined([self._echo(delta.result), delta]) if echoes else delta
+    fields: Json = {"text": shown.text}
+    fields["logprobs"] = self._logprobs(shown) if self._has_logprobs else None
+    if self._is_first and self._body.return_token_ids:
+      fields["prompt_token_ids"] = self._prompt.tolist()
+    self._is_first = False
     return self._framed(delta, fields, "length" if self._body.max_tokens == 0 else None)
 
   def _echo(self, result: Generation | None) -> Delta:
-    tokens = self._unechoed
-    self._unechoed = []
+    tokens = self._prompt.tolist()
     pieces = [""] * len(tokens)
     if self._tokenizer:
       text = ReplyText(self._tokenizer, ())
@@ -92,7 +100,7 @@ class TextChoice(Choice):
       specials = (self._bytes(x).decode(errors="ignore") for x in tokens)
       is_special = (not self._tokenizer.decode([x]) for x in tokens)
       pieces = [a + b * flag for a, b, flag in zip(text.pieces, specials, is_special, strict=True)]
-    if isinstance(self._spelt, str) and "".join(pieces) != self._spelt:  # it was normalised
+    if self._spelt and "".join(pieces) != self._spelt:  # it was normalised
       pieces = _cut_like(self._spelt, pieces)
     first: list[Any] = [None]
     if not (result and self._has_logprobs):
@@ -122,23 +130,25 @@ class ChatChoice(Choice):
   def __init__(self, index: int, seed: int, body: Chat, tokenizer: Tokenizer, parser: ReplyParser):
     super().__init__(index, seed, body, tokenizer)
     self._parser = parser
+    self._includes_reasoning = body.include_reasoning
+    self._most_calls = None if body.parallel_tool_calls else 1
     self._calls = 0
 
   def chunk(self, delta: Delta) -> Json:
-    parts = self._parser.feed(delta.tokens, delta.pieces, is_last=bool(delta.result))
+    has_ended = bool(delta.result and delta.result.finish_reason == "stop")
+    parts = self._parser.feed(delta.tokens, delta.pieces, bool(delta.result), is_cut=not has_ended)
     said: Json = {} if self.completion_tokens else {"role": "assistant", "content": ""}
-    if parts.reasoning:
-      said["reasoning_content"] = parts.reasoning
+    if parts.reasoning and self._includes_reasoning:
+      said["reasoning"] = said["reasoning_content"] = parts.reasoning  # clients read either
     if parts.content:
       said["content"] = parts.content
-    for call in parts.calls:
+    for call in parts.calls[: self._most_calls]:
       function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
       listed = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
       said.setdefault("tool_calls", []).append({"index": self._calls, **listed})
       self._calls += 1
-    has_called = self._calls and delta.result and delta.result.finish_reason == "stop"
     fields = {"delta": said, "logprobs": self._logprobs(delta)}
-    return self._framed(delta, fields, "tool_calls" if has_called else None)
+    return self._framed(delta, fields, "tool_calls" if self._calls and has_ended else None)
 
   def whole(self, chunk: Json) -> Json:
     message = chunk.pop("delta")

@@ -8,30 +8,33 @@ import threading
 from typing import Any
 
 from fnx.engine import Batch, Delta, Ticket
+from fnx.engine.validation import Settings
 from fnx.errors import FnxError
-
-ACCEPTED = "accepted"
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
-  """One HTTP request's choices. Its events are ACCEPTED, then (index, Delta); or an exception."""
+  """One HTTP request's choices. Its events are (index, Delta), or an exception."""
 
-  submissions: list[dict[str, Any]]  # keywords of `Batch.submit`
+  submissions: list[Settings]
   events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
   is_cancelled: bool = False
+  has_left: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)  # the batch
+
+  async def end(self) -> None:
+    self.is_cancelled = True
+    await self.has_left.wait()
 
 
 class Worker:
   """Only its thread touches the batch, so that a long step never blocks the event loop."""
 
   def __init__(self, batch: Batch) -> None:
-    self.unfinished = 0  # choices. Only the event loop changes it.
     self._batch = batch
     self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
     self._running: dict[Job, dict[int, Ticket]] = {}
     self._outbox: list[tuple[Job, Any]] = []
-    self._finished = 0
+    self._left: list[Job] = []
     self._thread = threading.Thread(target=self._run, name="fnx-batch", daemon=True)
 
   def start(self) -> None:
@@ -44,7 +47,6 @@ class Worker:
     self._thread.join()
 
   def add(self, job: Job) -> None:
-    self.unfinished += len(job.submissions)
     self._inbox.put(job)
 
   def _run(self) -> None:
@@ -68,13 +70,10 @@ class Worker:
   def _submit(self, job: Job) -> None:
     tickets = self._running[job] = {}
     try:
-      for index, submission in enumerate(job.submissions):
-        tickets[index] = self._batch.submit(**submission)
+      for index, settings in enumerate(job.submissions):
+        tickets[index] = self._batch._enqueue(settings)
     except Exception as error:
-      self._finished += len(job.submissions) - len(tickets)
       self._fail(job, error)
-    else:
-      self._outbox.append((job, ACCEPTED))
 
   def _cancel_abandoned(self) -> None:
     for job, tickets in self._running.items():
@@ -93,25 +92,26 @@ class Worker:
         self._outbox.append((job, (index, delta)))
       if delta.result:
         del tickets[index]
-        self._finished += 1
     if not tickets:
       del self._running[job]
+      self._left.append(job)
 
   def _fail(self, job: Job, error: Exception) -> None:
     for ticket in self._running.pop(job).values():
       ticket.cancel()
-      self._finished += 1
     self._outbox.append((job, error))
+    self._left.append(job)
 
   def _publish(self) -> None:
     """Wakes the event loop once for all the requests."""
 
-    def deliver(events: list[tuple[Job, Any]], finished: int) -> None:
-      self.unfinished -= finished
+    def deliver(events: list[tuple[Job, Any]], left: list[Job]) -> None:
       for job, event in events:
         job.events.put_nowait(event)
+      for job in left:
+        job.has_left.set()
 
     if self._outbox:
-      self._loop.call_soon_threadsafe(deliver, self._outbox, self._finished)
+      self._loop.call_soon_threadsafe(deliver, self._outbox, self._left)
       self._outbox = []
-      self._finished = 0
+      self._left = []

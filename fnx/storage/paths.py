@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fnx.errors import FnxError, one_line
+from fnx.storage import staging
 from fnx.validation.arguments import as_array
 from fnx.validation.json_files import TokenId, parse_json, typed
 
@@ -55,8 +56,8 @@ def seekable(given: UserPath) -> Iterator[Path]:
     yield path
     return
   with tempfile.NamedTemporaryFile(prefix="fnx-pipe-") as copy:
-    copy.write(read_input(given))
-    copy.flush()
+    with staging.writing_temporary_files():
+      Path(copy.name).write_bytes(read_input(given))
     yield Path(copy.name)
 
 

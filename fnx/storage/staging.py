@@ -10,6 +10,7 @@ import errno
 import logging
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ _LOCK = ".fnx.lock"
 _SAVING = ".fnx.saving"
 _PLACING = ".fnx.placing"
 _NO_CONTENT = (_LOCK, _SAVING, "lost+found", ".DS_Store")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Busy(FnxError):
@@ -230,9 +231,21 @@ def _explaining_errors(path: Path, nbytes: int) -> Iterator[None]:
     cause = error.strerror or one_line(error)
     if error.errno == errno.EBUSY:
       cause = "it is a mount point, which cannot be replaced; mount its folder instead"
-    elif error.errno in (*_NO_ROOM, None):  # libraries pass on only the words
+    elif error.errno in (*NO_ROOM, None):  # libraries pass on only the words
       cause += f"; {_sizes(path, nbytes)}"
     raise FnxError(f"could not write {path}: {cause}") from error
+
+
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
+  """They have no names, so an error names their folder."""
+  try:
+    yield
+  except OSError as error:
+    if error.errno not in NO_ROOM:
+      raise
+    place = f"a temporary file in {tempfile.gettempdir()}"
+    raise FnxError(f"could not write {place}: {error.strerror}; TMPDIR names another") from error
 
 
 def _sizes(path: Path, nbytes: int) -> str:

@@ -1,26 +1,28 @@
 """Rendering the checkpoint's own chat template, in the dialect that transformers defines."""
 
-import dataclasses
+import contextlib
 import datetime
 import functools
+import itertools
 import json
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.meta
 import jinja2.sandbox
-import numpy as np
 
 from fnx.errors import FnxError, one_line
+from fnx.text import media
+from fnx.text.messages import REASONING, Message, is_list_of_dicts
 from fnx.text.settings import chat_templates, named_tokens
 
-Message = dict[str, Any]
+Guard = Callable[[Any], Any]
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients use all three
 _MOST_CHARACTERS = 2**26
+_MOST_PROBES = 4
 # Options of `apply_chat_template` that shape its result, with the values that give plain ids.
 _RESULT_OPTIONS = {
   "tokenize": True,
@@ -32,6 +34,12 @@ _RESULT_OPTIONS = {
   "return_assistant_tokens_mask": False,
   "tokenizer_kwargs": None,
 }
+
+
+class _Compiled(NamedTuple):
+  template: jinja2.Template
+  variables: set[str]  # those that it reads
+  words: frozenset[str]
 
 
 class _GenerationMarks(jinja2.ext.Extension):
@@ -59,32 +67,61 @@ class ChatTemplate:
     if self._continued and self._opens_a_turn:
       raise FnxError("continue_final_message leaves a turn open, so add_generation_prompt cannot")
     for name in ("tools", "documents"):
-      if not _is_list_of_dicts(options.get(name) or []):
+      if not is_list_of_dicts(options.get(name) or []):
         raise FnxError(f"{name} must be a list of dicts")
     self._named_tokens = named_tokens(files, "special_tokens_map.json") | named_tokens(files)
 
+  def reads(self, option: str) -> bool:
+    return option in _compiled(self._source).variables
+
+  @property
+  def words(self) -> frozenset[str]:
+    """The keys that it looks up, and the words that it compares strings with."""
+    return _compiled(self._source).words
+
   @property
   def unread_options(self) -> list[str]:
-    _, variables = _compiled(self._source)
-    return [name for name, x in self._options.items() if name not in variables and x is not None]
+    """Those that ask for something. A template that never thinks has its thinking off."""
+    asking = {name: x for name, x in self._options.items() if x not in (None, [], {})}
+    if asking.get("enable_thinking") is False and "think>" not in self._source:
+      del asking["enable_thinking"]
+    return [name for name in asking if not self.reads(name)]
 
-  def render(self, messages: Sequence[Message]) -> str:
+  def refuse_what_it_drops(self, messages: list[Message], has_images: bool) -> None:
+    for name in self.unread_options:
+      raise FnxError(f"this checkpoint's chat template does not read {name}")
+    remains = {"an image": media.without_image_parts(messages)} if has_images else {}
+    for role in {each["role"] for each in messages} - {"user", "assistant", *self.words}:
+      remains[f"the role {role!r:.40}"] = [each for each in messages if each["role"] != role]
+    for what, rest in itertools.islice(remains.items(), _MOST_PROBES):
+      if self.accepts(rest) and self.render(rest) == self.render(messages):
+        raise FnxError(f"the chat has {what}, but this checkpoint's chat template leaves it out")
+
+  def accepts(self, messages: Sequence[Message]) -> bool:
+    with contextlib.suppress(FnxError):
+      self.render(messages)
+      return True
+    return False
+
+  def render(self, messages: Sequence[Message], guard: Guard = lambda value: value) -> str:
+    """`guard` is applied to the messages and to each option."""
     if not self._continued:
-      return self._rendered(messages)
+      return self._rendered(messages, guard)
     if not messages:
       raise FnxError("continue_final_message needs a message")
     field = self._continued if isinstance(self._continued, str) else "content"
-    end = f"{uuid.uuid4().hex} "
-    text = self._rendered([*messages[:-1], _with_end(messages[-1], field, end)])
+    end = f"{uuid.uuid4().int} "
+    text = self._rendered([*messages[:-1], _with_end(messages[-1], field, end)], guard)
     before, found, after = text.rpartition(end.strip())
     if not found:
       raise FnxError(f"continue_final_message is set, but the template leaves that {field} out")
     return before if after.startswith(" ") else before.rstrip()  # the template trims, or not
 
-  def _rendered(self, messages: Sequence[Message]) -> str:
-    template, _ = _compiled(self._source)
-    variables = {"tools": None, "documents": None, **self._named_tokens, **self._options}
-    variables.update(messages=messages, add_generation_prompt=self._opens_a_turn)
+  def _rendered(self, messages: Sequence[Message], guard: Guard) -> str:
+    template = _compiled(self._source).template
+    options = {name: guard(value) for name, value in self._options.items()}
+    variables = {"tools": None, "documents": None, **self._named_tokens, **options}
+    variables.update(messages=guard(list(messages)), add_generation_prompt=self._opens_a_turn)
     parts = []
     length = 0
     try:
@@ -95,42 +132,6 @@ class ChatTemplate:
     except Exception as error:  # a template can raise whatever its expressions do
       raise FnxError(f"the chat template failed: {one_line(error)}") from error
     return "".join(parts)
-
-
-def plain(value: Any) -> Any:
-  """As JSON's own types, so that a template cannot call into an object."""
-  if isinstance(value, np.generic):
-    value = value.item()
-  if value is None or isinstance(value, str | int | float):
-    return value
-  if dataclasses.is_dataclass(value) and not isinstance(value, type):
-    return plain(dataclasses.asdict(value))
-  if hasattr(value, "model_dump"):  # such as a message that the openai client returned
-    return plain(value.model_dump())
-  if isinstance(value, Mapping):
-    return {plain(key): plain(item) for key, item in value.items()}
-  if isinstance(value, list | tuple):
-    return [plain(item) for item in value]
-  raise FnxError(f"a chat holds only what JSON can, not a {type(value).__name__}")
-
-
-def checked_messages(messages: Any) -> list[Message]:
-  """Fields that are None are left out, and reasoning gets each of the names that templates read."""
-  if not _is_list_of_dicts(messages := plain(messages)):
-    raise FnxError("messages must be a list of dicts, each with a role")
-  checked = []
-  for number, given in enumerate(messages):
-    message = {key: value for key, value in given.items() if value is not None}
-    if not isinstance(message.get("role"), str):
-      raise FnxError(f"message {number} has no role")
-    if thoughts := [message[name] for name in _REASONING if name in message]:
-      message = {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
-    checked.append(message)
-  return checked
-
-
-def _is_list_of_dicts(value: Any) -> bool:
-  return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _chosen(templates: Mapping[str, str], given: Any, options: Mapping[str, Any]) -> str:
@@ -146,7 +147,7 @@ def _chosen(templates: Mapping[str, str], given: Any, options: Mapping[str, Any]
 def _with_end(message: Message, field: str, end: str) -> Message:
   value = message.get(field)
   if isinstance(value, str):
-    same = [x for x in _REASONING if message.get(x) == value] if field in _REASONING else [field]
+    same = [x for x in REASONING if message.get(x) == value] if field in REASONING else [field]
     return message | dict.fromkeys(same, value + end)
   parts = list(value) if isinstance(value, list) else []
   for i in reversed(range(len(parts))):
@@ -157,8 +158,7 @@ def _with_end(message: Message, field: str, end: str) -> Message:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
-  """With the names of the variables that it reads."""
+def _compiled(source: str) -> _Compiled:
   # Sandboxed, because a template is code that came with a download.
   environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, jinja2.ext.loopcontrols]
@@ -167,7 +167,11 @@ def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
   environment.globals.update(raise_exception=_refuse, strftime_now=_now)
   try:
     parsed = environment.parse(source)
-    return environment.from_string(source), jinja2.meta.find_undeclared_variables(parsed)
+    words = [node.attr for node in parsed.find_all(jinja2.nodes.Getattr)]
+    words += [str(node.value) for node in parsed.find_all(jinja2.nodes.Const)]
+    variables = jinja2.meta.find_undeclared_variables(parsed)
+    plain_words = frozenset(filter(str.isidentifier, words))
+    return _Compiled(environment.from_string(source), variables, plain_words)
   except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
     raise FnxError(f"the chat template failed: {one_line(error)}") from error
 

@@ -1,28 +1,18 @@
 """Taking a reply apart while it grows: the thinking, the answer and the tool calls."""
 
-import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from fnx.text.streaming import open_match
+from fnx.text import turns
+from fnx.text.calls import CALL, END_CALL, TOKEN, CallFinder, Found, ToolCall
 from fnx.text.tokenizer import Tokenizer
-from fnx.text.turns import END_THINK, THINK
 
-_CALL = "<tool_call>"
-_END_CALL = "</tool_call>"
-# No decoded text holds it. It tells a marker's own token from text that only spells the marker.
-_TOKEN = "\ud800"
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.S)
-
-
-@dataclasses.dataclass(frozen=True)
-class ToolCall:
-  name: str
-  arguments: dict[str, Any]
+_THINK = TOKEN + turns.THINK
+_END_THINK = TOKEN + turns.END_THINK
+_MARKERS = _THINK, _END_THINK, CALL, END_CALL
+_BODIES = "<function=", "{"  # with which a call goes on after its marker
 
 
 @dataclasses.dataclass
@@ -33,109 +23,97 @@ class Parts:
 
 
 class ReplyParser:
-  """The parts are the same however the reply is cut up. Space around a marker is dropped.
+  """The parts are the same however the reply is cut up. Space around thinking or a call is dropped.
 
-  Calls are looked for only if there are `tools`. One that is malformed or cut off stays content.
+  Calls are looked for only if there are `tools`. Only the reply's end shows where one ends, so they
+  come last. What is no call stays text, as it was written.
   """
 
   def __init__(
     self, tokenizer: Tokenizer, is_thinking: bool, tools: Sequence[Mapping[str, Any]] = ()
   ) -> None:
-    ids = {name: tokenizer.id_of(name) for name in (THINK, END_THINK, _CALL, _END_CALL)}
+    ids = {name[1:]: tokenizer.id_of(name[1:]) for name in _MARKERS}
     self._marker_ids = set(ids.values())
-    self._marker = {name: name if id_ is None else _TOKEN + name for name, id_ in ids.items()}
-    self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-    self._closer = END_THINK if is_thinking else None  # of the block that the text is in
+    self._without_a_token = [name for name, id_ in ids.items() if id_ is None]
+    self._finder = CallFinder(tools)
+    self._is_thinking = is_thinking
     self._may_think = not is_thinking
     self._follows_a_marker = is_thinking
+    self._is_in_a_call = False
     self._held = ""
 
-  def feed(self, tokens: Iterable[int], pieces: Iterable[str], is_last: bool = False) -> Parts:
+  def feed(
+    self, tokens: Iterable[int], pieces: Iterable[str], is_last: bool = False, is_cut: bool = False
+  ) -> Parts:
+    """A reply `is_cut` if it ends without the model having ended its turn."""
     for token, piece in zip(tokens, pieces, strict=True):
-      if token in self._marker_ids:
-        piece = re.sub("(?=<[^<]*$)", _TOKEN, piece)
-      self._held += piece
+      self._held += re.sub("(?=<[^<]*$)", TOKEN, piece) if token in self._marker_ids else piece
+    for name in self._without_a_token:
+      self._held = re.sub(f"(?<!{TOKEN}){name}", TOKEN + name, self._held)
     parts = Parts()
-    while self._pass_a_marker(parts):
-      pass
-    if is_last or self._closer != _END_CALL:
-      self._release(parts, is_last)
+    self._pass_the_thinkings_markers(parts)
+    if is_last:
+      self._finish(parts, is_cut)
+    elif not self._is_in_a_call:
+      sure = self._held[: self._first_doubt()].rstrip()
+      self._held = self._held[len(sure) :]
+      self._emit(parts, sure)
     return parts
 
-  def _awaited(self) -> list[str]:
-    if self._closer:
-      return [self._marker[self._closer]]
-    opening = self._held.lstrip()[: len(self._marker[THINK])]
-    may_think = self._may_think and self._marker[THINK].startswith(opening)
-    return [self._marker[THINK]] * may_think + [self._marker[_CALL]] * bool(self._functions)
+  def _pass_the_thinkings_markers(self, parts: Parts) -> None:
+    if self._may_think and self._held.lstrip().startswith(_THINK):
+      self._held = self._held.partition(_THINK)[2]
+      self._is_thinking = self._follows_a_marker = True
+      self._may_think = False
+    if self._is_thinking and _END_THINK in self._held:
+      thought, _, self._held = self._held.partition(_END_THINK)
+      self._emit(parts, thought.rstrip())
+      self._is_thinking = self._is_in_a_call = False
+      self._follows_a_marker = True
 
-  def _pass_a_marker(self, parts: Parts) -> bool:
-    found = [(at, marker) for marker in self._awaited() if (at := self._held.find(marker)) >= 0]
-    if not found:
-      return False
-    at, marker = min(found)
-    before = self._held[:at]
-    self._held = self._held[at + len(marker) :]
-    if self._closer != _END_CALL:
-      self._emit(parts, before.rstrip())
-    elif call := self._call(before.replace(_TOKEN, "")):
+  def _first_doubt(self) -> int:
+    """Where the held text may turn out to be a marker or a call."""
+    held = self._held
+    for match in re.finditer(f"{TOKEN}?<", held):
+      rest = held[match.start() :]
+      if any(each.startswith(rest) for each in (*self._without_a_token, *self._finder.openings)):
+        return match.start()
+      if rest.startswith(tuple(self._finder.openings)):
+        body = rest.removeprefix(CALL).lstrip()
+        self._is_in_a_call = body.startswith(_BODIES)
+        if self._is_in_a_call or _BODIES[0].startswith(body):
+          return match.start()
+    return len(held)
+
+  def _finish(self, parts: Parts, is_cut: bool) -> None:
+    held = self._held
+    found = list(self._finder.find(held))
+    if self._is_thinking:
+      found = [] if is_cut else _at_the_end(found, held)
+    at = 0
+    for call, start, end in found:
+      self._emit(parts, held[at:start].rstrip())
       parts.calls.append(call)
-    else:
-      self._emit(parts, _CALL + before + _END_CALL)
-    self._closer = {THINK: END_THINK, _CALL: _END_CALL}.get(marker.lstrip(_TOKEN))
-    self._may_think = False
-    self._follows_a_marker = True
-    return True
-
-  def _release(self, parts: Parts, is_last: bool) -> None:
-    if is_last:
-      self._emit(parts, _CALL * (self._closer == _END_CALL) + self._held)
-      self._held = ""
-      return
-    sure = self._held[: len(self._held) - open_match(self._held, self._awaited())].rstrip()
-    self._held = self._held[len(sure) :]
-    self._emit(parts, sure)
+      at = end
+    self._emit(parts, held[at:] if held[at:].strip() or not found else "")
+    self._held = ""
 
   def _emit(self, parts: Parts, text: str) -> None:
-    text = text.replace(_TOKEN, "")
+    text = text.replace(TOKEN, "")
     if not (text := text.lstrip() if self._follows_a_marker else text):
       return
     self._follows_a_marker = self._may_think = False
-    if self._closer == END_THINK:
+    if self._is_thinking:
       parts.reasoning += text
     else:
       parts.content += text
 
-  def _call(self, body: str) -> ToolCall | None:
-    """In the published template's XML, or as the JSON object that other templates ask for."""
-    if not (match := _FUNCTION.fullmatch(body)):
-      call = _json_or_text(body)
-      is_call = isinstance(call, dict) and isinstance(call.get("arguments"), dict)
-      return ToolCall(call["name"], call["arguments"]) if is_call and "name" in call else None
-    name, inside = match.groups()
-    if _PARAMETER.sub("", inside).strip():
-      return None
-    values = {key: self._typed(name, key, text) for key, text in _PARAMETER.findall(inside)}
-    return ToolCall(name, values)
 
-  def _typed(self, function: str, parameter: str, text: str) -> Any:
-    """The template writes a string as it is and all else as JSON, so only the schema can tell."""
-    kinds: list[Any] = []
-    with contextlib.suppress(KeyError, TypeError, AttributeError):  # a schema is any JSON
-      schema = self._functions[function]["parameters"]["properties"][parameter]
-      for option in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        kind = option.get("type", [])
-        kinds += kind if isinstance(kind, list) else [kind]
-    if "string" in kinds and not (text == "null" and "null" in kinds):
-      return text
-    return _json_or_text(text.lower() if "boolean" in kinds and text.istitle() else text)
-
-
-def _json_or_text(text: str) -> Any:
-  def refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-  try:
-    return json.loads(text, parse_constant=refuse)
-  except (ValueError, RecursionError):
-    return text
+def _at_the_end(found: list[Found], text: str) -> list[Found]:
+  """A call that more thought follows was only a draft."""
+  first = len(found)
+  stop = len(text)
+  while first and not text[found[first - 1].end : stop].strip():
+    first -= 1
+    stop = found[first].start
+  return found[first:]

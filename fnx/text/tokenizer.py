@@ -1,9 +1,7 @@
 """Text to token ids and back, with the checkpoint's `tokenizer.json` as shipped."""
 
 import functools
-import logging
 import re
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +9,18 @@ import tokenizers
 
 from fnx.errors import FnxError, check_integer, one_line
 from fnx.text import media
-from fnx.text.chat import ChatTemplate, checked_messages, plain
+from fnx.text.chat import ChatTemplate
+from fnx.text.messages import ROLES, checked_messages, plain
+from fnx.text.wedges import WEDGE, Wedges, map_strings
 from fnx.validation.arguments import checked
 
-# It is driven into an added token that a user has spelt out, and taken out once that is safe.
-_WEDGE = uuid.uuid4().hex
+# Text is refused unread past this many characters for each token of the limit. Prose has about 4,
+# but a template may leave out earlier thinking.
+_MOST_CHARACTERS_A_TOKEN = 32
+_ALWAYS_READ = 2**20
+_PIECE = 2**15  # characters that are counted at once
+_TOKENS_A_CUT = 8  # more than cutting a text adds to it
+_NO_TEXT = "\ud800"  # a text that holds it is refused
 
 
 class Tokenizer:
@@ -45,21 +50,33 @@ class Tokenizer:
     or an option stays text, unless `sanitize_control_tokens` is False. An image part becomes what
     the template writes for one, and its picture is not read.
     """
+    return self.encode_chat_within(None, messages, options)
+
+  def encode_within(self, limit: int, text: str) -> list[int]:
+    """Refuses a text that is far past `limit` tokens, for no more than the cost of that many."""
+    _check_characters(len(text), limit)
+    self._check_tokens(text, limit)
+    return self.encode(text)
+
+  def encode_chat_within(
+    self, limit: int | None, messages: Sequence[Any], options: Mapping[str, Any]
+  ) -> list[int]:
+    options = dict(options)
     source = options.pop("chat_template", None)
     is_guarded = options.pop("sanitize_control_tokens", True) in (True, None)
-    guard = self._wedged if is_guarded else lambda value: value
     messages, pictures = media.without_pictures(messages)
     try:
-      given = {name: guard(plain(value)) for name, value in options.items()}
-      turns = guard(checked_messages(messages))
+      options = plain(options)
+      template = ChatTemplate(self._files, options | {"chat_template": source})
+      turns = checked_messages(messages, template.words)
+      if limit:
+        _check_characters(_characters([turns, options]), limit)
+      text = self._guarded(template, turns) if is_guarded else template.render(turns)
     except RecursionError as error:
       raise FnxError("the chat is nested too deeply") from error
-    template = ChatTemplate(self._files, given | {"chat_template": source})
-    for name in template.unread_options:
-      logging.getLogger("fnx").warning("The chat template does not read %s.", name)
-    text = template.render(turns)
-    if pictures and text == template.render(media.without_image_parts(turns)):
-      raise FnxError("the chat has an image, but this checkpoint's chat template leaves it out")
+    if limit:
+      self._check_tokens(text, limit)
+    template.refuse_what_it_drops(turns, bool(pictures))
     return self._encode_wedged(text)
 
   @checked
@@ -109,27 +126,45 @@ class Tokenizer:
     return {id_: x.content for id_, x in self._added.items() if x.content[1:].strip()}
 
   @functools.cached_property
-  def _inside_a_control(self) -> re.Pattern[str]:
-    """Matches the first character of one."""
-    return re.compile("(?=" + ("|".join(map(re.escape, self._controls.values())) or "(?!)") + ").")
+  def _wedges(self) -> Wedges:
+    return Wedges(self._controls.values())
 
-  def _wedged(self, value: Any, is_part: bool = False) -> Any:
-    """A template joins a message's parts, so a token must not begin in one and end in the next."""
-    if isinstance(value, dict):
-      return {self._wedged(key): self._wedged(x, key == "text") for key, x in value.items()}
-    if isinstance(value, list):
-      return [self._wedged(item, True) for item in value]
-    if not isinstance(value, str):
-      return value
-    beginnings = (x[:end] for x in self._controls.values() for end in range(1, len(x)))
-    ends_inside = is_part and value.endswith(tuple(beginnings))
-    return self._inside_a_control.sub(rf"\g<0>{_WEDGE}", value) + _WEDGE * ends_inside
+  def _guarded(self, template: ChatTemplate, turns: list[dict[str, Any]]) -> str:
+    """Wedges at the edges could sway a template, so they are used only where they are needed."""
+    wedges = self._wedges
+    doubtful = set()
+
+    def note(text: str) -> str:
+      if text not in template.words and text not in ROLES and wedges.at_the_edges(text) != text:
+        doubtful.add(text)
+      return wedges.inside(text)
+
+    def everywhere(text: str) -> str:
+      return wedges.inside(wedges.at_the_edges(text) if text in doubtful else text)
+
+    text = template.render(turns, functools.partial(map_strings, note))
+    if not doubtful:
+      return text
+    safe = template.render(turns, functools.partial(map_strings, everywhere))
+    return safe if wedges.count(safe) < wedges.count(text) else text
+
+  def _check_tokens(self, text: str, limit: int) -> None:
+    if len(text) <= max(limit, _PIECE):
+      return
+    count = text.count(WEDGE)  # each parts a token in two at least
+    text = text.replace(WEDGE, "")
+    for start in range(0, len(text), _PIECE):
+      if count > limit:
+        raise FnxError(f"the prompt has over {count} tokens, past the context limit of {limit}")
+      count += len(_encode(self._backend, text[start : start + _PIECE], start)) - _TOKENS_A_CUT
 
   def _encode_wedged(self, text: str) -> list[int]:
     """Between the template's own tokens, a stretch that holds a wedge is encoded as mere text."""
-    whole = _encode(self._backend, text)
-    if _WEDGE not in text:
+    pieces = text.split(WEDGE)
+    whole = _encode(self._backend, "0".join(pieces))  # one character is as good a wedge here
+    if len(pieces) == 1:
       return whole.ids
+    text = _NO_TEXT.join(pieces)
     ids: list[int] = []
     stretch: list[int] = []
     start = 0
@@ -137,8 +172,8 @@ class Tokenizer:
       if id_ is not None and id_ not in self._controls:
         stretch.append(id_)
         continue
-      if _WEDGE in text[start:begin]:
-        stretch = _encode(self._without_added, text[start:begin].replace(_WEDGE, "")).ids
+      if _NO_TEXT in text[start:begin]:
+        stretch = _encode(self._without_added, text[start:begin].replace(_NO_TEXT, "")).ids
       ids += stretch if id_ is None else [*stretch, id_]
       stretch = []
       start = end
@@ -173,7 +208,20 @@ def _ids(tokens: Sequence[int]) -> list[int]:
   return ids
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+def _characters(value: Any) -> int:
+  if isinstance(value, dict):
+    value = [*value, *value.values()]
+  if isinstance(value, list):
+    return sum(map(_characters, value))
+  return len(value) if isinstance(value, str) else 0
+
+
+def _check_characters(count: int, limit: int) -> None:
+  if count > max(_MOST_CHARACTERS_A_TOKEN * limit, _ALWAYS_READ):
+    raise FnxError(f"the prompt has {count} characters, far past the context limit of {limit}")
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, start: int = 0) -> tokenizers.Encoding:
   if invalid := re.search("[\ud800-\udfff]", text):
-    raise FnxError(f"the prompt is not valid UTF-8 at character {invalid.start()}")
+    raise FnxError(f"the prompt is not valid UTF-8 at character {start + invalid.start()}")
   return backend.encode_batch([text], add_special_tokens=False)[0]  # a batch releases the GIL

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm import tqdm
 
 from fnx.errors import FnxError
+from fnx.storage import staging
 from fnx.storage.paths import user_path
 from fnx.train.recipe import Recipe
 from fnx.validation.arguments import checked
@@ -45,11 +46,14 @@ class _Spool:
 
   def __init__(self) -> None:
     self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this does)
-    weakref.finalize(self, self._file.close)
+    weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk would fail
 
   def add(self, text: str, ends_document: bool) -> _Piece:
     offset = self._file.seek(0, os.SEEK_END)
-    return _Piece(offset, self._file.write(text.encode()), len(text), ends_document)
+    with staging.writing_temporary_files():
+      size = self._file.write(text.encode())
+      self._file.flush()
+    return _Piece(offset, size, len(text), ends_document)
 
   def read(self, piece: _Piece) -> str:
     self._file.seek(piece.offset)
@@ -177,7 +181,7 @@ def encode(tokenizer: Tokenizer, text: Text, end: int | None = None) -> np.ndarr
   end = tokenizer.token_to_id(END_OF_TEXT) if end is None else end
   size = sum(piece.nbytes for piece in text.pieces)
   bar = tqdm(desc="encoding", total=size, unit="B", unit_scale=True, delay=2, leave=False)
-  with bar, tempfile.TemporaryFile() as file:
+  with bar, staging.writing_temporary_files(), tempfile.TemporaryFile() as file:
     for first in range(0, len(text.pieces), _PIECES_AT_ONCE):
       pieces = text.pieces[first : first + _PIECES_AT_ONCE]
       texts = [text.spool.read(piece) for piece in pieces]

@@ -14,7 +14,7 @@ from fnx.errors import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.ple import Table, ngram_hashes
 from fnx.ple.hashing import with_blank_history
-from fnx.programs import jit
+from fnx.programs.program import jit
 from fnx.train.losses import SHARES, Trainable, losses
 from fnx.train.recipe import Recipe
 from fnx.weights import Weights

@@ -12,7 +12,7 @@ from flax import traverse_util
 from fnx.errors import FnxError
 from fnx.model import FlashNext
 from fnx.ple.hashing import with_blank_history
-from fnx.programs import jit
+from fnx.programs.program import jit
 from fnx.train.logprobs import token_logprobs
 from fnx.train.losses import gather_from, losses
 from fnx.train.recipe import Recipe

@@ -23,14 +23,14 @@ class Fields(pydantic.BaseModel):
   model_config = pydantic.ConfigDict(strict=True, frozen=True, defer_build=True)
 
 
-def parse_json(data: bytes | str, name: object) -> Any:
+def parse_json(data: bytes | bytearray | str, name: object) -> Any:
   try:
     return json.loads(data)
   except (ValueError, RecursionError) as error:
     raise FnxError(f"{name} is not valid JSON: {one_line(error)}") from error
 
 
-def parse_object(data: bytes | str, name: object) -> dict[str, Any]:
+def parse_object(data: bytes | bytearray | str, name: object) -> dict[str, Any]:
   if not isinstance(parsed := parse_json(data, name), dict):
     raise FnxError(f"{name} must hold a JSON object")
   return parsed

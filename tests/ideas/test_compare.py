@@ -127,8 +127,8 @@ def test_memory_does_not_grow_with_the_corpus():
     return most
 
   report()
-  logits_of_the_added = 100 * 100 * 67 * 4
-  assert peak(130) < peak(30) + logits_of_the_added / 4
+  logits_of_the_added = 60 * 100 * 67 * 4
+  assert peak(70) < peak(10) + logits_of_the_added / 4
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_the_command_applies_a_setting_to_b_alone_and_reuses_a(folder, capsys):
   live = json.loads(capsys.readouterr().out)
   assert not live["same_bits"] and live["kl_mean"] > 0 and live["expert_agreement"] == 0.5
   assert live["positions"] == len("größe <|im_end|>\n".encode()) + 45
-  assert (folder / "plot.pdf").is_file()
+  assert [path.name for path in folder.glob("plot.*")] == ["plot.png"]
 
   run(folder, "--data={}/text.txt", "--save={}/saved", "--repeats=0")
   run(folder, "--baseline={}/saved", fewer, *timing)

@@ -125,7 +125,7 @@ def test_diff_says_which_probe_failed(folder, tmp_path, capsys):
   with pytest.raises(SystemExit, match="3"):
     main(["diff", f"--model={folder}/tiny", f"{tmp_path}/a.jsonl", f"--plot={tmp_path}/a.png"])
   assert "Failed: wrong." in capsys.readouterr().out
-  assert (tmp_path / "a.pdf").is_file()
+  assert (tmp_path / "a.png").is_file() and not (tmp_path / "a.pdf").exists()
 
 
 def test_fnxs_own_server_conforms_and_its_answers_are_kept(folder, tmp_path, capsys):

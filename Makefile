@@ -12,9 +12,9 @@ demo: $(VENV)/.installed
 	$(BIN)/fnx demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
-# The tests above, with those of `processes`, `ideas`, `quick` and `emulated`, in one run.
+# Those, the slow ones, and those of `processes`, `ideas`, `quick` and `emulated`, in one run.
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) -o norecursedirs='.* fullsize parity'
 

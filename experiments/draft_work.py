@@ -42,10 +42,11 @@ def fixed_depths(*depths: int) -> Arms:
 def fresh_text() -> list[dict[str, Any]]:
   engine = fnx.load(report.checkpoint(tokenizer=True, draft_head=True))
   prompts = held_out_prompts(engine, 2 if report.QUICK.value else 48)
+  length = 24 if report.QUICK.value else 96
 
   def reply(number: int, **settings: Any) -> fnx.Generation:
     prompt = prompts[number % len(prompts)]
-    return engine.generate(prompt, 96, temperature=0.7, seed=number, stop_tokens=[], **settings)
+    return engine.generate(prompt, length, temperature=0.7, seed=number, stop_tokens=[], **settings)
 
   return compare("fresh", reply, _with_lookup(), len(prompts))
 
@@ -69,10 +70,11 @@ def copying_edit() -> list[dict[str, Any]]:
 
 
 def _with_lookup() -> Arms:
-  arms = fixed_depths(1, 2, 3, 5, 7) | {"lookup+mtp": {"drafter": "lookup+mtp"}}
+  arms = fixed_depths(1, 2, 3, 5, 7)
   if report.QUICK.value:
     return arms
   return arms | {
+    "lookup+mtp": {"drafter": "lookup+mtp"},
     "adaptive": _ADAPTIVE,
     "lookup+mtp, adaptive": {"drafter": "lookup+mtp", **_ADAPTIVE},
   }

@@ -56,7 +56,7 @@ def main() -> None:
   steps = [run("building and first contact", ["-c", _FIRST_CONTACT], deadline)]
   untimed = {
     "the contract": ["-m", "fnx", "check", *report.model_flag()],
-    "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda or products_are"],
+    "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda"],
   }
   timed = {"speed": "--exact", "speed with exact=False": "--noexact"}
   if report.QUICK.value:

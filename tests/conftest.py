@@ -35,6 +35,8 @@ _TOGETHER = {
   "test_programs": "test_engine",
   "test_rehearsals": "test_engine",
   "test_table_requests": "test_engine",
+  "test_clients": "test_chat",
+  "test_evaluation": "test_chat",
   "test_serve": "test_chat",
   "test_steering": "test_chat",
   "test_ways_in": "test_chat",

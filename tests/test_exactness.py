@@ -20,7 +20,9 @@ from tests.support import (
 pytestmark = pytest.mark.optimised
 TOKENS, OTHER = some_tokens(48), some_tokens(48, seed=1)
 WINDOW = 9
-and_on_xla = pytest.mark.parametrize("backend", ["auto", "xla"])
+and_on_xla = pytest.mark.parametrize(
+  "backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)]
+)
 
 
 @functools.cache

@@ -70,7 +70,7 @@ def assert_close(actual, expected, share):
     assert np.abs(actual[name] - wanted).max() <= share * np.abs(wanted).max(), name
 
 
-@pytest.mark.parametrize("backend", dict.fromkeys(["xla", BEST]))
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), BEST])
 def test_logits_under_grad_are_decodings_and_the_gradients_are_the_plain_forms(backend):
   found, logits = gradients("float32", backend)
   assert_same_bits(logits, stepper("float32", backend).serial(TOKENS[:-1])[0])
@@ -133,10 +133,14 @@ def test_gradients_pass_back_through_every_stored_format(name):
   x = np.zeros((len(experts), 1, SHAPE[2]), np.float32)
   given = generator.normal(size=(*experts.shape, SHAPE[1])).astype(np.float32)
   expected = np.einsum("NKO,NKOI->NI", given, np.asarray(stack, np.float64)[experts])
-  for backend in BACKENDS_HERE[1:]:
+
+  def back(stack, backend):
     product = functools.partial(ops.expert_matmul, experts=experts, stack=stack, backend=backend)
-    (found,) = jax.vjp(product, x)[1](given)
-    assert (found[:, 0] - expected).std() < 2e-6 * expected.std(), backend
+    return jax.vjp(product, x)[1](given)[0][:, 0]
+
+  each = jax.jit(lambda stack: {name: back(stack, name) for name in BACKENDS_HERE[1:]})(stack)
+  for backend, found in each.items():
+    assert (np.asarray(found) - expected).std() < 2e-6 * expected.std(), backend
 
 
 @pytest.mark.parametrize("backend", BACKENDS_HERE)

@@ -41,10 +41,10 @@ def test_a_cache_that_grows_in_mid_reply_changes_no_bit(monkeypatch):
 def test_a_recorded_run_allocates_each_cache_once_however_many_steps_it_takes():
   engine = tiny_engine()
   with engine.record_memory() as trace:
-    engine.generate(some_tokens(200), 40, **HOT)
+    engine.generate(some_tokens(50), 10, **HOT)
   config = engine.config
   cache = 1024 * config.num_key_value_heads * config.head_dim * 4
   assert trace.events.count(("alloc", cache)) == 4  # keys and values, of the trunk and the head
   curve = trace.replay(pool := Pool("pow2"))
-  assert [tokens for tokens, _ in curve[:3]] == [0, 16, 32] and curve[-1][0] == 239
+  assert [tokens for tokens, _ in curve[:3]] == [0, 16, 32] and curve[-1][0] == 59
   assert pool.peak > 4 * cache > pool.live

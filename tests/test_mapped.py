@@ -132,7 +132,7 @@ def test_a_copy_of_the_file_runs_in_the_same_program_and_is_what_is_read(gguf_mo
   expected = fnx.load(gguf_model, weights="mapped").score(prompt)
   copy = fnx.load(shutil.copytree(gguf_model, tmp_path / "copy"), weights="mapped")
   assert_same_bits(copy.score(prompt), expected)
-  assert copy.compilations == 0 and files_of(copy.weights.params)[0].reads.bytes > 0
+  assert copy.compilations == 0 and files_of(copy.weights.params)[0].reads.expert_bytes > 0
 
 
 def test_float32_keeps_bfloat16_matrices_narrow_and_the_reference_reads_in_place(tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 
 import gguf
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -40,22 +41,27 @@ def stack_in(name):
   return BlockQuantised(random_blocks(name, SHAPE), name)
 
 
+@pytest.mark.parametrize("platform", sorted({name.split("-")[0] for name in KERNELS_HERE}))
 @pytest.mark.parametrize("name", [*TYPES, *PACKED, "mxfp4"])
-def test_products_are_right_and_ignore_the_row_count(name):
+def test_products_are_right_and_ignore_the_row_count(name, platform):
   stack, generator = stack_in(name), np.random.default_rng(1)
   x = generator.normal(size=(150, SHAPE[2])).astype(np.float32)
   experts = generator.choice(3, len(x), p=[0.9, 0.02, 0.08])
   expected = np.einsum("NI,NOI->NO", x, np.asarray(stack, np.float64)[experts])
+  backends = [each for each in KERNELS_HERE if each.startswith(platform)]
   for dtype, bound in ((np.float32, 2e-6), (BF16, 8e-3)):
-    outputs = []
-    for backend in KERNELS_HERE:
-      weight = stack.astype(dtype)
-      outputs.append(np.asarray(ops.expert_matmul(x, experts, weight, backend=backend)))
-      assert (outputs[-1] - expected).std() < bound * expected.std(), (dtype, backend)
-      alone = ops.matmul(x[77:78], weight[experts[77]], backend=backend)
-      assert_same_bits(alone, outputs[-1][77:78])
+    weight = stack.astype(dtype)
+
+    def among_many_and_alone(weight, matrix):
+      among_many = [ops.expert_matmul(x, experts, weight, backend=each) for each in backends]
+      return among_many, [ops.matmul(x[77:78], matrix, backend=each) for each in backends]
+
+    outputs, alone = jax.jit(among_many_and_alone)(weight, weight[experts[77]])
+    for backend, output, row in zip(backends, map(np.asarray, outputs), alone, strict=True):
+      assert (output - expected).std() < bound * expected.std(), (dtype, backend)
+      assert_same_bits(row, output[77:78])
     if dtype == BF16 and name not in ("fp8", "g24"):  # integer products agree on every processor
-      for output in outputs[1 : len(CPU_KERNELS_HERE)]:
+      for output in outputs[1:]:
         assert_same_bits(output, outputs[0])
 
 

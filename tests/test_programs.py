@@ -20,7 +20,8 @@ import fnx
 from fnx import ops
 from fnx.engine import steps
 from fnx.ple import HostGather
-from fnx.programs import Program, names, patches, program, progress, store
+from fnx.programs import names, patches, program, progress, store
+from fnx.programs.program import Program
 from fnx.system import sources
 from fnx.weights import random_weights, save
 from tests.support import (
@@ -35,7 +36,7 @@ from tests.support import (
 )
 
 PROMPT = some_tokens(9)
-HOT = {"max_tokens": 8, "temperature": 2.0, "stop_tokens": [], "chunk": 16}
+HOT = {"max_tokens": 8, "temperature": 2.0, "stop_tokens": [], "chunk": 16, "logprobs": 0}
 X = np.arange(3, dtype=np.float32)
 needs_kernels = pytest.mark.skipif(not CPU_KERNELS_HERE, reason="Python callbacks are not stored")
 
@@ -66,8 +67,8 @@ def test_a_second_engine_compiles_nothing_and_reads_its_own_weights_and_table():
   with counting_compiles() as compiled:
     replies = [engine.generate(PROMPT, **HOT) for engine in (other, other_table, tiny_engine())]
   assert not compiled and other.compilations == 0 and replies[0].compile_s == 0
-  assert replies[2].tokens == first.tokens
-  assert len({tuple(reply.tokens) for reply in replies}) == 3
+  assert replies[2].logprobs == first.logprobs
+  assert len({tuple(reply.logprobs) for reply in replies}) == 3
 
 
 @needs_kernels

@@ -78,7 +78,9 @@ def test_rounding_inputs_errs_no_more_than_in_llama_cpp_and_keeps_a_nan_in_its_r
   assert is_nan[3].all() and is_nan.sum() == 301
 
 
-@pytest.mark.parametrize("backend", BACKENDS_HERE[:2])
+@pytest.mark.parametrize(
+  "backend", [pytest.param("xla", marks=pytest.mark.slow), *BACKENDS_HERE[1:2]]
+)
 def test_a_model_of_mixed_widths_keeps_the_contract(backend, tmp_path):
   write_pack(tmp_path, "mlx")
   stepper, tokens = Stepper(weights := read(tmp_path), backend=backend), some_tokens(14)

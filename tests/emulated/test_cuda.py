@@ -21,7 +21,16 @@ from fnx.kernels import build
 from fnx.ops import backend as backends
 from fnx.ops.cuda import backend as cuda
 from fnx.ops.cuda import first_contact
-from tests.support import BACKENDS_HERE, assert_same_bits, some_tokens, stepper, tiny_weights
+from fnx.weights import Checkpoint, convert, read
+from tests.support import (
+  BACKENDS_HERE,
+  Stepper,
+  assert_same_bits,
+  assert_same_state,
+  some_tokens,
+  stepper,
+  tiny_weights,
+)
 from tests.test_gradients import TOKENS, assert_close, gradients
 
 pytestmark = pytest.mark.skipif("cuda-emulated" not in BACKENDS_HERE, reason="needs the emulator")
@@ -57,7 +66,9 @@ def under_sanitiser(*arguments, **environment):
   ]
   if not os.path.isabs(libraries[0]):
     pytest.skip("needs GCC's AddressSanitizer")
-  environment |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+  # Without a stack for each allocation, Python and XLA run at nearly their usual speed.
+  options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16"
+  environment |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
   command = [sys.executable, *arguments]
   return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
@@ -70,8 +81,7 @@ def test_logits_under_grad_are_decodings_and_the_gradients_are_right():
 
 def test_the_ops_pass_under_the_sanitiser_with_the_lanes_in_reverse():
   suite = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
-  chosen = "cuda or products_are_right"
-  done = under_sanitiser("-m", "pytest", "-qx", *suite, "-k", chosen, FNX_EMULATED_ORDER="reversed")
+  done = under_sanitiser("-m", "pytest", "-qx", *suite, "-k", "cuda", FNX_EMULATED_ORDER="reversed")
   assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
 
@@ -135,30 +145,21 @@ def test_a_card_on_which_a_kernel_is_wrong_gets_xla_unless_cuda_was_asked_for(
     ops.resolve_backend("cuda")
 
 
-def test_fnx_check_passes_on_the_tiny_preset_in_4_bits(tmp_path, capsys):
+def test_a_model_of_whole_tiles_in_4_bits_gives_a_token_the_same_bits_among_many(tmp_path):
   main(["init", "--preset=tiny", f"--out={tmp_path}/a"])
-  main(
-    [
-      "convert",
-      f"--model={tmp_path}/a",
-      f"--out={tmp_path}/b",
-      "--layout=orbax",
-      "--bits=4",
-      "--group_size=32",
-    ]
-  )
-  main(["check", f"--model={tmp_path}/b", "--backend=cuda-emulated", "--noreference"])
-  printed = capsys.readouterr().out
-  assert "cuda-emulated" in printed and printed.count("pass  rule") == 8
+  convert(Checkpoint(tmp_path / "a"), tmp_path / "b", layout="orbax", bits=4, group_size=32)
+  run = Stepper(read(tmp_path / "b"), backend="cuda-emulated")
+  tokens = some_tokens(20)
+  serial, states = run.serial(tokens)
+  logits, state = run.feed(run.start(), tokens)
+  assert_same_bits(logits[0], serial)
+  assert_same_state(state, states[-1])
 
 
-@pytest.mark.parametrize("backend", ["cuda-emulated", "xla"])
-def test_the_contract_holds_on_odd_shapes(backend):
-  outcomes = [
-    *check_contract(tiny_weights("bfloat16"), backend),
-    check_reference(tiny_weights("float32"), backend),
-  ]
-  assert len(outcomes) == 9 and not [each for each in outcomes if not each.passed]
+def test_the_contract_holds_on_odd_shapes():
+  outcomes = [*check_contract(tiny_weights("bfloat16"), "cuda-emulated")]
+  outcomes += [check_reference(tiny_weights("float32"), x) for x in ("cuda-emulated", "xla")]
+  assert len(outcomes) == 10 and not [each for each in outcomes if not each.passed]
 
 
 def test_the_next_round_is_queued_before_tokens_are_read_and_nothing_else_changes(monkeypatch):

@@ -30,8 +30,8 @@ class Dialect:
   def messages(self, given: list[Message], options: Mapping[str, Any]) -> list[Message]:
     messages = list(map(_with_todays_fields, given))
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    texts = [x for call in calls if isinstance(x := call["function"].get("arguments"), str)]
-    check_counts([text.encode(errors="replace") for text in texts], is_chat=True)
+    arguments = [x for call in calls if isinstance(x := call["function"].get("arguments"), str)]
+    check_counts([text.encode(errors="replace") for text in arguments], is_chat=True)
     for call in calls:
       call["function"] = _parsed(call["function"])
     if not any(each["role"] == "system" for each in messages[1:]):

@@ -21,7 +21,6 @@ from tqdm import tqdm
 
 import fnx
 from experiments import report
-from fnx.cli.decoding import PREFIX_MIB
 from fnx.diagnostics import harness
 
 _CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 2.", 1)
@@ -122,7 +121,7 @@ def resident_mib(pid: int) -> float:
 def main() -> None:
   quick = report.QUICK.value
   clients, seconds, timed = (2, 2, 4) if quick else (_CLIENTS.value, _SECONDS.value, _TIMED.value)
-  engine = fnx.load(report.MODEL.value, prefix_budget=PREFIX_MIB * 2**20)
+  engine = fnx.load(report.MODEL.value, prefix_budget=2**32)
   batch = engine.batch(clients)
   vocab = engine.config.vocab_size
   memory: list[tuple[float, float]] = []

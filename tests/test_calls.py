@@ -173,6 +173,10 @@ def test_any_call_that_the_template_renders_parses_back_to_itself(values, order,
   assert parsed(reply, is_thinking=True, tools=[schema]) == Parts(calls=calls)
 
 
+def test_an_argument_of_the_wrong_type_is_not_taken_for_a_part_of_the_string_before_it():
+  assert parsed(written(path="a", mode="fast")).calls[0].arguments == {"path": "a", "mode": "fast"}
+
+
 def test_an_empty_string_needs_no_line_of_its_own():
   for arguments in ({"text": "", "path": "a"}, {"path": "a", "text": ""}, {"text": ""}):
     assert parsed(written(**arguments).replace("\n\n", "\n")).calls == [ToolCall("save", arguments)]

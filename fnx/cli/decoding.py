@@ -19,7 +19,6 @@ _FLOATS = {
   "frequency_penalty": "Taken off an id for each time it was generated.",
   "repetition_penalty": "Shrinks ids of the prompt and the reply; 1 is off.",
 }
-PREFIX_MIB = 4096
 _OF_A_REQUEST = (*_FLOATS, "top_k", "seed", "thinking_budget", "stop", "max_tokens", "depth")
 OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
 _OF_DRAFTS = ("depth", "drafter", "rollback", "adaptive", "draft_vocab")
@@ -43,7 +42,7 @@ def define_draft_flags(values: flags.FlagValues) -> None:
 def define_speed_flags(values: flags.FlagValues) -> None:
   """None of these changes a token."""
   define_draft_flags(values)
-  flags.DEFINE_integer("prefix_budget_mib", PREFIX_MIB, "The prefix cache's size.", 1, None, values)
+  flags.DEFINE_integer("prefix_budget_mib", 4096, "The prefix cache's size.", 1, None, values)
   flags.DEFINE_integer("prefix_grid", PREFIX_GRID, "Spacing of its checkpoints.", 1, None, values)
 
 

@@ -151,8 +151,10 @@ def _arguments(body: str, schema: Parameters) -> list[tuple[str, str]] | None:
   @functools.cache
   def faults_of(first: int, stop: int) -> tuple[int, int]:
     text = text_between(first, stop)
-    _, fits = schema.value(_spelt(borders[first][2]), _spelt(text))
-    return not fits, _unpaired_tags(text)
+    name = _spelt(borders[first][2])
+    # A value of the wrong type is the model's slip, and no sign that it lies in a string.
+    is_wrong = not schema.value(name, _spelt(text))[1] if stop > first + 1 else schema.forbids(name)
+    return is_wrong, _unpaired_tags(text)
 
   def faults(chosen: Sequence[int]) -> tuple[int, ...]:
     """Of the reading in which arguments begin at these borders, with the gravest first."""

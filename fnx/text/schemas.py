@@ -44,6 +44,9 @@ class Parameters:
 
     return self._fold(self._root, own, all_of=set.union, any_of=set.intersection) or set()
 
+  def forbids(self, name: str) -> bool:
+    return self._fold(self._root, lambda schema: self._kinds_of_property(schema, name, "")) == set()
+
   def value(self, name: str, text: str) -> tuple[Any, bool]:
     """And whether the schema allows it. A text that fits no type stays as it is."""
     kinds = self._fold(self._root, lambda schema: self._kinds_of_property(schema, name, text))

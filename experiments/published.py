@@ -58,7 +58,9 @@ def shapes(config: Config, layout: str) -> Params:
 
 def cursor(config: Config, depth: int) -> Cursor:
   """That of one request, as the engine makes it."""
-  described: Any = types.SimpleNamespace(config=config, dtype=BFLOAT16, files={}, vision={})
+  described: Any = types.SimpleNamespace(
+    config=config, dtype=BFLOAT16, ignored=(), files={}, vision={}
+  )
   settings = Validator(described).settings(
     Encoded(np.zeros(1, np.int32)), max_tokens=9, depth=depth
   )

@@ -67,6 +67,13 @@ def test_a_saved_adapter_reads_back_and_is_planned_for(folders):
   assert plan(checkpoint, 16).weights - plan(Checkpoint(folders[0]), 16).weights == nbytes(expected)
 
 
+def test_a_saved_adapter_names_the_class_whose_modules_it_has(folders):
+  """`make parity` has PEFT's own loaders open one."""
+  settings = json.loads((folders[1] / "adapter_config.json").read_text())
+  assert settings["task_type"] is None and Q_PROJ.endswith(tuple(settings["target_modules"]))
+  assert settings["auto_mapping"]["base_model_class"] == "Qwen4ExpForConditionalGeneration"
+
+
 def test_convert_merges_an_adapter_and_save_refuses_to(engine, folders, tmp_path):
   main(["convert", f"--model={folders[0]}", f"--adapter={folders[1]}", f"--out={tmp_path}/merged"])
   adapted = engine.weights.tensors()

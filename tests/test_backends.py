@@ -89,3 +89,11 @@ def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
   monkeypatch.setattr(library.loaded(), "fnx_check", lambda isa: b"attention")
   assert library.supported() == ["portable"]
   assert "part from the portable ones in attention" in caplog.text
+
+
+def test_options_that_exactness_needs_are_never_dropped(monkeypatch):
+  backend = ops.find_backend("xla")
+  monkeypatch.setattr(type(backend), "compiler_options", lambda *_: {"xla_no_such_option": 1})
+  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+  with pytest.raises(FnxError, match=r"xla_no_such_option.*exact results"):
+    backends.compiler_options.__wrapped__(backend, False)

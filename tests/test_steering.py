@@ -14,6 +14,7 @@ from fnx.engine.validation import Validator
 from fnx.reference import reference_draw
 from fnx.speculative import Sampling, sampling_noise
 from fnx.speculative.steering import Steering
+from fnx.text.stops import Progress
 from fnx.text.streaming import ReplyText
 from tests.chats import QUESTION, chat_engine, chat_files
 from tests.support import assert_same_bits
@@ -115,6 +116,15 @@ def test_settled_text_is_never_taken_back(text, stops):
   kept = "".join(reply.pieces)
   assert text.startswith(kept) and not any(stop in kept for stop in stops)
   assert text[len(kept) :].startswith(tuple(stops)) if reply.has_stopped else kept == text
+
+
+def test_a_character_takes_one_step_however_many_stop_strings_there_are(monkeypatch):
+  stops = ("一" * 2048, *(chr(0x4E01 + i) for i in range(2048)))
+  reply = ReplyText(chat_engine().tokenizer, stops)
+  steps, after = [], Progress.after
+  monkeypatch.setattr(Progress, "after", lambda *call: steps.append(1) or after(*call))
+  reply.extend(chat_engine().tokenizer.encode("一" * 50 + "a一"))
+  assert len(steps) == 52 and "".join(reply.pieces[: reply.settled]) == "一" * 50 + "a"
 
 
 def test_the_generation_config_applies_and_arguments_win(monkeypatch, caplog):

@@ -72,7 +72,7 @@ def test_avx512_vnni_and_amx_agree_on_simde_and_a_wrong_instruction_is_caught(tm
       *changes,
     ]
 
-  isas = ["avxvnni", "avx512", "avx512vnni"]
+  isas = ["avxvnni", "avx512vnni", *["avx512"] * ("cpu-avx512" not in CPU_KERNELS_HERE)]
   units = [[*unit, "-Og"] for unit in build.kernel_units({})]
   units += [on_simde(isa, isa) for isa in [*isas, "amx"]]
   objects = compiled(tmp_path, [*units, on_simde("avxvnni", "faulty", "-DFAULTY")])

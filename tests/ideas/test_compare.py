@@ -127,8 +127,8 @@ def test_memory_does_not_grow_with_the_corpus():
     return most
 
   report()
-  logits_of_the_added = 60 * 100 * 67 * 4
-  assert peak(70) < peak(10) + logits_of_the_added / 4
+  logits_of_the_added = 100 * 100 * 67 * 4
+  assert peak(130) < peak(30) + logits_of_the_added / 4
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,11 @@ import scipy.stats
 import fnx
 from fnx import ops
 from fnx.cli import ideas, main
-from fnx.diagnostics import check_contract, record_trace
+from fnx.diagnostics import check_contract, compare, record_trace
 from fnx.model import DeltaRule, Read, initial_state
 from fnx.speculative import RejectionSampling, Verification
 from fnx.weights import Checkpoint, convert, random_weights, save
 from tests.support import (
-  KERNELS_HERE,
   TINY,
   assert_same_bits,
   some_tokens,
@@ -56,16 +55,26 @@ def folder(tmp_path_factory):
   return root
 
 
-@pytest.mark.parametrize("backend", ["xla", *KERNELS_HERE[:1]])
-def test_the_contract_holds_with_the_examples(backend):
-  parts = fnx.Parts(
+@functools.cache
+def examples_together():
+  return fnx.Parts(
     router=example("fewer_experts").router,
     selector=example("sink_and_recent").selector,
     cache_codec=example("int8_kv_cache").cache_codec,
     state_codec=example("int8_recurrent_state").state_codec,
     taps=example("steering_vector").taps,
   )
-  assert [x for x in check_contract(tiny_weights(), backend, parts) if not x.passed] == []
+
+
+@pytest.mark.optimised
+def test_the_contract_holds_with_the_examples():
+  assert not [x for x in check_contract(tiny_weights(), parts=examples_together()) if not x.passed]
+
+
+@pytest.mark.optimised
+def test_on_xla_too_they_give_a_token_the_same_bits_alone_and_among_many():
+  engine = fnx.Engine(tiny_weights(), backend="xla", parts=examples_together())
+  assert_same_bits(engine.score(TOKENS, chunk=1), engine.score(TOKENS, chunk=16))
 
 
 def test_the_contract_holds_with_a_mixer_and_another_acceptance_rule():
@@ -262,6 +271,8 @@ def test_a_patch_to_the_code_takes_effect_on_a_warm_engine_or_is_refused(folder,
   with monkeypatch.context() as patch:
     patch.setattr(ops, "matmul", lambda *a, real=ops.matmul, **k: 2 * real(*a, **k))
     assert not np.array_equal(engine.score(TOKENS), before)
+    with pytest.raises(fnx.FnxError, match="patched for A as well as B"):
+      compare(engine, engine, [TOKENS], repeats=0)
   assert_same_bits(engine.score(TOKENS), before)
   monkeypatch.setattr(ops, "block_scores", max)
   with pytest.raises(fnx.FnxError, match="a selector instead"):

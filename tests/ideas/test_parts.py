@@ -66,7 +66,6 @@ def examples_together():
   )
 
 
-@pytest.mark.optimised
 def test_the_contract_holds_with_the_examples():
   assert not [x for x in check_contract(tiny_weights(), parts=examples_together()) if not x.passed]
 

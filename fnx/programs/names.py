@@ -18,7 +18,7 @@ from typing import Any
 import flax
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from fnx.ops.backend import Backend
 from fnx.ops.mapped import ExpertFiles
@@ -45,8 +45,11 @@ def before_tracing(*ingredients: Any) -> str | None:
     return None
 
 
-def of_text(text: str, options: Mapping[str, Any], devices: Sequence[Any]) -> str:
-  return _digest(text, repr(options), target(devices))
+def of_text(
+  text: str, constants: Sequence[Any], options: Mapping[str, Any], devices: Sequence[Any]
+) -> str:
+  values = (hashlib.sha256(np.asarray(each).tobytes()).hexdigest() for each in constants)
+  return _digest(text, *values, repr(options), target(devices))
 
 
 def target(devices: Sequence[Any]) -> str:
@@ -95,7 +98,7 @@ def _parts(value: Any, files: list[ExpertFiles]) -> Sequence[Any]:
       return value.layout
     case NamedSharding():
       return repr(value), value.mesh
-    case SingleDeviceSharding():
+    case Sharding() if len(value.device_set) == 1:
       return [repr(value)]
     case Mesh():
       return repr(value), str(value.device_ids.tolist())

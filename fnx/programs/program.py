@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 
 from fnx.ops import mapped
 from fnx.ops.backend import compiler_options, find_backend
 from fnx.programs import names, patches, progress, store
 
 _NAMES_IN_MEMORY = 128  # a program has two
+_MOST_CONSTANT_BYTES = 2**26  # more are weights, which belong among the arguments
 _PYTHON_CALLBACK = re.compile(r'custom_call @"?\w*callback')
 # The ops keep their traces. Those of code that has since been unpatched must not get a name.
 _tracing_for_a_name = jax.make_user_context(False)
@@ -169,9 +170,12 @@ def _traced(name: str | None, recipe: _Recipe, label: str) -> _Built:
   with _tracing_for_a_name(bool(name)):
     lowered, structure = recipe.lowered(label)
   text = lowered.as_text()
-  if _PYTHON_CALLBACK.search(text):  # the text does not say which function it calls
+  # Newer JAX keeps large constants out of the text, and has no public way to list them.
+  constants = getattr(lowered._lowering, "const_args", ())
+  is_heavy = sum(constant.nbytes for constant in constants) > _MOST_CONSTANT_BYTES
+  if is_heavy or _PYTHON_CALLBACK.search(text):  # the text does not say which function it calls
     return _Built(_compiled(lowered), structure)
-  text_name = names.of_text(text, recipe.options, recipe.devices)
+  text_name = names.of_text(text, constants, recipe.options, recipe.devices)
 
   def compiled_and_stored() -> jax.stages.Compiled:
     executable = _compiled(lowered)
@@ -207,7 +211,8 @@ def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
   """Whether an array is committed to the default device makes no other program."""
   kind = jax.typeof(leaf)
   sharding = getattr(leaf, "sharding", None)
-  if isinstance(sharding, SingleDeviceSharding) and sharding.device_set == {_default_device()}:
+  is_on_a_mesh = isinstance(sharding, NamedSharding)
+  if sharding and not is_on_a_mesh and sharding.device_set == {_default_device()}:
     sharding = None
   return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 

@@ -44,7 +44,9 @@ emulated: $(VENV)/.installed-dev
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.fuzz 1000
 
+# Unsloth's pins would replace the transformers and peft that fnx is compared with.
 parity: $(VENV)/.installed-parity
+	$(BIN)/python -m pip install --quiet --no-deps unsloth==2026.10.9 unsloth-zoo==2026.12.13
 	$(BIN)/pytest tests/parity
 
 full-size: $(VENV)/.installed-dev

@@ -1,5 +1,10 @@
 """Gradients against transformers' autograd, and adapters against `peft`, in both directions."""
 
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import peft
 import pytest
@@ -86,6 +91,25 @@ def test_an_adapter_for_the_class_without_a_tower_gives_its_logits(base, tmp_pat
       weight.normal_(0, 0.1)
   model.save_pretrained(tmp_path)
   assert_peft_reads(base, tmp_path, model)
+
+
+@pytest.mark.parametrize("layout", ["rank_major", "grouped_by_expert"])
+def test_an_adapter_that_unsloth_wrote_gives_its_logits(layout, base, tmp_path):
+  settings = {
+    "UNSLOTH_MOE_LORA_B_LAYOUT": layout,
+    "UNSLOTH_IS_PRESENT": "1",
+    "UNSLOTH_ALLOW_CPU": "1",
+    "UNSLOTH_MOE_BACKEND": "native_torch",
+    "UNSLOTH_FROZEN_TABLE": "gpu",  # an ordinary embedding
+    "UNSLOTH_COMPILE_DISABLE": "1",
+    "UNSLOTH_COMPILE_LOCATION": str(tmp_path / "compiled"),
+    "TORCHDYNAMO_DISABLE": "1",
+  }
+  command = [sys.executable, "-m", "tests.parity.unsloth_adapter", base, tmp_path]
+  subprocess.run(command, env=os.environ | settings, check=True)
+  assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_B_layout"] == layout
+  ours = fnx.load(base, dtype="float32", adapter=tmp_path).score(TOKENS)
+  np.testing.assert_allclose(ours, np.load(tmp_path / "logits.npy"), rtol=0, atol=1e-4)
 
 
 def assert_peft_reads(base, adapter, model=None):

@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 DIGEST = $(BIN)/python fnx/system/sources.py
 VOUCHED = fnx/system/sources.sha256
 
-.PHONY: demo test test-all lint vouch processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test test-all lint vouch bits processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -28,6 +28,10 @@ lint: $(VENV)/.installed-dev
 # Declares that the traced code reads nothing but its arguments. See docs/compiling.md.
 vouch: $(VENV)/.installed
 	$(DIGEST) > $(VOUCHED)
+
+# Writes fnx/bundled/bits.json anew, after a deliberate change of bits. See docs/arithmetic.md.
+bits: $(VENV)/.installed
+	$(BIN)/python -c 'from fnx.diagnostics import bits; bits.rewrite()'
 
 processes: $(VENV)/.installed-dev
 	$(PYTEST) tests/processes

@@ -58,7 +58,7 @@ def compiled(
   context = jax.eval_shape(functools.partial(decoder.start, 1, _CONTEXT))
   arguments = _spread(published.shapes(config, layout), mesh), *_on([context, *inputs], mesh)
   jitted = jax.jit(step, donate_argnums=1, out_shardings=NamedSharding(mesh, PartitionSpec()))
-  options = backend.compiler_options(program != "prefill") | offline_h100.DUMP_OPTIONS
+  options = backend.exact_options() | offline_h100.DUMP_OPTIONS
   return jitted.lower(*arguments).compile(options | {"xla_dump_to": str(dump)})
 
 

@@ -1,7 +1,6 @@
 """The model's shape, under the names of the published `config.json`."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from fnx.errors import FnxError, check_choice, check_integer, check_number
+from fnx.system import decimals
 from fnx.validation.arguments import checked, checked_fields
 from fnx.validation.json_files import Fields, Flag, Size, typed
 
@@ -356,7 +356,7 @@ def _read_rope(published: Mapping[str, Any], text: Mapping[str, Any]) -> Rope:
   # vLLM's two keys adjust the usual amplitude, which `attention_factor` replaces.
   vllm = typed(_VllmYarn, rope, "the config")
   if vllm.attn_factor != 1 or not vllm.apply_yarn_scaling:
-    usual = 1 + 0.1 * math.log(rope["factor"]) if vllm.apply_yarn_scaling else 1.0
+    usual = 1 + 0.1 * decimals.log(rope["factor"]) if vllm.apply_yarn_scaling else 1.0
     rope.setdefault("attention_factor", usual * vllm.attn_factor)
   return Rope(**_fields_of(Rope, rope))
 

@@ -11,7 +11,8 @@ import pytest
 from fnx import FnxError, ops
 from fnx.kernels import build
 from fnx.ops import backend as backends
-from fnx.ops.cpu import library
+from fnx.ops.cpu import ISAS, library
+from fnx.ops.cpu import backend as cpu
 from tests.support import (
   CPU_KERNELS_HERE,
   KERNELS_HERE,
@@ -42,7 +43,7 @@ def test_without_a_compiler_it_uses_xla_and_says_so_unless_asked_by_name(
   assert ops.resolve_backend() == "xla" and "no C++ compiler named no-such" in caplog.text
   with pytest.raises(FnxError, match="kernels are not built"):
     ops.resolve_backend("cpu")
-  monkeypatch.setattr(library, "supported", lambda: ["portable"])
+  monkeypatch.setattr(library, "supports", lambda isa: isa == "portable")
   with pytest.raises(FnxError, match="cannot run cpu-avx512"):
     ops.resolve_backend("cpu-avx512")
 
@@ -81,19 +82,52 @@ def test_a_kernel_works_under_vmap_and_refuses_shapes_that_do_not_match(backend)
     matmul(x, weight[:, 1:])
 
 
+@pytest.fixture
+def with_hashes(monkeypatch):
+  """Changes the hash of attention for the instruction sets that a test names."""
+  changed, real = set(), library.hashes
+  wrong = {"sparse attention": "0"}
+  monkeypatch.setattr(library, "hashes", lambda isa: real(isa) | (wrong if isa in changed else {}))
+  monkeypatch.setattr(cpu, "_fault", functools.cache(cpu._fault.__wrapped__))
+  return changed
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if CPU_KERNELS_HERE and library.supports(isa)])
+def test_each_instruction_set_gives_the_bundled_hashes(isa):
+  assert library.hashes(isa) == ops.arithmetic.bundled().ops
+
+
 @pytest.mark.skipif(len(CPU_KERNELS_HERE) < 2, reason="needs more than the portable kernels")
-def test_kernels_that_fail_the_start_up_check_are_not_used(monkeypatch, caplog):
-  offered = [isa for isa in library.ISAS if library.loaded().fnx_supports(isa.encode())]
-  assert library.supported() == offered
-  monkeypatch.setattr(library, "_agrees", functools.cache(library._agrees.__wrapped__))
-  monkeypatch.setattr(library.loaded(), "fnx_check", lambda isa: b"attention")
-  assert library.supported() == ["portable"]
-  assert "part from the portable ones in attention" in caplog.text
+def test_kernels_with_other_hashes_are_not_used(with_hashes, caplog):
+  with_hashes.update(set(ISAS) - {"portable"})
+  assert ops.resolve_backend("cpu") == "cpu-portable"
+  assert "part from the portable ones in the sparse attention" in caplog.text
+  with pytest.raises(FnxError, match="sparse attention"):
+    ops.resolve_backend(CPU_KERNELS_HERE[0])
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+def test_kernels_that_were_edited_alike_run_but_claim_no_arithmetic(with_hashes, caplog):
+  with_hashes.update(ISAS)
+  assert ops.find_backend("cpu").arithmetic is None
+  assert ops.resolve_backend("cpu") == CPU_KERNELS_HERE[0] and "bits of their own" in caplog.text
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+def test_amx_runs_only_by_name_and_claims_no_arithmetic(monkeypatch):
+  monkeypatch.setattr(library, "supports", lambda _: True)
+  monkeypatch.setattr(library, "hashes", lambda _: ops.arithmetic.bundled().ops)
+  monkeypatch.setattr(cpu, "_fault", cpu._fault.__wrapped__)
+  assert ops.resolve_backend("cpu") == "cpu-avx512vnni"
+  assert ops.find_backend("cpu-amx").arithmetic is None
 
 
 def test_options_that_exactness_needs_are_never_dropped(monkeypatch):
-  backend = ops.find_backend("xla")
-  monkeypatch.setattr(type(backend), "compiler_options", lambda *_: {"xla_no_such_option": 1})
-  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-  with pytest.raises(FnxError, match=r"xla_no_such_option.*exact results"):
+  backend, unknown = ops.find_backend("xla"), {"xla_no_such_option": 1}
+  known = {"xla_allow_excess_precision": False}
+  monkeypatch.setattr(type(backend), "speed_options", lambda *_: unknown)
+  monkeypatch.setattr(type(backend), "exact_options", lambda _: known)
+  assert backends.compiler_options.__wrapped__(backend, False) == known
+  monkeypatch.setattr(type(backend), "exact_options", lambda _: known | unknown)
+  with pytest.raises(FnxError, match=r"refuses xla_no_such_option, which exact results"):
     backends.compiler_options.__wrapped__(backend, False)

@@ -175,4 +175,4 @@ def test_check_passes_the_contract_and_fails_a_rollback_that_forgets(tmp_path, m
   printed = capsys.readouterr()
   (failed,) = [line for line in printed.out.splitlines() if line.startswith("FAIL")]
   assert "replay rollback" in failed
-  assert "1 of 9 checks failed" in printed.err
+  assert "1 of 11 checks failed" in printed.err and "pass  rule 4  ops" in printed.out

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from fnx import ops
-from fnx.ops.xla.backend import Xla
-from fnx.speculative import Sampling
-from tests.support import BACKENDS_HERE, assert_same_bits, both_dtypes, every_backend, every_form
+from tests.support import assert_same_bits, both_dtypes, every_backend, every_form
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -229,32 +227,6 @@ def test_a_cache_takes_rounded_values_and_drops_those_past_its_end(form, dtype):
   expected, rounded = np.zeros(cache.shape, np.float32), values.astype(jnp.dtype(dtype))
   expected[0, :2], expected[1, 3] = rounded[0], rounded[1, 0]
   assert_same_bits(written, expected)
-
-
-@pytest.mark.parametrize("backend", [name for name in BACKENDS_HERE if "cuda" in name])
-@pytest.mark.parametrize("size", [67, 9000])
-def test_the_sampling_kernel_draws_the_tokens_that_xla_does(backend, size):
-  settings = [
-    {"temperature": 0, "presence_penalty": 9},
-    {"temperature": 1},
-    {"temperature": 2, "top_k": 20, "top_p": 0.8, "presence_penalty": 1},
-    {"temperature": 3, "top_k": 1},
-    {"temperature": 3, "top_k": 1500},
-    {"temperature": 2, "top_p": 0.5},
-    {"temperature": 2, "top_p": 0},
-    {"temperature": 2, "min_p": 0.3},
-  ]
-  rows = [Sampling.of(seed=seed, **each) for seed, each in enumerate(settings)]
-  sampling = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-  logits = 2 * normal(len(rows), 4, size)
-  logits[:, 1] = np.round(logits[:, 1])  # ties, some of them between -0 and 0
-  logits[:, 2, ::2] = -np.inf
-  logits[:, 3] += 20 * (np.arange(size) % 1024 < 19)  # the best crowd into a few threads
-  arguments = logits, np.tile(np.arange(4), (len(rows), 1)), logits > 3, sampling
-  tokens, confidences = jax.jit(functools.partial(ops.draw, backend=backend))(*arguments)
-  expected_tokens, expected_confidences = jax.jit(Xla().draw)(*arguments)
-  np.testing.assert_array_equal(tokens, expected_tokens)
-  np.testing.assert_allclose(confidences, expected_confidences, rtol=1e-4)
 
 
 @every_form

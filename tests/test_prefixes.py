@@ -14,6 +14,7 @@ from fnx.ple import Table
 from fnx.weights import read
 from tests.pictures import noise
 from tests.support import (
+  CPU_KERNELS_HERE,
   FIXTURES,
   TINY,
   assert_same_bits,
@@ -143,11 +144,26 @@ def test_entries_of_other_numerics_are_rebuilt_from_their_tokens(engine, tmp_pat
   for entry in engine.prefixes:
     entry.arrays["state-layers-0-mixer-memory"][:] = 7
   with monkeypatch.context() as patch:
-    patch.setenv("XLA_FLAGS", "--another_compiler")
+    patch.setattr(type(engine._programs.backend), "arithmetic", 99)
     engine.save_prefixes(tmp_path)
   engine.prefixes.clear()
   engine.load_prefixes(tmp_path)
   assert_resumes(engine, PROMPT[:45], 40)
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+@pytest.mark.parametrize(("backend", "moves"), [("cpu-portable", True), ("xla", False)])
+def test_entries_move_to_another_machine_with_the_same_arithmetic(
+  backend, moves, tmp_path, monkeypatch
+):
+  saver = fnx.Engine(tiny_weights(), prefix_budget=2**20, backend="cpu" if moves else backend)
+  saver.prefixes.add(Prefix(np.int32([3, 1, 4]), "none", {"logits": np.zeros(3)}))
+  saver.save_prefixes(tmp_path)
+  monkeypatch.setattr("platform.machine", lambda: "another")
+  monkeypatch.setattr("jax.__version__", "99")
+  other = fnx.Engine(tiny_weights(), backend=backend)
+  (entry,) = prefixes.read(tmp_path, other.weights, other._numerics())
+  assert bool(entry.arrays) == moves
 
 
 @pytest.mark.parametrize("changed", ["a weight", "the table", "the dtype"])

@@ -60,9 +60,7 @@ def test_products_are_right_and_ignore_the_row_count(name, platform):
     for backend, output, row in zip(backends, map(np.asarray, outputs), alone, strict=True):
       assert (output - expected).std() < bound * expected.std(), (dtype, backend)
       assert_same_bits(row, output[77:78])
-    if dtype == BF16 and name not in ("fp8", "g24"):  # integer products agree on every processor
-      for output in outputs[1:]:
-        assert_same_bits(output, outputs[0])
+      assert_same_bits(output, outputs[0])
 
 
 @pytest.mark.parametrize("backend", CPU_KERNELS_HERE)

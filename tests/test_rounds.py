@@ -109,7 +109,7 @@ def test_drafts_change_neither_tokens_nor_state(settings, right):
   assert {len(step) for step in steps[1:-1]} == {right + 1}
   assert_same_state(drafted.state, serial.state)
   assert_same_bits(drafted.logits, serial.logits)
-  np.testing.assert_array_equal(cursor.seen, serial_cursor.seen)
+  np.testing.assert_array_equal(cursor.steering.counts, serial_cursor.steering.counts)
 
 
 @pytest.mark.parametrize("end", range(1, 8))

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,11 +12,9 @@ import fnx
 from fnx.engine.validation import Validator
 from fnx.reference import reference_draw
 from fnx.speculative import Sampling, sampling_noise
-from fnx.speculative.steering import Steering
 from fnx.text.stops import Progress
 from fnx.text.streaming import ReplyText
 from tests.chats import QUESTION, chat_engine, chat_files
-from tests.support import assert_same_bits
 
 HOT = {"max_tokens": 40, "temperature": 2.0, "stop_tokens": [], "chunk": 16}
 THINK = 259, 260
@@ -61,22 +58,6 @@ def test_a_budget_closes_only_thinking_that_is_open():
   assert THINK[1] not in closed.tokens
   opened = engine.generate("a", logit_bias={THINK[0]: 99.0}, **settings)
   assert opened.tokens[:5] == [THINK[0]] * 3 + [THINK[1], THINK[0]]
-
-
-def test_steered_logits_have_the_same_bits_at_every_shape():
-  generator = np.random.default_rng(0)
-  logits = generator.normal(size=(3, 4, 1001)).astype(np.float32)
-  counts = generator.integers(5, size=logits.shape, dtype=np.int32)
-  one = Steering.of(np.arange(500), 1001, dict.fromkeys(range(999), 0.3), 1.3, 0.7, None)
-  steer = jax.jit(Steering.steered)
-  three = jax.tree.map(lambda x: np.repeat(x, 3, 0), one)
-  whole = steer(three, logits, np.zeros((3, 4), np.int32), counts)
-  alone = steer(one, logits[2:, 3:], np.zeros((1, 1), np.int32), counts[2:, 3:])
-  biased = logits + one.bias
-  factors = np.where(biased < 0, *one.repetition[0])
-  unfused = biased * np.where(one.in_prompt | (counts > 0), factors, np.float32(1))
-  assert_same_bits(whole, unfused - counts.astype(np.float32) * np.float32(0.7))
-  assert_same_bits(alone, whole[2:, 3:])
 
 
 def test_a_stop_string_may_span_tokens_and_end_inside_accepted_drafts():

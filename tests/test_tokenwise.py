@@ -7,12 +7,12 @@ import pytest
 from jax import lax
 
 from fnx import ops
-from fnx.model import FlashNext, forward, forward_draft, initial_draft_state, initial_state
-from fnx.ple import HostGather
-from tests.support import KERNELS_HERE, assert_same_bits, tiny_weights
+from tests.support import KERNELS_HERE
 
 every_kernel = pytest.mark.parametrize("backend", KERNELS_HERE)
 SCALE = np.linspace(1, 2, 37, dtype=np.float32)
+SOME = np.array([0, 2, 7])
+NARROW_FLOATS = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
 FUNCTIONS = {
   "arithmetic": lambda x, y, n: (x + y) * (x - 2) / (1 + jnp.square(y)) - n,
   "extremes": lambda x, y, n: (jnp.minimum(x, y), jnp.maximum(-x, 0), jnp.abs(x) * jnp.sign(y)),
@@ -24,8 +24,47 @@ FUNCTIONS = {
   "views": lambda x, y, n: (jnp.concatenate(jnp.split(x, [5], -1)[::-1], -1), x[1, 2:], x[:, 3]),
   "broadcasts": lambda x, y, n: (x[:, :1] * y[None], jnp.broadcast_to(y, x.shape), x.reshape(-1)),
   "repeats": lambda x, y, n: (y, y, *[x + 1] * 2, n),
-  "top_k": lambda x, y, n: lax.top_k(jnp.sign(y), 9),
+  "top_k": lambda x, y, n: (lax.top_k(jnp.sign(y), 9), lax.top_k(x, 2), lax.top_k(whole(y), 5)),
+  "powers": lambda x, y, n: (x**2, y**-3, (x * x) ** y, 2.0**n, jnp.exp2(y), jnp.expm1(x * y)),
+  "functions": lambda x, y, n: (jnp.log(x * x), jnp.tanh(x), jax.nn.gelu(y, False), lax.erf(y)),
+  "rounding": lambda x, y, n: [
+    f(whole(x) / 2) for f in (jnp.round, lax.round, jnp.floor, jnp.ceil)
+  ],
+  "integers": lambda x, y, n: [
+    *(f(whole(x), n - 4) for f in (jnp.add, jnp.multiply, jnp.floor_divide, jnp.mod, jnp.maximum)),
+    *(f(whole(x), n) for f in (jnp.left_shift, jnp.right_shift, lax.shift_right_logical, jnp.less)),
+    *(f(whole(y)) for f in (jnp.abs, jnp.sign, jnp.invert, jnp.sum, jnp.min, jnp.cumsum)),
+  ],
+  "unsigned": lambda x, y, n: (h := hashed(y), h % 7, h >> 5, h > 2**31 - 1, h.max(), h * 1.0),
+  "truth": lambda x, y, n: ((x > 0) & ~(x > 1), (x > 2).any(1), (x < 2).all(), jnp.isfinite(y)),
+  "narrow integers": lambda x, y, n: [(90 * x).astype(kind) * 3 for kind in ("i1", "u1", "i2")],
+  "narrow floats": lambda x, y, n: [(x * 4.0 ** (n - 5)).astype(kind) for kind in NARROW_FLOATS],
+  "fewer digits": lambda x, y, n: lax.reduce_precision(x * 9.0 ** (n - 5), 4, 3),
+  "places": lambda x, y, n: (
+    x.argmax(1),
+    x.argmin(0),
+    (y > 1).argmax(),
+    jnp.argsort(-whole(x) / 1),
+  ),
+  "dots": lambda x, y, n: (x @ y, x.T @ x, jnp.einsum("AB,AB->A", x, x), jnp.outer(x[:, 0], y)),
+  "axes": lambda x, y, n: (x.T + 1, (x[:, None] * x[None]).sum((0, 2)), y[::-2], jnp.pad(x, 1)),
+  "stacks": lambda x, y, n: (jnp.stack([y, -y], 1), jnp.tile(x, (2, 1)), x.repeat(2, 1), y[:0]),
+  "gathers": lambda x, y, n: (y[n], x[:, whole(y)], jnp.take(y, 5 * whole(y)), x[n % 3, n + SOME]),
+  "along an axis": lambda x, y, n: jnp.take_along_axis(x, jnp.abs(whole(x[:, :4])), 1),
+  "slices": lambda x, y, n: lax.dynamic_update_slice(
+    x, lax.dynamic_slice(x, (n, n), (2, 4)), (1, n)
+  ),
+  "scatters": lambda x, y, n: (x.at[:, 5 * n].set(y[:3]), y.at[n % 2 * SOME].add(x[0, :3])),
+  "branches": lambda x, y, n: lax.switch(n - 3, (jnp.negative, jnp.abs, jnp.square), y),
 }
+
+
+def whole(x):
+  return (4 * x).astype(np.int32)
+
+
+def hashed(x):
+  return lax.bitcast_convert_type(x, np.uint32) * np.uint32(2654435761)
 
 
 def inputs():
@@ -34,40 +73,45 @@ def inputs():
   return x, y, np.arange(10, dtype=np.int32).reshape(2, 5)
 
 
-def loops_in(fn, *args):
-  return str(jax.make_jaxpr(fn)(*args)).count("while[")
-
-
-@every_kernel
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_is_translated_and_right_and_ignores_the_token_count(name, backend):
-  def mapped(*args):
-    return ops.tokenwise(FUNCTIONS[name], *args, backend=backend)
+def test_a_function_is_translated_and_right_and_has_one_set_of_bits(name):
+  def on_each(*args):
+    return [ops.tokenwise(FUNCTIONS[name], *args, backend=backend) for backend in KERNELS_HERE]
 
   args = inputs()
-  assert not loops_in(mapped, *args)
-  whole, alone = jax.jit(mapped)(*args), jax.jit(mapped)(*(x[1:, 3:4] for x in args))
+  traced = jax.jit(on_each).trace(*args)
+  assert not ops.fallbacks.found_in(traced.jaxpr)
+  results = traced.lower().compile()(*args)
+  alone = ops.tokenwise(FUNCTIONS[name], *(x[1:, 3:4] for x in args), backend=KERNELS_HERE[-1])
   expected = jax.jit(jax.vmap(jax.vmap(FUNCTIONS[name])))(*args)
-  for found, one, wanted in zip(*map(jax.tree.leaves, (whole, alone, expected)), strict=True):
-    np.testing.assert_allclose(found, wanted, rtol=3e-6, atol=3e-6, strict=True)
-    assert_same_bits(one, found[1:, 3:4])
+  for wanted, one, found, *others in zip(*map(values, (expected, alone, *results)), strict=True):
+    assert found.dtype == wanted.dtype
+    tolerance = 3e-6 * (found.dtype == np.float32)
+    np.testing.assert_allclose(found.astype(float), wanted.astype(float), tolerance, tolerance)
+    for same, own in ((one, found[1:, 3:4]), *((other, found) for other in others)):
+      np.testing.assert_array_equal(same.astype(float), own.astype(float), strict=True)
 
 
-@every_kernel
+def values(tree):
+  return jax.device_get(jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("backend", [*KERNELS_HERE[:1], *KERNELS_HERE[-1:]])
 @pytest.mark.parametrize(
-  "fn",
+  ("fn", "cause"),
   [
-    lambda x, y, n: jnp.tanh(x),
-    lambda x, y, n: x.T + 1,
-    lambda x, y, n: x[:, None] * x[None],
-    lambda x, y, n: n + 1,
-    lambda x, y, n: x > 0,
-    lambda x, y, n: y[::2],
-    lambda x, y, n: y.astype(jnp.bfloat16).astype(jnp.float32),
+    (lambda x, y, n: jnp.arctan2(x, y), "atan2"),
+    (lambda x, y, n: lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x), "while"),
+    (lambda x, y, n: (y * 1j).real, "of complex64"),
   ],
 )
-def test_what_the_kernels_lack_runs_in_xla(fn, backend):
-  assert loops_in(lambda *args: ops.tokenwise(fn, *args, backend=backend), *inputs()) == 1
+def test_what_the_kernels_lack_runs_in_xla_and_is_named(fn, cause, backend, caplog):
+  ops.fallbacks._warn_once.cache_clear()
+  traced = jax.jit(lambda *args: ops.tokenwise(fn, *args, backend=backend)).trace(*inputs())
+  (found,) = ops.fallbacks.found_in(traced.jaxpr)
+  assert found.cause.endswith(cause) and found.cause in caplog.text
+  expected = jax.vmap(jax.vmap(fn))(*inputs())
+  np.testing.assert_allclose(traced.lower().compile()(*inputs()), expected, 1e-6)
 
 
 WIDE_FUNCTIONS = {
@@ -101,15 +145,3 @@ def test_nan_and_infinity_pass_as_in_xla(backend):
   np.testing.assert_equal(
     *(jax.device_get(ops.tokenwise(fn, x, backend=name)) for name in (backend, "xla"))
   )
-
-
-@pytest.mark.parametrize("backend", [*KERNELS_HERE[:1], *KERNELS_HERE[-1:]])
-def test_the_stock_model_needs_no_loop(backend):
-  weights = tiny_weights()
-  model, tokens = FlashNext(weights.config, backend=backend), np.zeros((1, 3), np.int32)
-
-  def both(params):
-    _, trail = forward(model, params, initial_state(model, 1, 8), tokens, HostGather(weights.table))
-    return forward_draft(model, params, initial_draft_state(model, 1, 8), trail.streams[-1], tokens)
-
-  assert loops_in(both, weights.params) == 0

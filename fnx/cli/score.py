@@ -1,4 +1,4 @@
-"""Write float32 logits [T, V] for every position of a prompt."""
+"""Write float32 logits [T, V] for every position of a prompt, or print their hash."""
 
 import sys
 
@@ -7,9 +7,12 @@ from absl import flags
 
 import fnx
 from fnx.cli import inputs, outputs
+from fnx.diagnostics import bits
 from fnx.diagnostics.references import reference_for
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
+from fnx.ops.arithmetic import describe
+from fnx.weights import Checkpoint
 
 _REFERENCE_CHUNK = 1024  # each reads all the weights, and holds its logits in float64
 
@@ -18,24 +21,34 @@ def define_flags(values: flags.FlagValues) -> None:
   inputs.define_flags(values)
   flags.DEFINE_string("out", None, "The .npy file to write.", values)
   flags.DEFINE_bool("reference", False, "Use the float64 reference decoder.", values)
+  flags.DEFINE_bool(
+    "digest", False, "Print a short hash of the logits; --out is then optional.", values
+  )
 
 
 def run(values: flags.FlagValues) -> None:
-  out = outputs.file(values, "OUT.npy")
+  out = outputs.file(values, "OUT.npy") if values.out or not values.digest else None
+  if values.reference and values.digest:
+    raise FnxError("the reference decoder's last bits vary between machines, so it has no --digest")
   if values.reference and values.idea:
     raise FnxError("the reference decoder computes the published model, so it takes no --idea")
   if values.reference and not values.dtype:
     values["dtype"].parse("float32")  # the default would round a GGUF's float32 norms and routers
-  engine, prompt = inputs.open_model_and_prompt(
-    values,
-    needs_head=False,
-    score=True,
-    check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_logits),
-  )
+
+  def check(opened: Checkpoint) -> None:
+    if out:
+      outputs.spare_the_model(out, opened.found, outputs.is_logits)
+
+  engine, prompt = inputs.open_model_and_prompt(values, needs_head=False, score=True, check=check)
   logits = (
     _reference(engine, prompt) if values.reference else engine.score(prompt, chunk=values.chunk)
   )
-  outputs.write_npy(out, logits)
+  if out:
+    outputs.write_npy(out, logits)
+  if values.digest:
+    print(bits.digest(logits))
+    how = f"{engine.weights.dtype.name}, on {engine.backend}, with {describe(engine.arithmetic)}"
+    print(f"{len(logits):,} positions in {how}.", *bits.in_xla(engine), sep="\n", file=sys.stderr)
 
 
 def _reference(engine: fnx.Engine, prompt: Encoded) -> np.ndarray:

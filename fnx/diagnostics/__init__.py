@@ -3,6 +3,7 @@
 `fnx.diagnostics.harness` times any two functions as A B B A.
 """
 
+from fnx.diagnostics.bits import check_bits
 from fnx.diagnostics.comparing import compare, save_baseline
 from fnx.diagnostics.contract import Outcome, check_contract, check_reference
 from fnx.diagnostics.divergence import Comparison, Divergence, compare_traces
@@ -19,6 +20,7 @@ __all__ = [
   "Outcome",
   "Report",
   "Sample",
+  "check_bits",
   "check_contract",
   "check_logprobs",
   "check_reference",

@@ -2,6 +2,7 @@
 
 `positions.bin` has a record for each position, with the fields of `Layout.dtype`, so it takes
 4 bytes for each id of the vocabulary. `baseline.json` has the layout, the timings and the digest.
+Version 2 adds what computed it.
 """
 
 import itertools
@@ -23,7 +24,7 @@ from fnx.validation.json_files import Fields, TokenId, read_versioned
 
 _INDEX = "baseline.json"
 _POSITIONS = "positions.bin"
-_VERSION = 1
+_VERSION = 2
 
 _Count = Annotated[int, pydantic.Field(ge=1, le=2**24)]
 _Small = Annotated[int, pydantic.Field(ge=1, le=2**12)]
@@ -38,8 +39,17 @@ class _Pass(Fields):
   reply: list[TokenId]
 
 
+class Origin(Fields):
+  """What computed one side of a comparison. A baseline of version 1 does not say."""
+
+  backend: str | None = None
+  arithmetic: int | None = None
+  in_xla: list[str] = []
+
+
 class _Index(Fields):
   version: int
+  origin: Origin = Origin()
   context: _Count
   blocks: list[str]
   layers: _Small
@@ -61,7 +71,12 @@ def check_target(folder: Path) -> None:
 
 
 def write(
-  folder: Path, steps: Iterable[Observed], context: int, timings: Timings | None, nbytes: int
+  folder: Path,
+  steps: Iterable[Observed],
+  origin: Origin,
+  context: int,
+  timings: Timings | None,
+  nbytes: int,
 ) -> None:
   """`steps` is not empty. `nbytes` is as much of their size as is known beforehand."""
   check_target(folder)
@@ -72,6 +87,7 @@ def write(
     timed = zip(timings.trial.passes, timings.replies, strict=True) if timings else ()
     index = _Index(
       version=_VERSION,
+      origin=origin,
       context=context,
       **step.layout._replace(blocks=list(step.layout.blocks))._asdict(),  # type: ignore[arg-type]
       prompt=timings.prompt if timings else [],
@@ -95,6 +111,7 @@ class Baseline:
 
     index, self._file = staging.read_whole(folder, _INDEX, open_both)
     digests.check_file(self._file, index.digest)
+    self.origin = index.origin
     self.context = index.context
     sizes = index.layers, index.experts, index.routed, index.vocabulary
     self.layout = Layout(tuple(index.blocks), *sizes)

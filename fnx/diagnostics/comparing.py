@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fnx.diagnostics import baselines, observations, speeds
+from fnx.diagnostics import baselines, bits, observations, speeds
+from fnx.diagnostics.baselines import Origin
 from fnx.diagnostics.observations import Observed, Observer
 from fnx.diagnostics.quality import Tally
 from fnx.diagnostics.report import Report
@@ -59,6 +60,7 @@ def compare(
     steps = corpus.steps
     total = corpus.total
     prompt = corpus.prompt
+    origin = _origin(a)
   else:
     given = {"data": data, "context": context, "limit": limit, "settings_a": settings_a}
     if unused := [name for name, value in given.items() if value is not None]:
@@ -68,6 +70,7 @@ def compare(
     context = _context(baseline.context, b)
     steps = baseline.steps()
     total = baseline.positions
+    origin = baseline.origin
     prompt = baseline.timings.prompt if baseline.timings else []
     repeats = len(baseline.timings.replies) // 2 if repeats and baseline.timings else 0
   for _, settings in arms:
@@ -81,7 +84,7 @@ def compare(
   for step in _with_progress(steps, "comparing", total):
     tally.add(step, observe(step.rows["place"]))
   speed = Speed.of(timings[0], timings[1], alternated=not baseline) if timings else None
-  return Report._of(tally, speed)
+  return Report._of(tally, speed, origin, _origin(b))
 
 
 @checked
@@ -105,7 +108,11 @@ def save_baseline(
   timings = speeds.time_requests(arms, corpus.prompt, repeats)[0] if repeats else None
   steps = _with_progress(corpus.steps, "saving", corpus.total)
   nbytes = 4 * engine.config.vocab_size * (corpus.total or 0)
-  baselines.write(target, steps, context, timings, nbytes)
+  baselines.write(target, steps, _origin(engine), context, timings, nbytes)
+
+
+def _origin(engine: Engine) -> Origin:
+  return Origin(backend=engine.backend, arithmetic=engine.arithmetic, in_xla=bits.in_xla(engine))
 
 
 class _Corpus:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from fnx import ops
 from fnx.diagnostics import stepping
-from fnx.diagnostics.traces import IMAGE_INDICES, PIXELS, place
+from fnx.diagnostics.traces import IMAGE_INDICES, PIXELS, Recording, place
 from fnx.engine import Engine
 from fnx.engine.chunks import SCORE_CHUNK, padded
 from fnx.engine.encoding import Pictures, Prompt
@@ -46,7 +46,7 @@ Activations = dict[str, jax.Array]
 @checked
 def record_trace(
   engine: Engine, prompt: Prompt, *, chunk: int = SCORE_CHUNK, images: Pictures = None
-) -> dict[str, np.ndarray]:
+) -> Recording:
   """Arrays [T, ...] by module name. The draft head's have T - 1 rows: row i reads token i + 1.
 
   The vision tower's have a row for each patch of all the images, or for each of their tokens.
@@ -62,7 +62,9 @@ def record_trace(
   width = width_for(len(tokens), chunk)
   started = with_blank_history(config, tokens)
   rows = table.gather(started)
-  trace = {"tokens": tokens}
+  trace = Recording(tokens=tokens)
+  trace.backend = engine.backend
+  trace.arithmetic = engine.arithmetic
   if encoded.images:
     trace |= _trace_images(engine._programs.tower, encoded)
   for i, prefix in enumerate(table_prefixes(config)):
@@ -156,7 +158,7 @@ def _name_notes(
       finished = (length[:, None, None] + jnp.arange(blocks.shape[1])[:, None] + 1) // block
       keys = ops.read_cache(pooled[0])
       scores = ops.tokenwise(
-        lambda query, keys=keys: ops.block_scores(query[None], keys)[0], queries
+        lambda query, keys=keys: ops.block_scores(query[None], keys)[0], queries, **model.form
       )
       found[f"{name}.scores"] = jnp.where(jnp.arange(len(keys)) < finished, scores, -1)
       found[f"{name}.blocks"] = jnp.where(blocks < finished, blocks, -1)

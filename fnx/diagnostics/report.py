@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from fnx.diagnostics import plots
+from fnx.diagnostics.baselines import Origin
 from fnx.diagnostics.quality import KL_EDGES, Difference, Interval, Tally
 from fnx.diagnostics.speeds import Speed
+from fnx.ops.arithmetic import describe
 from fnx.storage.paths import UserPath
 from fnx.validation.arguments import checked
 
@@ -45,10 +47,15 @@ class Report:
   expert_agreement: float | None  # None unless both have the same layers and experts
   intervals: dict[str, Interval]
   speed: Speed | None
+  backend_a: str | None = None  # None for a baseline that is older than arithmetic 1
+  backend_b: str | None = None
+  arithmetic_a: int | None = None  # None for bits of its own
+  arithmetic_b: int | None = None
+  in_xla: tuple[str, ...] = ()  # each part that ran outside the kernels, and why
   _tally: Tally = dataclasses.field(repr=False, compare=False)
 
   @classmethod
-  def _of(cls, tally: Tally, speed: Speed | None) -> "Report":
+  def _of(cls, tally: Tally, speed: Speed | None, a: Origin, b: Origin) -> "Report":
     figures: Any
     figures, intervals = tally.estimates()
     return cls(
@@ -59,6 +66,11 @@ class Report:
       kl_max_at=tally.worst_at,
       intervals=intervals,
       speed=speed,
+      backend_a=a.backend,
+      backend_b=b.backend,
+      arithmetic_a=a.arithmetic,
+      arithmetic_b=b.arithmetic,
+      in_xla=(*(f"In A, {x}" for x in a.in_xla), *(f"In B, {x}" for x in b.in_xla)),
       _tally=tally,
       **figures,
     )
@@ -67,13 +79,18 @@ class Report:
   def same_bits(self) -> bool:
     return not self.differing
 
+  @property
+  def arithmetic_changed(self) -> bool:
+    """Whether bits would differ even if A and B were the same model."""
+    return (self.arithmetic_a or self.backend_a) != (self.arithmetic_b or self.backend_b)
+
   def as_json(self) -> dict[str, Any]:
     fields = dataclasses.asdict(dataclasses.replace(self, _tally=None))  # type: ignore[arg-type]
     del fields["_tally"]
-    return {"same_bits": self.same_bits, **fields}
+    return {"same_bits": self.same_bits, "arithmetic_changed": self.arithmetic_changed, **fields}
 
   def __str__(self) -> str:
-    return "\n".join([*self._bits(), "", *self._quality(), *self._speed()])
+    return "\n".join([*self._bits(), *self._arithmetic(), "", *self._quality(), *self._speed()])
 
   def _bits(self) -> list[str]:
     if not (first := self.first_difference):
@@ -82,6 +99,17 @@ class Report:
       f"Bits: they differ at {self.differing:,} of {self.positions:,} positions,"
       f" first at position {first.position} of document {first.document}, in {first.block}."
     ]
+
+  def _arithmetic(self) -> list[str]:
+    a = f"{self.backend_a}, with {describe(self.arithmetic_a)}"
+    b = f"{self.backend_b}, with {describe(self.arithmetic_b)}"
+    a = a if self.backend_a else "an earlier release of fnx"
+    lines = [f"Both ran on {b}." if a == b else f"A ran on {a}. B ran on {b}."]
+    if self.arithmetic_changed:
+      lines.append("The arithmetic changed, so a bit that differs need not be B's doing.")
+    if not self.backend_a:
+      lines.append("Save the baseline again to compare bits.")
+    return [*lines, *(f"{line}." for line in self.in_xla)]
 
   def _quality(self) -> list[str]:
     lines = [f"{'Quality':28}{'':>10}  95% interval" if self.intervals else "Quality"]

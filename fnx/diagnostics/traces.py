@@ -21,6 +21,13 @@ PIXELS = TOWER + "pixel_values"
 Activations = Mapping[str, np.ndarray]
 
 
+class Recording(dict[str, np.ndarray]):
+  """A trace's arrays by name. If fnx made it, it also says on what."""
+
+  backend: str | None = None
+  arithmetic: int | None = None
+
+
 def _within(module: str, parts: str) -> list[str]:
   return [f"{module}.{part}" for part in parts.split()]
 
@@ -109,11 +116,12 @@ def _in_rows(trace: Activations, name: str, count: int) -> np.ndarray:
 @checked
 def write_trace(path: UserPath, trace: Mapping[str, np.ndarray]) -> None:
   arrays = {name: np.ascontiguousarray(array) for name, array in trace.items()}
-  write_file(user_path(path), safetensors.numpy.save(arrays, metadata={TRACE_KEY: _VERSION}))
+  named = {key: str(x) for key in ("backend", "arithmetic") if (x := getattr(trace, key, None))}
+  write_file(user_path(path), safetensors.numpy.save(arrays, {TRACE_KEY: _VERSION, **named}))
 
 
 @checked
-def read_trace(path: UserPath) -> dict[str, np.ndarray]:
+def read_trace(path: UserPath) -> Recording:
   """A file without a version, as another engine may write, is taken to be of the first."""
   try:
     with seekable(path) as on_disk:
@@ -123,4 +131,8 @@ def read_trace(path: UserPath) -> dict[str, np.ndarray]:
   check_version(path, opened.metadata.get(TRACE_KEY, _VERSION), _VERSION)
   if "tokens" not in opened.tensors:
     raise FnxError(f"{path} is not a trace: it has no tensor named tokens")
-  return {name: np.asarray(tensor) for name, tensor in opened.tensors.items()}
+  trace = Recording({name: np.asarray(tensor) for name, tensor in opened.tensors.items()})
+  trace.backend = opened.metadata.get("backend")
+  if re.fullmatch("[0-9]{1,9}", version := str(opened.metadata.get("arithmetic"))):
+    trace.arithmetic = int(version)
+  return trace

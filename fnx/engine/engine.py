@@ -162,7 +162,7 @@ class Engine:
   def _numerics(self) -> prefixes.Numerics:
     model = self.model
     changes = model.parts.fingerprint + patches.fingerprint() + "inexact" * (not model.exact)
-    text = prefixes.numerics_digest(self.weights, self._programs.backend.name, changes)
+    text = prefixes.numerics_digest(self.weights, self._programs.backend, changes)
     return lambda has_images: text + (self._validator.tower.digest if has_images else "")
 
   def _follow_patches(self) -> None:
@@ -177,12 +177,22 @@ class Engine:
     return (
       f"Engine({len(config.layer_types)} layers of {config.num_experts} experts, {head} draft head,"
       f" {config.vocab_size:,} ids, {self.weights.dtype.name},"
-      f" backend={self._programs.backend.name!r})"
+      f" backend={self.backend!r})"
     )
 
   @property
   def tokenizer(self) -> Tokenizer | None:
     return self._validator.tokenizer
+
+  @property
+  def backend(self) -> str:
+    """The full name of the back end that runs."""
+    return self._programs.backend.name
+
+  @property
+  def arithmetic(self) -> int | None:
+    """The version that it computes in, or None if its back end has bits of its own."""
+    return self._programs.backend.arithmetic
 
   @property
   def compilations(self) -> int:

@@ -13,7 +13,7 @@ import os
 import platform
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jaxlib
@@ -27,7 +27,7 @@ from fnx.errors import FnxError
 from fnx.images.opening import read_rgb
 from fnx.images.processor import Resized
 from fnx.images.prompts import Placed
-from fnx.ops import find_backend
+from fnx.ops import Backend
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
 from fnx.storage import digests, staging
@@ -40,7 +40,7 @@ _ARRAYS = "entries"
 _IMAGES = "images"
 _TEXT_ONLY = 2
 _VERSION = 3
-_ARITHMETIC = "kernels", "ops", "model", "speculative"
+_ARITHMETIC = "kernels", "ops", "model", "speculative", "translation"
 _ROWS_PER_GATHER = 1024
 
 # The digest of what can change an entry's bits, given whether it has images.
@@ -192,28 +192,25 @@ def _rows_digest(table: Table, tokens: np.ndarray) -> str:
   )
 
 
-def numerics_digest(weights: Weights, backend: str, changes: str) -> str:
-  """Whatever else can change a bit: the config, fnx's kernels, the compiler and the processor."""
+def numerics_digest(weights: Weights, backend: Backend, changes: str) -> str:
+  """Whatever else can change a bit: the config, fnx's code, and for some back ends the machine."""
   package = Path(__file__).parents[1]
   sources = [path for part in _ARITHMETIC for path in (package / part).rglob("*.py")]
-  instructions = np.show_config("dicts")["SIMD Extensions"]
+  kind = backend.arithmetic or (backend.name, _machine(weights))
+  facts = weights.config, kind, backend.build, changes
+  return digests.of_parts([repr(facts).encode(), *(path.read_bytes() for path in sorted(sources))])
+
+
+def _machine(weights: Weights) -> tuple[Any, ...]:
   device = jax.devices()[0]
-  platform_ = (
+  return (
+    jax.__version__,
+    jaxlib.__version__,
+    os.environ.get("XLA_FLAGS"),
     platform.machine(),
-    instructions,
+    np.show_config("dicts")["SIMD Extensions"],
     device.platform,
     device.device_kind,
     jax.device_count(),
     weights.mesh and weights.mesh.size,
   )
-  facts = (
-    weights.config,
-    backend,
-    changes,
-    find_backend(backend).build,
-    jax.__version__,
-    jaxlib.__version__,
-    os.environ.get("XLA_FLAGS"),
-    platform_,
-  )
-  return digests.of_parts([repr(facts).encode(), *(path.read_bytes() for path in sorted(sources))])

@@ -178,7 +178,7 @@ class Programs:
   def logprobs(self, logits: jax.Array, tokens: Any, top: int) -> Logprobs:
     """With at least `top` alternatives. It does not wait."""
     top = min(top_for(top), logits.shape[2])
-    step = functools.partial(log_probabilities, top=top)
+    step = functools.partial(log_probabilities, top=top, backend=self.backend)
     return self._enqueue(("log-probabilities", top), step, logits, tokens, output=lambda x: x)[0]
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:

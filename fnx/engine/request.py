@@ -17,6 +17,7 @@ from fnx.engine.validation import Settings
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
+from fnx.ops import Backend
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
 from fnx.ple.callback import RowSource
@@ -58,6 +59,8 @@ class Generation:
   compile_s: float
   prefill_s: float  # this and the next exclude compilation
   decode_s: float
+  backend: str = ""  # that ran, by its full name
+  arithmetic: int | None = None  # its version, or None if that back end has bits of its own
   # One for each new token, and with `echo` for each of the prompt's but the first.
   logprobs: list[float] | None = None
   top_logprobs: list[TopLogprobs] | None = None
@@ -122,11 +125,13 @@ class Request:
     self,
     settings: Settings,
     source: RowSource,
+    backend: Backend,
     text: ReplyText | None,
     on_tokens: OnTokens | None,
   ) -> None:
     self.settings = settings
     self.source = source
+    self._backend = backend
     self.tokens: list[int] = []
     self.finish_reason: str | None = None
     self.error: BaseException | None = None
@@ -240,6 +245,8 @@ class Request:
       rounds=self._rounds,
       drafted=self._drafted,
       accepted=max(len(self.tokens) - 1 - self._rounds, 0),
+      backend=self._backend.name,
+      arithmetic=self._backend.arithmetic,
       logprobs=list(self._logprobs.chosen) if has_logprobs else None,
       top_logprobs=list(self._logprobs.top) if has_logprobs else None,
       prompt_logprobs=self._prompt_logprobs.chosen if self.settings.echo else None,

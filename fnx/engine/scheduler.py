@@ -155,7 +155,8 @@ class Batch:
       settings = dataclasses.replace(settings, depth=0)
     text = self._validator.reply_text(settings)
     with self._programs.turn, interrupts.held():
-      request = Request(settings, self._programs.new_source(), text, on_tokens)
+      source = self._programs.new_source()
+      request = Request(settings, source, self._programs.backend, text, on_tokens)
       self._waiting.append(request)
       self._announce()
     return Ticket(request, self._finish, lambda: self._programs.turn)

@@ -27,6 +27,8 @@ class Scores:
   tokens: list[int]
   logprobs: list[float]
   top_logprobs: list[TopLogprobs]
+  backend: str = dataclasses.field(default="", compare=False)  # as in a `Generation`
+  arithmetic: int | None = dataclasses.field(default=None, compare=False)
 
   def __repr__(self) -> str:
     return f"Scores({len(self.tokens)} tokens, log-probability {sum(self.logprobs):.4f})"
@@ -45,7 +47,10 @@ def logprobs(
   programs: Programs, params: Params, sequences: Sequence[Encoded], top: int, width: int
 ) -> list[Scores]:
   """Sequences of like lengths share their steps."""
-  scores = [Scores(each.tokens.tolist(), [], []) for each in sequences]
+  backend = programs.backend
+  scores = [
+    Scores(each.tokens.tolist(), [], [], backend.name, backend.arithmetic) for each in sequences
+  ]
   order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
   width = min(width, power_of_two(len(sequences)), _TOKENS_PER_STEP)
   with token_bar("scoring", sum(len(each) - 1 for each in sequences)) as bar:

@@ -147,7 +147,7 @@ class Validator(Encoder):
     thinking = (lambda _: None) if thinking_budget is None else self._thinking(thinking_budget)
     size = self._config.vocab_size
     return lambda prompt: Steering.of(
-      prompt, size, biases, repetition_penalty, frequency_penalty, thinking(prompt)
+      size, prompt, biases, repetition_penalty, frequency_penalty, thinking(prompt)
     )
 
   def _thinking(self, budget: int) -> Callable[[np.ndarray], Thinking]:

@@ -28,11 +28,18 @@ def weights_digest(weights: Weights) -> str:
 def known_digests(weights: Weights) -> Iterator[str]:
   """Today's, and then those that earlier releases gave the same checkpoint.
 
-  All of those held a parameter in one format. The first also held GGUF's blocks unpacked, and did
-  not look for a draft head in every place.
+  All of those read some tensors with other bits, and held a parameter in one format. The first also
+  held GGUF's blocks unpacked, and did not look for a draft head in every place.
   """
-  yield weights_digest(weights)
   tensors = param_tensors(weights.params)
+  yield from _digests_of(tensors)
+  if weights.earlier:
+    read = {name: x.read(0, x.rows).ravel() for name, x in weights.earlier.items()}
+    yield from _digests_of(tensors | {name: x.astype(weights.dtype) for name, x in read.items()})
+
+
+def _digests_of(tensors: dict[str, Any]) -> Iterator[str]:
+  yield _of_tensors(tensors, lambda piece: piece)
   trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
   unpacked = functools.partial(_in_one_format, unpacks_blocks=True)
   if any(map(_is_converted, jax.tree.leaves(tensors, _is_converted))) or files_of(tensors):

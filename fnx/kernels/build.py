@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import opcodes
 from .formats import table
 
 SOURCES = Path(__file__).parent
@@ -37,6 +38,7 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _FLAGS = ["-std=c++17", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
 # Only the heap is watched, where all buffers and shared memory are: a fibre's stack is its own.
 _SANITISER = ["-DFNX_SANITISED", "-g1", "-fsanitize=address", "--param=asan-stack=0"]
+_GENERATED = table, opcodes
 
 Command = list[str]
 
@@ -45,15 +47,20 @@ class BuildError(Exception):
   pass
 
 
-def library_name(target: str = CPU, sources: Path = SOURCES) -> str:
-  """It names the sources, so a library never outlives an edit."""
-  folders = [".", "formats", *(["cpu", "host"] if target == CPU else ["cuda"])]
+def source_digest(target: str = CPU, sources: Path = SOURCES) -> str:
+  folders = [".", "formats", "spec", *(["cpu", "host"] if target == CPU else ["cuda"])]
   kinds = "*.h", "*.cc", "*.cu"
   paths = sorted(path for each in folders for kind in kinds for path in (sources / each).glob(kind))
-  parts = [table.header().encode(), *(path.read_bytes() for path in (*paths, Path(__file__)))]
+  parts = [each.header().encode() for each in _GENERATED]
+  parts += [path.read_bytes() for path in (*paths, Path(__file__))]
   if target != CPU:  # only the CPU's is built at install, with the oldest jaxlib's headers
     parts.append(importlib.metadata.version("jaxlib").encode())
-  return f"{target}-{platform.machine()}-{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}.so"
+  return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def library_name(target: str = CPU, sources: Path = SOURCES) -> str:
+  """It names the sources, so a library never outlives an edit."""
+  return f"{target}-{platform.machine()}-{source_digest(target, sources)}.so"
 
 
 def build(folder: Path, target: str = CPU, sources: Path = SOURCES) -> Path:
@@ -83,15 +90,16 @@ def gather_units() -> list[Command]:
 
 def kernel_units(isas: dict[str, list[str]]) -> list[Command]:
   """The CPU's sources that need nothing of XLA, each with its flags."""
-  every_isa = {"portable": [], **isas}.items()
   return [
     ["host/rows.cc", "-O3"],
     ["cpu/threads.cc", "-O2"],
-    ["cpu/agreement.cc", "-O1"],
+    ["cpu/probes.cc", "-O1"],
+    ["cpu/interpreter.cc", "-O2"],
+    ["cpu/portable.cc", "-O2"],
     ["cpu/isas.cc", "-O1", *(f"-DFNX_HAS_{isa}" for isa in isas)],
     *(
       [_OWN_SOURCES.get(isa, "cpu/kernels.cc"), "-O3", f"-DFNX_ISA={isa}", *flags]
-      for isa, flags in every_isa
+      for isa, flags in isas.items()
     ),
   ]
 
@@ -148,7 +156,8 @@ def _compiler() -> Command:
 def _run(command: Command, sources: Path) -> str:
   try:
     with tempfile.TemporaryDirectory() as generated:
-      Path(generated, table.HEADER).write_text(table.header())
+      for each in _GENERATED:
+        Path(generated, each.HEADER).write_text(each.header())
       command = [*command, f"-I{generated}"]
       done = subprocess.run(command, cwd=sources, capture_output=True, text=True)
   except OSError as error:

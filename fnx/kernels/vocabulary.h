@@ -35,13 +35,4 @@ FNX_INLINE To read(const void* at) {
 #endif
 }
 
-// Arithmetic on one token's arrays; see `instructions.py`.
-// clang-format off
-enum class Op : int32_t {
-  kCopy, kFromInteger, kAdd, kSubtract, kMultiply, kDivide, kMax, kMin, kNegate, kAbs, kSign,
-  kEqual, kUnequal, kLess, kAtMost, kSelect, kSqrt, kRsqrt, kExp, kLogistic, kLog1p, kSin, kCos,
-  kSum, kLargest, kTopK
-};
-// clang-format on
-
 }  // namespace fnx

@@ -6,7 +6,20 @@ Activations are float32 in both dtypes. bfloat16 applies to weights, matmul inpu
 
 from fnx.model.flash_next import FlashNext, Gather, Params
 from fnx.model.functions import forward, forward_draft, initial_params
-from fnx.model.parts import Codec, DeltaRule, Mixer, Parts, Read, Router, Selector, Site, Token
+from fnx.model.parts import (
+  Codec,
+  DeltaRule,
+  Mixer,
+  Parts,
+  Read,
+  Router,
+  Selector,
+  Site,
+  Token,
+  Unencoded,
+  indexer_selector,
+  top_k_router,
+)
 from fnx.model.patches import Patches
 from fnx.model.positions import ImageTokens
 from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
@@ -29,11 +42,14 @@ __all__ = [
   "State",
   "Token",
   "Trail",
+  "Unencoded",
   "VisionTower",
   "commit",
   "forward",
   "forward_draft",
+  "indexer_selector",
   "initial_draft_state",
   "initial_params",
   "initial_state",
+  "top_k_router",
 ]

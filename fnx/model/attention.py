@@ -10,9 +10,10 @@ from jax import lax
 
 from fnx import ops
 from fnx.model.basics import Part, merge_last, split_last
-from fnx.model.parts import Selector, Site, Token
+from fnx.model.parts import Codec, Selector, Site, Token
 from fnx.model.rope import by_pair, rotate
 from fnx.model.state import AttentionState
+from fnx.ops.functions import mean, sigmoid
 
 
 class SparseAttention(Part):
@@ -40,10 +41,10 @@ class SparseAttention(Part):
     self.sow("intermediates", "queries_and_keys", (queries, keys))
 
     if self.site and (mixer := self.parts.mixer_at(self.site)) is not None:
-      outputs, trail = state.run(mixer, Token(queries, keys, values, positions))
+      outputs, trail = state.run(mixer, Token(queries, keys, values, positions), None, **self.form)
     else:
       outputs, trail = self._attend(x, state, Token(queries, keys, values, positions), shifts)
-    outputs = self.tokenwise(lambda output, gate: output * jax.nn.sigmoid(gate), outputs, gates)
+    outputs = self.tokenwise(lambda output, gate: output * sigmoid(gate), outputs, gates)
     return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail
 
   @nn.nowrap
@@ -55,13 +56,13 @@ class SparseAttention(Part):
     blocks, pooled, window = self.child(Indexer, "indexer")(x, state, positions, shifts)
     block = self.config.indexer_compress_ratio
     written = keys, values
-    if self.site and (codec := self.parts.cache_codec) is not None:
-      keys, values = (self.tokenwise(codec.encode, lax.stop_gradient(x)) for x in written)
-      keys = ops.write_encoded(state.keys, positions, keys)
-      values = ops.write_encoded(state.values, positions, values)
-      outputs = ops.attend_to_encoded(
-        codec.decode, queries, keys, values, blocks, positions, block, written
-      )
+    if self.site and (codec := self.parts.own("cache_codec")) is not None:
+      with ops.fallbacks.part("the cache_codec"):
+        keys = self._write_encoded(codec, state.keys, positions, keys)
+        values = self._write_encoded(codec, state.values, positions, values)
+        outputs = ops.attend_to_encoded(
+          codec.decode, queries, keys, values, blocks, positions, block, written, **self.form
+        )
     else:
       keys = ops.write_cache(state.keys, positions, keys, **self.form)
       values = ops.write_cache(state.values, positions, values, **self.form)
@@ -69,6 +70,12 @@ class SparseAttention(Part):
         queries, keys, values, blocks, positions, block=block, written=written, **self.form
       )
     return outputs, AttentionState(keys, values, pooled, window)
+
+  @nn.nowrap
+  def _write_encoded(self, codec: Codec, cache: Any, positions: jax.Array, x: jax.Array) -> Any:
+    """The codec gets what the stock cache would hold."""
+    held = ops.read_cache(ops.as_cached(lax.stop_gradient(x), ops.cache_dtype(self.dtype)))
+    return ops.write_encoded(cache, positions, self.tokenwise(codec.encode, held))
 
 
 class Indexer(Part):
@@ -98,7 +105,7 @@ class Indexer(Part):
     members = jax.vmap(lambda keys, slots: keys[slots])(
       window, starts[..., None] + jnp.arange(block)
     )
-    keys = self.norm("k_layernorm", self.tokenwise(lambda members: members.mean(0), members))
+    keys = self.norm("k_layernorm", self.tokenwise(lambda members: mean(members, 0)[0], members))
     # A block turns with its first token, whose shifts begin one token before the window does.
     of_firsts = None if shifts is None else jax.vmap(lambda row, i: row[i])(shifts, starts + 1)
     keys = self.tokenwise(rope, keys, by_pair(config, touched * block, of_firsts))
@@ -106,9 +113,12 @@ class Indexer(Part):
 
     pooled = ops.write_cache(state.pooled, touched, keys, **self.form)
     budget = config.indexer_budget // block
-    if (selector := self.parts.selector) is not None and (site := self.site):
+    if (selector := self.parts.own("selector")) is not None and (site := self.site):
       rescore = functools.partial(_rescored, selector, site)
-      blocks = ops.select_blocks_by(rescore, queries, pooled, positions, block, budget)
+      with ops.fallbacks.part("the selector"):
+        blocks = ops.select_blocks_by(
+          rescore, queries, pooled, positions, block, budget, **self.form
+        )
     else:
       blocks = ops.select_blocks(
         queries, pooled, positions, block=block, budget=budget, **self.form

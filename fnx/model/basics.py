@@ -65,7 +65,8 @@ class Part(nn.Module):
     full_name = re.sub(r"\blayers_", "layers.", ".".join(filter(None, (*self.path, name))))
     if taps := self.parts.taps_at(full_name).values():
       for patch in (tap for tap in taps if not isinstance(tap, Read)):
-        patched = self.tokenwise(patch, values)
+        with ops.fallbacks.part(f"the tap on {full_name}"):
+          patched = self.tokenwise(patch, values)
         if patched.shape != values.shape:
           own, wanted = (list(x.shape[2:]) for x in (patched, values))
           raise FnxError(f"the tap on {full_name} must return the shape {wanted}, not {own}")

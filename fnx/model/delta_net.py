@@ -13,6 +13,7 @@ from fnx import ops
 from fnx.model.basics import CausalConv, Part, merge_last, split_last
 from fnx.model.parts import Token
 from fnx.model.state import DeltaTrail, MixerTrail
+from fnx.ops.functions import inverse_root, sigmoid, silu, softplus, unit_rms
 
 
 class GatedDeltaNet(Part):
@@ -38,15 +39,15 @@ class GatedDeltaNet(Part):
 
     def by_head(qkv: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, ...]:
       query, key, value = jnp.split(qkv, [key_width, 2 * key_width])
-      query = _unit_length(split_last(query, key_heads)) * config.linear_key_head_dim**-0.5
+      query = _unit_length(split_last(query, key_heads)) * inverse_root(config.linear_key_head_dim)
       key = _unit_length(split_last(key, key_heads))
       # Neighbouring value heads share a query and a key.
       query, key = (jnp.concatenate([each] * (heads // key_heads), -1) for each in (query, key))
-      log_decay = -jnp.exp(log_rate.astype(jnp.float32)) * jax.nn.softplus(a + step_bias)
+      log_decay = -jnp.exp(log_rate.astype(jnp.float32)) * softplus(a + step_bias)
       return (
         *(each.reshape(heads, -1) for each in (query, key, value)),
         log_decay,
-        jax.nn.sigmoid(b),
+        sigmoid(b),
       )
 
     queries, keys, values, log_decays, betas = self.tokenwise(by_head, qkv, a, b)
@@ -54,7 +55,7 @@ class GatedDeltaNet(Part):
     if self.site and (mixer := self.parts.mixer_at(self.site)) is not None:
       positions = length[:, None] + jnp.arange(x.shape[1])
       tokens = Token(queries, keys, values, positions, log_decays, betas)
-      outputs, trail = state.run(mixer, tokens, window)
+      outputs, trail = state.run(mixer, tokens, window, **self.form)
     else:
       outputs, deltas = ops.delta_rule(
         state.memory, queries, keys, values, log_decays, betas, **self.form
@@ -71,9 +72,9 @@ class GatedNorm(Part):
   @nn.compact
   def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
     scale = self.weight("weight", nn.initializers.ones, x.shape[-1])
-    activation = jax.nn.sigmoid if self.config.output_gate_type == "sigmoid" else jax.nn.silu
+    activation = sigmoid if self.config.output_gate_type == "sigmoid" else silu
     eps = self.config.rms_norm_eps
-    gated = self.tokenwise(lambda x, gate: ops.unit_rms(x, eps) * scale * activation(gate), x, gate)
+    gated = self.tokenwise(lambda x, gate: unit_rms(x, eps) * scale * activation(gate), x, gate)
     return self.tap(gated)
 
 

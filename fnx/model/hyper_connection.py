@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from fnx import ops
 from fnx.model.basics import Part, merge_last, split_last
+from fnx.ops.functions import sigmoid, silu
 
 
 class StreamReducer(Part):
@@ -34,13 +35,13 @@ class HyperConnection(Part):
     output, trail = block(_mix(self, normed, low))
 
     def inject(streams: jax.Array, output: jax.Array, gates: jax.Array) -> jax.Array:
-      return streams + 2 * jax.nn.sigmoid(gates / count)[:, None] * output[None]
+      return streams + 2 * sigmoid(gates / count)[:, None] * output[None]
 
     return self.tokenwise(inject, streams, output, gates), trail
 
 
 def _mix(part: Part, normed: jax.Array, low: jax.Array) -> jax.Array:
   count, width = normed.shape[-2:]
-  low = part.tokenwise(lambda low: jax.nn.silu(low / count), low)
+  low = part.tokenwise(lambda low: silu(low / count), low)
   gates = split_last(part.linear("input_mix_weight_up", low, count * width), count)
   return ops.gated_mean(gates, normed, **part.form)

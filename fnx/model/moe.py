@@ -1,16 +1,17 @@
 """Mixture of experts: a few routed experts per token, and one gated shared expert."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jax import lax
 
 from fnx import ops
 from fnx.errors import FnxError
 from fnx.model.basics import Linear, Part, small_normal
-from fnx.model.parts import Router, Site
+from fnx.model.parts import Router, Site, top_k_router
+from fnx.ops.functions import sigmoid, silu
 
 
 class MixtureOfExperts(Part):
@@ -35,7 +36,7 @@ class MixtureOfExperts(Part):
       shares: jax.Array, routed: jax.Array, gate: jax.Array, shared: jax.Array
     ) -> jax.Array:
       # XLA fuses these additions, but would hand a reduction to a library and its threads.
-      return functools.reduce(jnp.add, shares[:, None] * routed) + jax.nn.sigmoid(gate) * shared
+      return functools.reduce(jnp.add, shares[:, None] * routed) + sigmoid(gate) * shared
 
     routed = self.child(Experts, "experts")(x, experts)
     shared = shared_expert(*shared_inputs)
@@ -44,25 +45,10 @@ class MixtureOfExperts(Part):
   @nn.nowrap
   def _route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each token's shares and experts [B, T, K]."""
-    config = self.config
-    if (router := self.parts.router) is not None and (site := self.site):
-      return self.tokenwise(functools.partial(_checked_route, router, site), logits)
-
-    def normalised(shares: jax.Array) -> jax.Array:
-      return shares / shares.sum(-1, keepdims=True) if config.norm_topk_prob else shares
-
-    def top_experts(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-      shares, experts = lax.top_k(jax.nn.softmax(logits), config.num_experts_per_tok)
-      return normalised(shares), experts
-
-    def shares_of(_: jax.Array, logits: jax.Array, experts: jax.Array) -> jax.Array:
-      return normalised(jnp.take_along_axis(jax.nn.softmax(logits), experts, axis=-1))
-
-    if not self.exact:
-      return self.tokenwise(top_experts, logits)
-    # The backward pass must not choose again: its softmax rounds otherwise, and could flip a tie.
-    shares, experts = self.tokenwise(top_experts, lax.stop_gradient(logits))
-    return ops.with_gradient_of(shares_of, lambda own, *_: own, shares, logits, experts), experts
+    router: Any = self.parts.router if self.site else top_k_router
+    route = functools.partial(_checked_route, router, self.site or Site(self.config, 0))
+    with ops.fallbacks.part("the router"):
+      return self.tokenwise(route, logits)
 
   @nn.nowrap
   def _in_range(self, experts: jax.Array) -> jax.Array:
@@ -104,4 +90,4 @@ def _checked_route(router: Router, site: Site, logits: jax.Array) -> tuple[jax.A
 
 
 def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
-  return jax.nn.silu(gate) * up
+  return silu(gate) * up

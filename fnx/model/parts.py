@@ -1,7 +1,7 @@
 """The pieces of the model that can be replaced from outside.
 
-Each is written for one token, in plain `jax.numpy`. fnx runs it in loops of one fixed shape, so the
-contract holds with it, on every back end. Only taps reach the draft head.
+Each is written for one token, in plain `jax.numpy`. The kernels run it as they run the stock
+piece, so the contract holds with it. Only taps reach the draft head.
 """
 
 import dataclasses
@@ -15,9 +15,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_integer
+from fnx.ops.delta import delta_of, recall, remember
 from fnx.validation.arguments import checked_fields
 
 
@@ -73,9 +75,36 @@ class Mixer(Protocol):
     """The output [query heads, value width], from the state that the token has been written to."""
 
 
+def top_k_router(logits: jax.Array, site: Site) -> tuple[jax.Array, jax.Array]:
+  """The stock `Router`: the largest shares of a softmax over all the experts."""
+  # It chooses by the logits, which the backward pass has bit for bit, and so chooses alike.
+  best, experts = lax.top_k(logits, site.config.num_experts_per_tok)
+  peak = lax.stop_gradient(best[0])
+  shares = lax.exp(best - peak) / lax.exp(logits - peak).sum()
+  return shares / shares.sum() if site.config.norm_topk_prob else shares, experts
+
+
+def indexer_selector(
+  scores: jax.Array, blocks: jax.Array, position: jax.Array, site: Site
+) -> jax.Array:
+  """The stock `Selector`: the indexer's own scores."""
+  return scores
+
+
+@dataclasses.dataclass(frozen=True)
+class Unencoded:
+  """The stock `Codec`."""
+
+  def encode(self, values: jax.Array) -> jax.Array:
+    return values
+
+  def decode(self, stored: jax.Array) -> jax.Array:
+    return stored
+
+
 @dataclasses.dataclass(frozen=True)
 class DeltaRule:
-  """The stock recurrence as a `Mixer`, to build on. With a `codec`, its memory is held encoded."""
+  """The stock `Mixer` of a DeltaNet layer. Its memory is held as the `codec` encodes it."""
 
   codec: Codec | None = None
 
@@ -87,13 +116,12 @@ class DeltaRule:
   def write(self, state: Any, token: Token) -> Any:
     if token.log_decay is None or token.beta is None:
       raise FnxError("the delta rule needs the decays of a DeltaNet layer")
-    memory = jnp.exp(token.log_decay)[:, None, None] * self._memory(state)
-    recalled = (token.key[:, :, None] * memory).sum(1)
-    delta = token.beta[:, None] * (token.value - recalled)
-    return self._stored(memory + token.key[:, :, None] * delta[:, None, :])
+    memory = self._memory(state)
+    delta = delta_of(memory, token.key, token.value, token.log_decay, token.beta)
+    return self._stored(remember(memory, token.key, delta, token.log_decay))
 
   def read(self, state: Any, token: Token) -> jax.Array:
-    return (token.query[:, :, None] * self._memory(state)).sum(1)
+    return recall(self._memory(state), token.query)
 
   def _stored(self, memory: jax.Array) -> Any:
     return self.codec.encode(memory) if self.codec else memory
@@ -114,26 +142,30 @@ class Read:
 
 
 Tap = Callable[[jax.Array], jax.Array] | Read
+_OF_ALL_LAYERS = "router", "selector", "cache_codec", "state_codec"
 
 
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Parts:
-  """What is left at None is the published model's.
+  """The defaults are the published model's pieces, and None stands for them too.
 
   `mixers` are by layer. `taps` are by an activation's name, in which * stands for one component.
   `acceptance` is a `fnx.speculative.Acceptance`.
   """
 
-  router: Router | None = None
-  selector: Selector | None = None
+  router: Router | None = top_k_router
+  selector: Selector | None = indexer_selector
   mixers: Mapping[int, Mixer] = dataclasses.field(default_factory=dict)
-  cache_codec: Codec | None = None
-  state_codec: Codec | None = None
+  cache_codec: Codec | None = Unencoded()
+  state_codec: Codec | None = Unencoded()
   taps: Mapping[str, Tap] = dataclasses.field(default_factory=dict)
   acceptance: Callable[..., Any] | None = None
 
   def __post_init__(self) -> None:
+    for name in _OF_ALL_LAYERS:
+      if getattr(self, name) is None:
+        object.__setattr__(self, name, getattr(Parts, name))
     # Copies that cannot be changed, since a compiled program would not notice.
     for name in ("mixers", "taps"):
       object.__setattr__(self, name, types.MappingProxyType(dict(getattr(self, name))))
@@ -152,8 +184,14 @@ class Parts:
   @property
   def changes_logits(self) -> bool:
     patches = [tap for tap in self.taps.values() if not isinstance(tap, Read)]
-    own = self.router, self.selector, self.cache_codec, self.state_codec
-    return bool(patches or self.mixers) or any(part is not None for part in own)
+    own = map(self.own, _OF_ALL_LAYERS)
+    has_own_mixer = any(mixer != DeltaRule() for mixer in self.mixers.values())
+    return bool(patches) or has_own_mixer or any(part is not None for part in own)
+
+  def own(self, name: str) -> Any:
+    """That part, or None if it is the stock one, for which there are faster kernels."""
+    part = getattr(self, name)
+    return None if part == getattr(Parts, name) else part
 
   def check_fit(self, config: Config) -> None:
     """A part that no layer would use is refused."""
@@ -161,12 +199,15 @@ class Parts:
       check_integer("the layer of a mixer", layer, 0, len(config.layer_types) - 1)
     stock = [kind == LINEAR for i, kind in enumerate(config.layer_types) if i not in self.mixers]
     for name, is_linear in (("state_codec", True), ("cache_codec", False), ("selector", False)):
-      if getattr(self, name) is not None and is_linear not in stock:
+      if self.own(name) is not None and is_linear not in stock:
         raise FnxError(f"no layer of this model would use the {name}")
 
   def mixer_at(self, site: Site) -> Mixer | None:
-    is_coded = self.state_codec is not None and site.config.layer_types[site.layer] == LINEAR
-    return self.mixers.get(site.layer, DeltaRule(self.state_codec) if is_coded else None)
+    """None for the layer's stock one."""
+    if site.config.layer_types[site.layer] != LINEAR:
+      return self.mixers.get(site.layer)
+    mixer = self.mixers.get(site.layer, DeltaRule(self.own("state_codec")))
+    return None if mixer in (DeltaRule(), DeltaRule(Unencoded())) else mixer
 
   def taps_at(self, name: str) -> dict[str, Tap]:
     return {pattern: tap for pattern, tap in self.taps.items() if _matches(pattern, name)}

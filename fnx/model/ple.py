@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from fnx.model.basics import CausalConv, Part, merge_last, split_last
+from fnx.ops.functions import inverse_root, sigmoid
 
 
 class PerLayerEmbedding(Part):
@@ -22,9 +23,9 @@ class PerLayerEmbedding(Part):
     queries = self.norm("norm_query", streams, per_stream=True)
 
     def gate(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-      match = (query * key).sum(-1, keepdims=True) * width**-0.5
+      match = (query * key).sum(-1, keepdims=True) * inverse_root(width)
       signed_root = jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6))
-      return jax.nn.sigmoid(signed_root) * value[None]
+      return sigmoid(signed_root) * value[None]
 
     gated = self.tokenwise(gate, queries, keys, self.linear("value_proj", rows, width))
     conv = self.child(

@@ -1,5 +1,6 @@
 """Partial rotary embeddings, with YaRN. Each pair of channels turns with one of three positions."""
 
+import functools
 import math
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnx.config import Config, Rope
+from fnx.system import decimals
 
 
 def rotate(config: Config, x: jax.Array, position: jax.Array) -> jax.Array:
@@ -33,10 +35,11 @@ def by_pair(config: Config, indices: jax.Array, shifts: jax.Array | None) -> jax
   return indices[..., None] + shifts[..., axes]
 
 
+@functools.cache
 def periods_of(theta: float, width: int) -> np.ndarray:
   """Rounded to float32 at each step, as in transformers: a long position magnifies one ulp."""
   exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-  return (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+  return np.array([decimals.power(theta, exponent) for exponent in exponents], np.float32)
 
 
 def _frequencies(config: Config) -> np.ndarray:
@@ -48,7 +51,7 @@ def _frequencies(config: Config) -> np.ndarray:
 
   def pair_that_turns(times: float) -> float:
     period = rope.original_max_position_embeddings / (2 * math.pi * times)
-    return width / 2 * math.log(period, rope.rope_theta)
+    return width / 2 * (decimals.log(period) / decimals.log(rope.rope_theta))
 
   low = pair_that_turns(rope.beta_fast)
   high = pair_that_turns(rope.beta_slow)
@@ -67,7 +70,7 @@ def _amplitude(rope: Rope) -> float:
     return 1.0
   if rope.attention_factor is not None:
     return rope.attention_factor
-  growth = 0.1 * math.log(rope.factor)
+  growth = 0.1 * decimals.log(rope.factor)
   if rope.mscale and rope.mscale_all_dim:
     return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
   return 1 + growth

@@ -16,6 +16,8 @@ from fnx.model.basics import Part
 from fnx.model.parts import Codec, Mixer, Site, Token
 from fnx.model.positions import extended
 
+_MIXER = "a mixer or the state_codec"
+
 
 class _OfOneSize(struct.PyTreeNode):
   """A state that does not grow, so a checkpoint copies all of it."""
@@ -55,6 +57,7 @@ class MixerTrail(struct.PyTreeNode):
   window: jax.Array | None
   tokens: Token  # of arrays [B, T, ...]
   write: Callable[..., Any] = struct.field(pytree_node=False)
+  form: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False)  # of the forward pass
 
 
 class MixerState(_OfOneSize):
@@ -64,14 +67,16 @@ class MixerState(_OfOneSize):
   window: jax.Array | None  # in a DeltaNet layer, the convolution's
 
   def committed(self, trail: MixerTrail, counts: jax.Array) -> "MixerState":
-    memory = ops.advance(trail.write, self.memory, trail.tokens, counts)
+    with ops.fallbacks.part(_MIXER):
+      memory = ops.advance(trail.write, self.memory, trail.tokens, counts, **dict(trail.form))
     return MixerState(memory, _slid(self.window, trail.window, counts))
 
   def run(
-    self, mixer: Mixer, tokens: Token, window: jax.Array | None = None
+    self, mixer: Mixer, tokens: Token, window: jax.Array | None, **form: Any
   ) -> tuple[jax.Array, MixerTrail]:
-    outputs = ops.recur(mixer.write, mixer.read, self.memory, tokens)
-    return outputs, MixerTrail(window, tokens, mixer.write)
+    with ops.fallbacks.part(_MIXER):
+      outputs = ops.recur(mixer.write, mixer.read, self.memory, tokens, **form)
+    return outputs, MixerTrail(window, tokens, mixer.write, tuple(form.items()))
 
 
 class AttentionState(struct.PyTreeNode):
@@ -195,11 +200,13 @@ def _slid(window: jax.Array | None, longer: jax.Array | None, counts: jax.Array)
 def _empty_mixer(model: Part, site: Site, batch: int, capacity: int) -> Any:
   is_linear = site.config.layer_types[site.layer] == LINEAR
   if (mixer := model.parts.mixer_at(site)) is not None:
-    memory = jax.tree.map(lambda x: jnp.stack([jnp.asarray(x)] * batch), mixer.start(site))
+    with ops.fallbacks.part(_MIXER):  # a start may compute too, as when it encodes
+      started = ops.tokenwise(lambda _: mixer.start(site), jnp.zeros((batch, 1)), **model.form)
+    memory = jax.tree.map(lambda x: x[:, 0], started)
     return MixerState(memory, _empty_delta(model, batch).window if is_linear else None)
   if is_linear:
     return _empty_delta(model, batch)
-  return _empty_attention(model, batch, capacity, model.parts.cache_codec)
+  return _empty_attention(model, batch, capacity, model.parts.own("cache_codec"))
 
 
 def _empty_delta(model: Part, batch: int) -> DeltaState:

@@ -4,7 +4,6 @@ Activations are [1, N, D], with a row for each patch, and after the merger for e
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -15,26 +14,17 @@ from fnx import ops
 from fnx.model.basics import Part, merge_last, small_normal, split_last
 from fnx.model.patches import Patches
 from fnx.model.rope import periods_of, turn
+from fnx.ops.functions import erf_gelu, mean, silu, tanh_gelu, unit_rms
 from fnx.vision_config import VisionConfig
 
 _EPSILON = 1e-6
 
 
-def _tanh_gelu(x: jax.Array) -> jax.Array:
-  """(1 + tanh(u)) / 2 is the sigmoid of 2u, for which the kernels have an instruction."""
-  slope = 2 * math.sqrt(2 / math.pi)
-  return x * jax.nn.sigmoid(x * (slope + 0.044715 * slope * (x * x)))
-
-
-def _erf_gelu(x: jax.Array) -> jax.Array:
-  return jax.nn.gelu(x, approximate=False)
-
-
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-  "gelu_pytorch_tanh": _tanh_gelu,
-  "gelu_new": _tanh_gelu,
-  "gelu": _erf_gelu,
-  "silu": jax.nn.silu,
+  "gelu_pytorch_tanh": tanh_gelu,
+  "gelu_new": tanh_gelu,
+  "gelu": erf_gelu,
+  "silu": silu,
 }
 
 
@@ -133,7 +123,7 @@ class Merger(_TowerPart):
   def __call__(self, x: jax.Array) -> jax.Array:
     width = self.config.hidden_size * self.config.patches_per_token
     joined = self.child(LayerNorm, "norm")(x).reshape(1, -1, width)
-    hidden = self.tokenwise(_erf_gelu, self.affine("linear_fc1", joined, width))
+    hidden = self.tokenwise(erf_gelu, self.affine("linear_fc1", joined, width))
     return self.affine("linear_fc2", hidden, self.config.out_hidden_size)
 
 
@@ -152,4 +142,4 @@ class LayerNorm(_TowerPart):
   def __call__(self, x: jax.Array) -> jax.Array:
     scale = self.weight("weight", nn.initializers.ones, x.shape[-1])
     bias = self.weight("bias", nn.initializers.zeros, x.shape[-1])
-    return self.tokenwise(lambda x: ops.unit_rms(x - x.mean(), _EPSILON) * scale + bias, x)
+    return self.tokenwise(lambda x: unit_rms(x - mean(x), _EPSILON) * scale + bias, x)

@@ -67,12 +67,28 @@ def dense_attention(
 ) -> jax.Array:
   """Attends from queries [N, H, D] to the first `count` keys. No array [N, N] is ever held.
 
-  `may_round` lets a back end round the inputs of both products to bfloat16.
+  `may_round` lets `cpu-amx` round the inputs of both products to bfloat16.
   """
   check_shapes("attention", (keys, queries.shape), (values, queries.shape), (count, ()))
   by_head = (x.astype(np.float32).swapaxes(0, 1) for x in (queries, keys, values))
   count = jnp.clip(count, 1, len(keys)).astype(np.int32)
   return differentiable("dense_attention", backend, exact, may_round=may_round)(*by_head, count)
+
+
+def visible(
+  block: int, blocks: jax.Array, position: jax.Array
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+  """How many keys a token sees, and a function from their ordinals to their slots."""
+  open_start = (position + 1) // block * block
+  in_blocks = jnp.minimum(open_start, len(blocks) * block)
+
+  def slots(n: jax.Array) -> jax.Array:
+    at = jnp.where(
+      n < in_blocks, blocks[n // block] * block + n % block, open_start + n - in_blocks
+    )
+    return jnp.minimum(at, position)  # a stale NaN would survive a weight of zero
+
+  return in_blocks + position + 1 - open_start, slots
 
 
 def straight_through(

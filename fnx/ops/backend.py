@@ -1,4 +1,4 @@
-"""What a back end is, and finding one by name. Each keeps the contract, and has bits of its own.
+"""What a back end is, and finding one by name. Each keeps the contract.
 
 Every folder of this package is a back end. Its `__init__.py` gives the `NAMES` that ask for it, and
 the JAX `PLATFORM` on which "auto" tries it, if any. Its `backend.py` has `find(name)`.
@@ -37,12 +37,22 @@ class Backend(abc.ABC):
     """Changes with whatever can change a bit, fnx's Python and XLA aside."""
 
   @property
+  def arithmetic(self) -> int | None:
+    """The version of docs/arithmetic.md whose bits it gives, or None if it has bits of its own."""
+    return None
+
+  @property
   @abc.abstractmethod
   def is_remote(self) -> bool:
     """Whether it runs apart from the host, so that a loop on data has to wait for the host."""
 
   @abc.abstractmethod
-  def compiler_options(self, is_round: bool) -> dict[str, Any]: ...
+  def exact_options(self) -> dict[str, Any]:
+    """XLA's options without which the contract would not hold."""
+
+  @abc.abstractmethod
+  def speed_options(self, is_round: bool) -> dict[str, Any]:
+    """Those that only save time or memory."""
 
   @abc.abstractmethod
   def host_function(self, function: functools.partial[Any]) -> HostFunction: ...
@@ -117,9 +127,12 @@ class Backend(abc.ABC):
     """Maps arrays [H, N, D] to [N, H, D]."""
 
   @abc.abstractmethod
-  def draw(
-    self, logits: Array, positions: Array, seen: Array, settings: Any
-  ) -> tuple[Array, Array]: ...
+  def draw(self, draws: Any, with_probabilities: bool) -> tuple[Array, Array, Array | None]:
+    """From `sampling.Draws` to the fields of `sampling.Drawn`."""
+
+  @abc.abstractmethod
+  def log_probabilities(self, logits: Array, ids: Array) -> Array:
+    """Of ids [N, K] under logits [N, V]."""
 
 
 Choice = str | Backend
@@ -153,16 +166,21 @@ def find_backend(choice: Choice, exact: bool = True) -> Backend:
 
 @functools.cache
 def compiler_options(backend: Backend, is_round: bool) -> dict[str, Any]:
-  """The back end's own, if this XLA takes them."""
-  options = backend.compiler_options(is_round)
+  """XLA's options come and go. One that it refuses is left out only if no bit depends on it."""
+  needed = backend.exact_options()
+  if refused := [name for name in needed if not _is_accepted(name, needed[name])]:
+    raise FnxError(f"this XLA refuses {', '.join(refused)}, which exact results need")
+  wished = backend.speed_options(is_round).items()
+  return needed | {name: value for name, value in wished if _is_accepted(name, value)}
+
+
+@functools.cache
+def _is_accepted(option: str, value: Any) -> bool:
   try:
-    jax.jit(lambda: None).lower().compile(options)
-  except jax.errors.JaxRuntimeError as error:  # XLA's options come and go
-    if jax.default_backend() != "cpu":  # there they only save memory
-      raise FnxError(f"this XLA refuses {options}, which exact results need") from error
-    logging.getLogger("fnx").warning("XLA refuses one of the options %s, so none is set.", options)
-    return {}
-  return options
+    jax.jit(lambda: None).lower().compile({option: value})
+  except jax.errors.JaxRuntimeError:
+    return False
+  return True
 
 
 def require_platform(name: str, platform: str) -> None:
@@ -183,5 +201,7 @@ def _best() -> Backend:
       try:
         return _named(folder.NAMES[0])
       except FnxError as error:
-        logging.getLogger("fnx").warning("Using XLA, which is many times slower: %s.", error)
+        logging.getLogger("fnx").warning(
+          "Using XLA, which is many times slower and has bits of its own: %s.", error
+        )
   return _named("xla")

@@ -31,6 +31,15 @@ def write_cache(
   return differentiable("write_cache", backend, exact)(cache, slots, values)
 
 
+def as_cached(values: jax.Array, stored: DTypeLike) -> jax.Array:
+  """Float32 values as a cache holds them. On some machines XLA's rounding flushes subnormals."""
+  if stored != jnp.uint16:
+    return values
+  bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.uint32)
+  nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+  return jnp.where(jnp.isnan(values), 0x7FC0, nearest).astype(jnp.uint16)
+
+
 def read_cache(stored: jax.Array) -> jax.Array:
   """The float32 values of a cache, or of a part of one."""
   if stored.dtype == jnp.uint16:

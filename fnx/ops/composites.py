@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from fnx.ops.gradients import with_gradient_of
+from fnx.ops.tokenwise import tokenwise
 from fnx.ops.weights import Resident, Weight, as_weight, products_of
 from fnx.storage.quantised import Quantised
 
@@ -60,7 +62,13 @@ class Split(Weight):
     return self._on_each_device(own_rows, ids)
 
   def _shared(self, is_own: Array, rows: Array) -> Array:
-    return lax.psum(jnp.where(is_own.reshape(-1, 1), rows, 0), self.mesh.axis_names)
+    """Summed as integers, since XLA's floats would lose subnormals and the sign of a zero."""
+    total = functools.partial(lax.psum, axis_name=self.mesh.axis_names)
+
+    def by_bits(own: Array) -> Array:
+      return lax.bitcast_convert_type(total(lax.bitcast_convert_type(own, np.int32)), own.dtype)
+
+    return with_gradient_of(total, by_bits, jnp.where(is_own.reshape(-1, 1), rows, 0))
 
   def _on_each_device(self, fn: Callable[..., Array], *args: Array) -> Array:
     """Runs fn(share, its first row, *args), which must give every device the result."""
@@ -103,16 +111,20 @@ class Adapted(Weight):
 
   def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
     own = as_weight(self.base).product(x, products, **how)
-    return own + products_of(next(products), [self.up], **how)[0]
+    return _sum(own, products_of(next(products), [self.up], **how)[0], **how)
 
   def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
     low = as_weight(self.down).routed(x, ids, None, **how)
     change = as_weight(self.up).routed(low, ids.reshape(-1, 1), None, **how)
-    return as_weight(self.base).routed(x, ids, next_stack, **how) + change
+    return _sum(as_weight(self.base).routed(x, ids, next_stack, **how), change, **how)
 
   def rows(self, ids: Array, **how: Any) -> Array:
     (change,) = products_of(as_weight(self.up).rows(ids, **how), [self.down.T], **how)
-    return as_weight(self.base).rows(ids, **how) + change
+    return _sum(as_weight(self.base).rows(ids, **how), change, **how)
+
+
+def _sum(own: Array, change: Array, **how: Any) -> Array:
+  return tokenwise(jnp.add, own[None], change[None], **how)[0]
 
 
 @Quantised.register  # to users, every quantised matrix is of that one type

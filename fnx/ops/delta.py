@@ -10,10 +10,34 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.functions import fading
 from fnx.ops.gradients import differentiable, with_gradient_of
 from fnx.ops.shapes import check_shapes
+from fnx.translation import fused_multiply_add
+
+
+def recall(memory: jax.Array, probes: jax.Array) -> jax.Array:
+  """Each head's key or query [H, K] times its memory [H, K, D].
+
+  This and the next two are one token's steps, with the bits of the kernel.
+  """
+  return lax.dot_general(probes, memory, (((1,), (1,)), ((0,), (0,))), "highest")
+
+
+def delta_of(
+  memory: jax.Array, key: jax.Array, value: jax.Array, log_decay: jax.Array, beta: jax.Array
+) -> jax.Array:
+  return beta[:, None] * (value - fading(log_decay)[:, None] * recall(memory, key))
+
+
+def remember(
+  memory: jax.Array, key: jax.Array, delta: jax.Array, log_decay: jax.Array
+) -> jax.Array:
+  decayed = fading(log_decay)[:, None, None] * memory
+  return fused_multiply_add(key[:, :, None], delta[:, None, :], decayed)
 
 
 @functools.partial(jax.jit, static_argnames=("exact", "backend"))

@@ -1,4 +1,8 @@
-"""The ops that run a caller's own function. No kernel has it, so they are always XLA's loops."""
+"""The ops that run a caller's own function. They are loops around `tokenwise` and the other ops.
+
+So a function that computes what the stock op does gives the stock bits. `how` is `exact` and
+`backend`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,93 +10,61 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from fnx.ops.attention import straight_through
-from fnx.ops.gradients import closure_converted, with_gradient_of
-from fnx.ops.xla import attention, selection
-from fnx.ops.xla.loops import put_row, row, sealed_loop, with_spare
+from fnx.ops.attention import sparse_attention, straight_through, visible
+from fnx.ops.selection import block_scores
+from fnx.ops.tokenwise import tokenwise
+from fnx.ops.xla import selection
+from fnx.ops.xla.loops import map_rows
 
 Step = Callable[[Any, Any], Any]  # of a state and a token
 
 
-def recur(write: Step, read: Step, states: Any, tokens: Any) -> jax.Array:
+def recur(write: Step, read: Step, states: Any, tokens: Any, **how: Any) -> Array:
   """The outputs [B, T, ...] of tokens [B, T, ...] from states [B, ...], which are only read."""
-  return _each_sequence(_recur_plainly, _recur, (write, read), states, tokens)
+
+  def step(states: Any, token: Any) -> tuple[Any, Array]:
+    states = _of_rows(write, states, token, **how)
+    return states, _of_rows(read, states, token, **how).astype(jnp.float32)
+
+  return _swapped(lax.scan(step, states, _swapped(tokens))[1])
 
 
-def advance(write: Step, states: Any, tokens: Any, counts: jax.Array) -> Any:
+def advance(write: Step, states: Any, tokens: Any, counts: Array, **how: Any) -> Any:
   """The states after each row's first counts [B] tokens."""
-  return _each_sequence(_advance_plainly, _advance, (write,), states, tokens, counts)
 
+  def step(states: Any, numbered: tuple[Array, Any]) -> tuple[Any, None]:
+    number, token = numbered
+    kept = functools.partial(jax.vmap(jnp.where), number < counts)
+    return jax.tree.map(kept, _of_rows(write, states, token, **how), states), None
 
-def _each_sequence(
-  plain: Callable[..., Any], exact: Callable[..., Any], steps: tuple[Step, ...], *rows: Any
-) -> Any:
-  """`rows` begin with the states and the tokens. Each form takes the steps, and then one row."""
-  state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows[0])
-  token = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), rows[1])
-  opened = [closure_converted(step, state, token) for step in steps]
-
-  def run(form: Callable[..., Any], captured: Any, rows: Any) -> Any:
-    bound = [functools.partial(step, own) for (step, _), own in zip(opened, captured, strict=True)]
-    return lax.map(lambda each: form(*bound, *each), rows)
-
-  forms = functools.partial(run, plain), functools.partial(run, exact)
-  return with_gradient_of(*forms, [captured for _, captured in opened], rows)
-
-
-def _recur(write: Step, read: Step, state: Any, tokens: Any) -> jax.Array:
-  count = len(jax.tree.leaves(tokens)[0])
-  tokens = jax.tree.map(with_spare, tokens)
-  shape = jax.eval_shape(read, state, row(tokens, jnp.int32(0))).shape
-
-  def step(t: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-    state = _written(write, carry[0], tokens, t, t + 1)
-    return state, put_row(carry[1], t, read(state, row(tokens, t)).astype(jnp.float32))
-
-  blank = jnp.zeros((max(count, 2), *shape), jnp.float32)
-  return sealed_loop(0, count, step, (state, blank))[1][:count]
-
-
-def _recur_plainly(write: Step, read: Step, state: Any, tokens: Any) -> jax.Array:
-  def step(state: Any, token: Any) -> tuple[Any, jax.Array]:
-    state = write(state, token)
-    return state, read(state, token).astype(jnp.float32)
-
-  return lax.scan(step, state, tokens)[1]
-
-
-def _advance(write: Step, state: Any, tokens: Any, count: jax.Array) -> Any:
-  return _written(write, state, jax.tree.map(with_spare, tokens), 0, count)
-
-
-def _advance_plainly(write: Step, state: Any, tokens: Any, count: jax.Array) -> Any:
-  def step(t: jax.Array, state: Any) -> Any:
-    return lax.cond(t < count, write, lambda state, _: state, state, row(tokens, t))
-
-  return lax.fori_loop(0, len(jax.tree.leaves(tokens)[0]), step, state)
-
-
-def _written(write: Step, state: Any, tokens: Any, start: Any, stop: Any) -> Any:
-  """The forward pass and the commit both run this very loop, so they round alike."""
-  return sealed_loop(start, stop, lambda t, state: write(state, row(tokens, t)), state)
+  numbers = jnp.arange(jax.tree.leaves(tokens)[0].shape[1])
+  return lax.scan(step, states, (numbers, _swapped(tokens)))[0]
 
 
 def select_blocks_by(
-  rescore: Callable[..., jax.Array],
-  queries: jax.Array,
-  pooled: jax.Array,
-  positions: jax.Array,
+  rescore: Callable[..., Array],
+  queries: Array,
+  pooled: Array,
+  positions: Array,
   block: int,
   budget: int,
-) -> jax.Array:
+  **how: Any,
+) -> Array:
   """`select_blocks`, by what rescore(scores [N], blocks [N], position) makes of the scores."""
+
+  def rescored(queries: Array, keys: Array, blocks: Array, positions: Array) -> Array:
+    scores = _of_rows(block_scores, queries[None], keys[None], **how)[0]
+    scores = jnp.where(blocks < (positions[:, None] + 1) // block, scores, 0)  # or they are stale
+    blocks = jnp.broadcast_to(blocks, scores.shape)
+    return lax.stop_gradient(_of_rows(rescore, scores, blocks, positions, **how))
+
   queries, pooled = lax.stop_gradient((queries, pooled))
-  return selection.in_pages(queries, pooled, positions.astype(jnp.int32), block, budget, rescore)
+  return selection.in_pages(queries, pooled, positions.astype(jnp.int32), block, budget, rescored)
 
 
-def write_encoded(cache: Any, slots: jax.Array, encoded: Any) -> Any:
+def write_encoded(cache: Any, slots: Array, encoded: Any) -> Any:
   """`write_cache` for a pytree of caches, which takes its values as they are."""
   rows = jnp.arange(len(slots))[:, None]
   return jax.tree.map(
@@ -103,16 +75,41 @@ def write_encoded(cache: Any, slots: jax.Array, encoded: Any) -> Any:
 
 
 def attend_to_encoded(
-  decode: Callable[[Any], jax.Array],
-  queries: jax.Array,
+  decode: Callable[[Any], Array],
+  queries: Array,
   keys: Any,
   values: Any,
-  blocks: jax.Array,
-  positions: jax.Array,
+  blocks: Array,
+  positions: Array,
   block: int,
-  written: tuple[jax.Array, jax.Array],
-) -> jax.Array:
-  """`sparse_attention`. Only the keys and values that a token reads are decoded."""
-  attend = functools.partial(attention.in_pages, block=block, decode=decode)
+  written: tuple[Array, Array],
+  **how: Any,
+) -> Array:
+  """`sparse_attention`. The keys and values that a token reads are decoded into a small cache."""
+  budget = blocks.shape[-1]
+  most = min((budget + 1) * block - 1, jax.tree.leaves(keys)[0].shape[1])
+
+  def attend(caches: Any, query: Array, blocks: Array, position: Array, row: Array) -> Array:
+    count, slots = visible(block, blocks, position)
+    read = jax.tree.map(lambda x: x.at[row, slots(jnp.arange(most))].get(mode="clip"), caches)
+    small = (_of_rows(decode, each, **how).astype(jnp.float32)[None] for each in read)
+    places = jnp.arange(budget)[None, None], count[None, None] - 1
+    return sparse_attention(query[None, None], *small, *places, block=block, **how)[0, 0]
+
+  def attend_all(queries: Array, keys: Any, values: Any, blocks: Array, positions: Array) -> Array:
+    rows = lax.broadcasted_iota(jnp.int32, positions.shape, 0)
+    each = (x.reshape(-1, *x.shape[2:]) for x in (queries, blocks, positions, rows))
+    return map_rows(functools.partial(attend, (keys, values)), *each).reshape(queries.shape)
+
   arrays = queries, keys, values, blocks, positions
-  return straight_through(attend, jax.vmap(jax.vmap(decode)), block, written, *arrays)
+  return straight_through(attend_all, jax.vmap(jax.vmap(decode)), block, written, *arrays)
+
+
+def _of_rows(fn: Callable[..., Any], *args: Any, **how: Any) -> Any:
+  """`tokenwise`, over one leading axis."""
+  mapped = tokenwise(fn, *jax.tree.map(lambda x: x[None], args), **how)
+  return jax.tree.map(lambda y: y[0], mapped)
+
+
+def _swapped(tree: Any) -> Any:
+  return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnx.ops.backend import Choice, find_backend
+from fnx.ops.functions import inverse_root
 from fnx.ops.shapes import check_shapes
 
 
@@ -19,9 +20,10 @@ def block_scores(queries: jax.Array, pooled: jax.Array) -> jax.Array:
 
   The kernels have their own form of this, so change the selection with `Parts.selector` instead.
   """
-  matches = jax.nn.relu(jnp.einsum("...THD,...ND->...THN", queries, pooled, precision="highest"))
+  matches = jnp.einsum("...THD,...ND->...THN", queries, pooled, precision="highest")
+  matches = jnp.where(matches > 0, matches, 0)
   heads = (matches[..., head, :] for head in range(queries.shape[-2]))
-  return functools.reduce(jnp.add, heads) * queries.shape[-1] ** -0.5
+  return functools.reduce(jnp.add, heads) * inverse_root(queries.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnames=("block", "budget", "exact", "backend"))

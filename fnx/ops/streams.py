@@ -2,15 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from fnx.ops.backend import Choice
 from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
-
-
-def unit_rms(x: jax.Array, eps: float) -> jax.Array:
-  return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def rms_norm(

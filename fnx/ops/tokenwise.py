@@ -16,7 +16,8 @@ def tokenwise(
   """Maps `fn`, written for one token, over the leading [B, T] of `args`.
 
   With `exact`, a token's result has the same bits at any B and T. Without it this is `vmap`.
-  The kernels run `fn` if they have instructions for all that it does. Otherwise XLA loops over it.
+  The kernels run `fn` if they have instructions for all that it does. Otherwise XLA loops over it,
+  and fnx says so.
   """
   batch, tokens = jax.tree.leaves(args)[0].shape[:2]
   flat = jax.tree.map(lambda x: x.reshape(batch * tokens, *x.shape[2:]), args)

@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from fnx.engine import Batch, Delta, Engine
 from fnx.errors import FnxError
+from fnx.ops import arithmetic
 from fnx.serve import access, limits
 from fnx.serve.bodies import Chat, Refusal
 from fnx.serve.choices import Json, joined
@@ -56,6 +57,7 @@ class _Server:
   def __init__(self, engine: Engine, worker: Worker, options: Options) -> None:
     self._preparer = Preparer(engine, options)
     self._worker = worker
+    self._fingerprint = f"{engine.backend}, {arithmetic.describe(engine.arithmetic)}"
     self._options = options
     self._card = {"id": options.name, "object": "model", "created": int(time.time())}
     self._card |= {"owned_by": "fnx", "max_model_len": options.context}
@@ -99,7 +101,7 @@ class _Server:
     request.state.held.callback(asyncio.create_task(_cancel_on_hanging_up(request, job)).cancel)
 
     head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
-    head["model"] = self._options.name
+    head |= {"model": self._options.name, "system_fingerprint": self._fingerprint}
     if prepared.body.stream:
       head["object"] = kind + ".chunk" * kind.startswith("chat")
       events = _events(head, prepared, _deltas(job))

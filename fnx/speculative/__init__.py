@@ -11,7 +11,7 @@ from fnx.speculative.drafters import Chain, Drafter, DraftRequest, Proposal
 from fnx.speculative.lookup import LookupDrafter
 from fnx.speculative.mtp import MtpDrafter, with_draft_vocabulary
 from fnx.speculative.rounds import Context, Cursor, Decoder, Emitted
-from fnx.speculative.sampling import Sampling, sample
+from fnx.speculative.sampling import Sampling
 from fnx.speculative.strategies import RecurrentSlots, Replay, Strategy, TrailCommit, Verified
 
 __all__ = [
@@ -38,7 +38,6 @@ __all__ = [
   "checkpoint",
   "commit",
   "rollback",
-  "sample",
   "sampling_noise",
   "with_draft_vocabulary",
 ]

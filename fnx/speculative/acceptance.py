@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from fnx import ops
+from fnx.ops.sampling import gumbel, random_bits, uniform
+
+_OWN_STREAM = 2**32 - 1  # apart from the noise that drew the draft
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Verification:
   target: Callable[[], jax.Array]  # [B, D, V], the target's, after penalties and filters
   positions: jax.Array  # [B, D]
   seeds: jax.Array  # [B, 2]
+  backend: ops.Choice = "auto"  # the model's, for `fnx.ops.tokenwise`
 
 
 class Acceptance(Protocol):
@@ -44,20 +48,16 @@ class RejectionSampling:
   """
 
   def __call__(self, verification: Verification) -> jax.Array:
-    positions = verification.positions
-    seeds = jnp.repeat(verification.seeds[:, None], positions.shape[1], axis=1)
+    def bits_for(seed: jax.Array, position: jax.Array) -> jax.Array:
+      return random_bits(seed, position, 1 + verification.proposed.shape[2], _OWN_STREAM)
+
+    bits = jax.vmap(jax.vmap(bits_for, (None, 0)))(verification.seeds, verification.positions)
     chances = verification.target(), verification.proposed
-    return ops.tokenwise(_judge, verification.drafts, *chances, seeds, positions, backend="xla")
+    return ops.tokenwise(_judge, verification.drafts, *chances, bits, backend=verification.backend)
 
 
-def _judge(
-  draft: jax.Array, p: jax.Array, q: jax.Array, seed: jax.Array, position: jax.Array
-) -> jax.Array:
-  # Apart from the noise that drew the draft, which `sampling_noise` takes from the unsplit key.
-  key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-  for_keeping, for_replacing = jax.random.split(jax.random.fold_in(key, 2**32 - 1))
-  is_kept = jax.random.uniform(for_keeping) * q[draft] < p[draft]
+def _judge(draft: jax.Array, p: jax.Array, q: jax.Array, bits: jax.Array) -> jax.Array:
+  is_kept = uniform(bits[0]) * q[draft] < p[draft]
   excess = jnp.maximum(p - q, 0)
   excess = jnp.where(excess.max() > 0, excess, p)  # p and q differ only by rounding
-  replacement = jax.random.categorical(for_replacing, jnp.log(excess)).astype(jnp.int32)
-  return jnp.where(is_kept, draft, replacement)
+  return jnp.where(is_kept, draft, jnp.argmax(jnp.log(excess) + gumbel(bits[1:])))

@@ -1,6 +1,7 @@
 """What a drafter is. It changes the speed of decoding and never its result."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from fnx import ops
 from fnx.model import Params, Trail
 
 
@@ -34,15 +36,17 @@ class DraftRequest:
   draw: Callable[[jax.Array, jax.Array, jax.Array | int], tuple[jax.Array, jax.Array]]
   # With the same arguments, the distribution [B, V] that `draw` samples. None if no rule needs it.
   distribution: Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array] | None = None
+  backend: ops.Choice = "auto"
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
-    chance = jnp.ones(len(confidence))
-    count = jnp.zeros(len(confidence), jnp.int32)
-    for step in range(self.depth):
-      chance *= jnp.clip(confidence[:, step], 0, 1)
-      count += chance > self.min_confidence
-    return jnp.minimum(count, self.limit)
+
+    def of_row(confidence: jax.Array, least: jax.Array, limit: jax.Array) -> jax.Array:
+      chances = itertools.accumulate(jnp.unstack(jnp.clip(confidence, 0, 1)), jnp.multiply)
+      return jnp.minimum(sum((chance > least).astype(jnp.int32) for chance in chances), limit)
+
+    rows = (jnp.asarray(x)[None] for x in (confidence, self.min_confidence, self.limit))
+    return ops.tokenwise(of_row, *rows, backend=self.backend)[0]
 
 
 class Drafter(Protocol):

@@ -22,10 +22,11 @@ class Logprobs(struct.PyTreeNode):
     return self.chosen[row, :count].tolist(), pairs
 
 
-def log_probabilities(logits: jax.Array, tokens: jax.Array, top: int) -> Logprobs:
+def log_probabilities(
+  logits: jax.Array, tokens: jax.Array, top: int, backend: ops.Choice
+) -> Logprobs:
   """Of tokens [B, T] under logits [B, T, V]. A token's bits depend on neither B, T nor `top`."""
-  totals = ops.tokenwise(jax.nn.logsumexp, logits, backend="xla")[..., None]
-  chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2) - totals
-  best, ids = lax.top_k(logits.reshape(-1, logits.shape[2]), top)
-  shape = *tokens.shape, top
-  return Logprobs(chosen[..., 0], ids.reshape(shape), best.reshape(shape) - totals)
+  best = lax.top_k(logits.reshape(-1, logits.shape[2]), top)[1].reshape(*tokens.shape, top)
+  ids = jnp.concatenate([tokens[..., None], best], axis=2)
+  found = ops.log_probabilities(logits, ids, backend=backend)
+  return Logprobs(found[..., 0], best, found[..., 1:])

@@ -41,6 +41,9 @@ class LookupDrafter:
   def propose(
     self, params: Params, memory: LookupMemory, request: DraftRequest
   ) -> tuple[Proposal, LookupMemory]:
+    rule_of_thumb = [n / (n + 1) * (n >= self.shortest) for n in range(self.longest + 1)]
+    confidences = jnp.array(rule_of_thumb, jnp.float32)
+
     def propose_row(past: jax.Array, length: jax.Array, token: jax.Array) -> Proposal:
       text = past.at[length].set(token, mode="drop")
       ends = jnp.arange(len(past))
@@ -53,7 +56,6 @@ class LookupDrafter:
       end = jnp.where(sizes == size, ends, 0).max()
       # A copy that catches up with the present goes on repeating itself.
       drafts = text[end + 1 + jnp.arange(request.depth) % jnp.maximum(length - end, 1)]
-      confidence = jnp.where(size >= self.shortest, size / (size + 1), 0)  # a rule of thumb
-      return Proposal(drafts, jnp.full(request.depth, confidence))
+      return Proposal(drafts, jnp.full(request.depth, confidences[size]))
 
     return jax.vmap(propose_row)(memory.tokens, memory.length, request.token), memory

@@ -20,10 +20,10 @@ from fnx.model import (
   forward,
   initial_state,
 )
-from fnx.ops.xla.sampling import distributions
+from fnx.ops.sampling import Drawn
 from fnx.speculative.acceptance import Acceptance, Verification
 from fnx.speculative.drafters import Drafter, DraftRequest, Proposal
-from fnx.speculative.sampling import Sampling, sample_with_confidence
+from fnx.speculative.sampling import Sampling
 from fnx.speculative.steering import Steering
 from fnx.speculative.strategies import Strategy, TrailCommit, Verified
 
@@ -45,8 +45,7 @@ class Cursor(struct.PyTreeNode):
   depth: Any  # [B], the most drafts to verify in a round
   min_confidence: Any  # [B], a draft with no better chance than this is not verified
   token: Any  # [B], the latest emitted; the state does not hold it yet
-  seen: Any  # [B, V], the ids emitted so far
-  steering: Steering | None = None
+  steering: Steering
 
   @classmethod
   def of(
@@ -65,7 +64,7 @@ class Cursor(struct.PyTreeNode):
       depth=np.array([depth], np.int32),
       min_confidence=np.array([min_confidence], np.float32),
       token=np.zeros(1, np.int32),
-      seen=np.zeros_like(stops[None]),
+      steering=Steering.of(len(stops)),
     )
 
 
@@ -111,7 +110,7 @@ class Decoder:
   ) -> tuple[Cursor, Emitted]:
     """Emits each row's first token, from the logits and the length that its prompt left."""
     no_drafts = jnp.zeros((len(length), 0), jnp.int32)
-    draws, _ = _draw(cursor, logits[:, None], length[:, None], no_drafts, slice(None), backend)
+    draws = _draw(cursor, logits[:, None], length[:, None], no_drafts, 0, backend).tokens
     wanted = (cursor.remaining > 0)[:, None]
     return _emit(cursor, logits[:, None], draws, wanted, jnp.zeros_like(length))
 
@@ -127,9 +126,10 @@ class Decoder:
       params, context.state, window, jnp.minimum(cursor.remaining, drafted + 1)
     )
     positions = context.state.length[:, None] + 1 + offsets
-    draws, _ = _draw(cursor, logits, positions, drafts, slice(None), self.model.backend)
+    backend = self.model.backend
+    draws = _draw(cursor, logits, positions, drafts, 0, backend).tokens
     if (rule := self.model.parts.acceptance) is not None and drafts.shape[1]:
-      draws = _judged(rule, cursor, proposal, drafted, logits, positions, draws)
+      draws = _judged(rule, cursor, proposal, drafted, logits, positions, draws, backend)
 
     # A draw counts if every draft before it equalled the target's draw and was not a stop.
     leads_on = (drafts == draws[:, :-1]) & ~jnp.take_along_axis(cursor.stops, drafts, axis=1)
@@ -154,20 +154,24 @@ class Decoder:
       nothing = jnp.zeros((len(length), 0), jnp.int32)
       return context, Proposal(nothing, nothing), jnp.zeros_like(length)
 
-    def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+    backend = self.model.backend
+
+    def drawn(logits: jax.Array, drafts: jax.Array, step: Any, **wanted: bool) -> Any:
       position = (length + 1 + step)[:, None]
-      token, confidence = _draw(cursor, logits[:, None], position, drafts, step, self.model.backend)
-      return token[:, 0], confidence[:, 0]
+      found = _draw(cursor, logits[:, None], position, drafts, step, backend, **wanted)
+      return jax.tree.map(lambda x: x[:, 0], found)
+
+    def draw(logits: jax.Array, drafts: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+      return drawn(logits, drafts, step)[:2]
 
     def distribution(logits: jax.Array, drafts: jax.Array, step: Any) -> jax.Array:
-      position = (length + 1 + step)[:, None]
-      steered = _steered(cursor, logits[:, None], position, drafts, step)
-      return distributions(*steered, cursor.sampling)[:, 0]
+      return drawn(logits, drafts, step, with_probabilities=True).probabilities
 
     wanted = distribution if self.model.parts.acceptance is not None else None
     limit = jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth))
-    request = DraftRequest(cursor.token, depth, limit, cursor.min_confidence, draw, wanted)
-    proposal, memory = self.drafter.propose(params, context.memory, request)
+    request = DraftRequest(cursor.token, depth, limit, cursor.min_confidence, draw, wanted, backend)
+    with ops.fallbacks.part("the drafter"):
+      proposal, memory = self.drafter.propose(params, context.memory, request)
     drafts = jnp.clip(proposal.tokens, 0, self.model.config.vocab_size - 1).astype(jnp.int32)
     return (
       context.replace(memory=memory),
@@ -254,12 +258,15 @@ def _draw(
   logits: jax.Array,
   positions: jax.Array,
   drafts: jax.Array,
-  steps: Any,
+  first: Any,
   backend: ops.Choice,
-) -> tuple[jax.Array, jax.Array]:
-  """Tokens and confidences [B, T]. `steps` says how many of the drafts come before each."""
-  logits, seen = _steered(cursor, logits, positions, drafts, steps)
-  return sample_with_confidence(logits, positions, seen, cursor.sampling, backend)
+  with_probabilities: bool = False,
+) -> Drawn:
+  """From logits [B, T, V]. The first of them come after `first` of the drafts [B, depth]."""
+  is_earlier = jnp.arange(drafts.shape[1])[None] < first + jnp.arange(logits.shape[1])[:, None]
+  earlier = jnp.where(is_earlier[None], drafts[:, None], -1)
+  draws = cursor.steering.draws(cursor.sampling, logits, positions, earlier)
+  return ops.draw(draws, with_probabilities=with_probabilities, backend=backend)
 
 
 def _judged(
@@ -270,41 +277,22 @@ def _judged(
   logits: jax.Array,
   positions: jax.Array,
   draws: jax.Array,
+  backend: ops.Choice,
 ) -> jax.Array:
   """The draws [B, depth + 1], with the rule's tokens in the places of verified drafts."""
   drafts = proposal.tokens
+  positions = positions[:, :-1]
 
-  def target() -> jax.Array:
-    steered = _steered(cursor, logits[:, :-1], positions[:, :-1], drafts, slice(-1))
-    return distributions(*steered, cursor.sampling)
+  def target() -> Any:
+    return _draw(cursor, logits[:, :-1], positions, drafts, 0, backend, True).probabilities
 
   proposed: Any = proposal.with_probabilities(logits.shape[2]).probabilities
   seeds = cursor.sampling.seed
-  tokens = rule(Verification(drafts, draws[:, :-1], proposed, target, positions[:, :-1], seeds))
+  with ops.fallbacks.part("the acceptance rule"):
+    tokens = rule(Verification(drafts, draws[:, :-1], proposed, target, positions, seeds, backend))
   tokens = jnp.clip(tokens, 0, logits.shape[2] - 1).astype(jnp.int32)
   is_verified = jnp.arange(drafts.shape[1]) < drafted[:, None]
   return draws.at[:, :-1].set(jnp.where(is_verified, tokens, draws[:, :-1]))
-
-
-def _steered(
-  cursor: Cursor, logits: jax.Array, positions: jax.Array, drafts: jax.Array, steps: Any
-) -> tuple[jax.Array, jax.Array]:
-  """The logits that a draw starts from, and the ids that it finds emitted."""
-
-  def at_steps(before_each: jax.Array) -> jax.Array:
-    return before_each[:, steps].reshape(logits.shape)
-
-  if steering := cursor.steering:
-    logits = steering.steered(logits, positions, at_steps(steering.counts_before_each(drafts)))
-  return logits, at_steps(_seen_before_each(cursor.seen, drafts))
-
-
-def _seen_before_each(seen: jax.Array, drafts: jax.Array) -> jax.Array:
-  """The ids [B, depth + 1, V] that each draw would find emitted, were all drafts accepted."""
-  masks = [seen]
-  for draft in drafts.T:
-    masks.append(masks[-1] | (draft[:, None] == jnp.arange(seen.shape[1])))
-  return jnp.stack(masks, axis=1)
 
 
 def _emit(
@@ -319,9 +307,8 @@ def _emit(
   finished = failed | ((count > 0) & cursor.stops[rows, token])
   cursor = cursor.replace(
     token=token,
-    seen=jnp.asarray(cursor.seen).at[rows[:, None], draws].max(emitted),
     remaining=jnp.where(finished, 0, cursor.remaining - count),
-    steering=cursor.steering and cursor.steering.after(draws, emitted),
+    steering=cursor.steering.after(draws, emitted),
   )
   return cursor, Emitted(draws, count, drafted, failed, logits)
 

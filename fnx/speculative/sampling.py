@@ -4,14 +4,11 @@ A position's token therefore does not depend on how the position was reached. A 
 the same noise agrees with the target often, but less often than `RejectionSampling` keeps a draft.
 """
 
-import functools
 from typing import Any, Self
 
-import jax
 import numpy as np
 from flax import struct
 
-from fnx import ops
 from fnx.errors import check_integer, check_number
 
 _LARGEST_FLOAT = 1e30
@@ -53,33 +50,3 @@ class Sampling(struct.PyTreeNode):
       presence_penalty=np.array([presence_penalty], np.float32),
       seed=np.array([divmod(int(seed), 2**32)], np.uint32),
     )
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def sample(
-  logits: jax.Array,
-  positions: jax.Array,
-  seen: jax.Array,
-  sampling: Sampling,
-  backend: ops.Choice = "auto",
-) -> jax.Array:
-  """Draws the tokens [B, T] at `positions` from logits [B, T, V]. `seen` ids are penalised.
-
-  The order is penalty, temperature, top-k, top-p, min-p. Ties go to the lower id.
-  """
-  return sample_with_confidence(logits, positions, seen, sampling, backend)[0]
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def sample_with_confidence(
-  logits: jax.Array,
-  positions: jax.Array,
-  seen: jax.Array,
-  sampling: Sampling,
-  backend: ops.Choice = "auto",
-) -> tuple[jax.Array, jax.Array]:
-  """Also says how clearly each token won, from 0 to 1: its probability once the noise is added.
-
-  The target adds the same noise, so this predicts agreement better than a plain probability.
-  """
-  return ops.draw(logits, positions, seen, sampling, backend=backend)

@@ -3,7 +3,7 @@
 Each is a function of the tokens before the draw, so a drafted token meets what a serial one would.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-_LARGEST = 3e38
+from fnx.ops.sampling import Draws
+from fnx.speculative.sampling import Sampling
+
 _NEVER = 2**31 - 1
 
 
@@ -35,18 +37,19 @@ class Steering(struct.PyTreeNode):
   @classmethod
   def of(
     cls,
-    prompt: np.ndarray,
     vocab_size: int,
-    logit_bias: Mapping[int, float],
-    repetition_penalty: float,
-    frequency_penalty: float,
-    thinking: Thinking | None,
+    prompt: np.ndarray | Sequence[int] = (),
+    logit_bias: Mapping[int, float] | None = None,
+    repetition_penalty: float = 1.0,
+    frequency_penalty: float = 0.0,
+    thinking: Thinking | None = None,
   ) -> Self:
     """One row that has emitted nothing."""
     bias = np.zeros((1, vocab_size), np.float32)
-    bias[0, list(logit_bias)] = list(logit_bias.values())
+    if logit_bias:
+      bias[0, list(logit_bias)] = list(logit_bias.values())
     in_prompt = np.zeros((1, vocab_size), bool)
-    in_prompt[0, prompt] = True
+    in_prompt[0, np.asarray(prompt, int)] = True
     return cls(
       bias=bias,
       in_prompt=in_prompt,
@@ -56,34 +59,28 @@ class Steering(struct.PyTreeNode):
       thinking=np.array([thinking or Thinking(_NEVER, 0, 0, False)], np.int32),
     )
 
-  def steered(self, logits: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
-    """Of logits [B, T, V] at positions [B, T], before which each id was emitted `counts` times."""
-    logits += self.bias[:, None]
-    shrink, grow = (self.repetition[:, i, None, None] for i in (1, 0))
-    factors = jnp.where(logits < 0, grow, shrink)
-    is_repeated = self.in_prompt[:, None] | (counts > 0)
-    penalised = _rounded(logits * jnp.where(is_repeated, factors, 1))
-    logits = penalised - _rounded(counts * self.frequency_penalty[:, None, None])
+  def draws(self, sampling: Sampling, logits: Any, positions: Any, drafts: Any) -> Draws:
+    """From logits [B, T, V] at positions [B, T]. Each comes after its drafts [B, T, depth]."""
+    deadline, opening, closing, is_open = (self.thinking[:, i, None] for i in range(4))
 
-    deadline, opening, closing, is_open = (self.thinking[:, i, None, None] for i in range(4))
-    has_opened, has_closed = (jnp.take_along_axis(counts, x, 2) > 0 for x in (opening, closing))
-    must_close = ((is_open > 0) | has_opened) & ~has_closed & (positions[..., None] >= deadline)
-    only_closing = jnp.where(jnp.arange(logits.shape[2]) == closing, 0, -jnp.inf)
-    return jnp.where(must_close, only_closing, logits)
+    def was_emitted(ids: jax.Array) -> jax.Array:
+      return (jnp.take_along_axis(self.counts, ids, 1) > 0) | (drafts == ids[..., None]).any(-1)
 
-  def counts_before_each(self, drafts: jax.Array) -> jax.Array:
-    """The counts [B, depth + 1, V] that each draw would find, were all drafts accepted."""
-    counts = [jnp.asarray(self.counts)]
-    for draft in drafts.T:
-      counts.append(counts[-1] + (draft[:, None] == jnp.arange(self.counts.shape[1])))
-    return jnp.stack(counts, axis=1)
+    is_thinking = ((is_open > 0) | was_emitted(opening)) & ~was_emitted(closing)
+    return Draws(
+      logits=logits,
+      positions=positions,
+      forced=jnp.where(is_thinking & (positions >= deadline), closing, -1),
+      drafts=drafts,
+      counts=self.counts,
+      in_prompt=self.in_prompt,
+      bias=self.bias,
+      repetition=self.repetition,
+      frequency_penalty=self.frequency_penalty,
+      **vars(sampling),
+    )
 
   def after(self, tokens: jax.Array, is_emitted: jax.Array) -> Self:
     """Both are [B, T]."""
     is_id = tokens[..., None] == jnp.arange(self.counts.shape[1])
     return self.replace(counts=self.counts + (is_id & is_emitted[..., None]).sum(1, jnp.int32))
-
-
-def _rounded(product: jax.Array) -> jax.Array:
-  """XLA would fuse the product with the sum after it at some shapes, and round it at others."""
-  return jnp.clip(product, -_LARGEST, _LARGEST)

@@ -14,6 +14,7 @@ _TRACED = (
   "fnx/*config.py",
   "fnx/engine/steps.py",
   "fnx/kernels/formats/*.py",
+  "fnx/kernels/opcodes.py",
   "fnx/model/*.py",
   "fnx/ops/**/*.py",
   "fnx/ple/callback.py",
@@ -22,6 +23,8 @@ _TRACED = (
   "fnx/storage/forms.py",
   "fnx/storage/gguf_blocks.py",
   "fnx/storage/quantised.py",
+  "fnx/system/decimals.py",
+  "fnx/translation/*.py",
 )
 _FILES = sorted(path.relative_to(_ROOT) for pattern in _TRACED for path in _ROOT.glob(pattern))
 MODULES = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in _FILES]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from fnx import ops
 from fnx.errors import FnxError
 from fnx.model import FlashNext, Gather, Params, forward, initial_state
-from fnx.speculative.logprobs import log_probabilities
 
 _LOGITS_AT_ONCE = 2**25  # 135 tokens' at the published size
 
@@ -40,7 +40,7 @@ def chosen_logprobs(
 
   def of_piece(streams: jax.Array, following: jax.Array) -> jax.Array:
     logits = model.bind({"params": params}).read_out(streams)
-    return log_probabilities(logits, following, top=1).chosen
+    return ops.log_probabilities(logits, following[..., None], **model.form)[..., 0]
 
   return in_pieces(of_piece, model.config.vocab_size, streams, following)
 
@@ -50,8 +50,7 @@ def in_pieces(
 ) -> jax.Array:
   """per_token(*arrays) [B, T], with only a piece of the logits held, in the backward pass too.
 
-  A piece is some tokens' whole rows. Cutting the rows would sum the softmax in another order than
-  the sampler does.
+  A piece is some tokens' whole rows. A softmax needs all of its row at once.
   """
   batch, width = arrays[0].shape[:2]
   count = -(-batch * width * vocabulary // _LOGITS_AT_ONCE)

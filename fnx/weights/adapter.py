@@ -1,6 +1,7 @@
 """A LoRA adapter: low-rank changes to some of a model's matrices."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 from flax import traverse_util
-from jax import lax
 
 from fnx.config import Config
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.model import Params
-from fnx.ops import Adapted
+from fnx.ops import Adapted, tokenwise
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.paths import user_path
 from fnx.validation.arguments import checked
@@ -77,8 +77,7 @@ class Adapter:
       base = flat.get(path := names.path_of(name))
       if base is None or base.shape != (*up.shape[:-1], down.shape[-1]):
         raise FnxError(f"the adapter's {name} does not fit this model")
-      # The barrier keeps the bits the same inside a jit, where XLA would merge constant factors.
-      flat[path] = Adapted(base, down, lax.optimization_barrier(up) * np.float32(scale))
+      flat[path] = Adapted(base, down, _scaled(up, scale))
     return traverse_util.unflatten_dict(flat)
 
   def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
@@ -87,6 +86,12 @@ class Adapter:
 
 
 jax.tree_util.register_dataclass(Adapter, ("factors",), ("scales",))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _scaled(up: jax.Array, scale: float) -> jax.Array:
+  whole = up.astype(np.float32).reshape(1, 1, -1)
+  return tokenwise(lambda up: up * np.float32(scale), whole, backend="auto").reshape(up.shape)
 
 
 def open_adapter(source: sources.Source, config: Config) -> tuple[Adapter, reading.Changes]:
@@ -112,7 +117,7 @@ def merged_tower(
     if not (shape and isinstance(change, Pair) and change.fits((shape[0], math.prod(shape[1:])))):
       raise FnxError(f"the adapter's change to {name} does not fit this model's vision tower")
     matrix = Matrix.of(tensors[name], shape[0], math.prod(shape[1:]))
-    read = _merged(matrix, change.scale, change.down, change.up).read
+    read = _merged(matrix, change.scale, change.down, change.up, _in_order).read
     return Lazy(shape, np.float32, lambda *span: np.reshape(read(*span), (-1, *shape[1:])))
 
   return {**tensors, **{name: changed(name, change) for name, change in changes.items()}}
@@ -126,7 +131,14 @@ def merged(adapter: Adapter, matrices: Mapping[TreePath, Matrix]) -> dict[TreePa
   return {**matrices, **changed}
 
 
-def _merged(base: Matrix, scale: float, down: np.ndarray, up: np.ndarray) -> Matrix:
+def _in_order(up: np.ndarray, down: np.ndarray) -> np.ndarray:
+  """A product with the same bits on every machine, which BLAS's faster one has not."""
+  return functools.reduce(np.add, map(np.outer, up.T, down))
+
+
+def _merged(
+  base: Matrix, scale: float, down: np.ndarray, up: np.ndarray, multiply: Any = np.matmul
+) -> Matrix:
   outputs, rank = up.shape[-2:]
   downs = down.reshape(-1, rank, base.columns)
   ups = up.reshape(-1, rank) * np.float32(scale)
@@ -136,7 +148,7 @@ def _merged(base: Matrix, scale: float, down: np.ndarray, up: np.ndarray) -> Mat
     for expert in range(first // outputs, -(-stop // outputs)):
       low = max(first, expert * outputs)
       high = min(stop, (expert + 1) * outputs)
-      values[low - first : high - first] += ups[low:high] @ downs[expert]
+      values[low - first : high - first] += multiply(ups[low:high], downs[expert])
     return values
 
   return Matrix(base.rows, base.columns, read)

@@ -179,7 +179,8 @@ class Checkpoint:
     params = residence.tree_of(loaded)
     if self.adapter:
       params = sharding.replicated(self.adapter, devices).apply(params)
-    return Weights(self.config, params, table, self.files, self.vision, self.ignored)
+    others = self.files, self.vision, self.ignored, self.found.earlier
+    return Weights(self.config, params, table, *others)
 
 
 @checked

@@ -41,6 +41,8 @@ class Weights:
   vision: Mapping[str, Tensor] = dataclasses.field(default_factory=dict, repr=False)
   # The keys of the settings in `files` that fnx lacks, and is to run without.
   ignored: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
+  # Unread matrices by name, as earlier releases read them. Their digests of the weights have those.
+  earlier: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
   @property
   def dtype(self) -> np.dtype:

@@ -13,7 +13,15 @@ from fnx.cli import main
 from fnx.diagnostics import compare, record_trace, save_baseline
 from fnx.weights import random_weights, save
 from tests.chats import chat_files
-from tests.support import FIXTURES, some_tokens, spoil, tiny, tiny_engine, tiny_weights
+from tests.support import (
+  CPU_KERNELS_HERE,
+  FIXTURES,
+  some_tokens,
+  spoil,
+  tiny,
+  tiny_engine,
+  tiny_weights,
+)
 
 DOCUMENTS = [some_tokens(150), some_tokens(1, seed=1), some_tokens(70, seed=2)]
 UNTIMED = {"context": 100, "repeats": 0}
@@ -115,6 +123,16 @@ def test_the_first_baseline_format_still_opens(tmp_path):
   assert (found.positions, found.top1_agreement, found.expert_agreement) == (20, 1, 1)
   assert found.kl_max < 1e-9
   assert found.speed.same_tokens and found.speed.decode_verdict is None
+  assert found.arithmetic_changed and found.as_json()["arithmetic_a"] is None
+  assert "earlier release" in str(found) and "The arithmetic changed" in str(found)
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+def test_a_baseline_of_the_second_format_has_the_same_bits_on_any_machine():
+  engine = fnx.load(FIXTURES / "transformers", backend="cpu")
+  found = compare(FIXTURES / "baseline_v2", engine, repeats=0)
+  assert (found.backend_a, found.arithmetic_a, found.positions) == ("cpu-portable", 1, 20)
+  assert found.same_bits != found.arithmetic_changed
 
 
 def test_memory_does_not_grow_with_the_corpus():

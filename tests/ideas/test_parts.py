@@ -10,11 +10,12 @@ import scipy.stats
 import fnx
 from fnx import ops
 from fnx.cli import ideas, main
-from fnx.diagnostics import check_contract, compare, record_trace
-from fnx.model import DeltaRule, Read, initial_state
+from fnx.diagnostics import bits, check_contract, compare, record_trace
+from fnx.model import DeltaRule, Read, Unencoded, indexer_selector, initial_state, top_k_router
 from fnx.speculative import RejectionSampling, Verification
 from fnx.weights import Checkpoint, convert, random_weights, save
 from tests.support import (
+  CPU_KERNELS_HERE,
   TINY,
   assert_same_bits,
   some_tokens,
@@ -85,7 +86,7 @@ def test_gradients_pass_through_parts_and_keep_their_bits():
   parts = fnx.Parts(
     router=lambda logits, _: (jax.nn.sigmoid(logits[:2]), jnp.arange(2)),
     cache_codec=example("int8_kv_cache").cache_codec,
-    mixers={0: DeltaRule()},
+    mixers={0: Recurrence()},
     taps=example("steering_vector").taps,
   )
   engine = engine_with(parts)
@@ -95,21 +96,71 @@ def test_gradients_pass_through_parts_and_keep_their_bits():
   assert all(np.isfinite(x).all() for x in by_name(found).values())
 
 
-def test_the_stock_pieces_written_as_parts_give_the_stock_model():
-  def router(logits, site):
-    best, experts = jax.lax.top_k(logits, site.config.num_experts_per_tok)
-    return jax.nn.softmax(best), experts
+class Negated:
+  encode = decode = staticmethod(jnp.negative)
 
-  class Unchanged:
-    encode = decode = staticmethod(lambda values: values)
 
-  parts = fnx.Parts(
-    router=router,
-    selector=lambda scores, *_: scores,
+class Recurrence(DeltaRule):
+  pass
+
+
+# fnx cannot tell that any of these is the stock piece, so they run as a user's would.
+UNCHANGING = {
+  "router": lambda logits, site: top_k_router(logits, site),
+  "selector": lambda scores, *_: 2 * scores,
+  "cache_codec": Negated(),
+  "taps": {"layers.*": lambda x: x, "layers.*.mlp.gate.experts": lambda ids: ids + 0},
+}
+
+
+@pytest.mark.parametrize(
+  ("dtype", "backend", "mixing"),
+  [
+    ("bfloat16", "auto", {"state_codec": Negated()}),
+    ("float32", "auto", {"mixers": {0: Recurrence()}}),
+    pytest.param("bfloat16", "xla", {"state_codec": Negated()}, marks=pytest.mark.optimised),
+  ],
+)
+def test_parts_that_change_nothing_change_no_bit(dtype, backend, mixing):
+  weights = random_weights(tiny(linear_key_head_dim=40, indexer_budget=72), dtype=dtype)
+  stock = fnx.Engine(weights, backend=backend)
+  changed = fnx.Engine(weights, backend=backend, parts=fnx.Parts(**UNCHANGING, **mixing))
+  assert_same_bits(changed.score(some_tokens(100)), stock.score(some_tokens(100)))
+
+
+def test_the_stock_pieces_are_the_default_parts():
+  given = fnx.Parts(
+    router=top_k_router,
+    selector=indexer_selector,
     mixers={0: DeltaRule()},
-    cache_codec=Unchanged(),
+    cache_codec=Unencoded(),
+    state_codec=None,
   )
-  assert largest_change(parts).max() < 1e-4
+  assert vars(given) | {"mixers": {}} == vars(fnx.Parts())
+  assert not given.changes_logits
+  assert_same_bits(engine_with(given).score(TOKENS), tiny_engine().score(TOKENS))
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+@pytest.mark.parametrize("backend", ["cpu", "cpu-portable"])
+def test_the_examples_run_in_the_kernels_with_the_same_bits_everywhere(backend):
+  window = fnx.Parts(mixers={1: example("sliding_window").mixers[3]}, taps=example("no_table").taps)
+  for parts, expected in ((examples_together(), "80d687c0b7e8a446"), (window, "WINDOW")):
+    engine = fnx.Engine(tiny_weights(), backend=backend, parts=parts)
+    assert bits.digest(engine.score(TOKENS)) == expected
+    assert bits.in_xla(engine) == []
+
+
+@pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
+def test_compare_and_check_name_a_part_that_runs_in_xla(folder, capsys):
+  idea = "import jax.numpy as jnp, fnx\nparts = fnx.Parts(taps={'layers.0': jnp.arctan})"
+  (folder / "angles.py").write_text(idea)
+  flags = f"--model={folder}/model", f"--idea={folder}/angles.py"
+  main(["compare", *flags, f"--tokens={folder}/tokens.npy", "--repeats=0"])
+  main(["check", *flags])
+  said = "the tap on layers.0 runs in XLA, because of atan"
+  printed = capsys.readouterr().out
+  assert f"In B, {said}.\n" in printed and f"skip  rule 4  {said}\n" in printed
 
 
 def test_traces_show_the_experts_and_blocks_that_parts_chose():

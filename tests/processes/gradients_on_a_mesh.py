@@ -29,10 +29,12 @@ def main(model, lora):
     return jax.device_get(jax.jit(jax.grad(total, has_aux=True))(adapter, base.params))
 
   spread, logprobs = gradients(2)
-  errors = jax.tree.map(lambda a, b: abs(a - b).max() / abs(b).max(), spread, gradients(None)[0])
+  alone, on_one_device = gradients(None)
+  errors = jax.tree.map(lambda a, b: abs(a - b).max() / abs(b).max(), spread, alone)
   report = {
     "scored": engine.logprobs([TOKENS])[0].logprobs,
     "under_grad": logprobs.tolist(),
+    "on_one_device": on_one_device.tolist(),
     "largest_error": float(np.max(jax.tree.leaves(errors))),
   }
   print("\n" + json.dumps(report))

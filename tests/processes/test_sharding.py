@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 
+import fnx
 from fnx import FnxError
 from fnx.reference import ReferenceDecoder
 from fnx.weights import read
@@ -58,6 +59,10 @@ def test_a_mesh_computes_the_same_function_and_drafted_equals_serial(processes, 
   weights = read(tmp_path, dtype="float32")
   expected = ReferenceDecoder(CONFIG, weights.tensors()).score([*PROMPT, *serial["tokens"][:-1]])
   np.testing.assert_allclose(serial["logits"], expected[[len(PROMPT) - 1, -1]], rtol=0, atol=5e-5)
+  alone = fnx.Engine(weights)
+  if alone.arithmetic:
+    on_one_device = alone.score([*PROMPT, *serial["tokens"][:-1]])[[len(PROMPT) - 1, -1]]
+    assert serial["logits"] == on_one_device.tolist()
   for process, report in enumerate(reports):
     assert report["tokens_gathered"] * CONFIG.ngram_heads == drafted["rows"] + serial["rows"]
     assert report["shares_read"] == ([0, 1, 2, 3] if processes == 1 else [process])
@@ -72,7 +77,7 @@ def test_an_adapter_on_a_mesh_has_the_same_bits_under_grad_and_one_devices_gradi
   random_adapter(config).save(tmp_path / "lora")
   module = "tests.processes.gradients_on_a_mesh"
   (report,) = last_lines([launch(request, 2, tmp_path / "model", tmp_path / "lora", module=module)])
-  assert report["under_grad"] == report["scored"]
+  assert report["under_grad"] == report["scored"] == report["on_one_device"]
   assert report["largest_error"] < 1e-3
 
 

@@ -1,8 +1,6 @@
 // The vision tower's layers. Their rows come by the hundred, which pays for transposing the matrix
 // so that each output has a lane of a band.
 
-constexpr Index kSummedTogether = 384;  // inputs, whose bands stay in the cache while rows pass
-
 // `bands` gets one for each input.
 inline void transpose_band(const Affine& a, Index first_output, Band* bands) {
   constexpr Index kSquare = 32;
@@ -29,8 +27,8 @@ inline void map_rows(const Affine& a, const Band* matrix, Index first_row, Index
     std::copy_n(a.bias + output, lanes, &bias[0]);
     std::fill_n(sums, rows, bias);
     float* const out = a.out + first_row * a.outputs + output;
-    for (Index k = 0; k < a.inputs; k += kSummedTogether) {
-      const Index count = std::min(kSummedTogether, a.inputs - k);
+    for (Index k = 0; k < a.inputs; k += spec::kProductRun) {
+      const Index count = std::min<Index>(spec::kProductRun, a.inputs - k);
       in_tiles<kBandRows>(0, rows, [&](Index row, auto size) {
         for (Index i = 0; !k && i < size * kBandVectors; ++i)
           __builtin_prefetch(out + (row + i % size) * a.outputs + i / size * kLanes, 1, 2);

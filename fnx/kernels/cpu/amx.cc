@@ -1,12 +1,14 @@
-// The vision tower's bfloat16 products on AMX, Intel's matrix unit. All else is AVX-512's, since
-// the products of a prompt must have the bits of one token's, which would leave the tiles empty.
+// The vision tower's bfloat16 products on AMX, Intel's matrix unit. It does not add as IEEE 754
+// says, so these have bits of their own, and run only if asked for by name. All else is AVX-512's.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <memory>
 
+#include "../spec/sums.h"
 #include "intrinsics.h"
 #include "kernels.h"
+#include "scratch.h"
 
 namespace fnx {
 
@@ -169,8 +171,7 @@ struct Pages {
 Vec rough_power_of_two(Vec x) {
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   Vec series = splat(0.0770670f);
-  for (float term : {0.2276450f, 0.6951168f, 1.f})
-    series = multiply_add(series, fraction, splat(term));
+  for (float term : {0.2276450f, 0.6951168f, 1.f}) series = fused(series, fraction, splat(term));
   return _mm512_scalef_ps(series, x);
 }
 
@@ -200,7 +201,7 @@ struct RunningSoftmax {
       tiles.multiply(pages.values(page, channels), weights, groups, mixed);
       for (Index i = 0; i < 2 * kSide; ++i) {
         Vec& total = totals[channels].halves[i / 2][i % 2];
-        total = multiply_add(total, fades[i % 2], mixed.halves[i / 2][i % 2]);
+        total = fused(total, fades[i % 2], mixed.halves[i / 2][i % 2]);
       }
     }
   }
@@ -215,8 +216,7 @@ struct RunningSoftmax {
     }
     const Vec peak = _mm512_max_ps(highest[0], highest[1]), shift = peak * -scale;
     const auto weight = [&](Index key) {
-      return key < count ? rough_power_of_two(multiply_add(score(key), splat(scale), shift))
-                         : Vec{};
+      return key < count ? rough_power_of_two(fused(score(key), splat(scale), shift)) : Vec{};
     };
     Vec mass = {};
     for (size_t key = 0; key < size_t(round_up(count, kSide)); key += 2) {
@@ -224,9 +224,9 @@ struct RunningSoftmax {
       mass += first + second;
       weights[key / kSide].vectors[half * kLanes + key % kSide / 2] = paired(first, second);
     }
-    const Vec fade = exponential((peaks[half] - peak) * (scale * float(M_LN2)));
+    const Vec fade = spec::exponential((peaks[half] - peak) * (scale * float(M_LN2)));
     peaks[half] = peak;
-    masses[half] = multiply_add(masses[half], fade, mass);
+    masses[half] = fused(masses[half], fade, mass);
     return fade;
   }
 };

@@ -19,8 +19,7 @@ template <int Rows>
     const Band band = bands[k];
     for (int r = 0; r < Rows; ++r) {
       const Vec scalar = splat(scalars[r * row_step]);
-      for (int v = 0; v < kBandVectors; ++v)
-        sums[r][v] = multiply_add(scalar, band.parts[v], sums[r][v]);
+      for (int v = 0; v < kBandVectors; ++v) sums[r][v] = fused(scalar, band.parts[v], sums[r][v]);
     }
   }
 #pragma GCC unroll 32

@@ -13,11 +13,12 @@ inline void decode_fp8(const Form& form, const Part& part, Index row, float* out
   widen(form.type, part.scales, row / form.rows_per_scale * stored, stored, scales);
   const float row_scale = part.scale_of(row);
   for (Index g = 0; g < groups; ++g, out += group, bytes += group) {
-    const float scale =
-        scales[form.groups_per_scale > 1 ? g / form.groups_per_scale : g] * row_scale;
+    const float scale = scales[form.groups_per_scale > 1 ? g / form.groups_per_scale : g];
     for (Index k = 0; k < group; k += 64) __builtin_prefetch(bytes + k + 4096);
-    for (Index k = 0; k < group; k += kLanes)
-      store(out + k, from_fp8(load_bytes(bytes + k)) * scale);
+    for (Index k = 0; k < group; k += kLanes) {
+      const Vec scaled = from_fp8(load_bytes(bytes + k)) * scale;
+      store(out + k, row_scale == 1 ? scaled : scaled * row_scale);
+    }
   }
 }
 

@@ -19,11 +19,6 @@ struct Strip {
   }
 };
 
-// The forward pass and the commit both write a token with this, so they round alike.
-inline Vec remember(Vec memory, Vec decay, Vec key, Vec delta) {
-  return multiply_add(key, delta, decay * memory);
-}
-
 // Calls run(batch row, index of a token's head, first column, columns, the strip of each row).
 template <class Run>
 void for_each_strip(const Delta& d, const Run& run) {
@@ -44,39 +39,64 @@ void for_each_strip(const Delta& d, const Run& run) {
   });
 }
 
+// A token whose delta is known, but which the memory does not hold yet.
+struct Unwritten {
+  const float *key, *query;
+  Vec decay;
+  Strip delta;
+};
+
+struct Recalled {
+  Strip by_query, by_key;
+};
+
+// One pass writes a token, reads its output, and recalls the next token's key.
+template <bool Writes, bool HasNext>
+FNX_INLINE Recalled pass_over(Strip* memory, Index key_width, const Unwritten token,
+                              const float* next_key) {
+  Recalled totals = {};
+  for (Index first = 0; first < key_width; first += spec::kShortRun) {
+    Strip by_query = {}, by_key = {};
+    for (Index k = first; k < std::min<Index>(first + spec::kShortRun, key_width); ++k) {
+      FNX_UNROLLED
+      for (int i = 0; i < kStripVectors; ++i) {
+        Vec part = memory[k].parts[i];
+        if (Writes) {
+          part = spec::remember(part, token.decay, splat(token.key[k]), token.delta.parts[i]);
+          by_query.parts[i] = fused(splat(token.query[k]), part, by_query.parts[i]);
+        }
+        if (Writes && HasNext) memory[k].parts[i] = part;
+        if (HasNext) by_key.parts[i] = fused(splat(next_key[k]), part, by_key.parts[i]);
+      }
+    }
+    FNX_UNROLLED
+    for (int i = 0; i < kStripVectors; ++i) {
+      totals.by_query.parts[i] += by_query.parts[i];
+      totals.by_key.parts[i] += by_key.parts[i];
+    }
+  }
+  return totals;
+}
+
 void delta_rule(const Delta& d, const float* queries, const float* values, const float* betas,
                 float* outputs, float* deltas) {
+  if (!d.tokens) return;
   for_each_strip(d, [&](Index, const auto& at, Index, Index first, Index count, Strip* memory) {
-    Strip delta = {};
-    Vec decay = {};
+    const auto key = [&](Index t) { return d.keys + at(t) * d.key_width; };
+    Recalled recalled = pass_over<false, true>(memory, d.key_width, Unwritten(), key(0));
     for (Index t = 0; t < d.tokens; ++t) {
-      const float *key = d.keys + at(t) * d.key_width, *query = queries + at(t) * d.key_width;
-      const float* last_key = d.keys + at(t ? t - 1 : 0) * d.key_width;
-      Strip by_key = {}, by_query = {};
-      float overlap = 0;
-      // Each token is written just before the next one reads, so the last costs no write.
-      const auto read_memory = [&](auto writes) {
-        for (Index k = 0; k < d.key_width; ++k) {
-          overlap += query[k] * key[k];
-          for (int i = 0; i < kStripVectors; ++i) {
-            Vec part = memory[k].parts[i];
-            if (writes)
-              memory[k].parts[i] = part = remember(part, decay, splat(last_key[k]), delta.parts[i]);
-            by_key.parts[i] = multiply_add(splat(key[k]), part, by_key.parts[i]);
-            by_query.parts[i] = multiply_add(splat(query[k]), part, by_query.parts[i]);
-          }
-        }
-      };
-      t ? read_memory(std::true_type{}) : read_memory(std::false_type{});
-      decay = splat(std::exp(d.log_decays[at(t)]));
       const Index place = at(t) * d.value_width + first;
-      Strip output = Strip::of(values + place, count);
+      Unwritten token = {key(t), queries + at(t) * d.key_width,
+                         splat(spec::fading(d.log_decays[at(t)])),
+                         Strip::of(values + place, count)};
       for (int i = 0; i < kStripVectors; ++i) {
-        delta.parts[i] = betas[at(t)] * (output.parts[i] - decay * by_key.parts[i]);
-        output.parts[i] = decay * by_query.parts[i] + overlap * delta.parts[i];
+        Vec& part = token.delta.parts[i];
+        part = spec::delta_of(part, recalled.by_key.parts[i], token.decay, splat(betas[at(t)]));
       }
-      delta.write(deltas + place, count);
-      output.write(outputs + place, count);
+      recalled = t + 1 < d.tokens ? pass_over<true, true>(memory, d.key_width, token, key(t + 1))
+                                  : pass_over<true, false>(memory, d.key_width, token, nullptr);
+      token.delta.write(deltas + place, count);
+      recalled.by_query.write(outputs + place, count);
     }
   });
 }
@@ -94,7 +114,7 @@ inline void advance_in_one_pass(const Delta& d, const float* deltas, const int32
       return (row * d.tokens + start + t) * d.heads + task % d.heads;
     };
     float decays[kTokensInOnePass];
-    for (Index t = 0; t < count; ++t) decays[t] = std::exp(d.log_decays[at(t)]);
+    for (Index t = 0; t < count; ++t) decays[t] = spec::fading(d.log_decays[at(t)]);
     for (Index k = 0; k < d.key_width; ++k) {
       const float* from = d.memory + task * size + k * width;
       float* to = advanced + task * size + k * width;
@@ -103,7 +123,7 @@ inline void advance_in_one_pass(const Delta& d, const float* deltas, const int32
         const Vec decay = splat(decays[t]), key = splat(d.keys[at(t) * d.key_width + k]);
         const float* delta = deltas + at(t) * width;
         for (Index i = 0; i < width; i += kLanes)
-          store(to + i, remember(load(from + i), decay, key, load(delta + i)));
+          store(to + i, spec::remember(load(from + i), decay, key, load(delta + i)));
       }
     }
   });
@@ -114,19 +134,20 @@ void advance_memory(const Delta& d, const float* deltas, const int32_t* starts,
                     const int32_t* stops, float* advanced) {
   if (d.tokens <= kTokensInOnePass && d.value_width % kLanes == 0)
     return advance_in_one_pass(d, deltas, starts, stops, advanced);
-  for_each_strip(d, [&](Index row, const auto& at, Index start, Index first, Index count,
-                        Strip* memory) {
-    for (Index t = std::max(starts[row], 0); t < std::min<Index>(stops[row], d.tokens); ++t) {
-      const Strip delta = Strip::of(deltas + at(t) * d.value_width + first, count);
-      const Vec decay = splat(std::exp(d.log_decays[at(t)]));
-      const float* key = d.keys + at(t) * d.key_width;
-      for (Index k = 0; k < d.key_width; ++k) {
-        for (int i = 0; i < kStripVectors; ++i) {
-          memory[k].parts[i] = remember(memory[k].parts[i], decay, splat(key[k]), delta.parts[i]);
+  for_each_strip(
+      d, [&](Index row, const auto& at, Index start, Index first, Index count, Strip* memory) {
+        for (Index t = std::max(starts[row], 0); t < std::min<Index>(stops[row], d.tokens); ++t) {
+          const Strip delta = Strip::of(deltas + at(t) * d.value_width + first, count);
+          const Vec decay = splat(spec::fading(d.log_decays[at(t)]));
+          const float* key = d.keys + at(t) * d.key_width;
+          for (Index k = 0; k < d.key_width; ++k) {
+            for (int i = 0; i < kStripVectors; ++i) {
+              memory[k].parts[i] =
+                  spec::remember(memory[k].parts[i], decay, splat(key[k]), delta.parts[i]);
+            }
+          }
         }
-      }
-    }
-    for (Index k = 0; k < d.key_width; ++k)
-      memory[k].write(advanced + start + k * d.value_width, count);
-  });
+        for (Index k = 0; k < d.key_width; ++k)
+          memory[k].write(advanced + start + k * d.value_width, count);
+      });
 }

@@ -7,9 +7,9 @@ struct Step {
   int32_t quads[8];
   int32_t multiples[2];
   float sums[2];  // of each half in units, or of both in the first if they share a weight's scale
-#if FNX_VNNI
-  int32_t corrections[2];  // for signed codes, which the instruction takes raised by 128
-#endif
+  // What turns the sums of codes into those of levels. With VNNI they come before the multiples.
+  // Otherwise they come after, and are joined as `sums` are.
+  int32_t corrections[2];
 };
 
 // What `dot` takes for a half's multiple.
@@ -22,12 +22,16 @@ inline int32_t stored_multiple(int32_t multiple) {
 }
 
 // VNNI takes signed codes raised by 128.
+constexpr int raising_of([[maybe_unused]] int largest) {
+#if FNX_VNNI
+  if (largest == kSigned) return 128;
+#endif
+  return 0;
+}
+
 template <int kLargest>
 FNX_INLINE Words for_dots(Words quad) {
-#if FNX_VNNI
-  if (kLargest == kSigned) return quad ^ 0x80808080;
-#endif
-  return quad;
+  return quad ^ raising_of(kLargest) * kEachByte;
 }
 
 // Codes whose largest falls in one of these classes are multiplied by the same instructions.
@@ -64,39 +68,30 @@ FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
   if (kLargest < 32) return widened(add(add(pairs(0), pairs(1)), add(pairs(2), pairs(3))));
   if (kLargest < 64) return widened(add(pairs(0), pairs(1))) + widened(add(pairs(2), pairs(3)));
   return (widened(pairs(0)) + widened(pairs(1))) + (widened(pairs(2)) + widened(pairs(3)));
-#elif FNX_NEON
+#else
   const int8x16_t x = read<int8x16_t>(inputs);
   int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(codes[0]), x, 0);
   sum = vdotq_laneq_s32(sum, int8x16_t(codes[1]), x, 1);
   sum = vdotq_laneq_s32(sum, int8x16_t(codes[2]), x, 2);
   sum = vdotq_laneq_s32(sum, int8x16_t(codes[3]), x, 3);
   return Ints(sum) * step.multiples[half];
-#else
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-  const auto low = [](Words bytes) { return Shorts(bytes << 8 & 0xff00ff00) >> 8; };
-  const auto high = [](Words bytes) { return Shorts(bytes) >> 8; };
-  Ints sum = {};
-  for (int i = 0; i < 4; ++i) {
-    const Words x = uint32_t(inputs[i]) + Words{};
-    const Words pairs = Words(low(codes[i]) * low(x) + high(codes[i]) * high(x));
-    sum += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
-  }
-  return sum * step.multiples[half];
 #endif
 }
 
 #endif
 
-// Adds one half of a step, times its inputs and their multiple, for each tile and token.
+// Adds one half of a step's levels, times its inputs and their multiple, for each tile and token.
+// Without `has_centre` the levels are the codes.
 template <int kLargest, int Tiles, int Tokens>
 FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens], int half,
+                         bool has_centre, [[maybe_unused]] bool is_split,
                          Ints (&sums)[Tiles][Tokens]) {
 #if FNX_VNNI
   Register dots[Tiles][Tokens];
   FNX_UNROLLED
   for (int i = 0; i < Tiles * Tokens; ++i)
     dots[i / Tokens][i % Tokens] =
-        FNX_X86(set1_epi32)(kLargest == kSigned ? steps[i % Tokens]->corrections[half] : 0);
+        FNX_X86(set1_epi32)(has_centre ? steps[i % Tokens]->corrections[half] : 0);
   FNX_UNROLLED
   for (int q = 4 * half; q < 4 * half + 4; ++q) {
     FNX_UNROLLED
@@ -116,6 +111,11 @@ FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens],
     sums[i % Tiles][i / Tiles] +=
         Ints(dots[i % Tiles][i / Tiles]) * steps[i / Tiles]->multiples[half];
 #else
+  if (has_centre && (is_split || !half)) {
+    FNX_UNROLLED
+    for (int i = 0; i < Tiles * Tokens; ++i)
+      sums[i % Tiles][i / Tiles] += steps[i / Tiles]->corrections[half];
+  }
 #if FNX_AVX2 && !FNX_AVX512
   if constexpr (kLargest == kSigned && Tiles == 1) {
     // Codes and their magnitudes do not all fit 16 registers, so each meets every token in turn.

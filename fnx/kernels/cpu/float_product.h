@@ -10,13 +10,13 @@ struct FloatProduct {
     float* out = reinterpret_cast<float*>(prepared);
     std::copy_n(x, form.inputs, out);
     if (form.rounds_inputs) round_to_bfloat16(out, form.inputs);
-    std::fill(out + form.inputs, out + round_up(form.inputs, kLanes), 0.f);
+    std::fill(out + form.inputs, out + round_up(form.inputs, spec::kChains), 0.f);
   }
 
   static Index rows_per_tile(Index tokens) { return tokens > 4 ? kCachedRows : 12; }
 
   static void run(const Form& form, const Task& task) {
-    const Index columns = round_up(form.inputs, kLanes);
+    const Index columns = round_up(form.inputs, spec::kChains);
     const bool is_read_as_is =
         form.type == Float::kBF16 || (form.type == Float::kF32 && !form.rounds_inputs);
     const bool is_decoded =
@@ -50,7 +50,7 @@ struct FloatProduct {
   template <class Weight>
   static void multiply_rows(const Form& form, const Task& task, Index first, Index count,
                             const Weight* data) {
-    const Index columns = round_up(form.inputs, kLanes);
+    const Index columns = round_up(form.inputs, spec::kChains);
     const Index apart = (count + kRows - 1) / kRows;
     in_tiles<kTokens>(0, task.tokens, [&](Index token, auto size) {
       const float* x[size];

@@ -10,6 +10,7 @@
 #include "../arithmetic.h"
 #include "../host/mappings.h"
 #include "../host/rows.h"
+#include "../host/subnormals.h"
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -29,6 +30,7 @@ template <class Run>
 ffi::Error with(Name isa, const Run& run) {
   const Kernels* kernels = find_kernels(isa);
   if (!kernels) return ffi::Error::InvalidArgument("this processor lacks " + std::string(isa));
+  const KeepingSubnormals mode;
   run(*kernels);
   return ffi::Error::Success();
 }
@@ -115,14 +117,14 @@ ffi::Error MapAffinely(Floats x, Any weights, Floats bias, Result out, Name isa)
 
 // The first `mapped_count` arguments have a row for each token, and the tokens share the others.
 ffi::Error RunTokenwise(ffi::RemainingArgs arguments, ffi::RemainingRets results, Name isa,
-                        ffi::Span<const int32_t> instructions, ffi::Span<const float> constants,
+                        ffi::Span<const int32_t> instructions, ffi::Span<const int32_t> constants,
                         int64_t scratch_size, int64_t mapped_count) {
   const Index tokens = arguments.get<Any>(0)->dimensions()[0];
   Tokenwise program = {tokens,
                        scratch_size,
                        Index(4 * instructions.size() / sizeof(Instruction)),
                        reinterpret_cast<const Instruction*>(instructions.begin()),
-                       {{}, {const_cast<float*>(constants.begin()), 0}}};
+                       {{}, {(float*)constants.begin(), 0}}};
   const auto add = [&](const Any& array, bool is_mapped) {
     const Index stride = is_mapped ? array.element_count() / std::max<Index>(tokens, 1) : 0;
     program.buffers.push_back({static_cast<float*>(array.untyped_data()), stride});
@@ -149,6 +151,7 @@ ffi::Error CallHost(ffi::RemainingArgs arguments, ffi::RemainingRets results, in
   };
   for (size_t i = 0; i < arguments.size(); ++i) add(*arguments.get<Any>(i));
   for (size_t i = 0; i < results.size(); ++i) add(**results.get<Any>(i));
+  const KeepingSubnormals mode;  // for NumPy
   if (dispatcher.load()(function, described.data())) return ffi::Error::Success();
   return ffi::Error::Internal("a call from a compiled program to Python failed");
 }
@@ -234,6 +237,30 @@ ffi::Error CausalConv(Floats x, Floats window, Floats taps, Result out, Name isa
   });
 }
 
+// The arguments are the first fields of `spec::Draws`, and the results the next three.
+ffi::Error Draw(ffi::RemainingArgs arguments, ffi::RemainingRets results, Name isa) {
+  std::vector<const void*> arrays;
+  for (size_t i = 0; i < arguments.size(); ++i)
+    arrays.push_back(data<void>(*arguments.get<Any>(i)));
+  for (size_t i = 0; i < results.size(); ++i) arrays.push_back(data<void>(**results.get<Any>(i)));
+  spec::Draws draws;
+  if (arrays.size() * sizeof(void*) != offsetof(spec::Draws, tokens))
+    return ffi::Error::InvalidArgument("a draw was given the wrong number of arrays");
+  std::memcpy(&draws, arrays.data(), offsetof(spec::Draws, tokens));
+  const auto shape = arguments.get<Any>(0)->dimensions();
+  draws.tokens = shape[1];
+  draws.size = shape[2];
+  draws.depth = arguments.get<Any>(3)->dimensions()[2];
+  return with(isa, [&](const Kernels& kernels) { kernels.draw(draws, shape[0]); });
+}
+
+ffi::Error LogProbabilities(Floats logits, Ints ids, Result out, Name isa) {
+  return with(isa, [&](const Kernels& kernels) {
+    kernels.log_probabilities({ids.dimensions()[0], logits.dimensions()[1], ids.dimensions()[1],
+                               logits.typed_data(), ids.typed_data(), out->typed_data()});
+  });
+}
+
 }  // namespace
 }  // namespace fnx
 
@@ -242,8 +269,12 @@ using namespace fnx;
 #pragma GCC visibility push(default)
 
 extern "C" bool fnx_supports(const char* isa) { return find_kernels(isa); }
-extern "C" const char* fnx_check(const char* isa) { return first_disagreement(*find_kernels(isa)); }
 extern "C" void fnx_set_host_dispatcher(Dispatcher given) { dispatcher = given; }
+
+extern "C" const char* fnx_hashes(const char* isa) {
+  static thread_local std::string lines;
+  return (lines = hashes_of(*find_kernels(isa))).c_str();
+}
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_matmul, Matmul, ffi::Ffi::Bind()
@@ -259,7 +290,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_affine, MapAffinely, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_tokenwise, RunTokenwise, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets().Attr<Name>("isa")
-    .Attr<ffi::Span<const int32_t>>("instructions").Attr<ffi::Span<const float>>("constants")
+    .Attr<ffi::Span<const int32_t>>("instructions").Attr<ffi::Span<const int32_t>>("constants")
     .Attr<int64_t>("scratch_size").Attr<int64_t>("mapped_count"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_call_host, CallHost, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets().Attr<int64_t>("function"));
@@ -284,4 +315,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_gated_mean, GatedMean, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_causal_conv, CausalConv, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
     .Attr<Name>("isa").Attr<int64_t>("dilation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_draw, Draw, ffi::Ffi::Bind()
+    .RemainingArgs().RemainingRets().Attr<Name>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_log_probabilities, LogProbabilities, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Ints>().Ret<Floats>().Attr<Name>("isa"));
 // clang-format on

@@ -1,14 +1,13 @@
 // Under bfloat16: codes times inputs that are rounded to 8 bits, with integer instructions.
 
-// What is added to a value's code times its scale.
-FNX_INLINE Vec offset_of(const Codes& codes, int half, float centre, bool has_bias) {
-  const Vec of_centre = codes.scales[half] * -centre;
-  return !has_bias ? of_centre : centre ? codes.biases[half] + of_centre : codes.biases[half];
-}
+// What a step's arithmetic depends on. It is a constant wherever that pays.
+struct Traits {
+  bool has_bias, has_centre, is_split;
+};
 
-// Adds one step to each tile's sum for each token. Here the codes' biases are whole offsets.
-template <int kLargest, bool HasOffset, int Tiles, int Tokens>
-FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens], bool is_split,
+// Adds one step to each tile's chain for each token.
+template <int kLargest, int Tiles, int Tokens>
+FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens], Traits traits,
                          Vec (&sums)[Tiles][Tokens]) {
   Ints dots[Tiles][Tokens] = {};
   const auto add_group = [&](int half) __attribute__((always_inline)) {
@@ -16,39 +15,32 @@ FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens],
     for (int i = 0; i < Tiles * Tokens; ++i) {
       const int tile = i % Tiles, t = i / Tiles;
       Vec& sum = sums[tile][t];
-      if (HasOffset)
-        sum = fused_multiply_add(codes[tile].biases[half], splat(steps[t]->sums[half]), sum);
-      sum = fused_multiply_add(to_floats(std::exchange(dots[tile][t], Ints{})),
-                               codes[tile].scales[half], sum);
+      if (traits.has_bias)
+        sum = spec::with_bias(sum, codes[tile].biases[half], splat(steps[t]->sums[half]));
+      sum = spec::with_levels(sum, codes[tile].scales[half], std::exchange(dots[tile][t], Ints{}));
     }
   };
-  add_dots<kLargest>(codes, steps, 0, dots);
-  if (is_split) add_group(0);
-  add_dots<kLargest>(codes, steps, 1, dots);
-  is_split ? add_group(1) : add_group(0);
+  add_dots<kLargest>(codes, steps, 0, traits.has_centre, traits.is_split, dots);
+  if (traits.is_split) add_group(0);
+  add_dots<kLargest>(codes, steps, 1, traits.has_centre, traits.is_split, dots);
+  traits.is_split ? add_group(1) : add_group(0);
 }
 
-// For many tokens: some steps are unpacked into the first cache, and the tokens pass in groups.
-template <int kLargest, bool HasOffset, bool IsSplit>
+// For many tokens: a run of steps is unpacked into the first cache, and the tokens pass in groups.
+template <int kLargest, bool HasBias, bool HasCentre, bool IsSplit>
 struct ManyTokens {
   static constexpr int kTiles = kLanes == 16 ? 2 : 1, kTokens = 4;  // which fill the registers
-
-  static constexpr Index kRun = 2 * kStepsTogether;
 
   static void sum_tiles(const AnyFormat& format, const Task& task, const Tile* tiles, Index count,
                         Sums* sums) {
     const Index all = tiles->form.inputs / kStep, tokens = task.tokens;
     in_tiles<kTiles>(0, count, [&](Index tile, auto together) {
-      Codes codes[kRun * together];
+      Codes codes[kRunSteps * together];
       for (int i = 0; i < together; ++i) std::fill_n(sums[tile + i], tokens, Vec{});
-      for (Index first = 0; first < all; first += kRun) {
-        const Index some = std::min(kRun, all - first);
+      for (Index first = 0; first < all; first += kRunSteps) {
+        const Index some = std::min<Index>(kRunSteps, all - first);
         for (int i = 0; i < together; ++i)
           format.unpack(tiles[tile + i], first, some, codes + i, together);
-        for (Index i = 0; HasOffset && format.centre && i < some * together; ++i) {
-          for (int half = 0; half <= IsSplit; ++half)
-            codes[i].biases[half] = offset_of(codes[i], half, format.centre, format.has_bias);
-        }
         in_tiles<kTokens>(0, tokens, [&](Index token, auto size) {
           add_steps<together, size>(codes, first, some, task, token, sums + tile);
         });
@@ -67,17 +59,14 @@ struct ManyTokens {
       next[t] = later < task.tokens ? after_unit<Step>(task, later) + first
                                     : after_unit<Step>(task, t) + first + count;
     }
-    Vec held[Tiles][Tokens];
-    FNX_UNROLLED
-    for (int i = 0; i < Tiles * Tokens; ++i)
-      held[i / Tokens][i % Tokens] = sums[i / Tokens][token + i % Tokens];
+    Vec held[Tiles][Tokens] = {};
     for (Index s = 0; s < count; ++s, codes += Tiles) {
-      add_step<kLargest, HasOffset>(codes, own, IsSplit, held);
+      add_step<kLargest>(codes, own, {HasBias, HasCentre, IsSplit}, held);
       for (int t = 0; t < Tokens; ++t) ++own[t], __builtin_prefetch(next[t]++);
     }
     FNX_UNROLLED
     for (int i = 0; i < Tiles * Tokens; ++i)
-      sums[i / Tokens][token + i % Tokens] = held[i / Tokens][i % Tokens];
+      sums[i / Tokens][token + i % Tokens] += held[i / Tokens][i % Tokens];
   }
 };
 
@@ -90,41 +79,45 @@ struct IntegerProduct {
   }
 
   static void prepare(const Form& form, const float* x, char* prepared) {
-    const Rounding rounding = {std::min(32767, INT32_MAX / (32 * 127 * Format::kLargest)),
-                               is_split<Format>(form), Format::kOrder};
+    const Layout layout = {centre(form), is_split<Format>(form), Format::kOrder};
     Step* steps = reinterpret_cast<Step*>(prepared + kUnitBytes);
-    *reinterpret_cast<float*>(prepared) = round_inputs(x, form.inputs, rounding, steps);
+    *reinterpret_cast<float*>(prepared) = round_inputs(x, form.inputs, layout, steps);
   }
 
   static void run(const Form& form, const Task& task) {
     const AnyFormat format = any_format(form);
-    const auto many =
-        is_split<Format>(form) ? Many<kMayBeSplit>::sum_tiles : Many<Format::kIsSplit>::sum_tiles;
+    const auto many = centre(form) ? many_for<kMayHaveCentre>(form) : many_for<kHasCentre>(form);
+    const auto few = task.tokens == 1 ? sum_few<true> : sum_few<false>;
     for_each_tile(form, task, [&](const Tile* tiles, Index count, Sums* sums) {
-      if constexpr (kHasVectors) {
-        const auto few = task.tokens == 1 ? sum_few<true> : sum_few<false>;
-        for (Index i = 0; task.tokens <= kFewTokens && i < count; ++i) few(tiles[i], task, sums[i]);
-        if (task.tokens <= kFewTokens) return;
-      }
-      many(format, task, tiles, count, sums);
+      if (task.tokens > kFewTokens) return many(format, task, tiles, count, sums);
+      for (Index i = 0; i < count; ++i) few(tiles[i], task, sums[i]);
     });
   }
 
  private:
-  static constexpr bool kHasOffset = Format::kHasBias || Format::kCentre;
+  static constexpr int kRaising = raising_of(Format::kLargest);
+  static constexpr bool kHasCentre = Format::kCentre || kRaising;
+  static constexpr bool kMayHaveCentre = kHasCentre || Format::kIsPacked;
   static constexpr bool kMayBeSplit = Format::kIsSplit || Format::kIsPacked;
-  template <bool IsSplit>
-  using Many = ManyTokens<class_of(Format::kLargest), kHasOffset, IsSplit>;
+
+  static int32_t centre(const Form& form) { return int32_t(centre_of<Format>(form)) + kRaising; }
+
+  template <bool HasCentre>
+  static auto many_for(const Form& form) {
+    constexpr int kClass = class_of(Format::kLargest);
+    return is_split<Format>(form)
+               ? ManyTokens<kClass, Format::kHasBias, HasCentre, kMayBeSplit>::sum_tiles
+               : ManyTokens<kClass, Format::kHasBias, HasCentre, Format::kIsSplit>::sum_tiles;
+  }
 
   // For a few tokens the codes stay in registers, so that the arithmetic overlaps the reading. So
-  // does a lone token's sum.
+  // does a lone token's chain.
   template <bool IsAlone>
   [[gnu::noinline]] static void sum_few(const Tile& tile, const Task& task, Vec* sums) {
     // Signed codes cost AVX2 some work that tokens can share.
     constexpr int kTogether = kLanes == 8 && Format::kLargest == kSigned ? 4 : 1;
-    const float centre = centre_of<Format>(tile.form);
-    const bool has_halves = is_split<Format>(tile.form);
-    Vec only_sum[1][1] = {};
+    const Traits traits = {Format::kHasBias, centre(tile.form) != 0, is_split<Format>(tile.form)};
+    Vec only_chain[1][1] = {}, chains[kFewTokens] = {};
     const Index tokens = task.tokens;
     const char* const* inputs = task.inputs;
     const Step* only[] = {after_unit<Step>(task, 0)};
@@ -133,10 +126,8 @@ struct IntegerProduct {
     auto add = [&](Codes codes) __attribute__((always_inline)) {
       FNX_UNROLLED
       for (int i = 0; i < 8; ++i) codes.quads[i] = for_dots<Format::kLargest>(codes.quads[i]);
-      for (int half = 0; half < 2; ++half)
-        codes.biases[half] = offset_of(codes, half, centre, Format::kHasBias);
       if constexpr (IsAlone) {
-        add_step<Format::kLargest, kHasOffset>(&codes, only, has_halves, only_sum);
+        add_step<Format::kLargest>(&codes, only, traits, only_chain);
         ++only[0];
       } else {
         in_tiles<kTogether>(
@@ -144,13 +135,16 @@ struct IntegerProduct {
               const Step* steps[size];
               for (int t = 0; t < size; ++t)
                 steps[t] = reinterpret_cast<const Step*>(inputs[first + t] + at);
-              add_step<Format::kLargest, kHasOffset>(
-                  &codes, steps, has_halves, *reinterpret_cast<Vec(*)[1][size]>(sums + first));
+              add_step<Format::kLargest>(&codes, steps, traits,
+                                         *reinterpret_cast<Vec(*)[1][size]>(chains + first));
             });
         at += sizeof(Step);
       }
     };
-    for_each_step<Format>(tile, 0, tile.form.inputs / kStep, add);
-    if (IsAlone) *sums = only_sum[0][0];
+    const auto end_run = [&]() __attribute__((always_inline)) {
+      if (IsAlone) *sums += std::exchange(only_chain[0][0], Vec{});
+      for (Index t = 0; !IsAlone && t < tokens; ++t) sums[t] += std::exchange(chains[t], Vec{});
+    };
+    for_each_step<Format>(tile, 0, tile.form.inputs / kStep, add, end_run);
   }
 };

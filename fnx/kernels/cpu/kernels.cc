@@ -1,4 +1,4 @@
-// All the kernels, for the instruction set that FNX_ISA names.
+// All the kernels, for the instruction set that FNX_ISA names. They only schedule `spec/`.
 #include "kernels.h"
 
 #include <algorithm>
@@ -9,9 +9,16 @@
 #include <type_traits>
 #include <vector>
 
-#include "../arithmetic.h"
 #include "../host/rows.h"
+#include "../spec/delta.h"
+#include "../spec/product.h"
+#include "../spec/selection.h"
+#include "../spec/streams.h"
+#include "../spec/tokenwise.h"
+#include "draw.h"
+#include "interpreter.h"
 #include "intrinsics.h"
+#include "passes.h"
 
 namespace fnx {
 namespace {  // each instruction set has copies of its own
@@ -32,8 +39,6 @@ namespace {  // each instruction set has copies of its own
 
 }  // namespace
 
-extern const Kernels FNX_ISA = {matmul,         transposed_matmul, affine,          delta_rule,
-                                advance_memory, attention,         dense_attention, select_blocks,
-                                rms_norm,       gated_mean,        causal_conv,     tokenwise};
+extern const Kernels FNX_ISA = FNX_KERNELS(Vec);
 
 }  // namespace fnx

@@ -1,15 +1,18 @@
-// What the kernels take. `kernels.cc` is compiled once for each instruction set.
-//
-// Every output is summed in one order, which depends on the instruction set and on the weights'
-// shape and format. It never depends on the number of rows or of threads.
+// What the kernels take. `kernels.cc` is compiled once for each instruction set, and all of them
+// give the bits that `spec/` defines.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "../host/source.h"
+#include "../spec/attention.h"
+#include "../spec/draw.h"
+#include "opcodes.h"
 
 namespace fnx {
 
@@ -48,6 +51,19 @@ struct Attention {
   const void *keys, *values;
   const int32_t *blocks, *positions;
   float* out;
+
+  // Where one key head's visible keys or values begin. None lies outside the cache.
+  struct Keys : spec::Visible {
+    Index last, first, stride;
+
+    Keys(const Attention& a, Index token, Index key_head)
+        : Visible(a.blocks + token * a.budget, a.block, a.budget, std::max(a.positions[token], 0)),
+          last(std::clamp<Index>(a.positions[token], 0, a.capacity - 1)),
+          first((token / a.tokens * a.capacity * a.key_heads + key_head) * a.width),
+          stride(a.key_heads * a.width) {}
+
+    Index place(Index n) const { return first + std::clamp<Index>(slot(n), 0, last) * stride; }
+  };
 };
 
 // Inputs are [heads, patches, width], and the output [patches, heads, width]. Only the first
@@ -56,7 +72,7 @@ struct DenseAttention {
   Index heads, patches, width, count;
   const float *queries, *keys, *values;
   float* out;
-  bool may_round;  // the inputs of its products, to bfloat16
+  bool may_round;  // AMX then rounds the inputs of its products to bfloat16
 };
 
 // Pooled keys are [batch, blocks, width], queries [batch, tokens, heads, width].
@@ -67,6 +83,10 @@ struct Selection {
   const void* pooled;
   const int32_t* positions;
   int32_t* out;
+
+  Index place(Index token, Index number) const {
+    return (token / tokens * blocks + number) * width;
+  }
 };
 
 // x is [tokens, count, width].
@@ -81,16 +101,31 @@ struct Convolution {
   Index batch, tokens, channels, width, dilation;
   const float *x, *window, *taps;  // the taps are [width, channels]
   float* out;
+
+  // The channels that meet a tap.
+  const float* input(Index token, Index tap) const {
+    const Index held = (width - 1) * dilation, back = held - tap * dilation, t = token % tokens;
+    return t >= back ? x + (token - back) * channels
+                     : window + ((token / tokens + 1) * held + t - back) * channels;
+  }
 };
 
-// `instructions.py` explains these.
+// The logits are [tokens, size], and the ids and their log-probabilities [tokens, count].
+struct Scoring {
+  Index tokens, size, count;
+  const float* logits;
+  const int32_t* ids;
+  float* out;
+};
+
+// `fnx/translation/instructions.py` explains these.
 struct View {
-  int32_t buffer, offset, row_stride, column_stride;  // the last is 0 or 1
+  int32_t buffer, offset, row_stride, column_stride;
 };
 
 struct Instruction {
   Op op;
-  int32_t rows, columns, kept;  // `kept` is the k of a top-k
+  int32_t rows, columns, size;
   View out, in[3];
 };
 
@@ -121,12 +156,21 @@ struct Kernels {
   void (*gated_mean)(const Streams&, const float* gates);
   void (*causal_conv)(const Convolution&);
   void (*tokenwise)(const Tokenwise&);
+  void (*draw)(const spec::Draws&, Index batch);
+  void (*log_probabilities)(const Scoring&);
 };
+
+// The functions of those names that are in scope.
+#define FNX_KERNELS(V)                                                                             \
+  {                                                                                                \
+    matmul, transposed_matmul, affine, delta_rule, advance_memory, attention, dense_attention,     \
+        select_blocks, rms_norm, gated_mean, causal_conv, tokenwise, draw<V>, log_probabilities<V> \
+  }
 
 // Null if this processor or this build lacks the instruction set.
 const Kernels* find_kernels(std::string_view isa);
-// The first op in which these kernels part from the portable ones, or null.
-const char* first_disagreement(const Kernels&);
+// A line for each op and format: its name, a tab, and the hash of its results on fixed inputs.
+std::string hashes_of(const Kernels&);
 
 // Runs tasks 0 to count - 1. `work` is their total in multiply-adds; a little is not shared out.
 void parallel(Index count, Index work, const std::function<void(Index)>& task);

@@ -22,10 +22,8 @@ struct EvenRows {
 
 #if FNX_AVX512
 using Register = __m512i;
-#define FNX_X86(name) _mm512_##name
 #elif FNX_AVX2
 using Register = __m256i;
-#define FNX_X86(name) _mm256_##name
 #endif
 
 template <class Lanes, class Item, class Rows, size_t... kLane>
@@ -67,15 +65,13 @@ FNX_INLINE void load_quads(const Rows& rows, Index offset, Words* quads) {
   quads[1] = Words(FNX_X86(unpackhi_epi64)(low[0], low[1]));
   quads[2] = Words(FNX_X86(unpacklo_epi64)(high[0], high[1]));
   quads[3] = Words(FNX_X86(unpackhi_epi64)(high[0], high[1]));
-#elif FNX_NEON
+#else
   const auto line = [&](int lane) { return read<uint32x4_t>(rows[lane] + offset); };
   const uint32x4x2_t even = vzipq_u32(line(0), line(2)), odd = vzipq_u32(line(1), line(3));
   for (int i = 0; i < 2; ++i) {
     quads[2 * i] = Words(vzip1q_u32(even.val[i], odd.val[i]));
     quads[2 * i + 1] = Words(vzip2q_u32(even.val[i], odd.val[i]));
   }
-#else
-  for (int i = 0; i < 4; ++i) quads[i] = load_word(rows, offset + 4 * i);
 #endif
 }
 
@@ -90,15 +86,8 @@ FNX_INLINE Words look_up(Entries, Words quad) {
 #elif FNX_AVX2
   return Words(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), Register(quad)));
-#elif FNX_NEON
-  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(quad)));
 #else
-  Words found = {};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int shift = 0; shift < 32; shift += 8)
-      found[lane] |= uint32_t(uint8_t(table[quad[lane] >> shift & 15])) << shift;
-  }
-  return found;
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(quad)));
 #endif
 }
 

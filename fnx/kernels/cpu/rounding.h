@@ -41,39 +41,40 @@ inline float largest_magnitude(const float* x, Index count) {
   return read<float>(&peak);
 }
 
-struct Rounding {
-  int32_t most_multiple;  // with which a step's sum still fits 32 bits
+// What the prepared inputs must know of a format. `centre` is the code of level 0, as `for_dots`
+// gives it.
+struct Layout {
+  int32_t centre;
   bool is_split;
   Order order;
 };
 
-// Rounds a token's inputs to 8 bits. Returns their unit, which is not finite if any input is not.
-[[gnu::noinline]] inline float round_inputs(const float* x, Index count, Rounding rounding,
+// `spec::round_inputs`.
+[[gnu::noinline]] inline float round_inputs(const float* x, Index count, Layout layout,
                                             Step* steps) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-  const int32_t most = rounding.most_multiple;
-  const float peak = largest_magnitude(x, count), per_peak = peak > 1e-30f ? most / peak : 0;
+  const spec::Rounding rounding(largest_magnitude(x, count));
   uint8_t columns[16];
-  for (int place = 0; place < 16; ++place) columns[place] = column_at(rounding.order, place);
+  for (int place = 0; place < 16; ++place) columns[place] = column_at(layout.order, place);
   for (Index k = 0; k < count; k += 32, ++steps) {
     int32_t sums[2];
     for (int half = 0; half < 2; ++half) {
       const float* own = x + k + 16 * half;
-      const float ratio = largest_of_16(own) * per_peak;
-      const int32_t multiple = ratio < most - 1 ? int32_t(ratio) + 1 : most;
-      const float factor = 127 * per_peak / multiple;
+      const int32_t multiple = rounding.multiple(largest_of_16(own));
       Ints rounded[16 / kLanes];
       for (int i = 0; i < 16 / kLanes; ++i)
-        rounded[i] = Ints(load(own + i * kLanes) * factor + kRounder);
+        rounded[i] = rounding.bytes(load(own + i * kLanes), multiple);
       const int32_t sum = store_bytes(rounded, columns, steps->quads + 4 * half);
       steps->multiples[half] = stored_multiple(multiple);
+      steps->corrections[half] = -layout.centre * sum;
       sums[half] = sum * multiple;
-#if FNX_VNNI
-      steps->corrections[half] = -128 * sum;
+    }
+    if (!layout.is_split) sums[0] += sums[1];
+    for (int half = 0; half < 2; ++half) {
+      steps->sums[half] = sums[half];
+#if !FNX_VNNI
+      steps->corrections[half] = -layout.centre * sums[half];
 #endif
     }
-    steps->sums[0] = rounding.is_split ? sums[0] : sums[0] + sums[1];
-    steps->sums[1] = sums[1];
   }
-  return peak / (127.f * most);
+  return rounding.unit;
 }

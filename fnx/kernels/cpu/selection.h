@@ -1,45 +1,29 @@
-// One token's best blocks, in position order. Ties go to the earlier block.
+// One token's best blocks, three at a time.
 
-inline void select_for(const Selection& s, Index token) {
-  const Index finished = std::min((Index{s.positions[token]} + 1) / s.block, s.blocks);
-  int32_t* chosen = s.out + token * s.budget;
-  std::iota(chosen, chosen + s.budget, 0);
-  if (finished <= s.budget) return;
-
+inline void offer_blocks(const Selection& s, Index token, Index finished, Best& best) {
   static thread_local Scratch scratch;
-  const Index width = round_up(s.width, kLanes);
-  float *queries = scratch.of<float>((s.heads + 3) * width), *panel = queries + s.heads * width;
-  std::fill_n(queries, (s.heads + 3) * width, 0.f);
+  const Index width = round_up(s.width, spec::kChains), size = (s.heads + 3) * width;
+  float *queries = scratch.of<float>(size + 3 * s.heads), *panel = queries + s.heads * width;
+  float* const matches = queries + size;  // [heads, 3]
+  std::fill_n(queries, size, 0.f);
   for (Index h = 0; h < s.heads; ++h)
     std::copy_n(s.queries + (token * s.heads + h) * s.width, s.width, queries + h * width);
 
-  // A heap of negated scores and ids, whose top is the worst of the best so far.
-  std::vector<std::pair<float, int32_t>> best(s.budget, {1.f, 0});
   const float* const keys[] = {panel, panel + width, panel + 2 * width};
+  const float scale = spec::score_scale(s.width);
   for (Index first = 0; first < finished; first += 3) {
     const Index count = std::min<Index>(3, finished - first);
     for (Index n = 0; n < count; ++n)
-      widen(s.type, s.pooled, (token / s.tokens * s.blocks + first + n) * s.width, s.width,
-            panel + n * width);
-    float scores[3] = {};
+      widen(s.type, s.pooled, s.place(token, first + n), s.width, panel + n * width);
     in_tiles<4>(0, s.heads, [&](Index h, auto some) {
-      float matches[some][3];
-      dot_products(keys, queries + h * width, width, width, matches);
-      for (int i = 0; i < 3 * some; ++i) scores[i % 3] += std::max(0.f, matches[i / 3][i % 3]);
+      auto& own = *reinterpret_cast<float(*)[some][3]>(matches + 3 * h);
+      dot_products(keys, queries + h * width, width, width, own);
     });
     for (Index n = 0; n < count; ++n) {
-      if (-scores[n] >= best.front().first) continue;
-      std::pop_heap(best.begin(), best.end());
-      best.back() = {-scores[n], first + n};
-      std::push_heap(best.begin(), best.end());
+      const auto match = [&](Index h) { return matches[3 * h + n]; };
+      best.offer(spec::rank_of(spec::block_score(s.heads, scale, match), first + n));
     }
   }
-  for (Index i = 0; i < s.budget; ++i) chosen[i] = best[i].second;
-  std::sort(chosen, chosen + s.budget);
 }
 
-void select_blocks(const Selection& s) {
-  const Index tokens = s.batch * s.tokens;
-  parallel(tokens, tokens * (s.positions[0] + s.tokens) / s.block * s.heads * s.width,
-           [&](Index token) { select_for(s, token); });
-}
+void select_blocks(const Selection& s) { select_with(s, offer_blocks); }

@@ -1,15 +1,5 @@
 // Running a format over a tile, a step at a time.
 
-// Unrolled, each place and shift in a block is a constant. Without vector instructions that gains
-// little, and takes long to compile.
-#if FNX_AVX2 || FNX_NEON
-constexpr bool kHasVectors = true;
-#define FNX_UNROLLED_STEPS FNX_UNROLLED
-#else
-constexpr bool kHasVectors = false;
-#define FNX_UNROLLED_STEPS _Pragma("GCC unroll 1")
-#endif
-
 // One block of each of a tile's rows. It is transposed once, so that each row has a lane.
 template <class Format>
 class Block {
@@ -66,9 +56,13 @@ FNX_INLINE void look_ahead(EvenRows rows, Index ahead, int s) {
     __builtin_prefetch(rows[i % kLanes] + i / kLanes * 64);
 }
 
-// Calls use(codes) for `count` steps from `first` on, both of which are whole blocks.
-template <class Format, class Use>
-FNX_INLINE void for_each_step(const Tile& tile, Index first, Index count, Use& use) {
+constexpr int kRunSteps = spec::kProductRun / kStep;
+
+// Calls use(codes) for `count` steps from `first` on, both of which are whole blocks. After each
+// run of them, and after the last, it calls end_run().
+template <class Format, class Use, class EndRun>
+FNX_INLINE void for_each_step(const Tile& tile, Index first, Index count, Use& use,
+                              const EndRun& end_run) {
   constexpr int kSteps = Format::kValues / kStep;
   const Form& form = tile.form;
   EvenRows rows = {tile.data.first + first / kSteps * Format::kBytes, tile.data.stride};
@@ -78,10 +72,10 @@ FNX_INLINE void for_each_step(const Tile& tile, Index first, Index count, Use& u
   const Vec* scales =
       Format::kIsPacked ? tile.factors + (first << split) / steps_per_group : nullptr;
   Index in_group = first % steps_per_group;
-  for (Index left = count / kSteps; left; --left, rows.first += Format::kBytes) {
+  for (Index done = kSteps; done <= count; done += kSteps, rows.first += Format::kBytes) {
     const Block<Format> block(rows);
-    FNX_UNROLLED_STEPS
-    for (int s = 0; s < kSteps; ++s) {
+    FNX_UNROLLED  // so that each place and shift in a block is a constant
+        for (int s = 0; s < kSteps; ++s) {
       look_ahead<Format>(rows, ahead, s);
       Codes codes = Format::step(block, s);
       if constexpr (Format::kIsPacked) {
@@ -96,6 +90,7 @@ FNX_INLINE void for_each_step(const Tile& tile, Index first, Index count, Use& u
       }
       use(codes);
     }
+    if (done % kRunSteps == 0 || done == count) end_run();
   }
 }
 
@@ -123,7 +118,7 @@ void unpack(const Tile& tile, Index first, Index count, Codes* out, Index stride
     }
     out += stride;
   };
-  for_each_step<Format>(tile, first, count, store);
+  for_each_step<Format>(tile, first, count, store, [] {});
 }
 
 inline AnyFormat any_format(const Form& form) {

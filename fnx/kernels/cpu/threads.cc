@@ -1,12 +1,12 @@
 // A decode step makes hundreds of short calls, and waking a thread takes as long as one of them.
 // So these workers spin for a moment before they sleep, which XLA's own do not.
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
+#include "../host/subnormals.h"
 #include "kernels.h"
 
 namespace fnx {
@@ -24,34 +24,33 @@ class Pool {
     for (; started_ < thread_count(); ++started_) std::thread(&Pool::work, this, started_).detach();
     task_ = &task;
     first_ = end_;
-    std::fegetenv(&environment_);
     end_ += count;
     if (sleepers_) {
       std::lock_guard<std::mutex> lock(bed_);
       alarm_.notify_all();
     }
-    while (take(false)) {
+    while (take()) {
     }
     while (done_ != end_) std::this_thread::yield();
   }
 
  private:
   // Tickets only ever grow, so a worker that is late cannot take a task of a finished call.
-  bool take(bool is_worker) {
+  bool take() {
     Index ticket = next_;
     do {
       if (ticket >= end_) return false;
     } while (!next_.compare_exchange_weak(ticket, ticket + 1));
-    if (is_worker) std::fesetenv(&environment_);  // XLA flushes subnormals, so workers must too
     (*task_)(ticket - first_);
     ++done_;
     return true;
   }
 
   void work(int number) {
+    const KeepingSubnormals mode;
     using Clock = std::chrono::steady_clock;
     for (auto busy = Clock::now();;) {
-      if (number < thread_count() && take(true)) {
+      if (number < thread_count() && take()) {
         busy = Clock::now();
       } else if (Clock::now() - busy < kSpin) {
         std::this_thread::yield();
@@ -71,7 +70,6 @@ class Pool {
   std::atomic<int> sleepers_{0};
   const std::function<void(Index)>* task_ = nullptr;
   Index first_ = 0;
-  std::fenv_t environment_;
   int started_ = 1;
 };
 

@@ -1,5 +1,4 @@
-// What the products with quantised matrices share. Each output adds up its steps in order, so
-// neither the number of tokens nor the number of lanes can change a bit.
+// What the products with quantised matrices share. A lane is a row of the matrix.
 
 constexpr Index kTokensPerTask = 96;   // whose inputs stay in the second cache
 constexpr Index kFewTokens = 6;        // with which a product waits for the memory

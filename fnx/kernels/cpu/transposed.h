@@ -37,8 +37,7 @@ inline void fill_by_rows(const Form& form, const Part& part, Index first, Index 
     for (int lane = 0; lane < kLanes; ++lane, out += Panel::kStrip) {
       const uint8_t* bytes = reinterpret_cast<const uint8_t*>(quads[lane]) + k;
       const Vec levels = to_floats(Ints(to_words(load_bytes(bytes)))) - centre;
-      store(out,
-            multiply_add(levels, splat(codes.scales[half][lane]), splat(codes.biases[half][lane])));
+      store(out, fused(levels, splat(codes.scales[half][lane]), splat(codes.biases[half][lane])));
     }
   }
 }
@@ -75,7 +74,7 @@ template <int Tokens>
       const Vec gradient = splat(gradients[t * Panel::kRows + row]);
 #pragma GCC unroll 4
       for (int v = 0; v < Panel::kVectors; ++v)
-        held[t][v] = multiply_add(load(strip + v * kLanes), gradient, held[t][v]);
+        held[t][v] = fused(load(strip + v * kLanes), gradient, held[t][v]);
     }
   }
 #pragma GCC unroll 32

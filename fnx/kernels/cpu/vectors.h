@@ -1,26 +1,14 @@
-// A vector of floats as wide as the instruction set, and the one dot product built on it.
-// Fused multiply-adds are written out: the compiler is told to make none of its own.
+// Loading and storing vectors, and the dot product built on them.
 
-#if FNX_AVX512
-constexpr int kLanes = 16;
-#elif FNX_AVX2
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
-
-using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bf16 = uint16_t;
+using spec::fused;
 
-inline Index round_up(Index value, Index step) { return (value + step - 1) / step * step; }
-inline Vec splat(float value) { return value - Vec{}; }
+inline Vec splat(float value) { return spec::all<Vec>(value); }
 inline void store(float* at, Vec value) { std::memcpy(at, &value, sizeof value); }
 inline Vec load(const float* at) { return read<Vec>(at); }
 inline Vec as_floats(Words bits) { return Vec(bits); }
-inline Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
+inline Vec to_floats(Ints value) { return Lanes<Vec>::to_floats(value); }
 
 // A short row is read through a zeroed vector, so its end is computed like the rest.
 inline Vec load_some(const float* at, Index count) {
@@ -51,14 +39,8 @@ inline Vec from_float16(Halves halves) {
   return _mm512_cvtph_ps(__m256i(halves));
 #elif FNX_AVX2
   return _mm256_cvtph_ps(__m128i(halves));
-#elif FNX_NEON
-  return Vec(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(halves))));
 #else
-  const Words bits = to_words(halves), magnitude = bits & 0x7fff;
-  const Words normal = (magnitude << 13) + (112 << 23);
-  const Words subnormal = Words(to_floats(Ints(magnitude)) * 0x1p-24f);
-  const Words finite = magnitude < 0x400 ? subnormal : normal;
-  return Vec((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | bits >> 15 << 31);
+  return Vec(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(halves))));
 #endif
 }
 
@@ -78,7 +60,9 @@ FNX_INLINE Vec from_narrow(Float type, Halves bits) {
   if (type == Float::kF16) return from_float16(bits);
   if (type == Float::kFP8) return from_fp8(bits);
   const Words exponents = to_words(bits);
-  return Vec(exponents == 255 ? Words(splat(NAN)) : exponents << 23);
+  return Vec(exponents == 255 ? Words(splat(NAN))
+             : exponents == 0 ? Words(splat(0x1p-127f))
+                              : exponents << 23);
 }
 
 inline Halves load_bytes(const uint8_t* at) {
@@ -91,50 +75,30 @@ inline Halves load_bytes(const uint8_t* at) {
 #endif
 }
 
-inline Vec multiply_add(Vec a, Vec b, Vec c) {
-#if FNX_AVX512
-  return _mm512_fmadd_ps(a, b, c);
-#elif FNX_AVX2
-  return _mm256_fmadd_ps(a, b, c);
-#elif FNX_NEON
-  return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
-#else
-  return a * b + c;
-#endif
-}
+constexpr int kParts = spec::kChains / kLanes;  // vectors that hold an interleaved sum's chains
 
-// It rounds once on every processor, in software if need be.
-inline Vec fused_multiply_add(Vec a, Vec b, Vec c) {
-#if FNX_AVX2 || FNX_NEON
-  return multiply_add(a, b, c);
-#else
-  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
-  return c;
-#endif
-}
-
-// Below -87.7 it gives 0, and from 88.4 infinity.
-inline Vec exponential(Vec x) {
-  // exp(x) is 2^n exp(r), with |r| <= ln(2) / 2. Adding kRounder leaves n in the lowest bits.
-  constexpr float kRounder = 0x1.8p23f;
-  const Vec power = x < -88 ? splat(-88) : x > 88.7f ? splat(88.7f) : x;
-  const Vec rounded = power * 1.44269504f + kRounder, n = rounded - kRounder;
-  const Vec r = power - n * 0.693359375f + n * 2.12194440e-4f;
-  Vec series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = multiply_add(series, r, splat(term));
-  return series * Vec((Words(rounded) + 127) << 23);
-}
-
-inline Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }
-
-template <class Lanes>
-inline float total(Lanes value) {
+// `spec::folded`, for chains that lie across the lanes of `kParts` vectors.
+FNX_INLINE float total(const Vec* parts) {
   using Four = float __attribute__((vector_size(16)));
-  Four sum = read<Four>(&value);
-  for (size_t at = 16; at < sizeof value; at += 16) sum += read<Four>((char*)&value + at);
+  Four fours[4];
+  std::memcpy(fours, parts, sizeof fours);
+  Four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
   sum += Four{sum[2], sum[3], sum[2], sum[3]};
-  return sum[0] + sum[1];
+  return sum[0] + sum[1] + 0.f;
+}
+
+// `a(k, count)` and `b(k, count)` give up to `count` factors from k on, and then zeros.
+template <class A, class B>
+FNX_INLINE float interleaved_sum(Index count, const A& a, const B& b) {
+  Vec parts[kParts] = {};
+  for (Index first = 0; first < count; first += spec::kChains) {
+    FNX_UNROLLED
+    for (int part = 0; part < kParts; ++part) {
+      const Index k = first + part * kLanes;
+      if (k < count) parts[part] = fused(a(k, count - k), b(k, count - k), parts[part]);
+    }
+  }
+  return total(parts);
 }
 
 inline void widen(Float type, const void* array, Index first, Index count, float* out) {
@@ -154,23 +118,46 @@ inline void widen(Float type, const void* array, Index first, Index count, float
   store_some(out + i, count - i, vector(rest));
 }
 
-// The dot products of O rows with T tokens. Lane i sums, in order, the terms whose index is i
-// modulo the lanes, so a product does not depend on its tile. Inlined, its sums get spilled.
+// The interleaved sums of O rows with T tokens, over a multiple of 16 columns. If the registers
+// cannot hold all the chains, some of them at a time pass over a stretch that stays in the first
+// cache. Inlined, its sums get spilled.
 template <int O, int T, class Weight>
 [[gnu::noinline]] void dot_products(const Weight* const (&rows)[O], const float* const (&x)[T],
                                     Index count, float (&out)[T][O]) {
-  Vec sums[T][O] = {};
-  for (Index k = 0; k < count; k += kLanes) {
-    Vec weights[O];
-    for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k);
-    for (int o = 0; o < O; ++o) __builtin_prefetch(rows[o] + k + 384);
-    for (int t = 0; t < T; ++t) {
-      const Vec inputs = load(x[t] + k);
-      for (int o = 0; o < O; ++o) sums[t][o] = multiply_add(weights[o], inputs, sums[t][o]);
+  constexpr int kSums = kLanes == 8 ? 12 : 24, kFitting = kSums / (O * T);
+  constexpr int kTogether = kFitting >= kParts ? kParts : kFitting >= 2 ? 2 : 1;
+  const Index stretch = kTogether == kParts ? count : 640;
+  Vec chains[T * O][kParts];
+  for (Index first = 0; !first || first < count; first += stretch) {
+    const Index stop = std::min(first + stretch, count);
+    FNX_UNROLLED
+    for (int lowest = 0; lowest < kParts; lowest += kTogether) {
+      Vec sums[kTogether][T * O];
+      FNX_UNROLLED
+      for (int i = 0; i < kTogether * T * O; ++i)
+        sums[i % kTogether][i / kTogether] =
+            first ? chains[i / kTogether][lowest + i % kTogether] : Vec{};
+      for (Index k = first + lowest * kLanes; k < stop; k += spec::kChains) {
+        for (int o = 0; o < O; ++o) __builtin_prefetch(rows[o] + k + (lowest ? 1024 : 384));
+        FNX_UNROLLED
+        for (int part = 0; part < kTogether; ++part) {
+          Vec weights[O];
+          for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k + part * kLanes);
+          for (int t = 0; t < T; ++t) {
+            const Vec inputs = load(x[t] + k + part * kLanes);
+            for (int o = 0; o < O; ++o)
+              sums[part][t * O + o] = fused(weights[o], inputs, sums[part][t * O + o]);
+          }
+        }
+      }
+      FNX_UNROLLED
+      for (int i = 0; i < kTogether * T * O; ++i)
+        chains[i / kTogether][lowest + i % kTogether] = sums[i % kTogether][i / kTogether];
     }
+    if (kTogether == kParts || !count) break;
   }
-#pragma GCC unroll 32
-  for (int i = 0; i < T * O; ++i) out[i / O][i % O] = total(sums[i / O][i % O]);
+  FNX_UNROLLED
+  for (int i = 0; i < T * O; ++i) out[i / O][i % O] = total(chains[i]);
 }
 
 // The same for tokens that lie evenly apart.
@@ -188,23 +175,6 @@ FNX_INLINE void in_tiles(Index first, Index stop, const Run& run) {
   for (; first + Most <= stop; first += Most) run(first, std::integral_constant<int, Most>{});
   if constexpr (Most > 1) in_tiles<Most - 1>(first, stop, run);
 }
-
-// Memory that a thread reuses from call to call, aligned to a cache line.
-class Scratch {
- public:
-  template <class Item>
-  Item* of(Index count) {
-    const size_t lines = (count * sizeof(Item) + 63) / 64;
-    if (lines > lines_.size()) lines_ = std::vector<Line>(lines);
-    return reinterpret_cast<Item*>(lines_.data());
-  }
-
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::vector<Line> lines_;
-};
 
 // How many rows of that size a task should take: few enough to stay in the second cache, and to
 // give every thread the same number of tasks.

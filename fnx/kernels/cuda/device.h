@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "../arithmetic.h"
+#include "../spec/elementary.h"
 
 #ifdef FNX_EMULATED
 #include "emulator.h"
@@ -111,9 +111,8 @@ struct Floats {
   }
 };
 
-FNX_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-// As in XLA, a NaN on either side gives NaN.
-FNX_DEVICE float larger(float a, float b) { return a > b || a != a ? a : b; }
+using spec::larger;
+using spec::sigmoid;
 
 struct Sum {
   template <class Value>

@@ -90,6 +90,7 @@ void for_each_kernel(const Use& use) {
   FNX_KERNEL(SelectBlocks);
   FNX_KERNEL(Attention);
   FNX_KERNEL(Draw);
+  FNX_KERNEL(LogProbabilities);
 }
 
 std::string launch(std::string_view wanted, const void* arguments, size_t bytes, unsigned blocks,

@@ -6,20 +6,10 @@
 
 namespace fnx::cuda {
 
-// A score and its id in one number. A higher score ranks higher, and among equals a lower id.
-using Rank = uint64_t;
-
-FNX_DEVICE Rank rank_of(float score, int id) {
-  const uint32_t bits = __float_as_uint(score);
-  return Rank(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~uint32_t(id);
-}
-
-FNX_DEVICE int id_of(Rank rank) { return ~uint32_t(rank); }
-
-FNX_DEVICE float score_of(Rank rank) {
-  const uint32_t bits = rank >> 32;
-  return __uint_as_float(bits >> 31 ? bits & 0x7fffffff : ~bits);
-}
+using spec::id_of;
+using spec::Rank;
+using spec::rank_of;
+using spec::score_of;
 
 struct Tally {
   static constexpr int kBuckets = 256;

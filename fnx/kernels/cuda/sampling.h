@@ -1,25 +1,40 @@
-// Draws a token, a block for each. The order is penalty, temperature, top-k, top-p, min-p.
+// `spec/draw.h`, with a block for each token.
 #pragma once
 
+#include "../spec/draw.h"
 #include "ranks.h"
 
 namespace fnx::cuda {
 
-// Logits, noise and `seen` are [batch, tokens, size]. The settings are [batch].
-struct Draw : Kernel {
-  const float *logits, *noise;
-  const bool* seen;
-  const float* temperatures;
-  const int32_t* top_ks;
-  const float *top_ps, *min_ps, *penalties;
-  int32_t* drawn;
-  float* confidences;
-  int tokens, size;
-
+// What the kernels over a vocabulary share. each(take) calls take(value, id) for a thread's ids.
+struct OverIds : Kernel {
   static constexpr int kBlockSize = 1024;
   static constexpr int kResident = 1;
+
+  template <class Each>
+  static FNX_DEVICE Rank own_best(const Each& each) {
+    Rank best = 0;
+    each([&](float value, int id) { best = Largest{}(best, rank_of(value, id)); });
+    return best;
+  }
+
+  static FNX_DEVICE uint64_t mass(float score) { return spec::whole(spec::mass_of(score)); }
+
+  // Of the values less their peak, each times `sharpness`.
+  template <class Each>
+  static FNX_DEVICE uint64_t total_mass(const Each& each, float peak, float sharpness,
+                                        Tally& tally) {
+    uint64_t total = 0;
+    each([&](float value, int) { total += mass((value - peak) * sharpness); });
+    return over_block(total, Sum{}, tally.each);
+  }
+};
+
+struct Draw : OverIds {
+  spec::Draws d;
+  float* steered;  // scratch, like the logits
+
   static constexpr unsigned kShortlist = 4096;
-  static constexpr float kUnit = 0x1p40f;  // of probability, which is summed as integers
 
   struct Shared {
     Tally tally;
@@ -28,68 +43,65 @@ struct Draw : Kernel {
   };
   size_t shared_bytes() const { return sizeof(Shared); }
 
-  static FNX_DEVICE uint64_t mass(float score) {
-    return score <= 0 ? uint64_t(expf(score) * kUnit) : 0;
-  }
-
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    const Index first = Index(blockIdx.x) * size;
-    const int row = blockIdx.x / tokens;
-    const float temperature = temperatures[row], penalty = penalties[row], min_p = min_ps[row];
-    // Adding zero makes -0 tie with 0.
+    const int token = blockIdx.x, row = token / d.tokens, size = d.size;
+    float* const logits = steered + Index(token) * size;
+    float* const probabilities = d.probabilities ? d.probabilities + Index(token) * size : nullptr;
+    for (int id = thread(); id < size; id += kBlockSize) {
+      logits[id] = spec::steered_logit(d, token, id);
+      if (probabilities) probabilities[id] = 0;
+    }
     const auto each_logit = [&](const auto& take) {
 #pragma unroll 4
-      for (int id = thread(); id < size; id += kBlockSize)
-        take(logits[first + id] - (seen[first + id] ? penalty : 0) + 0.f, id);
+      for (int id = thread(); id < size; id += kBlockSize) take(logits[id], id);
     };
-    if (!(temperature > 0)) return choose(each_logit, 1, shared);
+    const float temperature = d.temperatures[row];
+    if (!(temperature > 0)) {
+      const int drawn = choose(each_logit, 1, shared);
+      if (probabilities && !thread()) probabilities[drawn] = 1;
+      return;
+    }
 
     const float peak = score_of(over_block(own_best(each_logit), Largest{}, shared.tally.each));
     const auto each_score = [&](const auto& take) {
-      each_logit([&](float logit, int id) { take((logit - peak) / temperature + 0.f, id); });
+      each_logit([&](float logit, int id) { take(spec::score_at(logit, peak, temperature), id); });
     };
-    const int top_k = top_ks[row] > 0 ? min(top_ks[row], size) : size;
+    const int top_k = d.top_ks[row] > 0 ? min(d.top_ks[row], size) : size;
     Rank floor = 0;
     const bool is_listed = top_k < min(size, kBlockSize) && list(each_score, top_k, shared);
-    const auto each_kept = [&](const auto& take) {
-      const auto if_kept = [&](Rank rank) { rank >= floor ? take(rank) : void(); };
-      if (!is_listed) return each_score([&](float score, int id) { if_kept(rank_of(score, id)); });
-      for (unsigned i = thread(); i < shared.listed; i += kBlockSize) if_kept(shared.shortlist[i]);
-    };
-    if (top_k < size) {
-      floor = floor_for(top_k, shared.tally,
-                        [&](const auto& take) { each_kept([&](Rank rank) { take(rank, 1); }); });
-    }
-    if (top_ps[row] < 1) {
-      // No weight is zero, so that the floor tells every two ids apart.
-      const auto each_weight = [&](const auto& take) {
-        each_kept([&](Rank rank) { take(rank, mass(score_of(rank)) + 1); });
+    const auto each_above = [&](const auto& take) {
+      const auto if_above = [&](Rank rank) {
+        rank >= floor ? take(score_of(rank), id_of(rank)) : void();
       };
-      uint64_t total = 0;
-      each_weight([&](Rank, uint64_t weight) { total += weight; });
-      total = over_block(total, Sum{}, shared.tally.each);
-      const uint64_t wanted = uint64_t(ceil(double(top_ps[row]) * total));
-      const Rank found = floor_for(!wanted          ? 1
-                                   : wanted < total ? wanted
-                                                    : total,
-                                   shared.tally, each_weight);
+      if (!is_listed) return each_score([&](float score, int id) { if_above(rank_of(score, id)); });
+      for (unsigned i = thread(); i < shared.listed; i += kBlockSize) if_above(shared.shortlist[i]);
+    };
+    const auto raise_floor = [&](uint64_t wanted, const auto& weight) {
+      const Rank found = floor_for(wanted, shared.tally, [&](const auto& take) {
+        each_above([&](float score, int id) { take(rank_of(score, id), weight(score)); });
+      });
       floor = Largest{}(floor, found);
-    }
-    const auto each_noisy = [&](const auto& take) {
-      each_kept([&](Rank rank) {
-        const int id = id_of(rank);
-        if (expf(score_of(rank)) >= min_p) take(score_of(rank) + noise[first + id], id);
+    };
+    if (top_k < size) raise_floor(top_k, [](float) { return 1; });
+    if (const uint64_t total = d.top_ps[row] < 1 ? total_mass(each_above, 0, 1, shared.tally) : 0)
+      raise_floor(spec::nucleus(d.top_ps[row], total), [](float score) { return mass(score); });
+
+    const auto each_kept = [&](const auto& take) {
+      each_above([&](float score, int id) {
+        if (spec::reaches(spec::mass_of(score), d.min_ps[row])) take(score, id);
       });
     };
+    if (probabilities) {
+      const uint64_t total = total_mass(each_kept, 0, 1, shared.tally);
+      each_kept(
+          [&](float score, int id) { probabilities[id] = spec::share_of(mass(score), total); });
+    }
+    const auto key = spec::key_for(d, token);
+    const auto each_noisy = [&](const auto& take) {
+      each_kept([&](float score, int id) { take(score + spec::noise<float>(key, id), id); });
+    };
     choose(each_noisy, temperature, shared);
-  }
-
-  template <class Each>
-  static FNX_DEVICE Rank own_best(const Each& each) {
-    Rank best = 0;
-    each([&](float score, int id) { best = Largest{}(best, rank_of(score, id)); });
-    return best;
   }
 
   // The k-th of the threads' best is no better than the k-th of all, and few ids reach it.
@@ -111,14 +123,38 @@ struct Draw : Kernel {
   }
 
   template <class Each>
-  FNX_DEVICE void choose(const Each& each, float sharpness, Shared& shared) const {
+  FNX_DEVICE int choose(const Each& each, float sharpness, Shared& shared) const {
     const Rank best = over_block(own_best(each), Largest{}, shared.tally.each);
-    uint64_t total = 0;
-    each([&](float score, int) { total += mass((score - score_of(best)) * sharpness); });
-    total = over_block(total, Sum{}, shared.tally.each);
-    if (thread()) return;
-    drawn[blockIdx.x] = clamp(id_of(best), 0, size - 1);  // with NaN, no id may be left
-    confidences[blockIdx.x] = total ? kUnit / total : NAN;
+    const uint64_t total = total_mass(each, score_of(best), sharpness, shared.tally);
+    const int drawn = total ? id_of(best) : 0;  // with NaN, no id is left
+    if (thread()) return drawn;
+    d.confidences[blockIdx.x] = total ? spec::share_of(spec::whole(spec::kWholeMass), total) : NAN;
+    return d.drawn[blockIdx.x] = drawn;
+  }
+};
+
+// The logits are [tokens, size], and the ids and their log-probabilities [tokens, count].
+struct LogProbabilities : OverIds {
+  const float* logits;
+  const int32_t* ids;
+  float* out;
+  int size, count;
+
+  size_t shared_bytes() const { return sizeof(Tally); }
+
+  FNX_DEVICE void operator()(Block block) const {
+    Tally& tally = block.as<Tally>();
+    const float* own = logits + Index(blockIdx.x) * size;
+    const auto each = [&](const auto& take) {
+      for (int id = thread(); id < size; id += kBlockSize) take(own[id], id);
+    };
+    const float peak = score_of(over_block(own_best(each), Largest{}, tally.each));
+    const uint64_t total = total_mass(each, peak, 1, tally);
+    for (int i = thread(); i < count; i += kBlockSize) {
+      const Index place = Index(blockIdx.x) * count + i;
+      const bool is_known = ids[place] >= 0 && ids[place] < size;
+      out[place] = is_known ? spec::log_probability(own[ids[place]], peak, total) : NAN;
+    }
   }
 };
 

@@ -95,7 +95,7 @@ struct SelectBlocks : Kernel {
         match(staged + group * padded(width), pooled, row, width, matches);
 #pragma unroll
         for (int head = 0; head < kHeads; ++head)
-          if (group * kHeads + head < heads) score += larger(matches[head], 0);
+          if (group * kHeads + head < heads) score += larger(matches[head], 0.f);
       }
       score *= scale;
       if (id < end && thread() % kKeyLanes == 0)

@@ -1,6 +1,7 @@
 // Interprets a translated function. A block has one part of one token, as `partition.py` cut it.
 #pragma once
 
+#include "../spec/tokenwise.h"
 #include "ranks.h"
 
 namespace fnx::cuda {
@@ -11,7 +12,7 @@ struct View {
 
 struct Instruction {
   Op op;
-  int32_t rows, columns, kept;
+  int32_t rows, columns, size;
   View out, in[3];
 };
 
@@ -41,9 +42,13 @@ struct Tokenwise : Kernel {
       return static_cast<float*>(data)[row * row_stride + column * column_stride];
     }
 
+    FNX_DEVICE float at(int place) const {
+      return is_narrow ? low_bfloat16(static_cast<uint16_t*>(data)[place])
+                       : static_cast<float*>(data)[place];
+    }
+
     FNX_DEVICE float operator()(int row, int column) const {
-      if (!is_narrow) return cell(row, column);
-      return low_bfloat16(static_cast<uint16_t*>(data)[row * row_stride + column * column_stride]);
+      return at(row * row_stride + column * column_stride);
     }
   };
 
@@ -64,79 +69,56 @@ struct Tokenwise : Kernel {
     for (int i = 0; i < length; ++i) {
       __syncthreads();
       const Instruction& step = (&block.as<Instruction>())[i];
-      const Operand out = operand(step.out), a = operand(step.in[0]);
-      if (step.op == Op::kTopK) {
-        if (!warp()) top_k(step, out, a);
-      } else if (step.op >= Op::kSum) {
-        for (int row = warp(); row < step.rows; row += kWarps) reduce(step, out, a, row);
+      const Operand out = operand(step.out), a = operand(step.in[0]), b = operand(step.in[1]);
+      if (step.op == Op::kBest) {
+        for (int row = warp(); row < step.rows; row += kWarps) find_best(step, out, a, row);
+      } else if (int(step.op) >= kElementwiseOps && step.op != Op::kTake) {
+        for (int row = warp(); row < step.rows; row += kWarps) reduce(step, out, a, b, row);
       } else {
-        for (int k = thread(); k < step.rows * step.columns; k += kThreads) {
-          const int row = k / step.columns, column = k % step.columns;
-          const auto input = [&](int n) { return operand(step.in[n])(row, column); };
-          out.cell(row, column) = apply(step.op, a(row, column), input);
-        }
+        for_each_cell(step, out, a, b, operand(step.in[2]));
       }
     }
   }
 
-  // input(n) reads the later inputs, which not every op has.
-  template <class Input>
-  static FNX_DEVICE float apply(Op op, float a, const Input& input) {
-    // clang-format off
-    switch (op) {
-      case Op::kCopy: return a;
-      case Op::kFromInteger: return int32_t(__float_as_uint(a));
-      case Op::kNegate: return -a;
-      case Op::kAbs: return fabsf(a);
-      case Op::kSign: return a > 0 ? 1 : a < 0 ? -1 : a;
-      case Op::kSqrt: return sqrtf(a);
-      case Op::kRsqrt: return 1 / sqrtf(a);
-      case Op::kExp: return expf(a);
-      case Op::kLogistic: return sigmoid(a);
-      case Op::kLog1p: return log1pf(a);
-      case Op::kSin: return sinf(a);
-      case Op::kCos: return cosf(a);
-      default: break;
+  static FNX_DEVICE void for_each_cell(const Instruction& step, Operand out, Operand a, Operand b,
+                                       Operand c) {
+    for (int k = thread(); k < step.rows * step.columns; k += kThreads) {
+      const int row = k / step.columns, column = k % step.columns;
+      out.cell(row, column) =
+          step.op == Op::kTake
+              ? b.at(clamp(spec::ints(a(row, column)), 0, step.size - 1))
+              : spec::elementwise(step.op, a(row, column), b(row, column), c(row, column));
     }
-    const float b = input(1);
-    switch (op) {
-      case Op::kAdd: return a + b;
-      case Op::kSubtract: return a - b;
-      case Op::kMultiply: return a * b;
-      case Op::kDivide: return a / b;
-      case Op::kMax: return larger(a, b);
-      case Op::kMin: return -larger(-a, -b);
-      case Op::kEqual: return a == b;
-      case Op::kUnequal: return a != b;
-      case Op::kLess: return a < b;
-      case Op::kAtMost: return a <= b;
-      default: return a != 0 ? input(2) : b;
-    }
-    // clang-format on
   }
 
-  static FNX_DEVICE void reduce(const Instruction& step, Operand out, Operand in, int row) {
-    const bool is_sum = step.op == Op::kSum;
-    const auto join = [&](float a, float b) { return is_sum ? a + b : larger(a, b); };
-    float own = is_sum ? 0 : -INFINITY;
-    for (int column = lane(); column < step.columns; column += kLanes)
-      own = join(own, in(row, column));
-    own = over_lanes(own, join);
-    if (!lane()) out.cell(row, 0) = own;
+  // A lane has one chain. Each half of the warp does the same work.
+  static FNX_DEVICE void reduce(const Instruction& step, Operand out, Operand a, Operand b,
+                                int row) {
+    const bool is_dot = step.op == Op::kDot;
+    const int first = lane() % spec::kChains;
+    const auto own = [&](Index k) { return a(row, first + k * spec::kChains); };
+    const int count = pieces(step.columns - first, spec::kChains);
+    float chain = is_dot ? 0 : spec::reduced(step.op, count, own, own);
+    for (int k = first; is_dot && k < step.columns; k += spec::kChains)
+      chain = spec::fused(a(row, k), b(row, k), chain);
+    if (step.op == Op::kLargest && !count) chain = -INFINITY;
+    chain = over_lanes<spec::kChains>(chain, [&](float one, float other) {
+      const auto both = [&](Index k) { return k ? other : one; };
+      return is_dot ? one + other + 0.f : spec::reduced(step.op, 2, both, both);
+    });
+    if (!lane()) out.cell(row, 0) = chain;
   }
 
-  static FNX_DEVICE void top_k(const Instruction& step, Operand out, Operand in) {
+  static FNX_DEVICE void find_best(const Instruction& step, Operand out, Operand keys, int row) {
     Rank previous = 0;
-    for (int i = 0; i < step.kept; ++i) {
+    for (int i = 0; i < step.size; ++i) {
       Rank best = 0;
       for (int column = lane(); column < step.columns; column += kLanes) {
-        const Rank rank = rank_of(in(0, column), column);
+        const Rank rank = rank_of(spec::ints(keys(row, column)), column);
         if (!i || rank < previous) best = Largest{}(best, rank);
       }
       previous = over_lanes(best, Largest{});
-      if (lane()) continue;
-      out.cell(0, i) = score_of(previous);
-      out.cell(0, step.kept + i) = __uint_as_float(id_of(previous));
+      if (!lane()) (&out.cell(row, 0))[i] = bits_as<float>(id_of(previous));
     }
   }
 };

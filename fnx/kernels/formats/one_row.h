@@ -104,7 +104,7 @@ FNX_INLINE Unpacked unpack_step(const Form& form, const Part& part, Index row, i
     if constexpr (Format::kIsPacked) {
       if (!half || is_split<Format>(form)) {
         const Factors factors = factors_at(form, part, row, step * kStep + 16 * half);
-        codes.scales[half] = factors.scale * scales_factor(form) * part.scale_of(row);
+        codes.scales[half] = factors.scale * (part.scale_of(row) * scales_factor(form));
         codes.biases[half] = factors.bias;
       }
     }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "../arithmetic.h"
+#include "subnormals.h"
 
 namespace fnx {
 namespace {
@@ -36,7 +36,7 @@ void decode_steps(const Form& form, const Part& part, Index row, float* __restri
       const float added =
           (Format::kIsPacked ? part.biases != nullptr : Format::kHasBias) ? bias : -0.f;
       for (int k = 16 * half; k < 16 * (half + 1); ++k)
-        out[k] = (codes[k] - found.centre) * scale + added;
+        out[k] = spec::dequantised(codes[k] - found.centre, scale, 1.f, added);
     }
   }
 }
@@ -75,7 +75,8 @@ void decode_columns(const Form& form, const Part& part, Index row, float* __rest
   for (int first = 0, group = form.group; first < form.inputs; first += group) {
     const auto [scale, bias] = factors_at(form, part, row, first);
     const float added = part.biases ? bias : -0.f;
-    for (int k = first; k < first + group; ++k) out[k] = out[k] * scale * row_scale + added;
+    for (int k = first; k < first + group; ++k)
+      out[k] = spec::dequantised(out[k], scale, row_scale, added);
   }
 }
 
@@ -87,6 +88,7 @@ void widen(const uint8_t* bytes, Index count, float* __restrict out) {
 }  // namespace
 
 void decode_row(const Form& form, const Part& part, Index row, float* out) {
+  const KeepingSubnormals mode;
   if (form.encoding == Encoding::kPlain) {
     const uint8_t* bytes = part.data + row * form.row_bytes;
     if (form.type == Float::kF32) return widen<Float::kF32>(bytes, form.inputs, out);
@@ -99,6 +101,26 @@ void decode_row(const Form& form, const Part& part, Index row, float* out) {
   const auto by_steps = [&](auto format) { decode_steps<decltype(format)>(form, part, row, out); };
   if (is_fp4 || part.scale_of(row) != 1 || !with_format(form, by_steps))
     decode_columns(form, part, row, out);
+}
+
+int groups_with_one_scale(const Form& form) {
+  int groups = 0;
+  with_format(form, [&](auto format) { groups = is_split<decltype(format)>(form) ? 1 : 2; });
+  return groups;
+}
+
+void unpack_row(const Form& form, const Part& part, Index row, spec::WeightGroup* out) {
+  Unpacked (*unpack)(const Form&, const Part&, Index, int) = nullptr;
+  with_format(form, [&](auto format) { unpack = unpack_step<decltype(format)>; });
+  for (int step = 0; step * kStep < form.inputs; ++step) {
+    const Unpacked found = unpack(form, part, row, step);
+    const uint8_t* codes = reinterpret_cast<const uint8_t*>(found.quads);
+    for (int half = 0; half < 2; ++half, ++out) {
+      for (int k = 0; k < 16; ++k) out->levels[k] = codes[16 * half + k] - int(found.centre);
+      out->scale = found.scales[half];
+      out->bias = found.biases[half];
+    }
+  }
 }
 
 }  // namespace fnx

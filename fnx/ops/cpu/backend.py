@@ -1,6 +1,8 @@
 """The CPU kernels as a back end."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,17 +13,21 @@ from jax import Array
 
 from fnx.errors import FnxError
 from fnx.kernels import build
-from fnx.ops import translation
-from fnx.ops.backend import require_platform
-from fnx.ops.cpu import library
+from fnx.ops import arithmetic
+from fnx.ops.backend import Backend, require_platform
+from fnx.ops.cpu import AMX, ISAS, library
+from fnx.ops.fallbacks import in_xla
+from fnx.ops.host_calls import HostFunction
 from fnx.ops.xla import products
 from fnx.ops.xla.backend import Xla
+from fnx.translation import Untranslatable, translate
 
+_XLA = Xla()
 _ABSENT = np.zeros(0, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
-class Cpu(Xla):
+class Cpu(Backend):
   isa: str
 
   @property
@@ -30,18 +36,36 @@ class Cpu(Xla):
 
   @property
   def build(self) -> str:
-    return build.library_name()
+    return build.source_digest()
 
-  def compiler_options(self, is_round: bool) -> dict[str, Any]:
+  @property
+  def arithmetic(self) -> int | None:
+    bundled = arithmetic.bundled()
+    return bundled.version if self.isa != AMX and library.hashes(self.isa) == bundled.ops else None
+
+  @property
+  def is_remote(self) -> bool:
+    return False
+
+  def exact_options(self) -> dict[str, Any]:
+    return {}  # XLA only moves data
+
+  def speed_options(self, is_round: bool) -> dict[str, Any]:
     # In a round, XLA's threads would have little to do but take cores from the kernels'.
     single_thread = {"xla_cpu_multi_thread_eigen": False} if is_round else {}
-    return super().compiler_options(is_round) | single_thread
+    return _XLA.speed_options(is_round) | single_thread
+
+  def host_function(self, function: functools.partial[Any]) -> HostFunction:
+    return _XLA.host_function(function)
 
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    return [
-      self._product(x, weight) if weight.has_kernels else products.in_tiles(x, weight)
-      for weight in weights
-    ]
+    return [self._matmul(x, weight) for weight in weights]
+
+  def _matmul(self, x: Array, weight: Any) -> Array:
+    if weight.has_kernels:
+      return self._product(x, weight)
+    with in_xla(f"products in {weight.dtype}"):
+      return products.in_tiles(x, weight)
 
   def affine(self, x: Array, weight: Any, bias: Array) -> Array:
     if not weight.has_kernels:
@@ -49,9 +73,10 @@ class Cpu(Xla):
     return _call("fnx_affine", (len(x), len(weight)))(x, weight.dense(), bias, isa=self.isa)[0]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
-    if not stack.has_kernels:
-      return super().expert_matmul(x, ids, stack)
-    return self._product(x, stack, ids)
+    if stack.has_kernels:
+      return self._product(x, stack, ids)
+    with in_xla(f"products in {stack.dtype}"):
+      return _XLA.expert_matmul(x, ids, stack)
 
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
     if not stack.form:
@@ -60,17 +85,18 @@ class Cpu(Xla):
 
   def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
     if not weight.has_kernels:
-      return super().transposed_matmul(gradients, ids, weight)
+      return _XLA.transposed_matmul(gradients, ids, weight)
     return weight.in_usual_order(self._as_stored(gradients, weight, ids, True))
 
   def transposed_mapped_matmul(self, gradients: Array, ids: Array, stack: Any) -> Array:
     if not stack.form:
-      return super().transposed_mapped_matmul(gradients, ids, stack)
+      return _XLA.transposed_mapped_matmul(gradients, ids, stack)
     return self._mapped_product(gradients, ids, stack, None, is_transposed=True)
 
   def decode(self, rows: Any) -> Array:
     if not rows.has_kernels:
-      return super().decode(rows)
+      with in_xla(f"rows in {rows.dtype}"):
+        return _XLA.decode(rows)
     parts, form = rows.for_kernels()
     (decoded,) = _call("fnx_decode", rows.shape)(*_or_absent(*parts), form=form.fields)
     return rows.in_usual_order(decoded)
@@ -100,9 +126,10 @@ class Cpu(Xla):
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     try:
-      translated = translation.translate(fn, *args)
-    except translation.Untranslatable:
-      return super().map_tokens(fn, *args)
+      translated = translate(fn, *args)
+    except Untranslatable as cause:
+      with in_xla(str(cause)):
+        return _XLA.map_tokens(fn, *args)
     program = translated.program
     places, scratch_size = program.place()
     numbers: list[int] = []
@@ -112,14 +139,14 @@ class Cpu(Xla):
         buffer, start = places[view.memory]
         numbers += buffer, start + view.offset, view.row_stride, view.column_stride
     mapped = jax.ffi.ffi_call("fnx_tokenwise", translated.results, vmap_method="sequential")(
-      *(x if x.dtype == np.int32 else x.astype(np.float32) for x in translated.operands),
+      *(x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in translated.operands),
       isa=self.isa,
       instructions=np.array(numbers, np.int32),
       constants=translated.constants,
       scratch_size=np.int64(scratch_size),
       mapped_count=np.int64(translated.mapped_count),
     )
-    return jax.tree.unflatten(translated.structure, mapped)
+    return translated.finished(mapped)
 
   def rms_norm(self, x: Array, offsets: Array, eps: float) -> Array:
     call = _call("fnx_rms_norm", x.shape)
@@ -133,6 +160,9 @@ class Cpu(Xla):
     call = _call("fnx_causal_conv", x.shape)
     (outputs,) = call(*arrays, isa=self.isa, dilation=np.int64(dilation))
     return outputs, jnp.concatenate([window, x], axis=1)
+
+  def write_cache(self, cache: Array, slots: Array, values: Array) -> Array:
+    return _XLA.write_cache(cache, slots, values)  # it rounds in integers
 
   def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
     shape = tokens[2].shape
@@ -161,15 +191,48 @@ class Cpu(Xla):
     call = _call("fnx_dense_attention", (patches, heads, width))
     return call(queries, keys, values, count, isa=self.isa, may_round=may_round)[0]
 
+  def draw(self, draws: Any, with_probabilities: bool) -> tuple[Array, Array, Array | None]:
+    each = draws.positions.shape
+    shapes = each, each, draws.logits.shape if with_probabilities else (0,)
+    results = list(map(jax.ShapeDtypeStruct, shapes, (np.int32, np.float32, np.float32)))
+    call = jax.ffi.ffi_call("fnx_draw", results, vmap_method="sequential")
+    tokens, confidences, probabilities = call(*draws, isa=self.isa)
+    return tokens, confidences, probabilities if with_probabilities else None
+
+  def log_probabilities(self, logits: Array, ids: Array) -> Array:
+    return _call("fnx_log_probabilities", ids.shape)(logits, ids, isa=self.isa)[0]
+
 
 def find(name: str) -> Cpu:
   require_platform(name, "cpu")
-  offered = [Cpu(isa) for isa in library.supported()]
-  for backend in offered:
-    if name in ("cpu", backend.name):
-      return backend
-  names = ", ".join(backend.name for backend in offered)
-  raise FnxError(f"this processor cannot run {name}; it has {names}")
+  if name == "cpu":
+    return _best()
+  isa = name.removeprefix("cpu-")
+  if not library.supports(isa):
+    offered = ", ".join(f"cpu-{each}" for each in (AMX, *ISAS) if library.supports(each))
+    raise FnxError(f"this processor cannot run {name}; it has {offered}")
+  if fault := _fault("avx512vnni" if isa == AMX else isa):  # on which AMX's are built
+    raise FnxError(fault)
+  return Cpu(isa)
+
+
+def _best() -> Cpu:
+  return Cpu(next(isa for isa in ISAS if library.supports(isa) and not _fault(isa)))
+
+
+@functools.cache
+def _fault(isa: str) -> str | None:
+  """If the portable kernels have other hashes too, their sources were edited, and they decide."""
+  found = library.hashes(isa)
+  if not (changed := arithmetic.differing(found, arithmetic.bundled().ops)):
+    return None
+  log = logging.getLogger("fnx")
+  if wrong := arithmetic.differing(found, library.hashes("portable")):
+    fault = f"the {isa} kernels part from the portable ones in the {wrong[0]}"
+    log.warning("An instruction set is left out: %s.", fault)
+    return fault
+  log.warning("These kernels have bits of their own, in the %s.", changed[0])
+  return None
 
 
 def _or_absent(*arrays: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import jax
 
 from fnx.errors import FnxError, check_integer
 from fnx.kernels import build
-from fnx.ops.cpu import ISAS
+from fnx.ops.arithmetic import Hashes
 from fnx.storage.files import cache_folder
 from fnx.system import machine
 
@@ -30,6 +30,8 @@ _HANDLERS = (
   "fnx_rms_norm",
   "fnx_gated_mean",
   "fnx_causal_conv",
+  "fnx_draw",
+  "fnx_log_probabilities",
 )
 
 
@@ -45,7 +47,7 @@ def _load() -> ctypes.CDLL | str:
   except (build.BuildError, OSError) as error:
     return str(error)
   library.fnx_supports.restype = ctypes.c_bool
-  library.fnx_check.restype = ctypes.c_char_p
+  library.fnx_hashes.restype = ctypes.c_char_p
   for name in _HANDLERS:
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
   library.fnx_set_threads(_default_threads())
@@ -69,18 +71,15 @@ def is_built() -> bool:
   return not isinstance(_load(), str)
 
 
-def supported() -> list[str]:
-  """This processor's instruction sets, the best first."""
-  return [isa for isa in ISAS if loaded().fnx_supports(isa.encode()) and _agrees(isa)]
+def supports(isa: str) -> bool:
+  return bool(loaded().fnx_supports(isa.encode()))
 
 
 @functools.cache
-def _agrees(isa: str) -> bool:
-  if op := isa != "portable" and loaded().fnx_check(isa.encode()):
-    logging.getLogger("fnx").warning(
-      "The %s kernels are not used: they part from the portable ones in %s.", isa, op.decode()
-    )
-  return not op
+def hashes(isa: str) -> Hashes:
+  """Of each op's results on fixed inputs."""
+  lines = loaded().fnx_hashes(isa.encode()).decode().splitlines()
+  return dict(line.split("\t") for line in lines)
 
 
 def set_threads(count: int) -> None:

@@ -15,15 +15,16 @@ from jax import Array
 
 from fnx.errors import FnxError
 from fnx.kernels import build
-from fnx.ops import translation
-from fnx.ops.backend import require_platform
+from fnx.ops.backend import Backend, require_platform
 from fnx.ops.cuda import first_contact, library, products, tokenwise
 from fnx.ops.cuda.launches import MULTIPROCESSORS, THREADS, Output, floats, launch, pieces
+from fnx.ops.fallbacks import in_xla
 from fnx.ops.host_calls import HostFunction
-from fnx.ops.sampling import sampling_noise
 from fnx.ops.xla.backend import EXACT_ON_A_GPU, Xla
 from fnx.ops.xla.products import expert_by_expert
+from fnx.translation import Untranslatable
 
+_XLA = Xla()
 _HEADS, _KEYS = 4, 64  # that a block of attention has at a time
 _MOST_SELECTION_PARTS = 16
 # Wider shapes than these do not fit a block's shared memory, and run in XLA.
@@ -34,7 +35,7 @@ _MOST_INDEX_CHANNELS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Cuda(Xla):
+class Cuda(Backend):
   """`target` is a kind of card, such as "sm_90", or one of the emulator's builds."""
 
   target: str
@@ -60,8 +61,11 @@ class Cuda(Xla):
   def is_remote(self) -> bool:
     return True  # the emulator too, so that it runs the programs that a card would
 
-  def compiler_options(self, is_round: bool) -> dict[str, Any]:
-    return super().compiler_options(is_round) if self.is_emulated else EXACT_ON_A_GPU
+  def exact_options(self) -> dict[str, Any]:
+    return {} if self.is_emulated else EXACT_ON_A_GPU
+
+  def speed_options(self, is_round: bool) -> dict[str, Any]:
+    return _XLA.speed_options(is_round) if self.is_emulated else {}
 
   def host_function(self, function: functools.partial[Any]) -> HostFunction:
     return HostFunction.through(self.library.functions, self.library.target("call_host"), function)
@@ -72,13 +76,15 @@ class Cuda(Xla):
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     if not all(weight.has_kernels for weight in weights):
       if len(weights) == 1:
-        return super().matmuls(x, weights)
+        with in_xla(f"products in {weights[0].dtype}"):
+          return _XLA.matmuls(x, weights)
       return [self.matmuls(x, [weight])[0] for weight in weights]
     return products.dense(self.library, x, weights)
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not stack.has_kernels:
-      return super().expert_matmul(x, ids, stack)
+      with in_xla(f"products in {stack.dtype}"):
+        return _XLA.expert_matmul(x, ids, stack)
     return products.routed(self.library, x, ids, stack)
 
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
@@ -87,17 +93,25 @@ class Cuda(Xla):
 
     return expert_by_expert(x, ids, stack, one_expert)
 
+  def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
+    return _XLA.transposed_matmul(gradients, ids, weight)
+
+  def transposed_mapped_matmul(self, gradients: Array, ids: Array, stack: Any) -> Array:
+    return _XLA.transposed_mapped_matmul(gradients, ids, stack)
+
   def decode(self, rows: Any) -> Array:
     if rows.runs or not rows.has_kernels:
-      return super().decode(rows)
+      with in_xla("these rows' layout"):
+        return _XLA.decode(rows)
     blocks = pieces(len(rows) * pieces(rows.shape[1], 32), THREADS)
     return self._launch("Decode", blocks, *products.matrix_fields(rows), Output(rows.shape))[0]
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     try:
       return tokenwise.map_tokens(self.library, fn, *args)
-    except translation.Untranslatable:
-      return super().map_tokens(fn, *args)
+    except Untranslatable as cause:
+      with in_xla(str(cause)):
+        return _XLA.map_tokens(fn, *args)
 
   def rms_norm(self, x: Array, offsets: Array, eps: float) -> Array:
     fields = x, *floats(offsets), Output(x.shape), *offsets.shape, float(eps)
@@ -124,7 +138,8 @@ class Cuda(Xla):
   def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
     batch, heads, key_width, value_width = memory.shape
     if key_width > _WIDEST_DELTA_KEY:
-      return super().delta_rule(memory, *tokens)
+      with in_xla(f"keys wider than {_WIDEST_DELTA_KEY}"):
+        return _XLA.delta_rule(memory, *tokens)
     like_values = Output(tokens[2].shape)
     fields = *_float32(memory, *tokens), like_values, like_values, tokens[0].shape[1]
     blocks = batch * heads * pieces(value_width, 32)
@@ -134,7 +149,8 @@ class Cuda(Xla):
   def advance_memory(self, memory: Array, *writes: Array, start: Array, stop: Array) -> Array:
     batch, heads, key_width, value_width = memory.shape
     if key_width > _WIDEST_DELTA_KEY:
-      return super().advance_memory(memory, *writes, start=start, stop=stop)
+      with in_xla(f"keys wider than {_WIDEST_DELTA_KEY}"):
+        return _XLA.advance_memory(memory, *writes, start=start, stop=stop)
     arrays = Output(memory.shape, starts_as=memory), *_float32(*writes), start, stop
     blocks = pieces(batch * heads * pieces(key_width, 8) * value_width, THREADS)
     return self._launch("AdvanceMemory", blocks, *arrays, *writes[0].shape, value_width)[0]
@@ -145,7 +161,8 @@ class Cuda(Xla):
     _, tokens, heads, width = queries.shape
     channels = pieces(heads, _HEADS) * _HEADS * pieces(width, 8) * 8
     if budget > _LARGEST_BUDGET or channels > _MOST_INDEX_CHANNELS:
-      return super().select_blocks(queries, pooled, positions, block, budget)
+      with in_xla("an indexer of this size"):
+        return _XLA.select_blocks(queries, pooled, positions, block, budget)
     parts = min(pieces(MULTIPROCESSORS, positions.size), _MOST_SELECTION_PARTS)
     partials = Output((positions.size, parts, budget, 2), np.uint32) if parts > 1 else None
     chosen = Output((*positions.shape, budget), np.int32)
@@ -159,7 +176,8 @@ class Cuda(Xla):
     _, tokens, heads, width = queries.shape
     _, capacity, key_heads, _ = keys.shape
     if width > _WIDEST_HEAD:
-      return super().sparse_attention(queries, keys, values, blocks, positions, block)
+      with in_xla(f"heads wider than {_WIDEST_HEAD}"):
+        return _XLA.sparse_attention(queries, keys, values, blocks, positions, block)
     budget = blocks.shape[-1]
     tasks = positions.size * key_heads * pieces(heads // key_heads, _HEADS) * pieces(width, THREADS)
     parts = pieces((budget + 1) * block - 1, _KEYS) if tasks < 2 * MULTIPROCESSORS else 1
@@ -169,24 +187,24 @@ class Cuda(Xla):
     fields = *arrays, Output(queries.shape), partials, *sizes, width**-0.5
     return self._launch("Attention", tasks * parts, *fields)[0]
 
-  def draw(
-    self, logits: Array, positions: Array, seen: Array, settings: Any
-  ) -> tuple[Array, Array]:
-    _, tokens, size = logits.shape
-    # It has no sum of floats, so XLA gives an id the same noise at any shape.
-    noise_of = functools.partial(sampling_noise, vocab_size=size)
-    noise = jax.vmap(jax.vmap(noise_of, (None, 0)))(settings.seed, positions)
-    fields = (
-      *_float32(logits, noise),
-      seen.astype(bool),
-      *_float32(settings.temperature),
-      settings.top_k.astype(np.int32),
-      *_float32(settings.top_p, settings.min_p, settings.presence_penalty),
-      Output(positions.shape, np.int32),
-      Output(positions.shape),
-    )
-    drawn, confidences = self._launch("Draw", positions.size, *fields, tokens, size)
-    return drawn, confidences
+  def dense_attention(
+    self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
+  ) -> Array:
+    with in_xla("the vision tower's attention on a GPU"):
+      return _XLA.dense_attention(queries, keys, values, count, may_round)
+
+  def draw(self, draws: Any, with_probabilities: bool) -> tuple[Array, Array, Array | None]:
+    each = draws.positions.shape
+    like_logits = Output(draws.logits.shape)
+    arrays = (x if x.size else None for x in draws)
+    results = Output(each, np.int32), Output(each), like_logits if with_probabilities else None
+    sizes = map(np.int64, (*draws.logits.shape[1:], draws.drafts.shape[2]))
+    found = self._launch("Draw", math.prod(each), *arrays, *results, *sizes, like_logits)
+    return found[0], found[1], found[2] if with_probabilities else None
+
+  def log_probabilities(self, logits: Array, ids: Array) -> Array:
+    fields = logits, ids, Output(ids.shape), logits.shape[1], ids.shape[1]
+    return self._launch("LogProbabilities", len(ids), *fields)[0]
 
 
 def find(name: str) -> Cuda:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from fnx.errors import FnxError, one_line
 from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.backend import Backend
 from fnx.ops.cuda.products import has_integer_product
+from fnx.ops.sampling import Draws
 from fnx.ops.weights import as_weight
 from fnx.ops.xla.plain import Plain
 from fnx.storage import gguf_blocks
@@ -42,15 +43,6 @@ class _Probe:
   rows: tuple[Any, ...]
   tolerance: float = 1e-4  # of the largest value
   shared_for_xla: Any = None  # if that differs
-
-
-class _Settings(NamedTuple):
-  temperature: jax.Array
-  top_k: jax.Array
-  top_p: jax.Array
-  min_p: jax.Array
-  presence_penalty: jax.Array
-  seed: jax.Array
 
 
 def require_agreement(backend: Backend, device_kind: str) -> None:
@@ -223,5 +215,8 @@ def _attention(
 def _sampling(backend: Backend, _: None, logits: jax.Array, *given: jax.Array) -> Any:
   temperature, top_k, top_p = given
   seed = jnp.ones((len(logits), 2), np.uint32)
-  settings = _Settings(temperature, top_k, top_p, temperature / 1000, temperature, seed)
-  return backend.draw(logits, top_k[:, None], logits > 6, settings)
+  counts = (logits[:, 0] > 6).astype(np.int32)
+  places = top_k[:, None], -jnp.ones_like(top_k[:, None]), top_k[:, None, None]
+  steering = counts, counts > 0, logits[:, 0] / 9, seed * np.float32(1.1), temperature, temperature
+  draws = Draws(logits, *places, *steering, temperature, top_k, top_p, temperature / 1000, seed)
+  return backend.draw(draws, False), backend.log_probabilities(logits[:, 0], top_k[:, None])

@@ -30,7 +30,7 @@ def pieces(count: int, size: int) -> int:
 def floats(array: Any) -> tuple[Any, np.int64]:
   """The fields of `Floats`. Caches hold bfloat16 as uint16, and integers pass as float32."""
   name = np.dtype(array.dtype).name
-  name = {"uint16": "bfloat16", "int32": "float32"}.get(name, name)
+  name = {"uint16": "bfloat16", "int32": "float32", "uint32": "float32"}.get(name, name)
   return array, np.int64(float_number(name))
 
 

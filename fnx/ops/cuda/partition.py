@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fnx.kernels.opcodes import ELEMENTWISE
 from fnx.ops.cuda.launches import THREADS
-from fnx.ops.instructions import ELEMENTWISE, SCRATCH, Instruction, Program, View
+from fnx.translation.instructions import SCRATCH, Instruction, Program, View
 
 _ROWS, _COLUMNS, _WHOLE = 0, 1, None  # the axis that is cut
 _EVERY_PART = -1  # the owner of what is an input, or is computed whole
@@ -34,7 +35,7 @@ def partition(program: Program) -> Partition:
   steps = program.instructions
   largest = max(steps, key=lambda step: step.rows * step.columns)
   most = largest.rows * largest.columns // THREADS
-  if all(step.op != "top_k" for step in steps):
+  if all(step.op not in ("best", "take") for step in steps):
     for parts, axis in itertools.product(range(most, 1, -1), (_ROWS, _COLUMNS)):
       if (largest.rows, largest.columns)[axis] % parts == 0:
         try:

@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-from fnx.ops import translation
 from fnx.ops.cuda.launches import SHARED_BYTES, Output, floats, launch
 from fnx.ops.cuda.library import Library
 from fnx.ops.cuda.partition import partition
+from fnx.translation import Untranslatable, translate
 
 _MOST_BUFFERS = 24
 
 
 def map_tokens(library: Library, fn: Callable[..., Any], *args: Any) -> Any:
   """Maps `fn` over the first axis of `args` in one launch, or raises `Untranslatable`."""
-  translated = translation.translate(fn, *args)
+  translated = translate(fn, *args)
   if not translated.program.instructions:
-    raise translation.Untranslatable
+    raise Untranslatable("a function that computes nothing")
   parts, program, part_strides = partition(translated.program)
   places, scratch_size = program.place()
   words: list[int] = []
@@ -38,9 +37,9 @@ def map_tokens(library: Library, fn: Callable[..., Any], *args: Any) -> Any:
     output = Output(result.shape, result.dtype)
     buffers.append((*floats(output), np.int64(result.size // max(tokens, 1))))
   if len(buffers) > _MOST_BUFFERS or 4 * (len(words) + scratch_size) > SHARED_BYTES:
-    raise translation.Untranslatable
+    raise Untranslatable("room for so large a function in a block")
   buffers += [unused] * (_MOST_BUFFERS - len(buffers))
   fields = [np.array(words, np.int32), len(program.instructions), parts, scratch_size]
   fields += [field for buffer in buffers for field in buffer]
   mapped = launch(library, "Tokenwise", tokens * parts, fields)
-  return jax.tree.unflatten(translated.structure, mapped)
+  return translated.finished(mapped)

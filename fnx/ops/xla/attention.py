@@ -1,13 +1,12 @@
 """Attention in XLA. The exact form reads the cache in pages of a fixed size."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.attention import visible
 from fnx.ops.cache import read_cache
 from fnx.ops.xla.loops import map_rows, sealed_loop
 
@@ -15,8 +14,6 @@ _PAGE = 128
 _MASKED_CAPACITY = 512
 _GATHERED_TOKENS = 8
 _einsum = functools.partial(jnp.einsum, precision="highest")
-
-Take = Callable[[jax.Array, jax.Array], jax.Array]  # from a batch row and slots to their values
 
 
 def in_pages(
@@ -26,20 +23,9 @@ def in_pages(
   blocks: jax.Array,
   positions: jax.Array,
   block: int,
-  decode: Callable[[Any], jax.Array] = read_cache,
 ) -> jax.Array:
-  """`decode` gives the float32 values of one token's part of a cache, which may be a pytree."""
-
-  def taker(cache: Any) -> Take:
-    def take(batch_row: jax.Array, slots: jax.Array) -> jax.Array:
-      held = jax.tree.map(lambda x: x.at[batch_row, slots].get(mode="clip"), cache)
-      return jax.vmap(decode)(held).astype(jnp.float32)
-
-    return take
-
-  attend = functools.partial(_attend_by_pages, taker(keys), taker(values), block)
-  key_heads = jax.eval_shape(taker(keys), 0, jnp.zeros(1, jnp.int32)).shape[1]
-  tokens = _by_token(_by_key_head(queries, key_heads), blocks, positions)
+  attend = functools.partial(_attend_by_pages, keys, values, block)
+  tokens = _by_token(_by_key_head(queries, keys.shape[2]), blocks, positions)
   return map_rows(attend, *tokens).reshape(queries.shape)
 
 
@@ -76,22 +62,6 @@ def _take(cache: jax.Array, batch_row: jax.Array, slots: jax.Array) -> jax.Array
   return read_cache(cache.at[batch_row, slots].get(mode="clip"))
 
 
-def _visible(
-  block: int, blocks: jax.Array, position: jax.Array
-) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-  """How many keys a token sees, and a function from their ordinals to their slots."""
-  open_start = (position + 1) // block * block
-  in_blocks = jnp.minimum(open_start, len(blocks) * block)
-
-  def slots(n: jax.Array) -> jax.Array:
-    at = jnp.where(
-      n < in_blocks, blocks[n // block] * block + n % block, open_start + n - in_blocks
-    )
-    return jnp.minimum(at, position)  # a stale NaN would survive a weight of zero
-
-  return in_blocks + position + 1 - open_start, slots
-
-
 def _attend_at_once(
   keys: jax.Array,
   values: jax.Array,
@@ -100,7 +70,7 @@ def _attend_at_once(
   *place: jax.Array,
 ) -> jax.Array:
   blocks, batch_row, position = place
-  count, slots = _visible(block, blocks, position)
+  count, slots = visible(block, blocks, position)
   n = jnp.arange((len(blocks) + 1) * block - 1)
   scores = _einsum(
     "GHD,NGD->GHN", query * query.shape[-1] ** -0.5, _take(keys, batch_row, slots(n))
@@ -110,8 +80,8 @@ def _attend_at_once(
 
 
 def _attend_by_pages(
-  keys: Take,
-  values: Take,
+  keys: jax.Array,
+  values: jax.Array,
   block: int,
   query: jax.Array,
   blocks: jax.Array,
@@ -119,19 +89,19 @@ def _attend_by_pages(
   position: jax.Array,
 ) -> jax.Array:
   """One token's softmax, accumulated over its selected keys in position order."""
-  count, slots_of = _visible(block, blocks, position)
+  count, slots_of = visible(block, blocks, position)
   page_size = min(_PAGE, (len(blocks) + 1) * block)
 
   def attend_page(page: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     peak, mass, total = carry
     n = page * page_size + jnp.arange(page_size)
     slots = slots_of(n)
-    scores = _einsum("GHD,NGD->GHN", query, keys(batch_row, slots))
+    scores = _einsum("GHD,NGD->GHN", query, _take(keys, batch_row, slots))
     scores = jnp.where(n < count, scores * query.shape[-1] ** -0.5, -jnp.inf)
     new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - new_peak)
     fade = jnp.exp(peak - new_peak)
-    mixed = _einsum("GHN,NGD->GHD", weights, values(batch_row, slots))
+    mixed = _einsum("GHN,NGD->GHD", weights, _take(values, batch_row, slots))
     return new_peak, fade * mass + weights.sum(-1, keepdims=True), fade * total + mixed
 
   zeros = jnp.zeros((*query.shape[:2], 1), jnp.float32)
@@ -152,9 +122,9 @@ def _attend_through_mask(
   slots = jnp.arange(keys.shape[1])
   position = positions[..., None]
   chosen = (blocks[..., None] == jnp.arange(-(-len(slots) // block))).any(-2)[..., slots // block]
-  visible = (slots <= position) & (chosen | (slots >= (position + 1) // block * block))
+  is_seen = (slots <= position) & (chosen | (slots >= (position + 1) // block * block))
   written = (slots <= positions[:, -1:])[..., None, None]
   keys, values = (jnp.where(written, read_cache(cache), 0) for cache in (keys, values))
   scores = _einsum("BTGHD,BCGD->BGHTC", queries * queries.shape[-1] ** -0.5, keys)
-  weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+  weights = jax.nn.softmax(jnp.where(is_seen[:, None, None], scores, -jnp.inf))
   return _einsum("BGHTC,BCGD->BTGHD", weights, values)

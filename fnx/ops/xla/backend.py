@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fnx.ops.backend import Backend
+from fnx.ops.cache import as_cached
 from fnx.ops.cpu import library
+from fnx.ops.functions import unit_rms
 from fnx.ops.host_calls import HostFunction, require_host_device
-from fnx.ops.streams import unit_rms
 from fnx.ops.xla import attention, delta, dense_attention, products, sampling, selection, transposed
 from fnx.ops.xla.loops import map_rows
 
@@ -34,9 +35,12 @@ class Xla(Backend):
   def is_remote(self) -> bool:
     return jax.default_backend() != "cpu"
 
-  def compiler_options(self, is_round: bool) -> dict[str, Any]:
-    if jax.default_backend() == "gpu":
-      return EXACT_ON_A_GPU
+  def exact_options(self) -> dict[str, Any]:
+    return EXACT_ON_A_GPU if jax.default_backend() == "gpu" else {}
+
+  def speed_options(self, is_round: bool) -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+      return {}
     # The CPU's default order of ops takes twice the scratch memory.
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -89,8 +93,7 @@ class Xla(Backend):
     return self.map_tokens(convolve, views).reshape(x.shape), trail
 
   def write_cache(self, cache: Array, slots: Array, values: Array) -> Array:
-    if cache.dtype == jnp.uint16:
-      values = lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.uint16)
+    values = as_cached(values, cache.dtype)
     rows = jnp.arange(len(cache))[:, None]
     return cache.at[rows, slots].set(values, mode="drop", unique_indices=True)
 
@@ -115,10 +118,13 @@ class Xla(Backend):
   ) -> Array:
     return dense_attention.in_pages(queries, keys, values, count)
 
-  def draw(
-    self, logits: Array, positions: Array, seen: Array, settings: Any
-  ) -> tuple[Array, Array]:
-    return sampling.token_by_token(logits, positions, seen, settings)
+  def draw(self, draws: Any, with_probabilities: bool) -> tuple[Array, Array, Array | None]:
+    return sampling.token_by_token(draws, with_probabilities)
+
+  def log_probabilities(self, logits: Array, ids: Array) -> Array:
+    totals = self.map_tokens(jax.nn.logsumexp, logits)[:, None]
+    known = jnp.where(ids < 0, logits.shape[1], ids)
+    return jnp.take_along_axis(logits, known, axis=1) - totals
 
 
 def find(name: str) -> Xla:

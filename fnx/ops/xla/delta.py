@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnx.ops.delta import delta_of, recall, remember
 from fnx.ops.xla.loops import pad_rows, put_row, row, sealed_loop, with_spare
 
 _CHUNK = 32
@@ -32,12 +33,7 @@ def advance_at_once(
 
 def _write(memory: jax.Array, writes: Arrays, start: jax.Array | int, stop: jax.Array) -> jax.Array:
   """The forward pass and the commit both run this very loop, so they round alike."""
-
-  def write_token(t: jax.Array, memory: jax.Array) -> jax.Array:
-    key, delta, log_decay = row(writes, t)
-    return jnp.exp(log_decay)[:, None, None] * memory + key[:, :, None] * delta[:, None, :]
-
-  return sealed_loop(start, stop, write_token, memory)
+  return sealed_loop(start, stop, lambda t, memory: remember(memory, *row(writes, t)), memory)
 
 
 def token_by_token(memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -47,14 +43,10 @@ def token_by_token(memory: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, ja
 
   def step(t: jax.Array, carry: Arrays) -> Arrays:
     memory, outputs, deltas = carry
-    # Each token is written just before the next one reads, so the last costs no write.
-    memory = _write(memory, (keys, deltas, log_decays), jnp.maximum(t - 1, 0), t)
-    query, key, value, log_decay, beta = row(tokens, t)
-    recalled = _einsum("HNK,HKD->HND", jnp.stack([key, query], axis=1), memory)
-    recalled *= jnp.exp(log_decay)[:, None, None]
-    delta = beta[:, None] * (value - recalled[:, 0])
-    output = recalled[:, 1] + (query * key).sum(-1, keepdims=True) * delta
-    return memory, *put_row((outputs, deltas), t, (output, delta))
+    query, *others = row(tokens, t)
+    deltas = put_row(deltas, t, delta_of(memory, *others))
+    memory = _write(memory, (keys, deltas, log_decays), t, t + 1)
+    return memory, put_row(outputs, t, recall(memory, query)), deltas
 
   blank = jnp.zeros_like(values)
   _, outputs, deltas = sealed_loop(0, count, step, (memory, blank, blank))

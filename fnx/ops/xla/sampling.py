@@ -6,55 +6,64 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.sampling import sampling_noise
+from fnx.ops.sampling import Draws, gumbel, random_bits
 from fnx.ops.xla.loops import map_rows
 
 # A top-k up to this size spares sorting the whole vocabulary.
 _SHORTLIST = 64
+_LARGEST = 3e38
+_OF_EACH_TOKEN = 4  # the first fields of `Draws`
 
 
-def token_by_token(
-  logits: jax.Array, positions: jax.Array, seen: jax.Array, sampling: Any
-) -> tuple[jax.Array, jax.Array]:
-  flat = (x.reshape(positions.size, *x.shape[2:]) for x in (logits, positions, seen))
-  per_token = jax.tree.map(lambda x: jnp.repeat(x, logits.shape[1], axis=0), sampling)
-  tokens, confidences = map_rows(_sample_one, *flat, per_token)
-  return tokens.reshape(positions.shape), confidences.reshape(positions.shape)
+def token_by_token(draws: Draws, with_probabilities: bool) -> Any:
+  batch, tokens = draws.positions.shape
+
+  def draw(row: jax.Array, *own: jax.Array) -> Any:
+    one = Draws(*own, *(x[row] for x in draws[_OF_EACH_TOKEN:]))
+    logits = _steered(one)
+    return *_sample(logits, one), _probabilities(logits, one) if with_probabilities else None
+
+  flat = (x.reshape(batch * tokens, *x.shape[2:]) for x in draws[:_OF_EACH_TOKEN])
+  drawn = map_rows(draw, jnp.arange(batch).repeat(tokens), *flat)
+  return jax.tree.map(lambda x: x.reshape(batch, tokens, *x.shape[1:]), drawn)
 
 
-def _sample_one(
-  logits: jax.Array, position: jax.Array, seen: jax.Array, sampling: Any
-) -> tuple[jax.Array, jax.Array]:
-  logits = jnp.where(seen, logits - sampling.presence_penalty, logits)
-  is_sampled = sampling.temperature > 0
+def _steered(one: Draws) -> jax.Array:
+  ids = jnp.arange(len(one.logits))
+  counts = one.counts + (one.drafts[:, None] == ids[None]).sum(0)
+  logits = one.logits + one.bias
+  factors = jnp.where(logits < 0, one.repetition[0], one.repetition[1])
+  logits = _rounded(logits * jnp.where(one.in_prompt | (counts > 0), factors, 1))
+  logits -= _rounded(counts * one.frequency_penalty)
+  logits = _rounded(jnp.where(counts > 0, logits - one.presence_penalty, logits))
+  return jnp.where(one.forced < 0, logits, jnp.where(ids == one.forced, 0, -_LARGEST))
+
+
+def _rounded(product: jax.Array) -> jax.Array:
+  """It bounds a product, and keeps XLA from fusing that with the sum after it."""
+  return jnp.clip(product, -_LARGEST, _LARGEST)
+
+
+def _sample(logits: jax.Array, one: Draws) -> tuple[jax.Array, jax.Array]:
+  is_sampled = one.temperature > 0
 
   def add_noise() -> jax.Array:
-    scores, allowed = _filtered(logits, sampling)
-    return jnp.where(
-      allowed, scores + sampling_noise(sampling.seed, position, len(logits)), -jnp.inf
-    )
+    scores, allowed = _filtered(logits, one)
+    noise = gumbel(random_bits(one.seed, one.positions, len(logits)))
+    return jnp.where(allowed, scores + noise, -jnp.inf)
 
   scores = lax.cond(is_sampled, add_noise, lambda: logits)
-  behind = (scores - scores.max()) * jnp.where(is_sampled, sampling.temperature, 1)
+  behind = (scores - scores.max()) * jnp.where(is_sampled, one.temperature, 1)
   return jnp.argmax(scores).astype(jnp.int32), 1 / jnp.exp(behind).sum()
 
 
-def distributions(logits: jax.Array, seen: jax.Array, sampling: Any) -> jax.Array:
-  """The probabilities [B, T, V] with which a draw picks each id."""
+def _probabilities(logits: jax.Array, one: Draws) -> jax.Array:
+  def sampled() -> jax.Array:
+    scores, allowed = _filtered(logits, one)
+    return jax.nn.softmax(jnp.where(allowed, scores, -jnp.inf))
 
-  def of_one(logits: jax.Array, seen: jax.Array, sampling: Any) -> jax.Array:
-    logits = jnp.where(seen, logits - sampling.presence_penalty, logits)
-
-    def sampled() -> jax.Array:
-      scores, allowed = _filtered(logits, sampling)
-      return jax.nn.softmax(jnp.where(allowed, scores, -jnp.inf))
-
-    greedy = jax.nn.one_hot(jnp.argmax(logits), len(logits))
-    return lax.cond(sampling.temperature > 0, sampled, lambda: greedy)
-
-  flat = (x.reshape(-1, logits.shape[2]) for x in (logits, seen))
-  per_token = jax.tree.map(lambda x: jnp.repeat(x, logits.shape[1], axis=0), sampling)
-  return map_rows(of_one, *flat, per_token).reshape(logits.shape)
+  greedy = jax.nn.one_hot(jnp.argmax(logits), len(logits))
+  return lax.cond(one.temperature > 0, sampled, lambda: greedy)
 
 
 def _filtered(logits: jax.Array, sampling: Any) -> tuple[jax.Array, jax.Array]:

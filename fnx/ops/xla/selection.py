@@ -35,8 +35,9 @@ def in_pages(
   positions: jax.Array,
   block: int,
   budget: int,
-  rescore: Callable[..., jax.Array] | None = None,
+  score: Callable[..., jax.Array] = lambda queries, keys, *_: block_scores(queries, keys),
 ) -> jax.Array:
+  """score(queries [T, H, D], keys [N, D], blocks [N], positions [T]) gives a page's [T, N]."""
   batch, tokens = positions.shape
   finished = jnp.minimum((positions + 1) // block, pooled.shape[1])
 
@@ -47,20 +48,21 @@ def in_pages(
   # The engine's capacities are whole pages, so its caches are not copied here.
   pooled = jnp.pad(pooled, [(0, 0), (0, -pooled.shape[1] % PAGE), (0, 0)])
   batch_rows = jnp.repeat(jnp.arange(batch), -(-tokens // _TILE))
-  scan = functools.partial(_scan, pooled, budget, rescore)
+  scan = functools.partial(_scan, pooled, budget, score)
   chosen = map_rows(scan, tiled(queries), tiled(finished), tiled(positions), batch_rows)
   return chosen.reshape(batch, -1, budget)[:, :tokens]
 
 
 def _ranked(scores: jax.Array, is_finished: jax.Array) -> jax.Array:
-  # top_k ranks -0.0 below 0.0.
-  return jnp.where(is_finished, jnp.where(scores > 0, scores, 0), _UNFINISHED)
+  # top_k ranks -0.0 below 0.0, and only some machines tell a subnormal from those.
+  scores = jnp.where(jnp.abs(scores) < jnp.finfo(jnp.float32).tiny, 0, scores)
+  return jnp.where(is_finished, jnp.where(scores > _LOWEST, scores, _LOWEST), _UNFINISHED)
 
 
 def _scan(
   pooled: jax.Array,
   budget: int,
-  rescore: Callable[..., jax.Array] | None,
+  score: Callable[..., jax.Array],
   queries: jax.Array,
   finished: jax.Array,
   positions: jax.Array,
@@ -76,12 +78,8 @@ def _scan(
     def score_page(page: jax.Array, scores: jax.Array) -> jax.Array:
       keys = lax.dynamic_slice(pooled, (batch_row, page * PAGE, 0), (1, PAGE, pooled.shape[2]))
       blocks = page * PAGE + jnp.arange(PAGE)
-      own = block_scores(queries, read_cache(keys[0]))
+      own = score(queries, read_cache(keys[0]), blocks, positions)
       ranked = _ranked(own, blocks < finished[:, None])
-      if rescore:
-        given = jax.vmap(rescore, (0, None, 0))(own, blocks, positions)
-        given = jnp.where(given > _LOWEST, jnp.where(given == 0, 0, given), _LOWEST)
-        ranked = jnp.where(blocks < finished[:, None], given, _UNFINISHED)
       return lax.dynamic_update_slice(scores, ranked, (0, budget + (page - first) * PAGE))
 
     # The best so far come first, so that they win their ties.

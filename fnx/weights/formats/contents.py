@@ -9,7 +9,7 @@ from fnx.ple.formats.stored import StoredRows
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import Tensor
 from fnx.vision_config import VisionTokens
-from fnx.weights.formats.matrices import Tensors
+from fnx.weights.formats.matrices import Matrix, Tensors
 from fnx.weights.formats.unapplied import Unapplied
 
 
@@ -41,6 +41,8 @@ class Contents:
   head: HeadPlace | None = None
   hash_buffers: dict[str, Tensor] = dataclasses.field(default_factory=dict)
   vision: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+  # Tensors as earlier releases read them, where that differs.
+  earlier: Mapping[str, Matrix] = dataclasses.field(default_factory=dict)
   vision_tokens: VisionTokens | None = None  # of a GGUF file, which has no config.json for them
   tuned: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # these replace parameters
   norms: str | None = None  # this and the next are known only where fnx wrote the checkpoint

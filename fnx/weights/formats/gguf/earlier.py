@@ -18,3 +18,8 @@ def as_held_earlier(values: Any) -> Any:
   if isinstance(values, BlockQuantised) and values.gguf_type not in KEPT_AS_BLOCKS:
     return Quantised.of(np.asarray(values), 8, 32).astype(values.dtype)
   return values
+
+
+def earlier_log_rates(negated: np.ndarray) -> np.ndarray:
+  """They took NumPy's logarithm for `A_log`, whose last bit depends on the processor."""
+  return np.log(-negated)

@@ -17,11 +17,13 @@ from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.gguf_files import Blocks, GgufFile
 from fnx.storage.quantised import Quantised, joined
 from fnx.storage.remote import Location, on_disk, read_each
+from fnx.system import decimals
 from fnx.weights.formats import aliases, foreign
 from fnx.weights.formats.contents import Contents, Head, HeadPlace
 from fnx.weights.formats.gguf import metadata as gguf_metadata
 from fnx.weights.formats.gguf import names as gguf_names
 from fnx.weights.formats.gguf import places as gguf_places
+from fnx.weights.formats.gguf.earlier import earlier_log_rates
 from fnx.weights.formats.gguf.small_files import SmallFiles
 from fnx.weights.formats.matrices import Matrix, Tensors, concatenated, flat_shape, peek, stacked
 
@@ -36,12 +38,15 @@ def find(path: Location) -> Contents:
   _check_types(stored)
   rows = [_table(peek(stored, gguf_names.TABLE))] if config.ple_layer_ids else []
   stored.pop(gguf_names.TABLE, None)
+  tensors = _published(config, stored, of_head=False)
+  rates: Any = {name: x for name, x in tensors.items() if name.endswith("linear_attn.A_log")}
   return Contents(
     path=on_disk(path),
     layout="GGUF",
     config=config,
     files=SmallFiles(metadata, config),
-    tensors=_published(config, stored, of_head=False),
+    tensors=tensors | {name: x.floats().map(_log_rates) for name, x in rates.items()},
+    earlier={name: x.floats().map(earlier_log_rates) for name, x in rates.items()},
     rows=rows,
     opened=[part.file for part in opened],
     head=HeadPlace(str(path), functools.partial(_head, config, head, [])) if head else None,
@@ -49,6 +54,10 @@ def find(path: Location) -> Contents:
     unapplied=unapplied,
     stores_float32=stored["token_embd.weight"].kind == "F32",
   )
+
+
+def _log_rates(negated: np.ndarray) -> np.ndarray:
+  return np.vectorize(decimals.log, [np.float32])(-negated)
 
 
 def open_head(path: Location, config: Config) -> Head:
@@ -154,8 +163,7 @@ def _in_published_head_order(config: Config, name: str, matrix: Matrix) -> Matri
   size = gguf_names.head_size(config, part)
   heads = len(order)
   if part in ("A_log", "dt_bias", "out_proj"):
-    matrix = _columns(matrix, order, size) if matrix.columns == heads * size else matrix
-    return matrix.floats().map(lambda rates: np.log(-rates)) if part == "A_log" else matrix
+    return _columns(matrix, order, size) if matrix.columns == heads * size else matrix
   if part == "norm" or (start := matrix.rows - heads * size) < 0:
     return matrix
   values = [matrix.cut(start + head * size, size) for head in order]

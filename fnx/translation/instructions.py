@@ -3,15 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-# In the order of `Op` in `vocabulary.h`. Most are named as JAX's primitives are.
-OPS = (
-  *("copy", "from_integer", "add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign"),
-  *("eq", "ne", "lt", "le", "select_n", "sqrt", "rsqrt", "exp", "logistic", "log1p", "sin", "cos"),
-  *("reduce_sum", "reduce_max", "top_k"),
-)
-ELEMENTWISE = OPS[: OPS.index("reduce_sum")]
+from fnx.kernels.opcodes import OPS
+
 SCRATCH, CONSTANTS, FIRST_OPERAND = 0, 1, 2  # buffers; the results follow the operands
 _ALIGNMENT = 16  # floats in a cache line
+
+
+class Untranslatable(Exception):
+  """Its text names what the kernels have no instruction for."""
 
 
 class Memory(NamedTuple):
@@ -24,21 +23,21 @@ class View(NamedTuple):
   memory: int  # its place in the program's list
   offset: int
   row_stride: int
-  column_stride: int  # 0 or 1
+  column_stride: int
 
 
 class Instruction(NamedTuple):
-  """A reduction runs along each row. A top-k writes its values, and then their indices."""
+  """A reduction runs along each row."""
 
   op: str
   rows: int
   columns: int
-  kept: int  # the k of a top-k
+  size: int  # how many places "best" finds, or how many cells "take" may read
   views: tuple[View, ...]  # the output, and then the inputs
 
   @property
   def header(self) -> tuple[int, ...]:
-    return OPS.index(self.op), self.rows, self.columns, self.kept
+    return OPS.index(self.op), self.rows, self.columns, self.size
 
   @property
   def four_views(self) -> tuple[View, ...]:
@@ -56,13 +55,16 @@ class Program:
     uses = [(i, view.memory) for i, step in enumerate(self.instructions) for view in step.views]
     last_use = {memory: i for i, memory in uses}
     spans: dict[int, tuple[int, int]] = {}
+    live: list[int] = []
     for i, memory in uses:
       size, buffer, start = self.memories[memory]
       if buffer == SCRATCH and memory not in spans:
-        for begin, end in sorted(span for other, span in spans.items() if last_use[other] >= i):
+        live = [other for other in live if last_use[other] >= i]
+        for begin, end in sorted(map(spans.__getitem__, live)):
           if start + size > begin:
             start = -(-end // _ALIGNMENT) * _ALIGNMENT
         spans[memory] = start, start + size
+        live.append(memory)
     places = [
       (x.buffer, spans[i][0] if i in spans else x.start) for i, x in enumerate(self.memories)
     ]

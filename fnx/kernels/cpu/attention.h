@@ -66,7 +66,7 @@ class Attender {
                                      panel_ + (n + 2) * width_};
         in_tiles<4>(0, heads_, [&](Index h, auto some) {
           float sums[some][3];
-          dot_products(keys, queries_ + h * width_, width_, width_, sums);
+          dot_products(keys, queries_ + h * width_, width_, sums);
           for (int i = 0; i < 3 * some; ++i)
             weights_[(h + i / 3) * kRoom + done + n + i % 3] = sums[i / 3][i % 3] * scale;
         });

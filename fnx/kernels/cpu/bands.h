@@ -10,8 +10,9 @@ struct Band {
   float& operator[](Index lane) { return reinterpret_cast<float*>(parts)[lane]; }
 };
 
-// Adds to out[r] the sum over k of scalars[r * row_step + k * step] times bands[k].
-template <int Rows>
+// Adds to out[r] the sum over k of scalars[r * row_step + k * step] times bands[k]. Without
+// `Adds`, out[r] counts as 0.
+template <int Rows, bool Adds = true>
 [[gnu::noinline]] void add_outer_products(const float* scalars, Index row_step, Index step,
                                           const Band* bands, Index count, Band* out) {
   Vec sums[Rows][kBandVectors] = {};
@@ -23,6 +24,8 @@ template <int Rows>
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * kBandVectors; ++i)
-    out[i / kBandVectors].parts[i % kBandVectors] += sums[i / kBandVectors][i % kBandVectors];
+  for (int i = 0; i < Rows * kBandVectors; ++i) {
+    Vec& total = out[i / kBandVectors].parts[i % kBandVectors];
+    total = (Adds ? total : Vec{}) + sums[i / kBandVectors][i % kBandVectors];
+  }
 }

@@ -51,9 +51,10 @@ struct DecodedProduct {
 
   [[gnu::noinline]] static void add_columns(const Vec* values, Index first, Index count,
                                             const Task& task, Chains* chains) {
-    constexpr int kTogether = 4;  // chains of each token
-    in_tiles<kLanes == 8 ? 2 : 4>(0, task.tokens, [&](Index token, auto some) {
-      constexpr int kHeld = decltype(some)::value * kTogether;
+    in_tiles<6>(0, task.tokens, [&](Index token, auto some) {
+      constexpr int kTokens = decltype(some)::value;
+      constexpr int kTogether = kTokens > 3 && kLanes == 8 ? 2 : 4;  // chains of each token
+      constexpr int kHeld = kTokens * kTogether;
       const float* x[some];
       for (int t = 0; t < some; ++t) x[t] = after_unit<float>(task, token + t) + first;
       for (int lowest = 0; lowest < spec::kChains; lowest += kTogether) {

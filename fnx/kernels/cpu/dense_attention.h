@@ -15,9 +15,8 @@ struct RunningSoftmax {
   // `weights` has room for a split, and then for its own totals.
   void attend(const float* keys, const float* values, Index count, Index width, Band* weights) {
     Band* const mixed = weights + spec::kSplitKeys;
-    std::fill_n(weights, spec::kSplitKeys + width, Band{});
     in_tiles<kBandRows>(0, count, [&](Index key, auto rows) {
-      add_outer_products<rows>(keys + key * width, width, 1, queries, width, weights + key);
+      add_outer_products<rows, false>(keys + key * width, width, 1, queries, width, weights + key);
     });
     Band own_peak, own_mass;
     for (int v = 0; v < kBandVectors; ++v) {
@@ -30,7 +29,7 @@ struct RunningSoftmax {
       own_mass.parts[v] = sum;
     }
     in_tiles<kBandRows>(0, width, [&](Index k, auto rows) {
-      add_outer_products<rows>(values + k, 1, width, weights, count, mixed + k);
+      add_outer_products<rows, false>(values + k, 1, width, weights, count, mixed + k);
     });
     for (int v = 0; v < kBandVectors; ++v) {
       const spec::Merge<Vec> merge(peak->parts[v], own_peak.parts[v]);

@@ -80,18 +80,35 @@ FNX_INLINE Ints dot(const Words* codes, const Step& step, int half) {
 
 #endif
 
+// What a step's arithmetic depends on. It is a constant wherever that pays.
+struct Traits {
+  bool has_bias, is_split;
+  bool has_centre;              // or else the levels are the codes
+  bool has_magnitudes = false;  // which are then the quads of the next `Codes`
+};
+
+// Whether a product takes the magnitudes of such codes apart from their signs, a quad at a time.
+constexpr bool takes_magnitudes(int largest) {
+  return kLanes == 8 && largest == kSigned && !raising_of(largest);
+}
+
+FNX_INLINE void put_magnitudes([[maybe_unused]] Codes* codes) {
+#if FNX_AVX2
+  for (int q = 0; q < 8; ++q)
+    codes[1].quads[q] = Words(FNX_X86(abs_epi8)(Register(codes->quads[q])));
+#endif
+}
+
 // Adds one half of a step's levels, times its inputs and their multiple, for each tile and token.
-// Without `has_centre` the levels are the codes.
 template <int kLargest, int Tiles, int Tokens>
 FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens], int half,
-                         bool has_centre, [[maybe_unused]] bool is_split,
-                         Ints (&sums)[Tiles][Tokens]) {
+                         Traits traits, Ints (&sums)[Tiles][Tokens]) {
 #if FNX_VNNI
   Register dots[Tiles][Tokens];
   FNX_UNROLLED
   for (int i = 0; i < Tiles * Tokens; ++i)
     dots[i / Tokens][i % Tokens] =
-        FNX_X86(set1_epi32)(has_centre ? steps[i % Tokens]->corrections[half] : 0);
+        FNX_X86(set1_epi32)(traits.has_centre ? steps[i % Tokens]->corrections[half] : 0);
   FNX_UNROLLED
   for (int q = 4 * half; q < 4 * half + 4; ++q) {
     FNX_UNROLLED
@@ -111,18 +128,20 @@ FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens],
     sums[i % Tiles][i / Tiles] +=
         Ints(dots[i % Tiles][i / Tiles]) * steps[i / Tiles]->multiples[half];
 #else
-  if (has_centre && (is_split || !half)) {
+  if (traits.has_centre && (traits.is_split || !half)) {
     FNX_UNROLLED
     for (int i = 0; i < Tiles * Tokens; ++i)
       sums[i % Tiles][i / Tiles] += steps[i / Tiles]->corrections[half];
   }
 #if FNX_AVX2 && !FNX_AVX512
-  if constexpr (kLargest == kSigned && Tiles == 1) {
+  if constexpr (takes_magnitudes(kLargest)) {
     // Codes and their magnitudes do not all fit 16 registers, so each meets every token in turn.
     // The empty statements keep the compiler to that order.
     FNX_UNROLLED
     for (int q = 4 * half; q < 4 * half + 4; ++q) {
-      __m256i signs = __m256i(codes->quads[q]), magnitudes = _mm256_abs_epi8(signs);
+      __m256i signs = __m256i(codes->quads[q]);
+      __m256i magnitudes =
+          traits.has_magnitudes ? __m256i(codes[1].quads[q]) : _mm256_abs_epi8(signs);
       asm("" : "+x"(signs), "+x"(magnitudes));
       FNX_UNROLLED
       for (int t = 0; t < Tokens; ++t) {

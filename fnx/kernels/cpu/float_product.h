@@ -11,16 +11,15 @@ struct FloatProduct {
     std::copy_n(x, form.inputs, out);
     if (form.rounds_inputs) round_to_bfloat16(out, form.inputs);
     std::fill(out + form.inputs, out + round_up(form.inputs, spec::kChains), 0.f);
+    if (kIsByParity<Bf16> && form.type == Float::kBF16 && !must_decode(form))
+      sort_by_parity(out, form.inputs);
   }
 
   static Index rows_per_tile(Index tokens) { return tokens > 4 ? kCachedRows : 12; }
 
   static void run(const Form& form, const Task& task) {
     const Index columns = round_up(form.inputs, spec::kChains);
-    const bool is_read_as_is =
-        form.type == Float::kBF16 || (form.type == Float::kF32 && !form.rounds_inputs);
-    const bool is_decoded =
-        form.encoding != Encoding::kPlain || !is_read_as_is || columns != form.inputs;
+    const bool is_decoded = must_decode(form);
     const Index for_few = is_decoded ? kRows : task.stop - task.first;
     const Index most = task.tokens <= kTokens ? for_few : kCachedRows;
     for (Index first = task.first; first < task.stop; first += most) {
@@ -46,6 +45,14 @@ struct FloatProduct {
   static constexpr int kRows = kLanes == 16 ? 6 : 3, kTokens = 4;  // which fill the registers
   static constexpr Index kCachedRows = 36;  // which stay in the second cache while tokens pass
 
+  static constexpr Index kStretch = 640;  // columns
+
+  static bool must_decode(const Form& form) {
+    const bool is_read_as_is =
+        form.type == Float::kBF16 || (form.type == Float::kF32 && !form.rounds_inputs);
+    return form.encoding != Encoding::kPlain || !is_read_as_is || form.inputs % spec::kChains;
+  }
+
   // A tile's rows lie far apart, since memory is fastest when it is read in a few long streams.
   template <class Weight>
   static void multiply_rows(const Form& form, const Task& task, Index first, Index count,
@@ -55,14 +62,29 @@ struct FloatProduct {
     in_tiles<kTokens>(0, task.tokens, [&](Index token, auto size) {
       const float* x[size];
       for (int t = 0; t < size; ++t) x[t] = task.input<float>(token + t);
-      for (Index i = 0; i < apart; ++i) {
-        const auto row = [&](int o) { return std::min(i + o * apart, count - 1); };
-        const Weight* rows[kRows];
-        for (int o = 0; o < kRows; ++o) rows[o] = data + row(o) * columns;
-        float sums[size][kRows];
-        dot_products(rows, x, columns, sums);
-        for (int t = 0; t < size; ++t) {
-          for (int o = 0; o < kRows; ++o) task.outputs(token + t)[first + row(o)] = sums[t][o];
+      // Several passes need their columns in the first cache, so tiles then share a stretch of x.
+      using Products = DotProducts<kRows, size, Weight>;
+      const bool shares = Products::kTakesPasses && task.tokens > kTokens;
+      const Index tiles = shares ? kCachedRows / kRows : 1,
+                  stretch = Products::kTakesPasses ? kStretch : columns;
+      const auto row = [&](Index tile, int o) { return std::min(tile + o * apart, count - 1); };
+      Products products[kCachedRows / kRows];
+      for (Index lowest = 0; lowest < apart; lowest += tiles) {
+        const Index some = std::min(tiles, apart - lowest);
+        for (Index k = 0; k < columns; k += stretch) {
+          for (Index i = 0; i < some; ++i) {
+            const Weight* rows[kRows];
+            for (int o = 0; o < kRows; ++o) rows[o] = data + row(lowest + i, o) * columns;
+            const Index next = i + 1 < some ? columns : stretch - i * columns;
+            products[i].add(rows, x, k, std::min(k + stretch, columns),
+                            Products::kTakesPasses ? next : 384);
+          }
+        }
+        for (Index i = 0; i < some; ++i) {
+          for (int t = 0; t < size; ++t) {
+            for (int o = 0; o < kRows; ++o)
+              task.outputs(token + t)[first + row(lowest + i, o)] = products[i].sum(t, o);
+          }
         }
       }
     });

@@ -1,10 +1,5 @@
 // Under bfloat16: codes times inputs that are rounded to 8 bits, with integer instructions.
 
-// What a step's arithmetic depends on. It is a constant wherever that pays.
-struct Traits {
-  bool has_bias, has_centre, is_split;
-};
-
 // Adds one step to each tile's chain for each token.
 template <int kLargest, int Tiles, int Tokens>
 FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens], Traits traits,
@@ -20,9 +15,9 @@ FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens],
       sum = spec::with_levels(sum, codes[tile].scales[half], std::exchange(dots[tile][t], Ints{}));
     }
   };
-  add_dots<kLargest>(codes, steps, 0, traits.has_centre, traits.is_split, dots);
+  add_dots<kLargest>(codes, steps, 0, traits, dots);
   if (traits.is_split) add_group(0);
-  add_dots<kLargest>(codes, steps, 1, traits.has_centre, traits.is_split, dots);
+  add_dots<kLargest>(codes, steps, 1, traits, dots);
   traits.is_split ? add_group(1) : add_group(0);
 }
 
@@ -30,17 +25,19 @@ FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens],
 template <int kLargest, bool HasBias, bool HasCentre, bool IsSplit>
 struct ManyTokens {
   static constexpr int kTiles = kLanes == 16 ? 2 : 1, kTokens = 4;  // which fill the registers
+  static constexpr int kExtra = takes_magnitudes(kLargest);         // `Codes` in each step
 
   static void sum_tiles(const AnyFormat& format, const Task& task, const Tile* tiles, Index count,
                         Sums* sums) {
     const Index all = tiles->form.inputs / kStep, tokens = task.tokens;
     in_tiles<kTiles>(0, count, [&](Index tile, auto together) {
-      Codes codes[kRunSteps * together];
+      Codes codes[kRunSteps * (together + kExtra)];
       for (int i = 0; i < together; ++i) std::fill_n(sums[tile + i], tokens, Vec{});
       for (Index first = 0; first < all; first += kRunSteps) {
         const Index some = std::min<Index>(kRunSteps, all - first);
         for (int i = 0; i < together; ++i)
-          format.unpack(tiles[tile + i], first, some, codes + i, together);
+          format.unpack(tiles[tile + i], first, some, codes + i, together + kExtra);
+        for (Index s = 0; kExtra && s < some; ++s) put_magnitudes(codes + 2 * s);
         in_tiles<kTokens>(0, tokens, [&](Index token, auto size) {
           add_steps<together, size>(codes, first, some, task, token, sums + tile);
         });
@@ -58,10 +55,11 @@ struct ManyTokens {
       own[t] = after_unit<Step>(task, token + t) + first;
       next[t] = later < task.tokens ? after_unit<Step>(task, later) + first
                                     : after_unit<Step>(task, t) + first + count;
+      asm("" : "+r"(own[t]), "+r"(next[t]));  // or the compiler makes slow vector code of this
     }
     Vec held[Tiles][Tokens] = {};
-    for (Index s = 0; s < count; ++s, codes += Tiles) {
-      add_step<kLargest>(codes, own, {HasBias, HasCentre, IsSplit}, held);
+    for (Index s = 0; s < count; ++s, codes += Tiles + kExtra) {
+      add_step<kLargest>(codes, own, {HasBias, IsSplit, HasCentre, kExtra}, held);
       for (int t = 0; t < Tokens; ++t) ++own[t], __builtin_prefetch(next[t]++);
     }
     FNX_UNROLLED
@@ -116,7 +114,12 @@ struct IntegerProduct {
   [[gnu::noinline]] static void sum_few(const Tile& tile, const Task& task, Vec* sums) {
     // Signed codes cost AVX2 some work that tokens can share.
     constexpr int kTogether = kLanes == 8 && Format::kLargest == kSigned ? 4 : 1;
-    const Traits traits = {Format::kHasBias, centre(tile.form) != 0, is_split<Format>(tile.form)};
+    const auto traits =
+        [ has_halves = is_split<Format>(tile.form), has_centre = centre(tile.form) != 0 ]()
+            __attribute__((always_inline)) {
+      return Format::kIsPacked ? Traits{true, has_halves, has_centre}
+                               : Traits{Format::kHasBias, Format::kIsSplit, kHasCentre};
+    };
     Vec only_chain[1][1] = {}, chains[kFewTokens] = {};
     const Index tokens = task.tokens;
     const char* const* inputs = task.inputs;
@@ -127,7 +130,7 @@ struct IntegerProduct {
       FNX_UNROLLED
       for (int i = 0; i < 8; ++i) codes.quads[i] = for_dots<Format::kLargest>(codes.quads[i]);
       if constexpr (IsAlone) {
-        add_step<Format::kLargest>(&codes, only, traits, only_chain);
+        add_step<Format::kLargest>(&codes, only, traits(), only_chain);
         ++only[0];
       } else {
         in_tiles<kTogether>(
@@ -135,7 +138,7 @@ struct IntegerProduct {
               const Step* steps[size];
               for (int t = 0; t < size; ++t)
                 steps[t] = reinterpret_cast<const Step*>(inputs[first + t] + at);
-              add_step<Format::kLargest>(&codes, steps, traits,
+              add_step<Format::kLargest>(&codes, steps, traits(),
                                          *reinterpret_cast<Vec(*)[1][size]>(chains + first));
             });
         at += sizeof(Step);

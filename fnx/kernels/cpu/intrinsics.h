@@ -38,6 +38,15 @@ struct Lanes<Vec> {
 
   FNX_INLINE static Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
   FNX_INLINE static Ints truncated(Vec value) { return __builtin_convertvector(value, Ints); }
+#if FNX_AVX512
+  FNX_INLINE static bool any(Ints truth) {
+    return _mm512_test_epi32_mask(__m512i(truth), __m512i(truth));
+  }
+#elif FNX_AVX2
+  FNX_INLINE static bool any(Ints truth) { return _mm256_movemask_ps(Vec(truth)); }
+#else
+  FNX_INLINE static bool any(Ints truth) { return vmaxvq_u32(uint32x4_t(truth)); }
+#endif
 #if FNX_AVX2
   FNX_INLINE static Vec root(Vec value) { return FNX_X86(sqrt_ps)(value); }
   FNX_INLINE static Vec fused(Vec a, Vec b, Vec c) { return FNX_X86(fmadd_ps)(a, b, c); }

@@ -25,6 +25,7 @@ namespace {  // each instruction set has copies of its own
 
 // clang-format off
 #include "vectors.h"
+#include "dot_products.h"
 #include "matmul.h"
 #include "transposed.h"
 #include "delta.h"

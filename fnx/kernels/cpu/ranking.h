@@ -72,7 +72,7 @@ FNX_INLINE float largest(const float* x, Index count) {
     const spec::IntsOf<V> keys = spec::ordered(read<V>(x + k));
     peaks = keys > peaks ? keys : peaks;
   }
-  int32_t lanes[kCount], peak = INT32_MIN;
+  int32_t lanes[kCount], peak = spec::ordered(-INFINITY);
   std::memcpy(lanes, &peaks, sizeof lanes);
   for (int32_t key : lanes) peak = std::max(peak, key);
   for (; k < count; ++k) peak = std::max(peak, spec::ordered(x[k]));

@@ -17,7 +17,7 @@ inline void offer_blocks(const Selection& s, Index token, Index finished, Best& 
       widen(s.type, s.pooled, s.place(token, first + n), s.width, panel + n * width);
     in_tiles<4>(0, s.heads, [&](Index h, auto some) {
       auto& own = *reinterpret_cast<float(*)[some][3]>(matches + 3 * h);
-      dot_products(keys, queries + h * width, width, width, own);
+      dot_products(keys, queries + h * width, width, own);
     });
     for (Index n = 0; n < count; ++n) {
       const auto match = [&](Index h) { return matches[3 * h + n]; };

@@ -1,15 +1,13 @@
 // The instructions of a token's program that vectors make faster.
 
-// A row's values, or else the one that all its columns repeat.
+// A row's values, or else the one that all its columns repeat, whose copies go to `spare`.
 struct VectorRow {
-  float repeated[kLanes];
   const float* next;
   Index step;
 
-  FNX_INLINE VectorRow(Operand operand, Index r)
-      : next(operand.column_stride ? operand.row(r) : repeated),
-        step(operand.column_stride * kLanes) {
-    store(repeated, Vec(Words{} + read<uint32_t>(operand.row(r))));
+  FNX_INLINE VectorRow(Operand operand, Index r, float* spare)
+      : next(operand.column_stride ? operand.row(r) : spare), step(operand.column_stride * kLanes) {
+    store(spare, Vec(Words{} + read<uint32_t>(operand.row(r))));
   }
 
   FNX_INLINE Vec take(Index count = kLanes) {
@@ -21,7 +19,8 @@ template <Op kOp>
 void run_lanewise(const Instruction& step, Operand out, const Operand* in) {
   const Index columns = step.columns;
   for (Index r = 0; r < step.rows; ++r) {
-    VectorRow a(in[0], r), b(in[1], r), c(in[2], r);
+    float spare[3][kLanes];
+    VectorRow a(in[0], r, spare[0]), b(in[1], r, spare[1]), c(in[2], r, spare[2]);
     float* const to = out.row(r);
     Index k = 0;
     for (; k + kLanes <= columns; k += kLanes)
@@ -46,7 +45,8 @@ inline void execute(const Instruction& step, Operand out, const Operand* in) {
   if (!is_dot && !(step.op == Op::kLargest && in[0].column_stride == 1))
     return execute_plainly(step, out, in);
   for (Index r = 0; r < step.rows; ++r) {
-    VectorRow a(in[0], r), b(in[1], r);
+    float spare[2][kLanes];
+    VectorRow a(in[0], r, spare[0]), b(in[1], r, spare[1]);
     const auto of_a = [&](Index, Index count) { return a.take(count); };
     const auto of_b = [&](Index, Index count) { return b.take(count); };
     *out.row(r) = is_dot ? interleaved_sum(step.columns, of_a, of_b)

@@ -1,4 +1,4 @@
-// Loading and storing vectors, and the dot product built on them.
+// Loading, storing and summing vectors.
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bf16 = uint16_t;
@@ -77,12 +77,17 @@ inline Halves load_bytes(const uint8_t* at) {
 
 constexpr int kParts = spec::kChains / kLanes;  // vectors that hold an interleaved sum's chains
 
-// `spec::folded`, for chains that lie across the lanes of `kParts` vectors.
-FNX_INLINE float total(const Vec* parts) {
+// `spec::folded`, for chains that lie across the lanes of `kParts` vectors: in order, or else the
+// even ones first.
+FNX_INLINE float total(const Vec* parts, bool is_by_parity = false) {
   using Four = float __attribute__((vector_size(16)));
   Four fours[4];
   std::memcpy(fours, parts, sizeof fours);
-  Four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+  if (is_by_parity) {
+    const Four even = fours[0] + fours[1], odd = fours[2] + fours[3];
+    fours[0] = Four{even[0], odd[0], even[1], odd[1]} + Four{even[2], odd[2], even[3], odd[3]};
+  }
+  Four sum = is_by_parity ? fours[0] : (fours[0] + fours[2]) + (fours[1] + fours[3]);
   sum += Four{sum[2], sum[3], sum[2], sum[3]};
   return sum[0] + sum[1] + 0.f;
 }
@@ -91,13 +96,16 @@ FNX_INLINE float total(const Vec* parts) {
 template <class A, class B>
 FNX_INLINE float interleaved_sum(Index count, const A& a, const B& b) {
   Vec parts[kParts] = {};
-  for (Index first = 0; first < count; first += spec::kChains) {
+  const auto add = [&](Index first, Index left) __attribute__((always_inline)) {
     FNX_UNROLLED
     for (int part = 0; part < kParts; ++part) {
-      const Index k = first + part * kLanes;
-      if (k < count) parts[part] = fused(a(k, count - k), b(k, count - k), parts[part]);
+      const Index k = first + part * kLanes, some = left - part * kLanes;
+      if (some > 0) parts[part] = fused(a(k, some), b(k, some), parts[part]);
     }
-  }
+  };
+  Index first = 0;
+  for (; first + spec::kChains <= count; first += spec::kChains) add(first, spec::kChains);
+  add(first, count - first);
   return total(parts);
 }
 
@@ -116,57 +124,6 @@ inline void widen(Float type, const void* array, Index first, Index count, float
   uint8_t rest[2 * kLanes] = {};
   std::memcpy(rest, bytes + i * size, (count - i) * size);
   store_some(out + i, count - i, vector(rest));
-}
-
-// The interleaved sums of O rows with T tokens, over a multiple of 16 columns. If the registers
-// cannot hold all the chains, some of them at a time pass over a stretch that stays in the first
-// cache. Inlined, its sums get spilled.
-template <int O, int T, class Weight>
-[[gnu::noinline]] void dot_products(const Weight* const (&rows)[O], const float* const (&x)[T],
-                                    Index count, float (&out)[T][O]) {
-  constexpr int kSums = kLanes == 8 ? 12 : 24, kFitting = kSums / (O * T);
-  constexpr int kTogether = kFitting >= kParts ? kParts : kFitting >= 2 ? 2 : 1;
-  const Index stretch = kTogether == kParts ? count : 640;
-  Vec chains[T * O][kParts];
-  for (Index first = 0; !first || first < count; first += stretch) {
-    const Index stop = std::min(first + stretch, count);
-    FNX_UNROLLED
-    for (int lowest = 0; lowest < kParts; lowest += kTogether) {
-      Vec sums[kTogether][T * O];
-      FNX_UNROLLED
-      for (int i = 0; i < kTogether * T * O; ++i)
-        sums[i % kTogether][i / kTogether] =
-            first ? chains[i / kTogether][lowest + i % kTogether] : Vec{};
-      for (Index k = first + lowest * kLanes; k < stop; k += spec::kChains) {
-        for (int o = 0; o < O; ++o) __builtin_prefetch(rows[o] + k + (lowest ? 1024 : 384));
-        FNX_UNROLLED
-        for (int part = 0; part < kTogether; ++part) {
-          Vec weights[O];
-          for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k + part * kLanes);
-          for (int t = 0; t < T; ++t) {
-            const Vec inputs = load(x[t] + k + part * kLanes);
-            for (int o = 0; o < O; ++o)
-              sums[part][t * O + o] = fused(weights[o], inputs, sums[part][t * O + o]);
-          }
-        }
-      }
-      FNX_UNROLLED
-      for (int i = 0; i < kTogether * T * O; ++i)
-        chains[i / kTogether][lowest + i % kTogether] = sums[i % kTogether][i / kTogether];
-    }
-    if (kTogether == kParts || !count) break;
-  }
-  FNX_UNROLLED
-  for (int i = 0; i < T * O; ++i) out[i / O][i % O] = total(chains[i]);
-}
-
-// The same for tokens that lie evenly apart.
-template <int O, int T, class Weight>
-FNX_INLINE void dot_products(const Weight* const (&rows)[O], const float* x, Index x_stride,
-                             Index count, float (&out)[T][O]) {
-  const float* tokens[T];
-  for (int t = 0; t < T; ++t) tokens[t] = x + t * x_stride;
-  dot_products(rows, tokens, count, out);
 }
 
 // Calls run(first, size) on tiles of `Most` and one smaller, with the size as a constant.

@@ -72,7 +72,10 @@ FNX_INLINE V mass_of(V score) {
 
 FNX_INLINE uint64_t whole(float mass) { return int64_t(mass); }
 
-FNX_INLINE bool reaches(float mass, float min_p) { return mass >= 1 && mass >= min_p * kWholeMass; }
+template <class V>
+FNX_INLINE auto reaches(V mass, float min_p) {
+  return mass >= 1.f && mass >= min_p * kWholeMass;
+}
 
 // Top-p of the `total` mass that top-k has left, and at least 1.
 FNX_INLINE uint64_t nucleus(float top_p, uint64_t total) {

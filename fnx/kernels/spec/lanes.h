@@ -18,6 +18,7 @@ struct Lanes<float> {
 
   FNX_INLINE static float to_floats(Ints value) { return float(value); }
   FNX_INLINE static Ints truncated(float value) { return Ints(value); }
+  FNX_INLINE static bool any(bool truth) { return truth; }
   FNX_INLINE static float root(float value) { return sqrtf(value); }
 
   FNX_INLINE static float fused(float a, float b, float c) {

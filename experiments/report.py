@@ -87,7 +87,8 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
     show(rows)
   machine = {
     "jax": jax.__version__,
-    "backend": jax.default_backend(),
+    "backend": fnx.ops.resolve_backend(),
+    "arithmetic": fnx.ops.find_backend("auto").arithmetic,
     "platform": platform.platform(),
     "cores": cores(),
   }

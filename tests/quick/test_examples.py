@@ -7,7 +7,6 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,10 +26,9 @@ def test_the_manuals_script_sees_the_samplers_probabilities():
 
 def test_the_readmes_first_example_prints_what_the_readme_shows():
   def bits_and_quality(report):
-    return [float(x) for x in re.findall(r"\d+\.?\d*(?:e-\d+)?", report.split("Speed")[0])]
+    return re.sub(r"ran on \S+", "", report.split("Speed")[0])
 
   readme = (ROOT / "README.md").read_text("utf-8")
   code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.DOTALL).groups()
   printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=900)
-  assert printed.splitlines()[0] == shown.splitlines()[0]
-  assert bits_and_quality(printed) == pytest.approx(bits_and_quality(shown), rel=0.02)
+  assert bits_and_quality(printed) == bits_and_quality(shown)

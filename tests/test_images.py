@@ -116,7 +116,7 @@ def test_saved_prefixes_keep_their_images(tmp_path, passes, monkeypatch):
   expected = cold(turn, images=BOTH)
   for is_rebuilt in (False, True):
     if is_rebuilt:
-      monkeypatch.setattr(jax, "__version__", "another")
+      monkeypatch.setattr(type(fnx.ops.find_backend("auto")), "arithmetic", 99)
     engine.prefixes.clear()
     passes.clear()
     engine.load_prefixes(tmp_path)

@@ -37,8 +37,8 @@ inline simde__m512 widened_floats(simde__m256i halves) {
 
 // SIMDe's own may round twice.
 #undef _mm512_fmadd_ps
-#define _mm512_fmadd_ps fused
-inline simde__m512 fused(simde__m512 a, simde__m512 b, simde__m512 c) {
+#define _mm512_fmadd_ps rounded_once
+inline simde__m512 rounded_once(simde__m512 a, simde__m512 b, simde__m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
 }

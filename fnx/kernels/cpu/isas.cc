@@ -19,8 +19,14 @@ Kernels amx_kernels();
 
 // The build defines FNX_HAS_ and the name of each instruction set that its compiler knows.
 const Kernels* find_kernels(std::string_view isa) {
+#ifdef __x86_64__
+  [[maybe_unused]] static const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                                                  __builtin_cpu_supports("avx512vl") &&
+                                                  __builtin_cpu_supports("avx512bw");
+#endif
 #if FNX_HAS_avx2
-  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (isa == "avx2" && has_avx2) return &avx2;
 #endif
 #if FNX_HAS_avxvnni
@@ -31,9 +37,6 @@ const Kernels* find_kernels(std::string_view isa) {
   if (isa == "avxvnni" && has_avx2 && has_avxvnni) return &avxvnni;
 #endif
 #if FNX_HAS_avx512
-  static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                                 __builtin_cpu_supports("avx512vl") &&
-                                 __builtin_cpu_supports("avx512bw");
   if (isa == "avx512" && has_avx512) return &avx512;
 #endif
 #if FNX_HAS_avx512vnni

@@ -62,7 +62,7 @@ speed: $(VENV)/.installed-peers
 # In an environment of its own, since JAX complains of its CUDA plugin wherever there is no GPU.
 gpu-plan:
 	$(MAKE) VENV=$(VENV)-plan $(VENV)-plan/.installed-plan
-	$(VENV)-plan/bin/python -m experiments.gpu_plan --layers=$(LAYERS) --out=runs/gpu-plan
+	$(VENV)-plan/bin/python -m experiments.gpu_plan --layers=$(LAYERS) $(CARDS:%=--cards=%) --out=runs/gpu-plan
 
 gpu-check: $(VENV)/.installed-dev $(VENV)/.installed-cuda
 	$(BIN)/python -m experiments.gpu_check --out=runs/gpu-check

@@ -27,6 +27,9 @@ from fnx.weights import sharding
 from fnx.weights.residence import GPU_SHARE
 
 _LAYERS = flags.DEFINE_integer("layers", 48, "Of the published model; --quick is 4.", 4, 48)
+_CARDS = flags.DEFINE_list(
+  "cards", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"], "To build the kernels for."
+)
 _CONTEXT = 32_768
 _CHUNK = 512
 _DEPTH = 3
@@ -143,11 +146,17 @@ def main() -> None:
   config = chosen_config()
   offline_h100.cards(1)  # if the plugin is missing, say so before anything is built
   backend = Cuda("sm_90")
-  oldest = [] if report.QUICK.value else [Cuda("sm_80")]  # that fnx supports
+  cards = [backend.target] if report.QUICK.value else _CARDS.value
+  builds = {card: Cuda(card).library.path for card in tqdm(cards, "building", leave=False)}
   kernels = [
-    {"target": each.target, **row}
-    for each in (backend, *oldest)
-    for row in offline_h100.resources(each.library.path.with_suffix(".log").read_text())
+    {"target": card, **row}
+    for card, path in builds.items()
+    for row in offline_h100.resources(path.with_suffix(".log").read_text())
+  ]
+  inexact = [
+    f"the kernels for {card} use {instruction}"
+    for card, path in builds.items()
+    for instruction in offline_h100.inexact_instructions(path.with_suffix(".ptx").read_text())
   ]
   names = tqdm(chosen_plans(config), "compiling", leave=False)
   plans = {name: planned(name, config, backend) for name in names}
@@ -155,7 +164,7 @@ def main() -> None:
   report.show([{"program": name, **plan} for name, plan in plans.items()])
   facts: dict[str, Any] = {"figures": "computed", "layers": layers, "context": _CONTEXT, **plans}
   report.publish({"kernels": kernels}, **facts)
-  if found := faults(plans, kernels):
+  if found := faults(plans, kernels) + inexact:
     raise fnx.FnxError("; ".join(found))
 
 

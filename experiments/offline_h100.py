@@ -98,6 +98,20 @@ def resources(log: str) -> list[dict[str, Any]]:
   ]
 
 
+def inexact_instructions(ptx: str) -> list[str]:
+  """Those that approximate, flush subnormals, sum floats in an order of their own, or may be fused.
+
+  `ptxas` fuses only arithmetic that names no rounding.
+  """
+  used = set(re.findall(r"^\s*(?:\{\s*)?(?:@!?%\w+\s+)?([a-z]\w*(?:\.\w+)+)", ptx, re.M))
+  forbidden = (
+    r".*\.(approx|ftz|full)\b.*",
+    r"(w?g?mma|mad|atom|red)\..*\.(b?f16|t?f32|f64)\b.*",
+    r"(add|sub|mul)\.(b?f16|f32|f64)(x2)?",
+  )
+  return sorted(each for each in used if any(re.fullmatch(form, each) for form in forbidden))
+
+
 def resources_of_xla(dump: Path) -> list[dict[str, Any]]:
   """Of the kernels that XLA generated for a program."""
   ptxas: Any = build.find_nvcc().with_name("ptxas")

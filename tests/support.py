@@ -32,7 +32,8 @@ def _runs_here(backend):
 BACKENDS_HERE = [name for name in ops.BACKENDS if name not in ("auto", "cpu") and _runs_here(name)]
 KERNELS_HERE = [name for name in BACKENDS_HERE if name != "xla"]
 # Those with fnx's arithmetic, the best first.
-CPU_KERNELS_HERE = [x for x in KERNELS_HERE if x.startswith("cpu") and x != "cpu-amx"]
+SAME_BITS_HERE = [name for name in KERNELS_HERE if name != "cpu-amx"]
+CPU_KERNELS_HERE = [name for name in SAME_BITS_HERE if name.startswith("cpu")]
 # XLA's optimiser could change the bits of XLA's own ops, but not those of a kernel.
 XLA = pytest.param("xla", marks=pytest.mark.optimised)
 every_backend = pytest.mark.parametrize("backend", [XLA, *KERNELS_HERE])

@@ -17,7 +17,7 @@ from fnx.ops.cpu import library
 from fnx.ple.hashing import with_blank_history
 from tests.support import (
   CPU_KERNELS_HERE,
-  KERNELS_HERE,
+  SAME_BITS_HERE,
   assert_same_bits,
   both_dtypes,
   some_tokens,
@@ -47,13 +47,13 @@ FUNCTIONS = {
 }
 
 
-def on_each(run, backends=CPU_KERNELS_HERE):
+def on_each(run, backends=SAME_BITS_HERE):
   """In one program, which compiles sooner than several."""
   return jax.device_get(jax.jit(lambda: [run(backend) for backend in backends])())
 
 
-def assert_all_give(expected, run, backends=CPU_KERNELS_HERE):
-  for backend, found in zip(backends, on_each(run, backends), strict=True):
+def assert_all_give(expected, run):
+  for backend, found in zip(SAME_BITS_HERE, on_each(run), strict=True):
     assert_same_bits(found, expected, backend)
 
 
@@ -73,7 +73,7 @@ def test_a_function_is_accurate_and_has_the_twins_bits(name):
   found = getattr(numbers, name)(x)
   expected = true(x.astype(float))
   assert (np.abs(found - expected) / np.spacing(np.float32(np.abs(expected)))).max() < ulps
-  assert_all_give(found, mapped(in_jax, x), KERNELS_HERE)
+  assert_all_give(found, mapped(in_jax, x))
 
 
 def test_the_functions_have_the_usual_special_values_and_powers_are_rounded_correctly():
@@ -82,7 +82,7 @@ def test_the_functions_have_the_usual_special_values_and_powers_are_rounded_corr
     np.append(a, b) for a, b in zip(np.meshgrid(special, special), 9 * normal(2, 999), strict=True)
   )
   with np.errstate(all="ignore"):
-    for found in on_each(mapped(lax.pow, x, y), KERNELS_HERE):
+    for found in on_each(mapped(lax.pow, x, y)):
       np.testing.assert_array_equal(found, np.float32(x.astype(float) ** y))
     for name, (in_jax, true, *_) in FUNCTIONS.items():
       (found,) = on_each(mapped(in_jax, special), CPU_KERNELS_HERE[:1])
@@ -96,7 +96,7 @@ def test_a_fused_multiply_add_rounds_once_where_two_roundings_meet_a_false_tie()
   c[1] = 2**-127 + 2**-149
   assert (np.float32(a.astype(float) * b + c) != c).all()
   assert_same_bits(numbers.fma(a, b, c), c)
-  assert_all_give(c, mapped(ops.fused_multiply_add, a, b, c), KERNELS_HERE)
+  assert_all_give(c, mapped(ops.fused_multiply_add, a, b, c))
 
 
 @pytest.mark.parametrize("name", [*TYPES, *PACKED, "mxfp4"])
@@ -174,7 +174,7 @@ def test_sums_in_a_function_have_the_twins_bits():
   across = numbers.interleaved(x), numbers.interleaved(x, y[0])
   down = numbers.in_runs(x, 1, 32), numbers.in_runs(x, y[0, :, None], 32)
   sums = mapped(lambda x, y: jnp.stack([x.sum(1), x @ y, x.sum(0), y @ x]), x, y[0])
-  assert_all_give([*across, *down], sums, KERNELS_HERE)
+  assert_all_give([*across, *down], sums)
 
 
 def test_log_probabilities_have_the_twins_bits_and_are_accurate():
@@ -182,7 +182,7 @@ def test_log_probabilities_have_the_twins_bits_and_are_accurate():
   expected = twin.log_probabilities(logits)
   np.testing.assert_allclose(expected, scipy.special.log_softmax(logits.astype(float)), 2e-7, 2e-7)
   arrays = logits[None, None], np.arange(len(logits))[None, None]
-  assert_all_give(expected, lambda x: ops.log_probabilities(*arrays, backend=x)[0, 0], KERNELS_HERE)
+  assert_all_give(expected, lambda x: ops.log_probabilities(*arrays, backend=x)[0, 0])
 
 
 @both_dtypes

@@ -3,6 +3,8 @@
 import functools
 import os
 import shutil
+import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +15,8 @@ from fnx.kernels import build
 from fnx.ops import backend as backends
 from fnx.ops.cpu import ISAS, library
 from fnx.ops.cpu import backend as cpu
+from fnx.system import nvidia
+from fnx.weights import residence
 from tests.support import (
   CPU_KERNELS_HERE,
   KERNELS_HERE,
@@ -131,3 +135,25 @@ def test_options_that_exactness_needs_are_never_dropped(monkeypatch):
   monkeypatch.setattr(type(backend), "exact_options", lambda _: known | unknown)
   with pytest.raises(FnxError, match=r"refuses xla_no_such_option, which exact results"):
     backends.compiler_options.__wrapped__(backend, False)
+
+
+@pytest.mark.parametrize(
+  ("is_integrated", "claimed"),
+  [(0, {"XLA_CLIENT_MEM_FRACTION": "0.95"}), (1, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})],
+)
+def test_memory_that_is_the_hosts_too_is_not_claimed(is_integrated, claimed, monkeypatch):
+  def attribute(found, which, card):
+    found._obj.value = is_integrated * (which == 18)
+
+  driver = types.SimpleNamespace(cuInit=lambda _: 0, cuDeviceGetAttribute=attribute)
+  monkeypatch.setattr(nvidia, "_driver", lambda: driver)
+  monkeypatch.setattr(residence, "os", types.SimpleNamespace(environ={}))
+  residence.claim_most_of_a_gpu()
+  assert residence.os.environ == claimed
+
+
+def test_nvcc_is_given_the_users_compiler(monkeypatch):
+  monkeypatch.setenv("CXX", "ccache g++-13 -pipe")
+  monkeypatch.setattr(build, "find_nvcc", lambda: Path("/cuda/bin/nvcc"))
+  (kernels, _), linker = build._cuda_commands("sm_90")
+  assert "-ccbin=g++-13" in kernels and "-ccbin=g++-13" in linker

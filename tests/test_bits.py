@@ -13,33 +13,40 @@ from fnx.diagnostics import bits, check_bits, read_trace
 from fnx.engine import prefixes
 from fnx.engine.prefix_cache import Prefix
 from fnx.engine.weight_digests import weights_digest
-from fnx.ops import arithmetic
+from fnx.ops import arithmetic, probes
 from fnx.ple import HostGather
 from fnx.train import token_logprobs
 from fnx.weights.formats.gguf import layout
 from tests.pictures import noise
-from tests.support import CPU_KERNELS_HERE, FIXTURES, some_tokens, tiny_engine
+from tests.support import CPU_KERNELS_HERE, FIXTURES, KERNELS_HERE, some_tokens, tiny_engine
 from tests.test_adapters import random_adapter
 
 pytestmark = pytest.mark.skipif(not CPU_KERNELS_HERE, reason="needs the CPU's kernels")
 SLOW = pytest.mark.slow
 # The ops' own hashes cover the other instruction sets.
-both_ends = pytest.mark.parametrize("backend", ["cpu", pytest.param("cpu-portable", marks=SLOW)])
+OTHERS = [name for name in ("cpu-portable", "cuda-emulated") if name in KERNELS_HERE]
+everywhere = pytest.mark.parametrize(
+  "backend", ["cpu", *(pytest.param(name, marks=SLOW) for name in OTHERS)]
+)
 
 
-@both_ends
+@everywhere
 def test_this_machine_gives_the_bundled_hashes(backend):
   assert [(x.rule, x.passed) for x in check_bits(backend)] == [(4, True)] * 2
 
 
-@both_ends
+def test_the_cpu_gives_the_hashes_that_a_card_is_held_to():
+  assert dict(probes.hashes(fnx.ops.find_backend("cpu"))) == arithmetic.bundled().calls
+
+
+@everywhere
 def test_an_image_gives_the_same_logits_everywhere(backend):
   engine = fnx.load(FIXTURES / "transformers_images", backend=backend)
   logits = engine.score([3, 208, 210, 207, 4], images=[noise(40, 56)])
-  assert bits.digest(logits) == "9091ea1074ef0734"
+  assert arithmetic.digest(logits) == "9091ea1074ef0734"
 
 
-@both_ends
+@everywhere
 def test_an_adapter_on_low_bits_gives_the_same_log_probabilities_everywhere_under_grad(backend):
   engine = fnx.load(FIXTURES / "gguf_low_bits/m.gguf", backend=backend)
   weights, tokens = engine.weights, some_tokens(15)[None] % 60
@@ -52,7 +59,7 @@ def test_an_adapter_on_low_bits_gives_the_same_log_probabilities_everywhere_unde
   found = jax.jit(lambda *arrays: jax.grad(total, has_aux=True)(*arrays)[1])(
     adapter, weights.params
   )
-  assert bits.digest(found) == "5d4cbfa93bca346a"
+  assert arithmetic.digest(found) == "5d4cbfa93bca346a"
 
 
 def test_no_float_arithmetic_of_the_stock_model_runs_in_xla(monkeypatch):
@@ -71,6 +78,7 @@ def test_a_wrong_hash_fails_the_check_and_rewriting_it_makes_a_new_version(tmp_p
   right = arithmetic.bundled()
   wrong = right._replace(model=right.model | {"sampled tokens": "0"})
   monkeypatch.setattr(bits, "model_hashes", lambda _: right.model)
+  monkeypatch.setattr(probes, "hashes", lambda _: right.calls.items())
   monkeypatch.setattr(arithmetic, "FILE", tmp_path / "bits.json")
   for stored, step in ((right, 0), (wrong, 1)):
     monkeypatch.setattr(arithmetic, "bundled", lambda stored=stored: stored)
@@ -93,7 +101,7 @@ def test_score_prints_the_digest_of_the_logits_and_a_trace_names_its_arithmetic(
   main(["score", *flags, "--digest"])
   main(["score", *flags, "--digest", f"--out={tmp_path}/logits.npy"])
   printed = capsys.readouterr()
-  assert printed.out == f"{bits.digest(np.load(tmp_path / 'logits.npy'))}\n" * 2
+  assert printed.out == f"{arithmetic.digest(np.load(tmp_path / 'logits.npy'))}\n" * 2
   version = arithmetic.bundled().version
   assert f"on {fnx.ops.resolve_backend('cpu')}, with arithmetic {version}" in printed.err
   main(["trace", *flags, f"--out={tmp_path}/trace.safetensors"])

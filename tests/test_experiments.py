@@ -60,3 +60,10 @@ def test_the_gpu_plan_multiplies_loops_out_and_refuses_one_that_waits_for_the_ho
     "  8 bytes stack frame, 4 bytes spill stores, 12 bytes spill loads\nUsed 64 registers"
   )
   assert gpu_plan.faults({}, offline_h100.resources(said)) == ["Draw spills registers"]
+
+
+def test_the_gpu_plan_finds_every_kind_of_instruction_whose_bits_are_a_cards_own():
+  exact = "fma.rn.f32", "div.rn.f32", "mul.rn.f64", "mad.lo.s32", "mma.sync.m16n8k16.s32.s8.s8.s32"
+  own = ["add.f32", "div.full.f32", "ex2.approx.f32", "mma.sync.f32.bf16", "mul.rn.ftz.f32"]
+  ptx = "".join(f"\t@!%p1 {name} \t%f1, %f2;\n" for name in (*exact, *own))
+  assert offline_h100.inexact_instructions(ptx) == own

@@ -14,7 +14,7 @@ from fnx.storage.forms import Format
 from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.storage.quantised import Quantised
 from tests.gguf_packs import random_blocks
-from tests.support import CPU_KERNELS_HERE, KERNELS_HERE, assert_same_bits
+from tests.support import KERNELS_HERE, assert_same_bits
 from tests.test_quantised import BF16, FP8, coded
 
 SHAPE = 3, 37, 768
@@ -48,7 +48,7 @@ def test_products_are_right_and_ignore_the_row_count(name, platform):
   x = generator.normal(size=(150, SHAPE[2])).astype(np.float32)
   experts = generator.choice(3, len(x), p=[0.9, 0.02, 0.08])
   expected = np.einsum("NI,NOI->NO", x, np.asarray(stack, np.float64)[experts])
-  backends = [each for each in KERNELS_HERE if each.startswith(platform)]
+  backends = [x for x in KERNELS_HERE if x.startswith(platform) or x == KERNELS_HERE[0]]
   for dtype, bound in ((np.float32, 2e-6), (BF16, 8e-3)):
     weight = stack.astype(dtype)
 
@@ -63,13 +63,27 @@ def test_products_are_right_and_ignore_the_row_count(name, platform):
       assert_same_bits(output, outputs[0])
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS_HERE)
+@pytest.mark.parametrize("backend", KERNELS_HERE)
 @pytest.mark.parametrize(("bits", "byte"), [(4, 255), (5, 255), (6, 255), (8, 0), (8, 255)])
 def test_the_largest_codes_and_inputs_do_not_overflow(bits, byte, backend):
   weight = coded((8, 64), Format(bits, 64, "centred"), BF16, False, False).astype(BF16)
   weight = dataclasses.replace(weight, codes=np.full_like(weight.codes, byte))
-  x = np.float32([[1], [-1]]).repeat(64, 1)
-  np.testing.assert_allclose(ops.matmul(x, weight, backend=backend), x @ np.asarray(weight).T, 1e-5)
+  for rows in (2, 40):
+    x = np.resize(np.float32([1, -1]), (rows, 1)).repeat(64, 1)
+    found = ops.matmul(x, weight, backend=backend)
+    np.testing.assert_allclose(found, x @ np.asarray(weight).T, 1e-5)
+
+
+@pytest.mark.parametrize(
+  ("rows", "outputs", "inputs"),
+  [(9, 1300, 2560), (5, 3, 10_240), (2, 2, 24_576), (70, 131, 96), (32, 9, 32)],
+)
+@pytest.mark.parametrize("backend", KERNELS_HERE[-1:])
+def test_integer_products_have_the_same_bits_in_every_tiling(rows, outputs, inputs, backend):
+  weight = BlockQuantised(random_blocks("Q5_1", (outputs, inputs)), "Q5_1").astype(BF16)
+  x = np.random.default_rng(0).standard_normal((rows, inputs), np.float32)
+  expected = [ops.matmul(row, weight, backend=KERNELS_HERE[0]) for row in x]
+  assert_same_bits(ops.matmul(x, weight, backend=backend), expected)
 
 
 @pytest.mark.parametrize("backend", KERNELS_HERE)

@@ -11,7 +11,7 @@ from fnx.diagnostics import bits
 from fnx.diagnostics.references import reference_for
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
-from fnx.ops.arithmetic import describe
+from fnx.ops.arithmetic import describe, digest
 from fnx.weights import Checkpoint
 
 _REFERENCE_CHUNK = 1024  # each reads all the weights, and holds its logits in float64
@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
   if out:
     outputs.write_npy(out, logits)
   if values.digest:
-    print(bits.digest(logits))
+    print(digest(logits))
     how = f"{engine.weights.dtype.name}, on {engine.backend}, with {describe(engine.arithmetic)}"
     print(f"{len(logits):,} positions in {how}.", *bits.in_xla(engine), sep="\n", file=sys.stderr)
 

@@ -3,7 +3,6 @@
 `make bits` writes those hashes anew, after a deliberate change of bits.
 """
 
-import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +14,8 @@ import numpy as np
 from fnx.diagnostics import stepping
 from fnx.diagnostics.contract import Outcome
 from fnx.engine import Engine
-from fnx.ops import arithmetic, fallbacks, find_backend
-from fnx.ops.arithmetic import Bits, Hashes
+from fnx.ops import arithmetic, fallbacks, find_backend, probes
+from fnx.ops.arithmetic import Bits, Hashes, digest
 from fnx.ops.cpu import library
 from fnx.ops.cpu.backend import Cpu
 from fnx.programs import patches
@@ -39,13 +38,6 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def digest(values: Any) -> str:
-  """The first 16 digits of the SHA-256 of an array's little-endian bytes."""
-  array = np.asarray(values)
-  ordered = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-  return hashlib.sha256(ordered.data).hexdigest()[:16]
-
-
 def model_hashes(backend: str) -> Hashes:
   narrow, wide = (Engine(read(dtype=x), backend=backend) for x in ("bfloat16", "float32"))
   reply = narrow.generate(_PROMPT, **_SETTINGS)
@@ -59,9 +51,9 @@ def model_hashes(backend: str) -> Hashes:
 
 @checked
 def check_bits(backend: str = "auto") -> Iterator[Outcome]:
-  """Rule 4, for a back end that claims it. Only the CPU's kernels do."""
+  """Rule 4, for a back end that claims it."""
   chosen = find_backend(backend)
-  if not isinstance(chosen, Cpu) or chosen.isa == "amx":
+  if chosen.name in ("xla", "cpu-amx"):
     return
   bundled = arithmetic.bundled()
 
@@ -70,7 +62,10 @@ def check_bits(backend: str = "auto") -> Iterator[Outcome]:
     detail = f"{len(wrong)} of {len(expected)} differ" + "".join(f", first {x}" for x in wrong[:1])
     return Outcome(4, f"{claim} = hashes of arithmetic {bundled.version}", not wrong, detail)
 
-  yield outcome("ops and formats", library.hashes(chosen.isa), bundled.ops)
+  if isinstance(chosen, Cpu):
+    yield outcome("ops and formats", library.hashes(chosen.isa), bundled.ops)
+  else:
+    yield outcome("ops and formats", dict(probes.hashes(chosen)), bundled.calls)
   yield outcome("the bundled model", model_hashes(chosen.name), bundled.model)
 
 
@@ -98,9 +93,10 @@ def rewrite() -> None:
   """The version goes up if a hash has changed. It stays if some were only added or removed."""
   old = arithmetic.bundled()
   ops = library.hashes("portable")
+  calls = dict(probes.hashes(find_backend("cpu-portable")))
   model = model_hashes("cpu")
-  pairs = (ops, old.ops), (model, old.model)
+  pairs = (ops, old.ops), (calls, old.calls), (model, old.model)
   has_changed = any(was.get(name, x) != x for now, was in pairs for name, x in now.items())
-  new = Bits(old.version + has_changed, ops, model)
+  new = Bits(old.version + has_changed, ops, calls, model)
   arithmetic.FILE.write_text(json.dumps(new._asdict(), indent=2) + "\n")
   print(f"Wrote arithmetic {new.version}." + " Describe it in CHANGELOG.md." * has_changed)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import platform
 import shlex
@@ -64,7 +65,7 @@ def library_name(target: str = CPU, sources: Path = SOURCES) -> str:
 
 
 def build(folder: Path, target: str = CPU, sources: Path = SOURCES) -> Path:
-  """For a card it leaves a .log beside the library, with each kernel's registers and spills."""
+  """For a card it also leaves the .ptx, and a .log with each kernel's registers and spills."""
   units, linker = _cpu_commands() if target == CPU else _cuda_commands(target)
   folder.mkdir(parents=True, exist_ok=True)
   library = folder / library_name(target, sources)
@@ -72,13 +73,16 @@ def build(folder: Path, target: str = CPU, sources: Path = SOURCES) -> Path:
     tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".") as scratch,
     concurrent.futures.ThreadPoolExecutor() as pool,
   ):
+    if is_for_a_card := target not in (CPU, EMULATED, SANITISED):
+      units[0] += "--keep", f"--keep-dir={scratch}"
     objects = [f"{scratch}/{i}.o" for i in range(len(units))]
     commands = ([*unit, "-c", "-o", out] for unit, out in zip(units, objects, strict=True))
     said = "".join(pool.map(functools.partial(_run, sources=sources), commands))
-    if target in (CPU, EMULATED, SANITISED):
-      sys.stderr.write(said)
-    else:
+    if is_for_a_card:
       library.with_suffix(".log").write_text(said)
+      Path(scratch, "kernels.ptx").replace(library.with_suffix(".ptx"))
+    else:
+      sys.stderr.write(said)
     _run([*linker, "-shared", *objects, "-o", f"{scratch}/library"], sources)
     return Path(scratch, "library").replace(library)
 
@@ -134,8 +138,10 @@ def _cuda_commands(target: str) -> tuple[list[Command], Command]:
     kernels = [*watched, "-O2", "-x", "c++", "cuda/kernels.cu"]
     return [kernels, [*plain, "-O2", "cuda/emulator.cc"], [*watched, *_handlers("cuda")]], watched
   nvcc = find_nvcc()
-  for_card = [str(nvcc), f"-arch={target}"]
-  # No fused multiply-add but those that are written, so that two kernels can round alike.
+  # nvcc takes the compiler alone, without a launcher before it or flags after it.
+  *_, host = itertools.takewhile(lambda word: not word.startswith("-"), _compiler())
+  for_card = [str(nvcc), f"-arch={target}", f"-ccbin={host}"]
+  # No fused multiply-add but those that are written.
   flags = ["-std=c++17", "-O3", "--fmad=false", "-Xptxas=-v"]
   kernels = [*for_card, *flags, f"-Xcompiler={','.join(_HOST_FLAGS)}", "cuda/kernels.cu"]
   return [kernels, [*_compiler(), *_handlers("cuda")]], [*for_card, f"-L{nvcc.parents[1] / 'lib'}"]

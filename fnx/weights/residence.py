@@ -16,7 +16,7 @@ from fnx.errors import FnxError, check_choice
 from fnx.model import Params
 from fnx.ops.composites import Concatenated
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
-from fnx.system import machine
+from fnx.system import machine, nvidia
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import TreePath, is_matrix
 
@@ -37,7 +37,9 @@ def choose(weights: str, fits: bool, devices: int) -> str:
 
 def claim_most_of_a_gpu() -> None:
   """For fnx's own processes, before JAX starts. A share that the user has set stands."""
-  if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to be given both names
+  if nvidia.has_unified_memory():  # which the host needs too, for the table's pages among others
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+  elif "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to be given both names
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_SHARE))
 
 

@@ -1,7 +1,8 @@
 """The CUDA kernels on the emulator: in a whole model, under AddressSanitizer, and with faults."""
 
-import dataclasses
+import copy
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -18,9 +19,12 @@ from fnx.cli import main
 from fnx.diagnostics import check_contract, check_reference
 from fnx.engine.programs import Programs
 from fnx.kernels import build
+from fnx.ops import arithmetic, probes
 from fnx.ops import backend as backends
 from fnx.ops.cuda import backend as cuda
 from fnx.ops.cuda import first_contact
+from fnx.ops.cuda.launches import launch
+from fnx.system import nvidia
 from fnx.weights import Checkpoint, convert, read
 from tests.support import (
   BACKENDS_HERE,
@@ -35,22 +39,30 @@ from tests.test_gradients import TOKENS, assert_close, gradients
 
 pytestmark = pytest.mark.skipif("cuda-emulated" not in BACKENDS_HERE, reason="needs the emulator")
 
+CARD = types.SimpleNamespace(
+  compute_capability="9.0",
+  device_kind="Mock card",
+  local_hardware_id=jax.local_devices()[0].local_hardware_id,
+)
 RACE = "tokenwise.h", "      __syncthreads();\n", "      if (!i) __syncthreads();\n"
 OVERRUN = "streams.h", "if (token >= tokens) return;", "if (item() > Index(tokens) * width) return;"
-WRONG_SUM = "streams.h", "(mean + epsilon)", "(mean + epsilon + 0.01f)"
-OVERRUNNING = """
+WRONG_SUM = "streams.h", "(shared.squares, width,", "(shared.squares, width + 1,"
+EARLY_FREE = "handlers.cc", "    written_[stream_].push_back(std::move(of));\n", ""
+TWICE = """
 import sys, pathlib, numpy as np
 from fnx import ops
 from fnx.ops.cuda.backend import Cuda
 x = np.ones((1, 1, 2, 30), np.float32)
-ops.gated_mean(x, x, backend=Cuda("sanitised", pathlib.Path(sys.argv[1]))).block_until_ready()
+backend = Cuda("sanitised", pathlib.Path(sys.argv[1]))
+for _ in range(2):
+  {call}.block_until_ready()
 """
 
 
 @pytest.fixture(scope="module")
 def faulty_sources(tmp_path_factory):
   sources = shutil.copytree(build.SOURCES, tmp_path_factory.mktemp("faulty") / "kernels")
-  for name, right, wrong in (RACE, OVERRUN, WRONG_SUM):
+  for name, right, wrong in (RACE, OVERRUN, WRONG_SUM, EARLY_FREE):
     text = (sources / "cuda" / name).read_text()
     assert text.count(right) == 1
     (sources / "cuda" / name).write_text(text.replace(right, wrong))
@@ -86,8 +98,15 @@ def test_the_ops_pass_under_the_sanitiser_with_the_lanes_in_reverse():
 
 
 def test_a_planted_overrun_is_caught(faulty_sources):
-  done = under_sanitiser("-c", OVERRUNNING, str(faulty_sources))
+  script = TWICE.format(call="ops.gated_mean(x, x, backend=backend)")
+  done = under_sanitiser("-c", script, str(faulty_sources))
   assert done.returncode and "heap-buffer-overflow" in done.stderr and "GatedMean" in done.stderr
+
+
+def test_a_source_that_is_freed_before_its_copy_has_ended_is_caught(faulty_sources):
+  script = TWICE.format(call="ops.tokenwise(abs, x, backend=backend)")
+  done = under_sanitiser("-c", script, str(faulty_sources))
+  assert done.returncode and "heap-use-after-free" in done.stderr and "wait_for" in done.stderr
 
 
 def test_a_planted_race_is_caught_in_reverse_order(faulty_sources, monkeypatch):
@@ -102,55 +121,64 @@ def test_a_planted_race_is_caught_in_reverse_order(faulty_sources, monkeypatch):
   assert not is_right(faulty_sources) and is_right(build.SOURCES)
 
 
-def test_first_contact_passes_the_kernels_and_is_not_repeated(monkeypatch, tmp_path):
-  backend = ops.find_backend("cuda-emulated")
+def test_first_contact_keeps_only_a_pass_and_only_for_that_driver(monkeypatch, tmp_path):
+  backend, runs = ops.find_backend("cuda-emulated"), []
+  lines = ["room", *map(json.dumps, arithmetic.bundled().calls.items())]
   monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-  jax.jit(lambda: first_contact.require_agreement(backend, "Emulator"))()
-  monkeypatch.setattr(first_contact, "first_fault", lambda _: "it ran again")
-  first_contact.require_agreement(backend, "Emulator")
-  with pytest.raises(fnx.FnxError, match="on the Other card, it ran again"):
-    first_contact.require_agreement(backend, "Other card")
+
+  def contact(printed):
+    done = subprocess.CompletedProcess([], 0, "\n".join(printed), "an illegal address")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: runs.append(1) or done)
+    first_contact.require_hashes(backend, CARD)
+
+  with pytest.raises(fnx.FnxError, match=r"fail to run \(an illegal address\) in the log-prob"):
+    contact(lines[:-1])
+  contact(lines)
+  contact(lines[:-1])
+  assert len(runs) == 2
+  monkeypatch.setattr(nvidia, "driver_version", lambda: 99)
+  # With no room for a second process, this one runs the probes.
+  monkeypatch.setattr(probes, "hashes", lambda _: iter([("draw", "0")]))
+  with pytest.raises(fnx.FnxError, match="on the Mock card"):
+    contact([])
+  assert len(runs) == 3
 
 
-def test_first_contact_finds_a_kernel_whose_bits_follow_the_row_count():
-  @dataclasses.dataclass(frozen=True)
-  class Varying(cuda.Cuda):
-    def matmuls(self, x, weights):
-      return [out * (1 + 2e-7 * (len(x) > 1)) for out in super().matmuls(x, weights)]
-
-  fault = first_contact.first_fault(Varying(build.EMULATED))
-  assert fault.endswith("float32 products gives a row other bits when it is alone")
+def test_an_argument_that_a_kernel_lacks_or_needs_is_named():
+  library = ops.find_backend("cuda-emulated").library
+  with pytest.raises(TypeError, match=r"LogProbabilities .* differ in \['count', 'total'\]"):
+    launch(library, "LogProbabilities", 1, logits=None, ids=None, out=None, size=1, total=1)
 
 
 def test_a_card_on_which_a_kernel_is_wrong_gets_xla_unless_cuda_was_asked_for(
-  faulty_sources, monkeypatch, tmp_path, caplog
+  faulty_sources, monkeypatch, caplog
 ):
   faulty = cuda.Cuda(build.EMULATED, faulty_sources)
-  assert faulty.build
-  card = types.SimpleNamespace(compute_capability="9.0", device_kind="Mock card")
+  card = copy.copy(CARD)
   monkeypatch.delenv("FNX_BACKEND", raising=False)
-  monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
   monkeypatch.setattr(jax, "local_devices", lambda: [card])
   monkeypatch.setattr(cuda, "_for_card", cuda._for_card.__wrapped__)
   monkeypatch.setattr(type(faulty.library), "load_onto", lambda *_: None)
   monkeypatch.setattr(cuda, "Cuda", lambda target: {"sm_90": faulty}[target])
   monkeypatch.setattr(backends, "_best", functools.cache(backends._best.__wrapped__))
+  found = first_contact._hashes(faulty, card)  # once, since it takes a while
+  monkeypatch.setattr(first_contact, "_hashes", lambda *_: found)
   assert ops.resolve_backend() == "xla"
-  assert "kernel for norms and stream mixing differs from XLA" in caplog.text
-  with pytest.raises(fnx.FnxError, match="norms and stream mixing"):
+  assert "kernels give other bits in the functions of a token" in caplog.text
+  with pytest.raises(fnx.FnxError, match="give other bits"):
     ops.resolve_backend("cuda")
   card.compute_capability = "7.5"
   with pytest.raises(fnx.FnxError, match="need sm_80 or later"):
     ops.resolve_backend("cuda")
 
 
-def test_a_model_of_whole_tiles_in_4_bits_gives_a_token_the_same_bits_among_many(tmp_path):
+def test_a_model_of_whole_tiles_in_4_bits_gives_the_cpus_logits_and_state(tmp_path):
   main(["init", "--preset=tiny", f"--out={tmp_path}/a"])
   convert(Checkpoint(tmp_path / "a"), tmp_path / "b", layout="orbax", bits=4, group_size=32)
   run = Stepper(read(tmp_path / "b"), backend="cuda-emulated")
-  tokens = some_tokens(20)
-  serial, states = run.serial(tokens)
+  tokens = some_tokens(40)
+  serial, states = Stepper(read(tmp_path / "b"), backend="cpu").serial(tokens)
   logits, state = run.feed(run.start(), tokens)
   assert_same_bits(logits[0], serial)
   assert_same_state(state, states[-1])

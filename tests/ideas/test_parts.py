@@ -147,7 +147,7 @@ def test_the_examples_run_in_the_kernels_with_the_same_bits_everywhere(backend):
   window = fnx.Parts(mixers={1: example("sliding_window").mixers[3]}, taps=example("no_table").taps)
   for parts, expected in ((examples_together(), "80d687c0b7e8a446"), (window, "3f54ec52820efcbd")):
     engine = fnx.Engine(tiny_weights(), backend=backend, parts=parts)
-    assert bits.digest(engine.score(TOKENS)) == expected
+    assert fnx.ops.arithmetic.digest(engine.score(TOKENS)) == expected
     assert bits.in_xla(engine) == []
 
 

@@ -1,6 +1,7 @@
 // Any stored format, decoded in a thread's registers: 32 columns of one row at a step.
 #pragma once
 
+#include "../spec/product.h"
 #include "device.h"
 
 namespace fnx::cuda {
@@ -11,6 +12,7 @@ struct Matrix {
   const uint8_t *scales, *biases;
   const float* row_scales;
   Form form;
+  FNX_FIELDS(data, scales, biases, row_scales, form)
 
   FNX_DEVICE Part part() const { return {data, scales, biases, row_scales, 1}; }
 };
@@ -69,15 +71,18 @@ FNX_DEVICE uint32_t look_up(Entries, uint32_t quad) {
 using formats::kStep;
 using formats::Unpacked;
 
-// Returns false for a form that has no format.
-FNX_DEVICE bool unpack(const Matrix& matrix, Index row, int step, Unpacked& found) {
-  return formats::with_format(matrix.form, [&](auto format) {
-    found = formats::unpack_step<decltype(format)>(matrix.form, matrix.part(), row, step);
+// Returns false for a form that has no format. A missing bias is -0, which keeps a zero's sign.
+FNX_DEVICE bool unpack(const Form& form, const Part& part, Index row, int step, Unpacked& found) {
+  return formats::with_format(form, [&](auto format) {
+    using Format = decltype(format);
+    found = formats::unpack_step<Format>(form, part, row, step);
+    if (Format::kIsPacked ? !part.biases : !Format::kHasBias)
+      found.biases[0] = found.biases[1] = -0.f;
   });
 }
 
 template <bool IsFP8>
-FNX_DEVICE void scale_levels(const Unpacked& codes, float* out) {
+FNX_DEVICE void scale_levels(const Unpacked& codes, float row_scale, float* out) {
 #pragma unroll
   for (int i = 0; i < kStep; ++i) {
     const uint32_t quad = codes.quads[i / 4];
@@ -85,43 +90,54 @@ FNX_DEVICE void scale_levels(const Unpacked& codes, float* out) {
     const float level = IsFP8 ? from_fp8(quad >> i % 4 * 8 & 255)
                               : __uint_as_float(__byte_perm(quad, 0x4b000000, 0x7440 + i % 4)) -
                                     (0x800000 + codes.centre);
-    out[i] = fmaf(level, codes.scales[i / 16], codes.biases[i / 16]);
+    out[i] = spec::dequantised(level, codes.scales[i / 16], row_scale, codes.biases[i / 16]);
   }
 }
 
 // A column at a time. The values move down by one at each turn, so that they stay in registers.
 FNX_DEVICE void decode_irregular(const Matrix& matrix, Index row, int step, float* out) {
   const Form& form = matrix.form;
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) out[i] = 0;
 #pragma unroll 1
   for (int column = step * kStep; column < (step + 1) * kStep; ++column) {
     float value = 0;
     if (column < form.inputs) {
       const formats::Factors factors = formats::factors_at(form, matrix.part(), row, column);
       const int code = formats::code_at(form.bits, matrix.data + row * form.row_bytes, column);
-      const float level = formats::level_of(form.levels, form.bits, code);
-      value = fmaf(level, factors.scale * matrix.part().scale_of(row), factors.bias);
+      value = spec::dequantised(formats::level_of(form.levels, form.bits, code), factors.scale,
+                                matrix.part().scale_of(row), matrix.biases ? factors.bias : -0.f);
     }
 #pragma unroll
     for (int i = 0; i < kStep; ++i) out[i] = i + 1 < kStep ? out[i + 1] : value;
   }
 }
 
+// Of plain weights or of inputs, rounded as the form asks.
+FNX_DEVICE void load_step(Floats array, const Form& form, Index row, int step, float* out) {
+#pragma unroll
+  for (int i = 0; i < kStep; i += 8) array.load_8(row, form.inputs, step * kStep + i, out + i);
+  if (!form.rounds_inputs || array.type == Float::kBF16) return;
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) out[i] = rounded_if(true, out[i]);
+}
+
 // Columns past the row's end are zeros.
 FNX_DEVICE void decode(const Matrix& matrix, Index row, int step, float* out) {
   const Form& form = matrix.form;
-#pragma unroll
-  for (int i = 0; i < kStep; ++i) out[i] = 0;
-  if (step * kStep >= form.inputs) return;
+  if (form.encoding == Encoding::kPlain)
+    return load_step({matrix.data, form.type}, form, row, step, out);
+  // A step would take the row's scale into its own, and has no place for FP4's negative zero.
+  const Part unscaled = {matrix.data, matrix.scales, matrix.biases, nullptr, 1};
+  const bool is_fp4 = form.encoding == Encoding::kPacked && form.levels == Levels::kFP4;
+  const float row_scale = matrix.part().scale_of(row);
   Unpacked codes;
-  if (form.encoding == Encoding::kPlain) {
-#pragma unroll
-    for (int i = 0; i < kStep; i += 8)
-      Floats{matrix.data, form.type}.load_8(row, form.inputs, step * kStep + i, out + i);
-  } else if (form.levels == Levels::kFP8 && formats::fills_steps(form)) {
-    scale_levels<true>(formats::unpack_step<formats::Packed<8>>(form, matrix.part(), row, step),
-                       out);
-  } else if (unpack(matrix, row, step, codes)) {
-    scale_levels<false>(codes, out);
+  if (form.levels == Levels::kFP8 && formats::fills_steps(form)) {
+    codes = formats::unpack_step<formats::Packed<8>>(form, unscaled, row, step);
+    if (!matrix.biases) codes.biases[0] = codes.biases[1] = -0.f;
+    scale_levels<true>(codes, row_scale, out);
+  } else if (!is_fp4 && unpack(form, unscaled, row, step, codes)) {
+    scale_levels<false>(codes, row_scale, out);
   } else {
     decode_irregular(matrix, row, step, out);
   }
@@ -131,6 +147,7 @@ FNX_DEVICE void decode(const Matrix& matrix, Index row, int step, float* out) {
 struct Decode : Kernel {
   Matrix matrix;
   float* out;
+  FNX_FIELDS(matrix, out)
 
   FNX_DEVICE void operator()(Block) const {
     const Form& form = matrix.form;
@@ -142,8 +159,7 @@ struct Decode : Kernel {
 #pragma unroll
     for (int i = 0; i < kStep; ++i) {
       if (step * kStep + i >= form.inputs) continue;
-      const float value = form.rounds_inputs ? low_bfloat16(to_bfloat16s(values[i], 0)) : values[i];
-      out[row * form.inputs + step * kStep + i] = value;
+      out[row * form.inputs + step * kStep + i] = rounded_if(form.rounds_inputs, values[i]);
     }
   }
 };

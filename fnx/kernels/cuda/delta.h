@@ -2,91 +2,84 @@
 // Arrays are [batch, tokens, heads, ...], and memories [batch, heads, key_width, value_width].
 #pragma once
 
+#include "../spec/delta.h"
 #include "device.h"
 
 namespace fnx::cuda {
 
-// The forward pass and the commit both write with this, so they round alike.
-FNX_DEVICE float written(float memory, float decay, float key, float delta) {
-  return fmaf(key, delta, decay * memory);
-}
-
-// A block keeps 32 columns of one head's memory in shared memory. A lane has a column, and a warp
-// every eighth row.
+// A block has 32 columns of one head's memory. A lane has a column, and a warp one run of its rows,
+// which it keeps in registers.
 struct DeltaRule : Kernel {
   const float *memory, *queries, *keys, *values, *log_decays, *betas;
   float *outputs, *deltas;
   int tokens, heads, key_width, value_width;
+  FNX_FIELDS(memory, queries, keys, values, log_decays, betas, outputs, deltas, tokens, heads,
+             key_width, value_width)
 
-  static constexpr int kStaged = kWarps;  // tokens that are read from device memory together
+  static constexpr int kRun = spec::kShortRun;
 
-  struct Shared {
-    float values[kStaged][kLanes], decays[kStaged], betas[kStaged], overlaps[kStaged];
-    // Each warp's share of key @ M and of query @ M. Tokens alternate, which saves a barrier.
-    float2 recalled[2][kWarps][kLanes];
+  struct alignas(16) Token {
+    float key[kWarps * kRun], query[kWarps * kRun], values[kLanes], decay, beta;
   };
-  size_t shared_bytes() const {
-    return sizeof(Shared) + key_width * (kLanes + 2 * kStaged) * sizeof(float);
-  }
+  struct Shared {
+    Token staged[kWarps];  // which are read from device memory together
+    float by_key[kWarps][kLanes], by_query[kWarps][kLanes];
+  };
+  size_t shared_bytes() const { return sizeof(Shared); }
 
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    float2* staged = reinterpret_cast<float2*>(&shared + 1);  // keys with their queries
-    float* own = reinterpret_cast<float*>(staged + kStaged * key_width) + lane();
     const int slices = pieces(value_width, kLanes), column = blockIdx.x % slices * kLanes + lane();
     const Index head = blockIdx.x / slices;  // counted through the batch
-    const bool is_real = column < value_width;
+    const int first_row = warp() * kRun, count = column < value_width ? key_width - first_row : 0;
     const auto place = [&](int token) {
       return (head / heads * tokens + token) * heads + head % heads;
     };
+    float own[kRun];
+#pragma unroll
+    for (int k = 0; k < kRun; ++k)
+      own[k] = k < count ? memory[(head * key_width + first_row + k) * value_width + column] : 0;
 
-    for (int k = warp(); k < key_width; k += kWarps)
-      own[k * kLanes] = is_real ? memory[(head * key_width + k) * value_width + column] : 0;
-    for (int first = 0; first < tokens; first += kStaged) {
+    // As `spec::recall`. Keys and queries have their own `chains`, so one barrier serves each.
+    const auto recall = [&](const float* probe, float(&chains)[kWarps][kLanes]) {
+      float chain = 0, total = 0;
+#pragma unroll
+      for (int k = 0; k < kRun; ++k)
+        if (k < count) chain = spec::fused(probe[first_row + k], own[k], chain);
+      chains[warp()][lane()] = chain;
       __syncthreads();
-      if (first + warp() < tokens) stage(place(first + warp()), column, shared, staged);
+      for (int run = 0; run < pieces(key_width, kRun); ++run) total += chains[run][lane()];
+      return total;
+    };
+    for (int first = 0; first < tokens; first += kWarps) {
+      if (first + warp() < tokens) stage(place(first + warp()), column, shared.staged[warp()]);
       __syncthreads();
-      for (int t = 0; t < min(kStaged, tokens - first); ++t) {
-        const float2* pairs = staged + t * key_width;
-        float2 share = {0, 0};
-        for (int k = warp(); k < key_width; k += kWarps) {
-          share.x = fmaf(pairs[k].x, own[k * kLanes], share.x);
-          share.y = fmaf(pairs[k].y, own[k * kLanes], share.y);
-        }
-        shared.recalled[t % 2][warp()][lane()] = share;
-        __syncthreads();
-        float by_key = 0, by_query = 0;
-        for (const auto& shares : shared.recalled[t % 2]) {
-          by_key += shares[lane()].x;
-          by_query += shares[lane()].y;
-        }
-        const float decay = shared.decays[t];
-        const float delta = shared.betas[t] * (shared.values[t][lane()] - decay * by_key);
-        if (is_real && !warp()) {
-          const Index i = place(first + t) * value_width + column;
-          deltas[i] = delta;
-          outputs[i] = fmaf(shared.overlaps[t], delta, decay * by_query);
-        }
-        for (int k = warp(); k < key_width; k += kWarps)
-          own[k * kLanes] = written(own[k * kLanes], decay, pairs[k].x, delta);
+      for (int t = 0; t < min(kWarps, tokens - first); ++t) {
+        const Token& token = shared.staged[t];
+        const float recalled = recall(token.key, shared.by_key);
+        const float delta = spec::delta_of(token.values[lane()], recalled, token.decay, token.beta);
+#pragma unroll
+        for (int k = 0; k < kRun; ++k)
+          if (k < count)
+            own[k] = spec::remember(own[k], token.decay, token.key[first_row + k], delta);
+        const float output = recall(token.query, shared.by_query);
+        if (warp() || column >= value_width) continue;
+        deltas[place(first + t) * value_width + column] = delta;
+        outputs[place(first + t) * value_width + column] = output;
       }
     }
   }
 
   // Each warp reads one token.
-  FNX_DEVICE void stage(Index place, int column, Shared& shared, float2* staged) const {
-    float overlap = 0;
+  FNX_DEVICE void stage(Index place, int column, Token& token) const {
     for (int k = lane(); k < key_width; k += kLanes) {
-      const float2 pair = {keys[place * key_width + k], queries[place * key_width + k]};
-      staged[warp() * key_width + k] = pair;
-      overlap = fmaf(pair.x, pair.y, overlap);
+      token.key[k] = keys[place * key_width + k];
+      token.query[k] = queries[place * key_width + k];
     }
-    overlap = over_lanes(overlap, Sum{});
-    shared.values[warp()][lane()] = column < value_width ? values[place * value_width + column] : 0;
+    token.values[lane()] = column < value_width ? values[place * value_width + column] : 0;
     if (lane()) return;
-    shared.overlaps[warp()] = overlap;
-    shared.decays[warp()] = expf(log_decays[place]);
-    shared.betas[warp()] = betas[place];
+    token.decay = spec::fading(log_decays[place]);
+    token.beta = betas[place];
   }
 };
 
@@ -96,6 +89,8 @@ struct AdvanceMemory : Kernel {
   const float *keys, *deltas, *log_decays;
   const int32_t *starts, *stops;
   int batch, tokens, heads, key_width, value_width;
+  FNX_FIELDS(memory, keys, deltas, log_decays, starts, stops, batch, tokens, heads, key_width,
+             value_width)
 
   static constexpr int kRows = 8;
 
@@ -110,11 +105,12 @@ struct AdvanceMemory : Kernel {
     for (int k = 0; k < kRows; ++k) own[k] = k < count ? cells[k * value_width] : 0;
     for (int t = max(starts[row], 0); t < min(stops[row], tokens); ++t) {
       const Index place = (row * tokens + t) * heads + head % heads;
-      const float decay = expf(log_decays[place]), delta = deltas[place * value_width + column];
+      const float decay = spec::fading(log_decays[place]);
+      const float delta = deltas[place * value_width + column];
       float key[kRows];
       Floats{keys, Float::kF32}.load_8(place, key_width, first, key);
 #pragma unroll
-      for (int k = 0; k < kRows; ++k) own[k] = written(own[k], decay, key[k], delta);
+      for (int k = 0; k < kRows; ++k) own[k] = spec::remember(own[k], decay, key[k], delta);
     }
 #pragma unroll
     for (int k = 0; k < kRows; ++k)

@@ -1,7 +1,6 @@
-// What every kernel uses. A kernel is a struct of arguments, which `launches.py` fills in order.
+// What every kernel uses. A kernel is a struct of arguments, which `launches.py` fills by name.
 //
-// Each output is summed in one order, which depends on the shapes of one token and of the weights.
-// The number of tokens decides only which block does the work.
+// The kernels only schedule the formulas of `spec/`, so they give the CPU's bits.
 #pragma once
 
 #include <cmath>
@@ -9,15 +8,16 @@
 #include <cstdint>
 
 #include "../spec/elementary.h"
+#include "fields.h"
 
 #ifdef FNX_EMULATED
 #include "emulator.h"
 #define FNX_DEVICE inline
 #else
 #include <cuda_bf16.h>
-#include <mma.h>
 #define FNX_DEVICE __device__ __forceinline__
 #endif
+#define FNX_ANYWHERE __host__ __device__ inline
 
 namespace fnx::cuda {
 
@@ -40,6 +40,11 @@ struct Block {
     return *static_cast<Shared*>(shared);
   }
 
+  template <class Item>
+  FNX_DEVICE Item* array(size_t first_byte) const {
+    return reinterpret_cast<Item*>(static_cast<char*>(shared) + first_byte);
+  }
+
   // Whether this block is the last of `count` with its `group`, and so sees what they all wrote.
   FNX_DEVICE bool is_last(unsigned group, unsigned count) const {
     __threadfence();
@@ -56,7 +61,7 @@ FNX_DEVICE int thread() { return threadIdx.x; }
 FNX_DEVICE int lane() { return threadIdx.x % kLanes; }
 FNX_DEVICE int warp() { return threadIdx.x / kLanes; }
 FNX_DEVICE Index item() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
-FNX_DEVICE int pieces(int count, int size) { return (count + size - 1) / size; }
+FNX_ANYWHERE int pieces(int count, int size) { return (count + size - 1) / size; }
 FNX_DEVICE int clamp(int x, int low, int high) { return max(low, min(x, high)); }
 
 // The card faults on an address that is no multiple of the size, so the emulator does too.
@@ -82,10 +87,54 @@ FNX_DEVICE uint32_t to_bfloat16s(float low, float high) {
   return pair.x | uint32_t(pair.y) << 16;
 }
 
+FNX_DEVICE float rounded_if(bool is_bfloat16, float value) {
+  return is_bfloat16 ? low_bfloat16(to_bfloat16s(value, 0)) : value;
+}
+
+// Sixteen signed bytes.
+struct alignas(16) Quads {
+  uint32_t words[4];
+
+  FNX_DEVICE int32_t dot(Quads other) const {
+    int32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = __dp4a(int(words[i]), int(other.words[i]), sum);
+    return sum;
+  }
+};
+
+// The tensor cores' product of signed bytes, A [16, 16] by B [16, 8]. Lane 4 g + t gives bytes 4 t
+// to 4 t + 3 of A's rows g and g + 8, and of B's column g. It gets those rows' columns 2 t and 2 t
+// + 1.
+FNX_DEVICE void multiply_bytes(uint32_t upper, uint32_t lower, uint32_t b, int32_t (&sums)[4]) {
+#ifdef FNX_EMULATED
+  const emulator::Offer* all = emulator::exchange({upper, lower, b});
+  for (int i = 0; i < 4; ++i) {
+    const emulator::Offer *row = all + lane() / 4 * 4, *column = all + (lane() % 4 * 2 + i % 2) * 4;
+    sums[i] = 0;
+    for (int t = 0; t < 4; ++t) sums[i] = __dp4a(row[t][i / 2], column[t][2], sums[i]);
+  }
+#else
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
+      : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
+      : "r"(upper), "r"(lower), "r"(b), "r"(0));
+#endif
+}
+
+FNX_DEVICE void load_8(const float* aligned, float* out) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    const float4 four = at<float4>(aligned + i);
+    out[i] = four.x, out[i + 1] = four.y, out[i + 2] = four.z, out[i + 3] = four.w;
+  }
+}
+
 // An array of floats of any width.
 struct Floats {
   const void* data;
   Float type;
+  FNX_FIELDS(data, type)
 
   FNX_DEVICE float operator[](Index i) const { return float_at(type, data, i); }
 
@@ -102,17 +151,12 @@ struct Floats {
       for (int i = 0; i < 8; ++i)
         out[i] = i % 2 ? high_bfloat16(pairs[i / 2]) : low_bfloat16(pairs[i / 2]);
     } else {
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const float4 four = at<float4>(static_cast<const float*>(data) + first + i);
-        out[i] = four.x, out[i + 1] = four.y, out[i + 2] = four.z, out[i + 3] = four.w;
-      }
+      cuda::load_8(static_cast<const float*>(data) + first, out);
     }
   }
 };
 
 using spec::larger;
-using spec::sigmoid;
 
 struct Sum {
   template <class Value>

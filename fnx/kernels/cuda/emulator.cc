@@ -34,10 +34,10 @@ struct Fibre {
   bool has_started;
   Waits waits;
   unsigned exchanges;
-  uint64_t offered[2];  // exchanges alternate, so that one wait serves each
 };
 
 Fibre fibres[kMostThreads];
+Offer offered[2][kMostThreads];  // exchanges alternate, so that one wait serves each
 jmp_buf scheduler;
 std::function<void()> body;
 const char* fault;
@@ -138,11 +138,11 @@ bool wait_for_block(bool vote) {
 
 void wait_for_warp() { wait(Waits::kWarp); }
 
-uint64_t exchange(uint64_t own, unsigned from_lane) {
+const Offer* exchange(Offer own) {
   const unsigned number = thread.x, turn = fibres[number].exchanges++ % 2;
-  fibres[number].offered[turn] = own;
+  offered[turn][number] = own;
   wait(Waits::kWarp);
-  return fibres[number / kLanes * kLanes + from_lane].offered[turn];
+  return offered[turn] + number / kLanes * kLanes;
 }
 
 }  // namespace emulator

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -26,13 +27,21 @@ std::string run(unsigned blocks, unsigned threads, size_t shared_bytes,
 [[noreturn]] void fail(const char* fault);
 bool wait_for_block(bool vote);  // returns whether any thread voted
 void wait_for_warp();
-uint64_t exchange(uint64_t own, unsigned from_lane);
+
+// The whole warp must call it. Returns what each lane has offered.
+using Offer = std::array<uint32_t, 3>;
+const Offer* exchange(Offer own);
 
 template <class To, class From>
 To bits_as(From from) {
   To to = {};
-  std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
+  std::memcpy(static_cast<void*>(&to), &from, std::min(sizeof to, sizeof from));
   return to;
+}
+
+template <class Value>
+Value shuffle(Value own, unsigned from_lane) {
+  return bits_as<Value>(exchange(bits_as<Offer>(own))[from_lane]);
 }
 
 }  // namespace emulator
@@ -49,9 +58,7 @@ using std::min;
 // clang-format off
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
-struct __nv_bfloat16 { uint16_t x; };
 struct __nv_bfloat162_raw { uint16_t x, y; };
 // clang-format on
 
@@ -62,13 +69,12 @@ inline void __threadfence() {}
 
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value own, int mask) {
-  const unsigned from = threadIdx.x % 32 ^ mask;
-  return emulator::bits_as<Value>(emulator::exchange(emulator::bits_as<uint64_t>(own), from));
+  return emulator::shuffle(own, threadIdx.x % 32 ^ mask);
 }
 
 inline uint64_t __shfl_up_sync(unsigned, uint64_t own, unsigned apart) {
   const unsigned lane = threadIdx.x % 32;
-  return emulator::exchange(own, lane < apart ? lane : lane - apart);
+  return emulator::shuffle(own, lane < apart ? lane : lane - apart);
 }
 
 template <class Value>
@@ -107,75 +113,3 @@ inline __nv_bfloat162_raw __floats2bfloat162_rn(float low, float high) {
   };
   return {nearest(low), nearest(high)};
 }
-
-// Only the 16 x 16 x 16 product in bfloat16. A lane has half of one row of the sums, and loads for
-// itself all that those need. As on a card, these calls are no barriers for memory.
-namespace nvcuda::wmma {
-
-struct matrix_a;
-struct matrix_b;
-struct accumulator;
-struct row_major;
-struct col_major;
-enum layout_t { mem_col_major };
-
-template <class Use, int M, int N, int K, class Item, class Layout = void>
-struct fragment;
-
-template <>
-struct fragment<matrix_a, 16, 16, 16, __nv_bfloat16, row_major> {
-  float row[16];
-};
-
-template <>
-struct fragment<matrix_b, 16, 16, 16, __nv_bfloat16, col_major> {
-  float columns[16][8];
-};
-
-template <>
-struct fragment<accumulator, 16, 16, 16, float> {
-  static constexpr int num_elements = 8;
-  float x[num_elements];
-};
-
-using A = fragment<matrix_a, 16, 16, 16, __nv_bfloat16, row_major>;
-using B = fragment<matrix_b, 16, 16, 16, __nv_bfloat16, col_major>;
-using C = fragment<accumulator, 16, 16, 16, float>;
-
-inline unsigned own_row() { return threadIdx.x % 16; }
-inline unsigned own_column(unsigned i) { return threadIdx.x % 32 / 16 * 8 + i; }
-inline float widened(__nv_bfloat16 value) { return __uint_as_float(uint32_t(value.x) << 16); }
-
-template <class Item>
-void check_tile(const Item* tile, unsigned pitch) {
-  if (reinterpret_cast<uintptr_t>(tile) % 32 || pitch * sizeof(Item) % 16)
-    emulator::fail("a misaligned tile");
-}
-
-inline void fill_fragment(C& sums, float value) { std::fill_n(sums.x, C::num_elements, value); }
-
-inline void load_matrix_sync(A& a, const __nv_bfloat16* tile, unsigned pitch) {
-  check_tile(tile, pitch);
-  for (int k = 0; k < 16; ++k) a.row[k] = widened(tile[own_row() * pitch + k]);
-}
-
-inline void load_matrix_sync(B& b, const __nv_bfloat16* tile, unsigned pitch) {
-  check_tile(tile, pitch);
-  for (int i = 0; i < 8; ++i)
-    for (int k = 0; k < 16; ++k) b.columns[k][i] = widened(tile[own_column(i) * pitch + k]);
-}
-
-// A card adds the products in an order of its own, so its bits differ from these.
-inline void mma_sync(C& out, const A& a, const B& b, const C& in) {
-  float sums[8] = {};
-  for (int k = 0; k < 16; ++k)
-    for (int i = 0; i < 8; ++i) sums[i] += a.row[k] * b.columns[k][i];
-  for (int i = 0; i < 8; ++i) out.x[i] = in.x[i] + sums[i];
-}
-
-inline void store_matrix_sync(float* tile, const C& sums, unsigned pitch, layout_t) {
-  check_tile(tile, pitch);
-  for (int i = 0; i < 8; ++i) tile[own_column(i) * pitch + own_row()] = sums.x[i];
-}
-
-}  // namespace nvcuda::wmma

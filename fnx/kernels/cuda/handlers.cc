@@ -1,6 +1,9 @@
 // From XLA's buffers to a launch, and to a call of Python.
 #include <atomic>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
 #include <vector>
 
 #include "launch.h"
@@ -20,27 +23,44 @@ std::vector<Any> all_of(ffi::RemainingArgs arguments, ffi::RemainingRets results
   return buffers;
 }
 
-// Copies of buffers in the host's memory.
-struct Copies {
-  std::vector<std::vector<char>> of;
+// Copies of buffers in the host's memory. Making them waits for the stream.
+class Copies {
+ public:
+  using Bytes = std::vector<std::vector<char>>;
+  Bytes of;
   std::string error;
 
-  Copies(const std::vector<Any>& buffers, size_t filled, void* stream) {
+  Copies(const std::vector<Any>& buffers, size_t filled, void* stream) : stream_(stream) {
     of.reserve(buffers.size());
     for (const Any& buffer : buffers) {
       auto& own = of.emplace_back(buffer.size_bytes());
       if (of.size() <= filled) error += copy(own.data(), buffer.untyped_data(), own.size(), stream);
     }
+    const std::vector<Bytes> earlier = take_written();
+    error += wait_for(stream);
   }
 
-  // From ordinary memory, CUDA returns once it has taken the bytes.
-  void write_back(const std::vector<Any>& buffers, size_t first, void* stream) {
+  // Where a card can read the host's ordinary memory, it may do so long after the call. So these
+  // bytes are kept until the stream has next been waited for.
+  void write_back(const std::vector<Any>& buffers, size_t first) {
     for (size_t i = first; i < buffers.size(); ++i)
-      error += copy(buffers[i].untyped_data(), of[i].data(), of[i].size(), stream);
+      error += copy(buffers[i].untyped_data(), of[i].data(), of[i].size(), stream_);
+    const std::lock_guard lock(guard_);
+    written_[stream_].push_back(std::move(of));
   }
+
+ private:
+  std::vector<Bytes> take_written() const {
+    const std::lock_guard lock(guard_);
+    return std::exchange(written_[stream_], {});
+  }
+
+  void* stream_;
+  static inline std::mutex guard_;
+  static inline std::map<void*, std::vector<Bytes>> written_;
 };
 
-// `words` is the kernel's struct. Each pair in `pointers` is a word, and the buffer that it means.
+// `words` is the kernel's struct. `pointers` has, for each buffer, the word that points to it.
 ffi::Error Launch(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   std::string_view kernel, Numbers words, Numbers pointers, int64_t blocks) {
   const std::vector<Any> buffers = all_of(arguments, results);
@@ -53,11 +73,11 @@ ffi::Error Launch(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRets
   for (const Any& buffer : buffers) addresses.push_back(buffer.untyped_data());
 #endif
   std::vector<int64_t> filled(words.begin(), words.end());
-  for (size_t i = 0; i < pointers.size(); i += 2)
-    filled[pointers[i]] = reinterpret_cast<int64_t>(addresses[pointers[i + 1]]);
+  for (size_t i = 0; i < pointers.size(); ++i)
+    filled[pointers[i]] = reinterpret_cast<int64_t>(addresses[i]);
   const std::string error = launch(kernel, filled.data(), 8 * filled.size(), blocks, stream);
 #ifdef FNX_SANITISED
-  copies.write_back(buffers, arguments.size(), stream);
+  copies.write_back(buffers, arguments.size());
 #endif
   if (error.empty()) return ffi::Error::Success();
   return ffi::Error::Internal("the kernel " + std::string(kernel) + " failed: " + error);
@@ -71,7 +91,6 @@ ffi::Error CallHost(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRe
                     int64_t function) {
   const std::vector<Any> buffers = all_of(arguments, results);
   Copies copies(buffers, arguments.size(), stream);
-  copies.error += wait_for(stream);
   std::vector<int64_t> described = {int64_t(arguments.size()), int64_t(results.size())};
   for (size_t i = 0; i < buffers.size(); ++i) {
     const auto shape = buffers[i].dimensions();
@@ -81,7 +100,7 @@ ffi::Error CallHost(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRe
   }
   if (copies.error.empty() && !dispatcher.load()(function, described.data()))
     copies.error = "a call from a compiled program to Python failed";
-  copies.write_back(buffers, arguments.size(), stream);
+  copies.write_back(buffers, arguments.size());
   return copies.error.empty() ? ffi::Error::Success() : ffi::Error::Internal(copies.error);
 }
 

@@ -1,16 +1,20 @@
 // Launching the kernels. nvcc compiles this for a card, and a C++ compiler for the emulator.
 #include <atomic>
 #include <cstring>
+#include <mutex>
+#include <utility>
+#include <vector>
 
 #include "attention.h"
 #include "delta.h"
+#include "float_products.h"
 #include "integer_products.h"
 #include "launch.h"
-#include "products.h"
 #include "sampling.h"
 #include "selection.h"
 #include "streams.h"
 #include "tokenwise.h"
+#include "tower.h"
 
 namespace fnx::cuda {
 
@@ -25,12 +29,25 @@ std::string start(const Which& kernel, unsigned blocks, unsigned first_counter, 
   });
 }
 
+// A card may read a copy's source at any time until the host has waited. So the emulator reads it
+// again then, and AddressSanitizer sees whether it is still there.
+std::mutex unfinished_guard;
+std::vector<const volatile char*> unfinished;
+
 std::string copy(void* to, const void* from, size_t bytes, void*) {
   std::memcpy(to, from, bytes);
+#ifdef FNX_SANITISED
+  const std::lock_guard lock(unfinished_guard);
+  if (bytes) unfinished.push_back(static_cast<const char*>(from));
+#endif
   return {};
 }
 
-std::string wait_for(void*) { return {}; }
+std::string wait_for(void*) {
+  const std::lock_guard lock(unfinished_guard);
+  for (const volatile char* source : std::exchange(unfinished, {})) (void)*source;
+  return {};
+}
 
 #else
 
@@ -73,11 +90,11 @@ std::string launch_as(const void* arguments, size_t bytes, unsigned blocks, void
 template <class Use>
 void for_each_kernel(const Use& use) {
 #define FNX_KERNEL(Which) use(Which{}, #Which)
-  FNX_KERNEL(NarrowProducts);
-  FNX_KERNEL(WideProducts);
-  FNX_KERNEL(Float32Products);
+  FNX_KERNEL(NarrowFloatProducts);
+  FNX_KERNEL(WideFloatProducts);
+  FNX_KERNEL(NarrowIntegerProducts);
   FNX_KERNEL(RoundInputs);
-  FNX_KERNEL(IntegerProducts);
+  FNX_KERNEL(WideIntegerProducts);
   FNX_KERNEL(Group);
   FNX_KERNEL(Decode);
   FNX_KERNEL(Tokenwise);
@@ -89,6 +106,8 @@ void for_each_kernel(const Use& use) {
   FNX_KERNEL(AdvanceMemory);
   FNX_KERNEL(SelectBlocks);
   FNX_KERNEL(Attention);
+  FNX_KERNEL(Affine);
+  FNX_KERNEL(DenseAttention);
   FNX_KERNEL(Draw);
   FNX_KERNEL(LogProbabilities);
 }
@@ -103,6 +122,19 @@ std::string launch(std::string_view wanted, const void* arguments, size_t bytes,
 }
 
 }  // namespace fnx::cuda
+
+// As JSON, each kernel's size and the layout of its fields.
+extern "C" __attribute__((visibility("default"))) const char* fnx_layouts() {
+  static const std::string layouts = [] {
+    std::string items;
+    fnx::cuda::for_each_kernel([&](auto kernel, const std::string& name) {
+      const std::string fields = fnx::cuda::layout_of(kernel, &kernel);
+      items += ",\"" + name + "\":[" + std::to_string(sizeof kernel) + "," + fields + "]";
+    });
+    return "{" + items.substr(1) + "}";
+  }();
+  return layouts.c_str();
+}
 
 #ifndef FNX_EMULATED
 // CUDA would load a kernel at its first launch, which may fall within the recording of a graph.

@@ -33,6 +33,10 @@ struct OverIds : Kernel {
 struct Draw : OverIds {
   spec::Draws d;
   float* steered;  // scratch, like the logits
+  FNX_FIELDS(d.logits, d.positions, d.forced, d.drafts, d.counts, d.in_prompt, d.bias,
+             d.repetitions, d.frequency_penalties, d.presence_penalties, d.temperatures, d.top_ks,
+             d.top_ps, d.min_ps, d.seeds, d.drawn, d.confidences, d.probabilities, d.tokens, d.size,
+             d.depth, steered)
 
   static constexpr unsigned kShortlist = 4096;
 
@@ -139,6 +143,7 @@ struct LogProbabilities : OverIds {
   const int32_t* ids;
   float* out;
   int size, count;
+  FNX_FIELDS(logits, ids, out, size, count)
 
   size_t shared_bytes() const { return sizeof(Tally); }
 

@@ -1,6 +1,7 @@
 // Block scores and their top-k. A top-k is exact, so how the blocks are shared out changes nothing.
 #pragma once
 
+#include "../spec/selection.h"
 #include "matches.h"
 #include "ranks.h"
 
@@ -16,11 +17,11 @@ struct SelectBlocks : Kernel {
   Rank* partials;
   int tokens, heads, width, blocks, block_size, budget, parts, room;
   float scale;
+  FNX_FIELDS(queries, pooled, positions, out, partials, tokens, heads, width, blocks, block_size,
+             budget, parts, room, scale)
 
-  size_t shared_bytes() const {
-    const int staged = (heads + kHeads - 1) / kHeads * padded(width);
-    return staged * sizeof(float4) + sizeof(Tally) + room * sizeof(Rank);
-  }
+  FNX_ANYWHERE size_t staged_bytes() const { return heads * query_pitch(width) * sizeof(float); }
+  size_t shared_bytes() const { return staged_bytes() + sizeof(Tally) + room * sizeof(Rank); }
 
   // The best so far, in position order, and the candidates after them.
   struct Best {
@@ -57,12 +58,9 @@ struct SelectBlocks : Kernel {
     const int span = max(pieces(finished, parts), budget), used = pieces(finished, span);
     if (part >= used) return;
 
-    float4* staged = &block.as<float4>();
-    for (int head = 0; head < heads; head += kHeads) {
-      stage_queries(queries + (token * heads + head) * width, heads - head, width,
-                    staged + head / kHeads * padded(width));
-    }
-    Tally* tally = reinterpret_cast<Tally*>(staged + pieces(heads, kHeads) * padded(width));
+    float* staged = block.array<float>(0);
+    stage_queries(queries + token * heads * width, heads, width, staged);
+    Tally* tally = block.array<Tally>(staged_bytes());
     Best best = {*tally, reinterpret_cast<Rank*>(tally + 1), 0};
     __syncthreads();
     scan(token, part * span, min((part + 1) * span, finished), staged, best);
@@ -84,23 +82,18 @@ struct SelectBlocks : Kernel {
       out[token * budget + i] = id_of(best.ranks[i]);
   }
 
-  FNX_DEVICE void scan(Index token, int begin, int end, const float4* staged, Best& best) const {
-    for (int first = begin; first < end; first += kKeys) {
-      if (best.count + kKeys > room) best.keep(budget);
-      const int id = first + thread() / kKeyLanes;
-      float score = 0;
-      for (int group = 0; group < pieces(heads, kHeads); ++group) {
-        float matches[kHeads];
-        const Index row = token / tokens * blocks + min(id, end - 1);
-        match(staged + group * padded(width), pooled, row, width, matches);
-#pragma unroll
-        for (int head = 0; head < kHeads; ++head)
-          if (group * kHeads + head < heads) score += larger(matches[head], 0.f);
+  // A thread scores one block of keys at a time.
+  FNX_DEVICE void scan(Index token, int begin, int end, const float* staged, Best& best) const {
+    for (int first = begin; first < end; first += kThreads) {
+      if (best.count + kThreads > room) best.keep(budget);
+      if (const int id = first + thread(); id < end) {
+        const auto of_head = [&](int head) {
+          return match(staged + head * query_pitch(width), pooled, token / tokens * blocks + id,
+                       width);
+        };
+        best.ranks[best.count + thread()] = rank_of(spec::block_score(heads, scale, of_head), id);
       }
-      score *= scale;
-      if (id < end && thread() % kKeyLanes == 0)
-        best.ranks[best.count + id - first] = rank_of(score > 0 ? score : 0, id);
-      best.count += min(kKeys, end - first);
+      best.count += min(kThreads, end - first);
     }
     best.keep(budget);
   }

@@ -1,6 +1,8 @@
 // The small ops on a token's channels.
 #pragma once
 
+#include "../spec/streams.h"
+#include "../spec/sums.h"
 #include "device.h"
 
 namespace fnx::cuda {
@@ -12,18 +14,33 @@ struct RmsNorm : Kernel {
   float* out;
   int count, width;
   float epsilon;
+  FNX_FIELDS(x, offsets, out, count, width, epsilon)
 
-  size_t shared_bytes() const { return kWarps * sizeof(float); }
+  static constexpr int kStaged = 4096;  // values that the block reads ahead of the chains
+
+  struct Shared {
+    float values[kStaged], squares;
+  };
+  size_t shared_bytes() const { return sizeof(Shared); }
 
   FNX_DEVICE void operator()(Block block) const {
+    Shared& shared = block.as<Shared>();
     const Index first = Index(blockIdx.x) * width, first_offset = blockIdx.x % count * width;
-    float squares = 0;
+    float chain = 0;
+    for (int start = 0; start < width; start += kStaged) {
+      const int size = min(kStaged, width - start);
+      if (start) __syncthreads();
+      for (int i = thread(); i < size; i += kThreads) shared.values[i] = x[first + start + i];
+      __syncthreads();
+      for (int i = thread(); i < size && thread() < spec::kChains; i += spec::kChains)
+        chain = spec::fused(shared.values[i], shared.values[i], chain);
+    }
+    if (!warp()) chain = over_lanes<spec::kChains>(chain, Sum{});
+    if (!thread()) shared.squares = chain;
+    __syncthreads();
+    const float scale = spec::inverse_rms(shared.squares, width, epsilon);
     for (int i = thread(); i < width; i += kThreads)
-      squares = fmaf(x[first + i], x[first + i], squares);
-    const float mean = over_block(squares, Sum{}, &block.as<float>()) / width;
-    const float scale = 1 / sqrtf(mean + epsilon);
-    for (int i = thread(); i < width; i += kThreads)
-      out[first + i] = x[first + i] * scale * (1 + offsets[first_offset + i]);
+      out[first + i] = spec::normed(x[first + i], scale, offsets[first_offset + i]);
   }
 };
 
@@ -32,16 +49,14 @@ struct GatedMean : Kernel {
   const float *gates, *x;
   float* out;
   int tokens, count, width;
+  FNX_FIELDS(gates, x, out, tokens, count, width)
 
   FNX_DEVICE void operator()(Block) const {
     const Index token = item() / width;
     if (token >= tokens) return;
-    float sum = 0;
-    for (int stream = 0; stream < count; ++stream) {
-      const Index i = (token * count + stream) * width + item() % width;
-      sum = fmaf(sigmoid(gates[i]), x[i], sum);
-    }
-    out[item()] = sum / count;
+    const Index first = token * count * width + item() % width;
+    const spec::Strided gate = {gates + first, width}, stream = {x + first, width};
+    out[item()] = spec::gated_mean<float>(count, gate, stream);
   }
 };
 
@@ -51,6 +66,7 @@ struct CausalConv : Kernel {
   Floats taps;
   float *out, *trail;
   int batch, tokens, channels, tap_count, dilation;
+  FNX_FIELDS(x, window, taps, out, trail, batch, tokens, channels, tap_count, dilation)
 
   FNX_DEVICE void operator()(Block) const {
     const int span = (tap_count - 1) * dilation, channel = item() % channels;
@@ -63,10 +79,9 @@ struct CausalConv : Kernel {
     };
     trail[item()] = input(place);
     if (place < span) return;
-    float sum = 0;
-    for (int i = 0; i < tap_count; ++i)
-      sum = fmaf(taps[channel * tap_count + i], input(place - span + i * dilation), sum);
-    out[(row * tokens + place - span) * channels + channel] = sum * sigmoid(sum);
+    out[(row * tokens + place - span) * channels + channel] = spec::convolved<float>(
+        tap_count, [&](int i) { return taps[channel * tap_count + i]; },
+        [&](int i) { return input(place - span + i * dilation); });
   }
 };
 
@@ -76,6 +91,7 @@ struct WriteCache : Kernel {
   const int32_t* slots;
   const float* values;
   int batch, tokens, capacity, width;
+  FNX_FIELDS(cache, slots, values, batch, tokens, capacity, width)
 
   FNX_DEVICE void operator()(Block) const {
     const Index token = item() / width;

@@ -19,6 +19,7 @@ struct Instruction {
 struct Buffer {
   Floats array;
   Index token_stride;  // 0 for what all tokens share
+  FNX_FIELDS(array, token_stride)
 };
 
 // Buffer 0 is the block's scratch, in shared memory. Integers pass as the bits of floats.
@@ -28,6 +29,7 @@ struct Tokenwise : Kernel {
   const int32_t* program;
   int length, parts, scratch_size;
   Buffer buffers[kMostBuffers];
+  FNX_FIELDS(program, length, parts, scratch_size, buffers)
 
   size_t shared_bytes() const {
     return length * sizeof(Instruction) + scratch_size * sizeof(float);

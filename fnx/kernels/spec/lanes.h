@@ -22,7 +22,7 @@ struct Lanes<float> {
   FNX_INLINE static float root(float value) { return sqrtf(value); }
 
   FNX_INLINE static float fused(float a, float b, float c) {
-#if defined(__CUDACC__) || defined(__FMA__) || defined(__aarch64__)
+#if defined(__CUDACC__) || defined(FNX_EMULATED) || defined(__FMA__) || defined(__aarch64__)
     return fmaf(a, b, c);
 #else
     // A double holds the product exactly. An inexact sum is moved to its odd neighbour, so that

@@ -1,4 +1,4 @@
-"""The CUDA kernels as a back end. Each call lists the fields of its kernel's struct, in order."""
+"""The CUDA kernels as a back end. Each call names the fields of its kernel's struct."""
 
 import ctypes
 import dataclasses
@@ -15,23 +15,26 @@ from jax import Array
 
 from fnx.errors import FnxError
 from fnx.kernels import build
+from fnx.ops import arithmetic
 from fnx.ops.backend import Backend, require_platform
 from fnx.ops.cuda import first_contact, library, products, tokenwise
 from fnx.ops.cuda.launches import MULTIPROCESSORS, THREADS, Output, floats, launch, pieces
 from fnx.ops.fallbacks import in_xla
+from fnx.ops.functions import inverse_root
 from fnx.ops.host_calls import HostFunction
 from fnx.ops.xla.backend import EXACT_ON_A_GPU, Xla
 from fnx.ops.xla.products import expert_by_expert
 from fnx.translation import Untranslatable
 
 _XLA = Xla()
-_HEADS, _KEYS = 4, 64  # that a block of attention has at a time
+_QUERIES, _KEYS = 4, 64  # that a block of attention has at a time
+_AFFINE_SIDE = 64
 _MOST_SELECTION_PARTS = 16
-# Wider shapes than these do not fit a block's shared memory, and run in XLA.
-_WIDEST_DELTA_KEY = 224
+# Wider shapes than these do not fit a block, and run in XLA.
+_WIDEST_DELTA_KEY = 256
 _WIDEST_HEAD = 2048
 _LARGEST_BUDGET = 2048
-_MOST_INDEX_CHANNELS = 2048
+_MOST_INDEX_CHANNELS = 3072
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Cuda(Backend):
     return self.library.path.name
 
   @property
+  def arithmetic(self) -> int | None:
+    return arithmetic.bundled().version  # which `first_contact` holds a card to
+
+  @property
   def is_remote(self) -> bool:
     return True  # the emulator too, so that it runs the programs that a card would
 
@@ -70,8 +77,8 @@ class Cuda(Backend):
   def host_function(self, function: functools.partial[Any]) -> HostFunction:
     return HostFunction.through(self.library.functions, self.library.target("call_host"), function)
 
-  def _launch(self, kernel: str, blocks: int, *fields: Any) -> list[Array]:
-    return launch(self.library, kernel, blocks, fields)
+  def _launch(self, kernel: str, grid: int, /, **fields: Any) -> list[Array]:
+    return launch(self.library, kernel, grid, **fields)
 
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     if not all(weight.has_kernels for weight in weights):
@@ -80,6 +87,15 @@ class Cuda(Backend):
           return _XLA.matmuls(x, weights)
       return [self.matmuls(x, [weight])[0] for weight in weights]
     return products.dense(self.library, x, weights)
+
+  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
+    if not weight.has_kernels:
+      return super().affine(x, weight, bias)
+    outputs, inputs = weight.shape
+    grid = pieces(len(x), _AFFINE_SIDE) * pieces(outputs, _AFFINE_SIDE)
+    arrays = {"x": x, "weights": floats(weight.dense()), "bias": bias}
+    sizes = {"rows": len(x), "inputs": inputs, "outputs": outputs}
+    return self._launch("Affine", grid, **arrays, **sizes, out=Output((len(x), outputs)))[0]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not stack.has_kernels:
@@ -100,11 +116,13 @@ class Cuda(Backend):
     return _XLA.transposed_mapped_matmul(gradients, ids, stack)
 
   def decode(self, rows: Any) -> Array:
-    if rows.runs or not rows.has_kernels:
-      with in_xla("these rows' layout"):
+    if not rows.has_kernels:
+      with in_xla(f"rows in {rows.dtype}"):
         return _XLA.decode(rows)
-    blocks = pieces(len(rows) * pieces(rows.shape[1], 32), THREADS)
-    return self._launch("Decode", blocks, *products.matrix_fields(rows), Output(rows.shape))[0]
+    grid = pieces(len(rows) * pieces(rows.shape[1], 32), THREADS)
+    matrix = products.matrix_fields(rows)
+    (decoded,) = self._launch("Decode", grid, matrix=matrix, out=Output(rows.shape))
+    return rows.in_usual_order(decoded)
 
   def map_tokens(self, fn: Callable[..., Any], *args: Any) -> Any:
     try:
@@ -114,36 +132,59 @@ class Cuda(Backend):
         return _XLA.map_tokens(fn, *args)
 
   def rms_norm(self, x: Array, offsets: Array, eps: float) -> Array:
-    fields = x, *floats(offsets), Output(x.shape), *offsets.shape, float(eps)
-    return self._launch("RmsNorm", len(x) * len(offsets), *fields)[0]
+    arrays = {"x": x, "offsets": floats(offsets), "out": Output(x.shape)}
+    sizes = _sizes("count width", offsets.shape)
+    return self._launch("RmsNorm", len(x) * len(offsets), **arrays, **sizes, epsilon=eps)[0]
 
   def gated_mean(self, gates: Array, x: Array) -> Array:
-    tokens, _, width = x.shape
-    fields = *_float32(gates, x), Output((tokens, width)), *x.shape
-    return self._launch("GatedMean", pieces(tokens * width, THREADS), *fields)[0]
+    out = Output((len(x), x.shape[2]))
+    fields = _float32(gates=gates, x=x) | _sizes("tokens count width", x.shape)
+    return self._launch("GatedMean", _one_thread_each(out.shape), **fields, out=out)[0]
 
   def causal_conv(self, x: Array, window: Array, taps: Array, dilation: int) -> Any:
     batch, tokens, channels = x.shape
-    trail = batch, window.shape[1] + tokens, channels
-    arrays = *_float32(x, window), *floats(taps), Output(x.shape), Output(trail)
-    blocks = pieces(math.prod(trail), THREADS)
-    return tuple(self._launch("CausalConv", blocks, *arrays, *x.shape, taps.shape[1], dilation))
+    trail = Output((batch, window.shape[1] + tokens, channels))
+    found = self._launch(
+      "CausalConv",
+      _one_thread_each(trail.shape),
+      **_float32(x=x, window=window),
+      **_sizes("batch tokens channels", x.shape),
+      taps=floats(taps),
+      tap_count=taps.shape[1],
+      dilation=dilation,
+      out=Output(x.shape),
+      trail=trail,
+    )
+    return tuple(found)
 
   def write_cache(self, cache: Array, slots: Array, values: Array) -> Array:
-    written = Output(cache.shape, cache.dtype, starts_as=cache)
-    arrays = *floats(written), slots.astype(np.int32), *_float32(values)
-    sizes = *slots.shape, cache.shape[1], math.prod(cache.shape[2:])
-    return self._launch("WriteCache", pieces(values.size, THREADS), *arrays, *sizes)[0]
+    return self._launch(
+      "WriteCache",
+      _one_thread_each(values.shape),
+      **_float32(values=values),
+      **_sizes("batch tokens", slots.shape),
+      cache=floats(Output(cache.shape, cache.dtype, starts_as=cache)),
+      slots=slots.astype(np.int32),
+      capacity=cache.shape[1],
+      width=math.prod(cache.shape[2:]),
+    )[0]
 
   def delta_rule(self, memory: Array, *tokens: Array) -> tuple[Array, Array]:
     batch, heads, key_width, value_width = memory.shape
     if key_width > _WIDEST_DELTA_KEY:
       with in_xla(f"keys wider than {_WIDEST_DELTA_KEY}"):
         return _XLA.delta_rule(memory, *tokens)
-    like_values = Output(tokens[2].shape)
-    fields = *_float32(memory, *tokens), like_values, like_values, tokens[0].shape[1]
-    blocks = batch * heads * pieces(value_width, 32)
-    outputs, deltas = self._launch("DeltaRule", blocks, *fields, *memory.shape[1:])
+    queries, keys, values, log_decays, betas = tokens
+    outputs, deltas = self._launch(
+      "DeltaRule",
+      batch * heads * pieces(value_width, 32),
+      **_float32(memory=memory, queries=queries, keys=keys, values=values),
+      **_float32(log_decays=log_decays, betas=betas),
+      **_sizes("tokens heads key_width", keys.shape[1:]),
+      value_width=value_width,
+      outputs=Output(values.shape),
+      deltas=Output(values.shape),
+    )
     return outputs, deltas
 
   def advance_memory(self, memory: Array, *writes: Array, start: Array, stop: Array) -> Array:
@@ -151,60 +192,125 @@ class Cuda(Backend):
     if key_width > _WIDEST_DELTA_KEY:
       with in_xla(f"keys wider than {_WIDEST_DELTA_KEY}"):
         return _XLA.advance_memory(memory, *writes, start=start, stop=stop)
-    arrays = Output(memory.shape, starts_as=memory), *_float32(*writes), start, stop
-    blocks = pieces(batch * heads * pieces(key_width, 8) * value_width, THREADS)
-    return self._launch("AdvanceMemory", blocks, *arrays, *writes[0].shape, value_width)[0]
+    keys, deltas, log_decays = writes
+    return self._launch(
+      "AdvanceMemory",
+      _one_thread_each((batch, heads, pieces(key_width, 8), value_width)),
+      **_float32(keys=keys, deltas=deltas, log_decays=log_decays),
+      **_sizes("batch tokens heads key_width", keys.shape),
+      value_width=value_width,
+      starts=start,
+      stops=stop,
+      memory=Output(memory.shape, starts_as=memory),
+    )[0]
 
   def select_blocks(
     self, queries: Array, pooled: Array, positions: Array, block: int, budget: int
   ) -> Array:
-    _, tokens, heads, width = queries.shape
-    channels = pieces(heads, _HEADS) * _HEADS * pieces(width, 8) * 8
-    if budget > _LARGEST_BUDGET or channels > _MOST_INDEX_CHANNELS:
+    heads, width = queries.shape[2:]
+    if budget > _LARGEST_BUDGET or heads * (pieces(width, 16) * 16 + 4) > _MOST_INDEX_CHANNELS:
       with in_xla("an indexer of this size"):
         return _XLA.select_blocks(queries, pooled, positions, block, budget)
     parts = min(pieces(MULTIPROCESSORS, positions.size), _MOST_SELECTION_PARTS)
-    partials = Output((positions.size, parts, budget, 2), np.uint32) if parts > 1 else None
-    chosen = Output((*positions.shape, budget), np.int32)
-    arrays = *_float32(queries), *floats(pooled), positions, chosen, partials
-    sizes = tokens, heads, width, pooled.shape[1], block, budget, parts, budget + _LARGEST_BUDGET
-    return self._launch("SelectBlocks", positions.size * parts, *arrays, *sizes, width**-0.5)[0]
+    return self._launch(
+      "SelectBlocks",
+      positions.size * parts,
+      **_float32(queries=queries),
+      **_sizes("tokens heads width", queries.shape[1:]),
+      pooled=floats(pooled),
+      positions=positions,
+      blocks=pooled.shape[1],
+      block_size=block,
+      budget=budget,
+      parts=parts,
+      room=budget + _LARGEST_BUDGET,
+      scale=inverse_root(width),
+      out=Output((*positions.shape, budget), np.int32),
+      partials=Output((positions.size, parts, budget, 2), np.uint32) if parts > 1 else None,
+    )[0]
 
   def sparse_attention(
     self, queries: Array, keys: Array, values: Array, blocks: Array, positions: Array, block: int
   ) -> Array:
-    _, tokens, heads, width = queries.shape
-    _, capacity, key_heads, _ = keys.shape
+    heads, width = queries.shape[2:]
+    key_heads = keys.shape[2]
     if width > _WIDEST_HEAD:
       with in_xla(f"heads wider than {_WIDEST_HEAD}"):
         return _XLA.sparse_attention(queries, keys, values, blocks, positions, block)
     budget = blocks.shape[-1]
-    tasks = positions.size * key_heads * pieces(heads // key_heads, _HEADS) * pieces(width, THREADS)
+    groups = key_heads * pieces(heads // key_heads, _QUERIES)
+    tasks = positions.size * groups * pieces(width, THREADS)
     parts = pieces((budget + 1) * block - 1, _KEYS) if tasks < 2 * MULTIPROCESSORS else 1
-    partials = Output((tasks, parts, _HEADS, 2 + THREADS)) if parts > 1 else None
-    arrays = *_float32(queries), *floats(keys), *floats(values), blocks, positions
-    sizes = tokens, heads, key_heads, width, capacity, block, budget, parts
-    fields = *arrays, Output(queries.shape), partials, *sizes, width**-0.5
-    return self._launch("Attention", tasks * parts, *fields)[0]
+    return self._launch(
+      "Attention",
+      tasks * parts,
+      **_float32(queries=queries),
+      **_sizes("tokens heads width", queries.shape[1:]),
+      **_sizes("capacity key_heads", keys.shape[1:3]),
+      keys=floats(keys),
+      values=floats(values),
+      blocks=blocks,
+      positions=positions,
+      block_size=block,
+      budget=budget,
+      parts=parts,
+      scale=inverse_root(width),
+      out=Output(queries.shape),
+      partials=Output((tasks, parts, _QUERIES, 2 + THREADS)) if parts > 1 else None,
+    )[0]
 
   def dense_attention(
     self, queries: Array, keys: Array, values: Array, count: Array, may_round: bool
   ) -> Array:
-    with in_xla("the vision tower's attention on a GPU"):
-      return _XLA.dense_attention(queries, keys, values, count, may_round)
+    heads, patches, width = queries.shape
+    if width > THREADS:
+      with in_xla(f"a vision tower's heads wider than {THREADS}"):
+        return _XLA.dense_attention(queries, keys, values, count, may_round)
+    groups = THREADS // max(width, _KEYS)
+    return self._launch(
+      "DenseAttention",
+      heads * pieces(patches, groups * _QUERIES),
+      **_float32(queries=queries, keys=keys, values=values),
+      **_sizes("heads patches width", queries.shape),
+      count=jnp.asarray(count, np.int32),
+      groups=groups,
+      scale=inverse_root(width),
+      out=Output((patches, heads, width)),
+    )[0]
 
   def draw(self, draws: Any, with_probabilities: bool) -> tuple[Array, Array, Array | None]:
     each = draws.positions.shape
-    like_logits = Output(draws.logits.shape)
-    arrays = (x if x.size else None for x in draws)
-    results = Output(each, np.int32), Output(each), like_logits if with_probabilities else None
-    sizes = map(np.int64, (*draws.logits.shape[1:], draws.drafts.shape[2]))
-    found = self._launch("Draw", math.prod(each), *arrays, *results, *sizes, like_logits)
+    found = self._launch(
+      "Draw",
+      math.prod(each),
+      **_sizes("tokens size", draws.logits.shape[1:]),
+      logits=draws.logits,
+      positions=draws.positions,
+      forced=draws.forced,
+      drafts=draws.drafts if draws.drafts.size else None,
+      depth=draws.drafts.shape[2],
+      counts=draws.counts,
+      in_prompt=draws.in_prompt,
+      bias=draws.bias,
+      repetitions=draws.repetition,
+      frequency_penalties=draws.frequency_penalty,
+      presence_penalties=draws.presence_penalty,
+      temperatures=draws.temperature,
+      top_ks=draws.top_k,
+      top_ps=draws.top_p,
+      min_ps=draws.min_p,
+      seeds=draws.seed,
+      drawn=Output(each, np.int32),
+      confidences=Output(each),
+      probabilities=Output(draws.logits.shape) if with_probabilities else None,
+      steered=Output(draws.logits.shape),
+    )
     return found[0], found[1], found[2] if with_probabilities else None
 
   def log_probabilities(self, logits: Array, ids: Array) -> Array:
-    fields = logits, ids, Output(ids.shape), logits.shape[1], ids.shape[1]
-    return self._launch("LogProbabilities", len(ids), *fields)[0]
+    arrays = {"logits": logits, "ids": ids, "out": Output(ids.shape)}
+    sizes = {"size": logits.shape[1], "count": ids.shape[1]}
+    return self._launch("LogProbabilities", len(ids), **arrays, **sizes)[0]
 
 
 def find(name: str) -> Cuda:
@@ -227,9 +333,17 @@ def _for_card() -> Cuda:
   backend = Cuda(f"sm_{capability}")
   for each in jax.local_devices():
     backend.library.load_onto(each)
-  first_contact.require_agreement(backend, device.device_kind)
+  first_contact.require_hashes(backend, device)
   return backend
 
 
-def _float32(*arrays: Array) -> list[Array]:
-  return [array.astype(np.float32) for array in arrays]
+def _float32(**arrays: Array) -> dict[str, Any]:
+  return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+
+def _sizes(names: str, shape: Sequence[int]) -> dict[str, Any]:
+  return dict(zip(names.split(), shape, strict=True))
+
+
+def _one_thread_each(shape: Sequence[int]) -> int:
+  return pieces(math.prod(shape), THREADS)

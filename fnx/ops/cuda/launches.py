@@ -1,8 +1,8 @@
-"""Launching a kernel from JAX: its struct of arguments is filled from a list, field by field."""
+"""Launching a kernel from JAX: its struct of arguments is filled field by field, by name."""
 
 import dataclasses
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,11 +12,11 @@ from fnx.ops.cuda.library import Library
 from fnx.storage.forms import float_number
 
 THREADS = 256  # in a block
-MULTIPROCESSORS = 132  # of an H100. It shapes sums, so it is the same on every card.
+MULTIPROCESSORS = 132  # of an H100. It only decides how finely work is shared out.
 SHARED_BYTES = 48 * 1024
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Output:
   shape: tuple[int, ...]
   dtype: Any = np.float32
@@ -27,50 +27,54 @@ def pieces(count: int, size: int) -> int:
   return -(-count // size)
 
 
-def floats(array: Any) -> tuple[Any, np.int64]:
+def floats(array: Any) -> dict[str, Any]:
   """The fields of `Floats`. Caches hold bfloat16 as uint16, and integers pass as float32."""
   name = np.dtype(array.dtype).name
   name = {"uint16": "bfloat16", "int32": "float32", "uint32": "float32"}.get(name, name)
-  return array, np.int64(float_number(name))
+  return {"data": array, "type": float_number(name)}
 
 
-def launch(library: Library, kernel: str, blocks: int, fields: Iterable[Any]) -> list[jax.Array]:
-  """Returns an array for each `Output` among the fields.
+def launch(library: Library, kernel: str, grid: int, /, **fields: Any) -> list[jax.Array]:
+  """Runs `grid` blocks. Returns an array for each `Output`, in the order in which they were given.
 
-  An array or an `Output` is a pointer, and None a null one. Python's numbers take 32 bits, and
-  NumPy's integers 64.
+  A pointer takes an array, an `Output` or None. A struct takes a dict, and an array a list, whose
+  missing or None items are left at zero.
   """
-  layout = "@"
-  values = []
-  inputs: list[Any] = []
-  outputs: list[Output] = []
-  input_words = []
-  output_words = []
+  size, layout = library.layouts[kernel]
+  words = np.zeros(size // 8, np.int64)
+  inputs: list[tuple[int, Any]] = []  # each with the word that points to it
+  outputs: list[tuple[int, Output]] = []
+  for offset, code, value in _leaves(kernel, layout, fields):
+    if code != "P":
+      struct.pack_into(code, words.data, offset, value)
+    elif value is not None:
+      (outputs if isinstance(value, Output) else inputs).append((offset // 8, value))
   aliases = {}
-  for field in fields:
-    if isinstance(field, int | float | np.int64):
-      layout += {int: "i", float: "f", np.int64: "q"}[type(field)]
-      values.append(field)
-      continue
-    layout += "q"
-    values.append(0)
-    word = struct.calcsize(layout) // 8 - 1
-    if isinstance(field, Output):
-      if field.starts_as is not None:
-        aliases[len(inputs)] = len(outputs)
-        inputs.append(field.starts_as)
-      output_words.append((word, len(outputs)))
-      outputs.append(field)
-    elif field is not None:
-      input_words.append((word, len(inputs)))
-      inputs.append(field)
-  pointers = input_words + [(word, len(inputs) + number) for word, number in output_words]
+  for number, (word, output) in enumerate(outputs):
+    if output.starts_as is not None:
+      aliases[len(inputs)] = number
+      inputs.append((word, output.starts_as))
   call = jax.ffi.ffi_call(
     library.target("launch"),
-    [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
+    [jax.ShapeDtypeStruct(output.shape, output.dtype) for _, output in outputs],
     vmap_method="sequential",
     input_output_aliases=aliases,
   )
-  words = np.frombuffer(struct.pack(layout + "0q", *values), np.int64)
-  attributes = {"words": words, "pointers": np.ravel(pointers), "blocks": np.int64(blocks)}
-  return list(call(*inputs, kernel=kernel, **attributes))
+  pointers = np.array([word for word, _ in (*inputs, *outputs)], np.int64)
+  arrays = (array for _, array in inputs)
+  return list(call(*arrays, kernel=kernel, words=words, pointers=pointers, blocks=np.int64(grid)))
+
+
+def _leaves(name: str, layout: Any, value: Any) -> Iterator[tuple[int, str, Any]]:
+  """Each plain field's offset, its code for `struct`, and its value."""
+  if isinstance(layout, str):
+    offset, code = layout.split()
+    yield int(offset), code, value
+  elif isinstance(layout, list):
+    for number, item in enumerate(value):
+      yield from () if item is None else _leaves(name, layout[number], item)
+  elif unmatched := layout.keys() ^ value.keys():
+    raise TypeError(f"the fields of {name} and its arguments differ in {sorted(unmatched)}")
+  else:
+    for field, item in value.items():
+      yield from _leaves(f"{name}.{field}", layout[field], item)

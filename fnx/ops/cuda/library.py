@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import dataclasses
 import functools
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,12 @@ class Library:
   def target(self, handler: str) -> str:
     """XLA's name for a handler. It names the build, so a program on disk never outlives an edit."""
     return f"fnx_{handler}_{self.path.stem.replace('-', '_')}"
+
+  @functools.cached_property
+  def layouts(self) -> dict[str, Any]:
+    """Each kernel's size and fields, as `kernels/cuda/fields.h` describes them."""
+    self.functions.fnx_layouts.restype = ctypes.c_char_p
+    return json.loads(self.functions.fnx_layouts())
 
   def load_onto(self, device: Any) -> None:
     self.functions.fnx_load_kernels.restype = ctypes.c_char_p

@@ -1,4 +1,4 @@
-"""Launching the products of `kernels/cuda/products.h` and `integer_products.h`."""
+"""Launching the products of `kernels/cuda/float_products.h` and `integer_products.h`."""
 
 import collections
 from collections.abc import Sequence
@@ -12,46 +12,33 @@ from fnx.ops.cuda.launches import MULTIPROCESSORS, SHARED_BYTES, THREADS, Output
 from fnx.ops.cuda.library import Library
 
 _MOST_TARGETS = 4
-_SEGMENT_COLUMNS = 8 * 64  # a chunk for each segment of a split
 # Up to these numbers of rows, a product is bound by reading weights and wants many small blocks.
 _NARROW_ROWS = 32
 _UNGROUPED_ROWS = 320
 _MOST_GROUPED_EXPERTS = SHARED_BYTES // 4 - 16
+_STEP = 32  # columns
+_RUN_STEPS = 16
+_ROUNDED_BYTES = 48  # of a step of inputs
+_MOST_INTEGER_ROWS = 8  # in the narrow kernel's tile
+_ENOUGH_BLOCKS = 3 * MULTIPROCESSORS  # more would only round the same inputs again
 
 
-class _Kernel(NamedTuple):
-  name: str
+class _Plan(NamedTuple):
+  kernel: str
   rows: int  # of a block's tile
   outputs: int
 
 
-_NARROW = _Kernel("NarrowProducts", 16, 16)
-_WIDE = _Kernel("WideProducts", 64, 128)
-_FLOAT32 = _Kernel("Float32Products", 8, 8)
-_INTEGER = _Kernel("IntegerProducts", 64, 8)
-_MOST_INTEGER_BITS = 4.25  # of a GGUF type, for each weight
-_STEP = 32
-_ROUNDED_WORDS = 12  # of a step
-
-
-def has_integer_product(weight: Any) -> bool:
-  form = weight.for_kernels()[1]
-  is_small = 8 * form.row_bytes <= _MOST_INTEGER_BITS * weight.shape[-1]
-  return form.encoding in TYPES and is_small and weight.dtype != np.float32
-
-
-def _own_kernel(weight: Any) -> _Kernel | None:
-  """None for those of the tensor cores, which the number of rows chooses."""
-  if has_integer_product(weight):
-    return _INTEGER
-  return _FLOAT32 if weight.dtype == np.float32 else None
+_NARROW_FLOATS = _Plan("NarrowFloatProducts", 4, 16)
+_WIDE_FLOATS = _Plan("WideFloatProducts", 32, 32)
+_WIDE_INTEGERS = _Plan("WideIntegerProducts", 64, 128)
 
 
 def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
   """Weights share a launch if they have one kernel, and keep their columns in one order."""
   alike = collections.defaultdict(list)
   for place, weight in enumerate(weights):
-    alike[_own_kernel(weight), weight.runs].append(place)
+    alike[_has_integer_product(weight), weight.runs].append(place)
   products: dict[int, jax.Array] = {}
   for places in alike.values():
     for first in range(0, len(places), _MOST_TARGETS):
@@ -61,63 +48,89 @@ def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Ar
 
 
 def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  own = _own_kernel(weights[0])
-  kernel = own or (_NARROW if len(x) <= _NARROW_ROWS else _WIDE)
-  splits = [1 if own else _splits(*weight.shape) for weight in weights]
-  routing = None, None, None, len(x), 1, pieces(len(x), kernel.rows)
-  return _multiply(library, kernel, x, routing, list(zip(weights, splits, strict=True)))
+  plan = _narrow(weights, len(x), 1) if len(x) <= _NARROW_ROWS else _wide(weights[0])
+  routing = {"ids": None, "order": None, "tiles": None, "rows": len(x), "uses": 1}
+  return _multiply(library, plan, x, weights, routing | {"tile_count": pieces(len(x), plan.rows)})
 
 
 def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
   rows = ids.size
   experts = (1, *stack.shape)[-3]
-  kernel = _own_kernel(stack) or _NARROW
-  order = None
-  tiles = None
-  tile_count = rows
-  if kernel is not _FLOAT32 and rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
-    kernel = _WIDE if kernel is _NARROW else kernel
-    tile_count = min(rows, rows // kernel.rows + experts)
-    outputs = Output((rows,), np.int32), Output((tile_count, 3), np.int32)
-    order, tiles = launch(library, "Group", 1, [ids, *outputs, rows, experts, tile_count])
-  routing = ids, order, tiles, rows, ids.shape[1], tile_count
-  return _multiply(library, kernel, x, routing, [(stack, 1)])[0]
+  if rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
+    plan = _wide(stack)
+    count = min(rows, rows // plan.rows + experts)
+    outputs = {"order": Output((rows,), np.int32), "tiles": Output((count, 3), np.int32)}
+    sizes = {"rows": rows, "experts": experts, "tile_count": count, "tile_rows": plan.rows}
+    order, tiles = launch(library, "Group", 1, ids=ids, **outputs, **sizes)
+    grouping = {"order": order, "tiles": tiles, "tile_count": count}
+  else:
+    plan = _narrow([stack], 1, rows)
+    grouping = {"order": None, "tiles": None, "tile_count": rows}
+  routing = {"ids": ids, "rows": rows, "uses": ids.shape[1], **grouping}
+  return _multiply(library, plan, x, [stack], routing)[0]
 
 
-def matrix_fields(weight: Any) -> list[Any]:
-  parts, form = weight.for_kernels()
-  return [*parts, *form.fields]
+def matrix_fields(weight: Any) -> dict[str, Any]:
+  (data, scales, biases, row_scales), form = weight.for_kernels()
+  arrays = {"data": data, "scales": scales, "biases": biases, "row_scales": row_scales}
+  return arrays | {"form": form.fields.tobytes()}
 
 
-def _splits(outputs: int, inputs: int) -> int:
-  """Enough that one row gives every multiprocessor a block, if the columns go that far."""
-  wanted = pieces(MULTIPROCESSORS, pieces(outputs, _NARROW.outputs))
-  return max(1, min(wanted, inputs // _SEGMENT_COLUMNS))
+def _has_integer_product(weight: Any) -> bool:
+  """As `with_format` decides, in `kernels/formats/formats.h`."""
+  form = weight.for_kernels()[1]
+  codes = form.format
+  fills_steps = not weight.shape[-1] % _STEP and (codes.group == 16 or not codes.group % _STEP)
+  is_regular = fills_steps and codes.levels != "fp8" and codes.bits in (2, 3, 4, 5, 6, 8)
+  return bool(form.rounds_inputs) and (form.encoding in TYPES or is_regular)
 
 
-def _rounded(library: Library, x: jax.Array) -> jax.Array:
-  steps = x.size // _STEP
-  fields = x, Output((steps, _ROUNDED_WORDS), np.int32), steps
-  return launch(library, "RoundInputs", pieces(steps, THREADS), fields)[0]
+def _wide(weight: Any) -> _Plan:
+  return _WIDE_INTEGERS if _has_integer_product(weight) else _WIDE_FLOATS
+
+
+def _outputs_at_once(steps: int) -> int:
+  return max(1, THREADS // steps)
+
+
+def _narrow(weights: Sequence[Any], rows: int, repeats: int) -> _Plan:
+  """For `repeats` products, of `rows` each."""
+  if not _has_integer_product(weights[0]):
+    return _NARROW_FLOATS
+  steps = weights[0].shape[-1] // _STEP
+  at_once = _outputs_at_once(steps)
+  # The arrays of the kernel's `Places`.
+  for_all_rows = 16 * at_once * steps + 32
+  for_a_row = _ROUNDED_BYTES * steps + at_once * (8 * steps + 4 * pieces(steps, _RUN_STEPS)) + 4
+  if (fitting := (SHARED_BYTES - for_all_rows) // for_a_row) < 1:
+    return _WIDE_INTEGERS
+  tile_rows = max(1, min(rows, fitting, _MOST_INTEGER_ROWS))
+  outputs = repeats * pieces(rows, tile_rows) * sum(weight.shape[-2] for weight in weights)
+  turns = max(1, pieces(outputs, at_once * _ENOUGH_BLOCKS))
+  return _Plan("NarrowIntegerProducts", tile_rows, turns * at_once)
 
 
 def _multiply(
-  library: Library,
-  kernel: _Kernel,
-  x: jax.Array,
-  routing: tuple[Any, ...],
-  targets: list[tuple[Any, int]],
+  library: Library, plan: _Plan, x: jax.Array, weights: Sequence[Any], routing: dict[str, Any]
 ) -> list[jax.Array]:
-  *_, rows, _, tile_count = routing
-  x = targets[0][0].in_stored_order(x).astype(np.float32)
-  fields = [_rounded(library, x) if kernel is _INTEGER else x, *routing]
+  inputs = _inputs(library, plan, weights[0].in_stored_order(x).astype(np.float32))
   blocks = 0
-  for weight, splits in targets:
-    outputs = weight.shape[-2]
-    blocks += pieces(outputs, kernel.outputs) * tile_count * splits
-    partials = Output((splits, rows, outputs)) if splits > 1 else None
-    target = [*matrix_fields(weight), Output((rows, outputs)), partials, splits, blocks]
-    fields += target
-  unused = [None] * (len(target) - 1)  # its last two fields share a word
-  results = launch(library, kernel.name, blocks, fields + unused * (_MOST_TARGETS - len(targets)))
-  return [result for result in results if result.ndim == 2]
+  targets = []
+  for weight in weights:
+    out = Output((routing["rows"], weight.shape[-2]))
+    blocks += pieces(weight.shape[-2], plan.outputs) * routing["tile_count"]
+    targets.append({"matrix": matrix_fields(weight), "out": out, "end": blocks})
+  routing = routing | {"tile_rows": plan.rows, "tile_outputs": plan.outputs}
+  return launch(library, plan.kernel, blocks, routing=routing, targets=targets, **inputs)
+
+
+def _inputs(library: Library, plan: _Plan, x: jax.Array) -> dict[str, Any]:
+  steps = x.shape[1] // _STEP
+  if plan in (_NARROW_FLOATS, _WIDE_FLOATS):
+    return {"x": x}
+  if plan != _WIDE_INTEGERS:
+    return {"x": x, "at_once": _outputs_at_once(steps)}
+  rounded = Output((len(x), steps, _ROUNDED_BYTES // 4), np.int32)
+  outputs = {"rounded": rounded, "units": Output((len(x),))}
+  found = launch(library, "RoundInputs", len(x), x=x, steps=steps, **outputs)
+  return dict(zip(outputs, found, strict=True))

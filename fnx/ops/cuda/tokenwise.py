@@ -1,5 +1,6 @@
 """Launching the interpreter of `tokenwise.h`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,18 +29,25 @@ def map_tokens(library: Library, fn: Callable[..., Any], *args: Any) -> Any:
       words += buffer, start + view.offset, view.row_stride, view.column_stride, part_stride
 
   tokens = translated.results[0].shape[0]
-  unused = None, None, None
-  buffers = [unused, (*floats(translated.constants), np.int64(0))]
+  buffers = [None, _buffer(translated.constants, 0)]  # the first is the scratch
   for number, operand in enumerate(translated.operands):
-    stride = operand.size // max(tokens, 1) if number < translated.mapped_count else 0
-    buffers.append((*floats(operand), np.int64(stride)))
-  for result in translated.results:
-    output = Output(result.shape, result.dtype)
-    buffers.append((*floats(output), np.int64(result.size // max(tokens, 1))))
+    buffers.append(_buffer(operand, tokens if number < translated.mapped_count else 0))
+  buffers += [_buffer(Output(x.shape, x.dtype), tokens) for x in translated.results]
   if len(buffers) > _MOST_BUFFERS or 4 * (len(words) + scratch_size) > SHARED_BYTES:
     raise Untranslatable("room for so large a function in a block")
-  buffers += [unused] * (_MOST_BUFFERS - len(buffers))
-  fields = [np.array(words, np.int32), len(program.instructions), parts, scratch_size]
-  fields += [field for buffer in buffers for field in buffer]
-  mapped = launch(library, "Tokenwise", tokens * parts, fields)
+  mapped = launch(
+    library,
+    "Tokenwise",
+    tokens * parts,
+    program=np.array(words, np.int32),
+    length=len(program.instructions),
+    parts=parts,
+    scratch_size=scratch_size,
+    buffers=buffers,
+  )
   return translated.finished(mapped)
+
+
+def _buffer(array: Any, tokens: int) -> dict[str, Any]:
+  """`tokens` is 0 for an array that they all share."""
+  return {"array": floats(array), "token_stride": tokens and math.prod(array.shape) // tokens}

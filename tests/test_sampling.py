@@ -89,7 +89,7 @@ def test_every_kernel_draws_the_twins_tokens_with_the_same_bits(size):
     given = steering.bias[row], steering.in_prompt[row], counts, *penalties[row]
     assert token == twin.draw(twin.steered(logits[row, t], *given), t, 2**40 + row, *settings[row])
   in_xla = sample(logits[:, :4], positions[:, :4], sampling, steering, drafts[:, :4], "xla")
-  np.testing.assert_allclose(first.confidences[:, :4], in_xla.confidences, 1e-3)
+  np.testing.assert_allclose(first.confidences[:, :4], in_xla.confidences, 1e-4)
   np.testing.assert_allclose(first.probabilities[:, :4], in_xla.probabilities, 1e-3, 1e-5)
 
 

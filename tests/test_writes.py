@@ -160,6 +160,15 @@ def test_a_disk_that_fills_meanwhile_is_reported_and_leaves_nothing(writer, tmp_
   assert not os.listdir(tmp_path)
 
 
+def test_no_write_of_a_failed_save_arrives_after_the_clean_up(tmp_path):
+  weights = tiny_weights()
+  with files_of_at_most(7000):
+    for attempt in range(20):
+      with pytest.raises(fnx.FnxError, match="could not write"):
+        save(weights, tmp_path / str(attempt), layout="orbax")
+  assert not os.listdir(tmp_path)
+
+
 FILLING = """
 import resource, sys
 from fnx.cli import main

@@ -1,23 +1,30 @@
-"""A tree of arrays in an Orbax folder, with what is needed to tell that it is whole."""
+"""A tree of arrays in an Orbax folder, with what is needed to tell that it is whole.
+
+The arrays go straight through TensorStore, Orbax's storage. Orbax itself reads all at once, copies
+all before it writes, and after a failed save its threads go on writing into the cleared folder.
+"""
 
 import contextlib
-import logging
+import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import absl.logging
 import jax
 import numpy as np
+from jax.tree_util import SequenceKey
 
 from fnx.errors import FnxError, one_line
 from fnx.storage import digests
 from fnx.validation.json_files import Fields, Size, read_json
 
 Keys = tuple[str, ...]
+
+_SEQUENCE_KEY, _DICT_KEY = 1, 2  # Orbax's numbers for them
+_CHUNK_ELEMENTS = 2**26
+_COMMIT_BYTES = 2**28
 
 
 class Manifest(Fields):
@@ -74,44 +81,90 @@ def dotted(path: Any) -> str:
 
 def write_tree(folder: Path, name: str, tree: Any) -> Manifest:
   """Writes `folder`/`name`."""
-  import orbax.checkpoint as ocp  # takes seconds, and most runs never need it
-
+  path = folder.absolute() / name
+  arrays = {dotted(place): leaf for place, leaf in jax.tree.leaves_with_path(tree)}
+  path.mkdir()
   try:
-    with _failing_quietly(), ocp.StandardCheckpointer() as checkpointer:
-      checkpointer.save(folder.absolute() / name, tree)
+    _write_arrays(path, arrays)
   except ValueError as error:  # TensorStore's word for a full disk
     if code := re.search(r"os_error_code='(\d+)'", str(error)):
       raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
     raise OSError(one_line(error).partition(" [")[0]) from error
-  data = sorted((folder / name).rglob("d/*"))
+  (path / "_METADATA").write_text(json.dumps(_metadata_of(tree)))
+  (path / "commit_success.txt").touch()  # without it, Orbax takes the folder for unfinished
+  data = sorted((folder / name).glob("d/*"))
   return Manifest(
-    sizes={path.relative_to(folder).as_posix(): path.stat().st_size for path in data},
-    digests={dotted(path): digests.of_array(x) for path, x in jax.tree.leaves_with_path(tree)},
+    sizes={file.relative_to(folder).as_posix(): file.stat().st_size for file in data},
+    digests={key: digests.of_array(array) for key, array in arrays.items()},
   )
 
 
-@contextlib.contextmanager
-def _failing_quietly() -> Iterator[None]:
-  """Each of Orbax's threads would print the error that the save then raises."""
-  usual_hook = sys.unraisablehook
+def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+  """A commit writes one data file and is waited for, so a failure leaves no write under way."""
+  import tensorstore
 
-  def hook(unraisable: Any) -> None:
-    if str(unraisable.exc_value) != "Event loop is closed":
-      usual_hook(unraisable)
+  base = {"driver": "file", "path": f"{path}/"}
+  store = {"driver": "ocdbt", "base": base, "target_data_file_size": 0}  # 0 sets no limit
+  context = tensorstore.Context()
+  commit, pending_bytes = tensorstore.Transaction(atomic=True), 0
+  for name, array in arrays.items():
+    values = np.asarray(array)
+    spec = {
+      "driver": "zarr",
+      "kvstore": store | {"path": name},
+      "metadata": {"compressor": {"id": "zstd", "level": 1}},
+      "store_data_equal_to_fill_value": True,  # so that an absent chunk means damage
+    }
+    stored = tensorstore.open(
+      spec,
+      create=True,
+      dtype=tensorstore.dtype(values.dtype),
+      shape=values.shape,
+      chunk_layout=tensorstore.ChunkLayout(chunk_shape=_chunk_shape(values)),
+      context=context,
+      transaction=commit,
+    )
+    stored.result().write(values, can_reference_source_data_indefinitely=True).result()
+    pending_bytes += values.nbytes
+    if pending_bytes >= _COMMIT_BYTES:
+      commit.commit_sync()
+      commit, pending_bytes = tensorstore.Transaction(atomic=True), 0
+  commit.commit_sync()
 
-  def is_from_elsewhere(record: logging.LogRecord) -> bool:
-    return "orbax" not in record.pathname
 
-  sys.unraisablehook = hook
-  absl.logging.get_absl_logger().addFilter(is_from_elsewhere)
-  yield
-  # After a failure both stay, since its threads end later.
-  absl.logging.get_absl_logger().removeFilter(is_from_elsewhere)
-  sys.unraisablehook = usual_hook
+def _chunk_shape(values: np.ndarray) -> tuple[int, ...]:
+  """Whole rows, in chunks of equal size, since the last one is stored padded."""
+  chunks = max(1, -(-values.size // _CHUNK_ELEMENTS))
+  rows = [-(-length // chunks) for length in values.shape[:1]]
+  return tuple(max(1, length) for length in (*rows, *values.shape[1:]))
+
+
+def _metadata_of(tree: Any) -> dict[str, Any]:
+  nodes = {}
+  for place, node in jax.tree.leaves_with_path(tree, is_leaf=_is_empty):
+    keys = tuple(dotted([key]) for key in place)
+    kinds = [_SEQUENCE_KEY if isinstance(key, SequenceKey) else _DICT_KEY for key in place]
+    nodes[str(keys)] = {
+      "key_metadata": [{"key": k, "key_type": kind} for k, kind in zip(keys, kinds, strict=True)],
+      "value_metadata": {
+        "value_type": "None" if _is_empty(node) else "np.ndarray",
+        "skip_deserialize": _is_empty(node),
+      },
+    }
+  return {
+    "tree_metadata": nodes,
+    "use_ocdbt": True,
+    "use_zarr3": False,
+    "store_array_data_equal_to_fill_value": True,
+  }
+
+
+def _is_empty(node: Any) -> bool:
+  return not jax.tree.leaves(node)
 
 
 def open_arrays(folder: Path, name: str, manifest: Manifest) -> dict[Keys, StoredArray]:
-  """Each is read on its own. Orbax itself would read all at once."""
+  """Each is read on its own."""
   for file, size in manifest.sizes.items():
     if not (folder / file).is_file() or (folder / file).stat().st_size != size:
       raise FnxError(f"{folder / file} is missing or cut off")

@@ -14,8 +14,10 @@ from absl import flags
 from experiments import report
 
 _EMULATED = flags.DEFINE_bool("emulated", False, "Rehearse on the emulator, timing a tiny model.")
-_MINUTES = flags.DEFINE_float("minutes", 7.5, "A step that runs past this is stopped, and fails.")
-_SUITE = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
+_MINUTES = flags.DEFINE_float("minutes", 9.5, "A step that runs past this is stopped, and fails.")
+_SUITE = [
+  f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise", "joining", "expert_cache")
+]
 _DEVICE = (
   "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind, 'jax', jax.__version__)"
 )
@@ -55,14 +57,14 @@ def main() -> None:
     sys.exit(f"JAX sees no GPU, only: {device}. Install the `cuda` extra.")
   steps = [run("building and first contact", ["-c", _FIRST_CONTACT], deadline)]
   untimed = {
-    "the contract": ["-m", "fnx", "check", *report.model_flag()],
+    "the bundled hashes and the contract": ["-m", "fnx", "check", *report.model_flag()],
     "the ops' suite": ["-m", "pytest", "-q", "--tb=short", *_SUITE, "-k", "cuda"],
   }
-  timed = {"speed": "--exact", "speed with exact=False": "--noexact"}
+  timed = {"speed": "--exact", "speed in 12 GB": "--capped", "speed with exact=False": "--noexact"}
   if report.QUICK.value:
     print("--quick only builds the kernels and times a tiny model.", file=sys.stderr)
     untimed = {}
-    timed = {"speed": "--exact"}
+    timed = {"speed in 12 GB": "--capped"}
   with concurrent.futures.ThreadPoolExecutor() as pool:
     steps += pool.map(lambda name: run(name, untimed[name], deadline, is_alone=False), untimed)
   for name, flag in timed.items():

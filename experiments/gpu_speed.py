@@ -1,8 +1,10 @@
-"""How fast is the published size on this card? Its random 4-bit weights are made on the device."""
+"""How fast is the published size on this card, with all weights on it or in 12 GB of it?"""
 
 import dataclasses
 import functools
 import statistics
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,15 +15,18 @@ from flax import traverse_util
 from tqdm import tqdm
 
 import fnx
-from experiments import published, report, runners
+from experiments import offline_cards, published, published_gguf, report, runners
+from experiments.downloads import DOWNLOADS
 from fnx.model import commit, forward, initial_state
 from fnx.ops import Quantised
 from fnx.ple import HostGather, Table, ngram_hashes
-from fnx.weights import PRESETS, Weights, residence, synthetic
+from fnx.weights import PRESETS, Checkpoint, Weights, residence, synthetic
 from fnx.weights.tree import TreePath, nbytes
 
 _EXACT = flags.DEFINE_bool("exact", True, "Without it, time only decoding with exact=False.")
+_CAPPED = flags.DEFINE_bool("capped", False, "Map the experts, and take what a 12 GB card gives.")
 _SPARE_BYTES = 5 * 2**30
+_CAP_BYTES = int(residence.GPU_SHARE * offline_cards.RTX_4070.memory_bytes)
 
 
 def fitting_config() -> fnx.Config:
@@ -36,6 +41,8 @@ def fitting_config() -> fnx.Config:
 
 
 def random_weights(config: fnx.Config) -> Weights:
+  """In 4 bits, made on the device."""
+
   def drawn(seed: int, path: TreePath, like: Any) -> Any:
     key = jax.random.key(seed)
     mean, spread = synthetic.distribution(path, like.shape)
@@ -58,9 +65,21 @@ def random_weights(config: fnx.Config) -> Weights:
   return Weights(config, traverse_util.unflatten_dict(params), Table(config, shards))
 
 
+def capped_engine(given: Checkpoint | None, config: fnx.Config) -> fnx.Engine:
+  """By default in GSQ-RCO Q2_0's types. Its experts are zeros, which take as long and no disk."""
+  with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
+    download = DOWNLOADS["gsq-q2_0"]
+    model = given or published_gguf.write(
+      Path(folder), config, download, config.num_experts, only="^(?!.*_exps)"
+    )
+    return fnx.load(model, weights="mapped", device_bytes=_CAP_BYTES)
+
+
 def time_engine(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str, float]:
+  """It samples, since a random model's greedy reply soon repeats, and would flatter a cache."""
+
   def generate(depth: int) -> Any:
-    return engine.generate(prompt, count + 1, depth, 0.0, stop_tokens=[])
+    return engine.generate(prompt, count + 1, depth, 1.0, stop_tokens=[])
 
   results: list[Any] = []
   generate(0)  # it compiles
@@ -70,10 +89,15 @@ def time_engine(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str,
   drafted = generate(3)
   if drafted.tokens != results[0].tokens:
     raise fnx.FnxError("drafted and serial decoding gave different tokens")
+  whole = results[-1]
+  of_the_prompt = engine.generate(prompt, 1, 0)
+  uses = whole.expert_hits + whole.expert_misses
+  uses -= of_the_prompt.expert_hits + of_the_prompt.expert_misses
   return {
     "prefill_tok_s": len(prompt) / prefill_s,
     "decode_tok_s": count / (whole_s - prefill_s),
     "round_of_4_ms": 1e3 * drafted.decode_s / drafted.rounds,
+    **({"decode_hit_rate": (whole.expert_hits - of_the_prompt.expert_hits) / uses} if uses else {}),
   }
 
 
@@ -98,11 +122,13 @@ def time_inexact(engine: fnx.Engine, prompt: np.ndarray, count: int) -> dict[str
 def main() -> None:
   residence.claim_most_of_a_gpu()
   quick = report.QUICK.value
-  length = 32 if quick else 512
+  length = 32 if quick else 2048 if _CAPPED.value else 512
   count = 4 if quick else 128
   given = report.checkpoint(draft_head=_EXACT.value) if report.MODEL.value else None
   rate = runners.bandwidth(1)
-  if given:
+  if _CAPPED.value:
+    engine = capped_engine(given, PRESETS["tiny"] if quick else published.PUBLISHED)
+  elif given:
     engine = fnx.load(given)
   else:
     engine = fnx.Engine(random_weights(PRESETS["tiny"] if quick else fitting_config()))
@@ -118,7 +144,11 @@ def main() -> None:
     "read_gb_s": rate / 1e9,
     "bandwidth_share": speeds["decode_tok_s"] * token_bytes / rate,
   }
-  report.publish({"speed": [row]})
+  stats: Any = jax.local_devices()[0].memory_stats() or {}
+  peak = stats.get("peak_bytes_in_use", 0)
+  report.publish({"speed": [row | {"peak_gb": peak / 1e9}]})
+  if _CAPPED.value and peak > _CAP_BYTES:
+    raise fnx.FnxError(f"it took more than the {_CAP_BYTES / 1e9:.1f} GB of a small card")
 
 
 if __name__ == "__main__":

@@ -72,8 +72,11 @@ def written_bytes(config: Config, download: Download, experts: int) -> int:
   return sum(x.bytes_of(x.rows - x.first_written(experts)) for x in (*trunk, *head))
 
 
-def write(folder: Path, config: Config, download: Download, experts: int) -> Path:
-  """Writes `experts` experts in each layer, and returns the model's first file."""
+def write(folder: Path, config: Config, download: Download, experts: int, only: str = "") -> Path:
+  """Writes `experts` experts in each layer, and returns the model's first file.
+
+  A tensor whose name does not match the pattern `only` is all a hole.
+  """
   trunk, head = tensors(config, download)
   path = folder / download.quant / f"Random-{download.quant}.gguf"
   each = len(trunk) - 1 if download.table_apart else -(-len(trunk) // 3)
@@ -82,9 +85,9 @@ def write(folder: Path, config: Config, download: Download, experts: int) -> Pat
   with tqdm(desc="writing", total=total, unit="B", unit_scale=True, leave=False) as bar:
     writer = gguf.GGUFWriter(path, "qwen4exp", **splitting)  # type: ignore[arg-type]
     _add_tokenizer(writer, config)
-    _write_files(writer, config, trunk, experts, bar)
+    _write_files(writer, config, trunk, experts, only, bar)
     writer = gguf.GGUFWriter(folder / f"MTP/mtp-Random-{HEAD.quant}.gguf", "qwen4exp")
-    _write_files(writer, config, head, experts, bar)
+    _write_files(writer, config, head, experts, only, bar)
   return min(path.parent.glob("*.gguf"))
 
 
@@ -150,7 +153,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, config: Config) -> None:
 
 
 def _write_files(
-  writer: gguf.GGUFWriter, config: Config, listed: list[Tensor], experts: int, bar: tqdm
+  writer: gguf.GGUFWriter, config: Config, listed: list[Tensor], experts: int, only: str, bar: tqdm
 ) -> None:
   assert writer.path
   writer.path.parent.mkdir(parents=True, exist_ok=True)
@@ -169,7 +172,8 @@ def _write_files(
     start = writer.ggml_pad(file.tell(), writer.data_alignment)
     for tensor in (by_name[name] for name in names):
       step = max(1, _PIECE_VALUES // tensor.shape[-1])
-      for first in range(tensor.first_written(experts), tensor.rows, step):
+      written = tensor.first_written(experts) if re.search(only, tensor.name) else tensor.rows
+      for first in range(written, tensor.rows, step):
         file.seek(start + tensor.bytes_of(first))
         bar.update(file.write(_random_rows(tensor, min(step, tensor.rows - first), generator).data))
       start += writer.ggml_pad(tensor.bytes_of(tensor.rows), writer.data_alignment)

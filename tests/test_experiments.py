@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from experiments import gpu_plan, offline_h100, ple_structure
+from experiments import gpu_plan, offline_cards, ple_structure
 from fnx import ops
 from fnx.diagnostics import harness
 
@@ -41,7 +41,7 @@ def test_the_structure_probe_finds_what_was_planted_and_nothing_in_noise():
 
 def test_the_gpu_plan_multiplies_loops_out_and_refuses_one_that_waits_for_the_host():
   def work(fn):
-    return offline_h100.count_work(jax.jit(fn).lower(np.ones((2, 3, 9), "f4")).compile().as_text())
+    return offline_cards.count_work(jax.jit(fn).lower(np.ones((2, 3, 9), "f4")).compile().as_text())
 
   def repeated(times):
     return work(lambda x: jax.lax.fori_loop(0, times, lambda _, x: jax.numpy.sin(x), x))
@@ -53,17 +53,18 @@ def test_the_gpu_plan_multiplies_loops_out_and_refuses_one_that_waits_for_the_ho
   assert (looped["waiting_loops"], looped["host_syncs"]) == (1, 2)
 
   sound = {"waiting_loops": 0, "host_syncs": 1, "fits": True, "xla_kernels": []}
-  assert not gpu_plan.faults({"decode": sound}, [])
-  assert "waits for the host" in gpu_plan.faults({"decode": sound | looped}, [])[0]
+  sound |= {"program": "decode", "weights": "mlx", "cards": 1}
+  assert not gpu_plan.faults([sound], [])
+  assert "waits for the host" in gpu_plan.faults([sound | looped], [])[0]
   said = (
     "Compiling entry function '_ZN3fnx4cuda3runINS0_4DrawEEEvT_j' for 'sm_90'\n"
     "  8 bytes stack frame, 4 bytes spill stores, 12 bytes spill loads\nUsed 64 registers"
   )
-  assert gpu_plan.faults({}, offline_h100.resources(said)) == ["Draw spills registers"]
+  assert gpu_plan.faults([], offline_cards.resources(said)) == ["Draw spills registers"]
 
 
 def test_the_gpu_plan_finds_every_kind_of_instruction_whose_bits_are_a_cards_own():
   exact = "fma.rn.f32", "div.rn.f32", "mul.rn.f64", "mad.lo.s32", "mma.sync.m16n8k16.s32.s8.s8.s32"
   own = ["add.f32", "div.full.f32", "ex2.approx.f32", "mma.sync.f32.bf16", "mul.rn.ftz.f32"]
   ptx = "".join(f"\t@!%p1 {name} \t%f1, %f2;\n" for name in (*exact, *own))
-  assert offline_h100.inexact_instructions(ptx) == own
+  assert offline_cards.inexact_instructions(ptx) == own

@@ -36,6 +36,7 @@ from tests.support import BACKENDS_HERE, KERNELS_HERE, assert_same_bits, both_dt
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="mapping is for the CPU")
 needs_kernels = pytest.mark.skipif(not KERNELS_HERE, reason="needs the kernels")
+EMULATOR_HERE = [name for name in BACKENDS_HERE if name == "cuda-emulated"]
 IN_PLACE = ("gguf", "fp8", "nvfp4", "mlx", "bf16", "f16", "f32")
 CONVERTED = ("transposed", "orbax")
 
@@ -80,7 +81,8 @@ def test_mapping_changes_no_bit_of_a_product_or_a_value(layout, dtype, tmp_path,
   for name, stack in stacks(mapped).items():
     x = generator.normal(size=(7, 1, stack.shape[2])).astype(np.float32)
     experts = generator.integers(len(stack), size=(7, 2))
-    for backend in BACKENDS_HERE[name == "down_proj" : 2]:  # XLA is slow to compile, so once
+    # XLA is slow to compile, so it runs once.
+    for backend in (*BACKENDS_HERE[name == "down_proj" : 2], *EMULATOR_HERE):
       both = (stack, stacks(resident)[name])
       assert_same_bits(*(ops.expert_matmul(x, experts, one, backend=backend) for one in both))
     assert_same_bits(np.asarray(stack), np.asarray(stacks(resident)[name]))
@@ -254,7 +256,7 @@ def test_a_plan_for_score_counts_its_logits():
 def test_what_cannot_be_mapped_is_refused(gguf_model):
   with pytest.raises(FnxError, match="weights must be 'auto' or"):
     fnx.load(gguf_model, weights="disk")
-  with pytest.raises(FnxError, match="need the CPU, and no mesh"):
+  with pytest.raises(FnxError, match="need one device, and no mesh"):
     plan(Checkpoint(gguf_model), 1, mesh=2, weights="mapped")
   weights = read(gguf_model, weights="mapped")
   model, tokens = FlashNext(weights.config, weights.dtype, exact=False), np.zeros((1, 1), np.int32)

@@ -10,7 +10,6 @@ from absl import flags
 
 import fnx
 from fnx.cli import decoding, inputs
-from fnx.engine.chunks import CHUNK
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
@@ -21,7 +20,8 @@ _GREETING = "Ctrl-C stops a reply, /reset forgets the conversation, and /quit or
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  inputs.define_engine_flags(values, CHUNK)
+  inputs.define_engine_flags(values)
+  inputs.define_chunk_flag(values)
   inputs.define_context_flag(values)
   decoding.define_speed_flags(values)
   decoding.define_request_flags(values, max_tokens=4096)

@@ -16,7 +16,6 @@ from fnx.diagnostics import Report, baselines, compare, save_baseline
 from fnx.diagnostics.comparing import CONTEXT, REPEATS
 from fnx.diagnostics.speeds import REPLY_TOKENS
 from fnx.engine import Tokenizer
-from fnx.engine.chunks import CHUNK
 from fnx.errors import FnxError
 from fnx.storage.paths import user_path
 from fnx.weights import Checkpoint
@@ -46,7 +45,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def _define_side_flags(values: flags.FlagValues) -> None:
-  inputs.define_engine_flags(values, CHUNK)
+  inputs.define_engine_flags(values)
+  inputs.define_chunk_flag(values)
   decoding.define_draft_flags(values)
   flags.DEFINE_integer("max_tokens", REPLY_TOKENS, "Of the timed replies.", 2, None, values)
   flags.DEFINE_float("temperature", None, "Of those; else the checkpoint's.", 0, None, values)

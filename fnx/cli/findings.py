@@ -21,7 +21,7 @@ _LARGEST_SHOWN = 1e3
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  inputs.define_engine_flags(values, chunk=None)
+  inputs.define_engine_flags(values)
   values.set_default("dtype", "float32")
   values["dtype"].help = "Of fnx's own run."
   meaning = "The coarsest that the other engine computes in."

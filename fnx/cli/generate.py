@@ -9,7 +9,6 @@ from absl import flags
 import fnx
 from fnx.cli import decoding, inputs, request_files
 from fnx.cli.streaming import as_json, describe_rounds, print_generation
-from fnx.engine.chunks import CHUNK
 from fnx.engine.prefixes import holds_prefixes
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError
@@ -19,7 +18,7 @@ from fnx.storage.paths import user_path
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  inputs.define_flags(values, CHUNK)
+  inputs.define_flags(values, chunk=None)
   decoding.define_speed_flags(values)
   decoding.define_request_flags(values, max_tokens=64)
   flags.DEFINE_string(
@@ -97,14 +96,21 @@ def _generate(
   else:
     result = print_generation(engine, prompt, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
-  experts = f"expert_bytes={result.expert_bytes} expert_blocked_s={result.expert_blocked_s:.2f}\n"
   lacks_head = decoding.needs_head(values) and not engine.config.mtp_num_hidden_layers
   hint = "; to draft, name a head with --draft_head" if lacks_head else ""
   print(
     f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"
     f" {len(result.tokens)} new ({result.finish_reason})\n"
-    f"{describe_rounds(result)}{hint}\n{rows}\n{experts if result.expert_bytes else ''}"
+    f"{describe_rounds(result)}{hint}\n{rows}\n{_describe_experts(result)}"
     f"compile {result.compile_s:.1f} s, prefill {result.prefill_s:.2f} s,"
     f" decode {result.decode_s:.2f} s",
     file=sys.stderr,
   )
+
+
+def _describe_experts(result: fnx.Generation) -> str:
+  """A line, if they are mapped."""
+  size = f"expert_bytes={result.expert_bytes}"
+  if result.expert_hits or result.expert_misses:
+    return f"expert_hits={result.expert_hits} expert_misses={result.expert_misses} {size}\n"
+  return f"{size} expert_blocked_s={result.expert_blocked_s:.2f}\n" if result.expert_bytes else ""

@@ -14,7 +14,7 @@ from absl import flags
 import fnx
 from fnx.cli import ideas
 from fnx.engine import Plan, plan
-from fnx.engine.chunks import SCORE_CHUNK
+from fnx.engine.chunks import CHUNK, SCORE_CHUNK, STREAMED_CHUNK
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
@@ -56,7 +56,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
 
 def define_weights_flag(values: flags.FlagValues) -> None:
   flags.DEFINE_enum(
-    "weights", "auto", residence.CHOICES, "Load the experts, or read them in place.", values
+    "weights", "auto", residence.CHOICES, "Load the experts, or leave them with the host.", values
   )
 
 
@@ -78,15 +78,19 @@ def _define_process_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("process_id", None, "This one's number, from 0.", 0, None, values)
 
 
-def define_engine_flags(values: flags.FlagValues, chunk: int | None) -> None:
-  """`chunk` is the default of --chunk, or None for a command that has its own steps."""
+def define_chunk_flag(values: flags.FlagValues, default: int | None = None) -> None:
+  otherwise = "" if default else f"; else {CHUNK}, or {STREAMED_CHUNK} if a card maps the experts"
+  flags.DEFINE_integer(
+    "chunk", default, f"Most tokens per prefill step{otherwise}.", 1, None, values
+  )
+
+
+def define_engine_flags(values: flags.FlagValues) -> None:
   define_model_flags(values)
   define_device_flags(values)
   define_backend_flag(values)
   ideas.define_idea_flag(values)
   flags.DEFINE_bool("compile_cache", True, "Keep compiled programs in ~/.cache/fnx.", values)
-  if chunk:
-    flags.DEFINE_integer("chunk", chunk, "Most tokens per prefill step.", 1, flag_values=values)
   _define_table_flags(values)
 
 
@@ -95,8 +99,9 @@ def define_context_flag(values: flags.FlagValues) -> None:
   flags.DEFINE_integer("context", None, meaning, 1, None, values)
 
 
-def define_flags(values: flags.FlagValues, chunk: int = SCORE_CHUNK) -> None:
-  define_engine_flags(values, chunk)
+def define_flags(values: flags.FlagValues, chunk: int | None = SCORE_CHUNK) -> None:
+  define_engine_flags(values)
+  define_chunk_flag(values, chunk)
   _define_process_flags(values)
   flags.DEFINE_string("prompt", None, "The text.", values)
   flags.DEFINE_string("prompt_file", None, "A UTF-8 file of it; - is standard input.", values)
@@ -200,6 +205,7 @@ def planned(
     batch,
     chunk=values.chunk if "chunk" in values else SCORE_CHUNK,
     weights=values.weights,
+    backend=values.backend,
     score=score,
     mesh=_devices(values),
     device_bytes=(device_bytes(values) or residence.device_size()) // sharers,
@@ -232,6 +238,7 @@ def load_engine(
     checkpoint,
     backend=values.backend,
     weights="mapped" if needs.mapped else "resident",
+    expert_cache_bytes=needs.expert_cache,
     mesh=_devices(values),
     device_bytes=device_bytes(values),
     table_options=_table_options(values),

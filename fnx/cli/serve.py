@@ -11,13 +11,13 @@ import sys
 from absl import flags
 
 from fnx.cli import decoding, inputs
-from fnx.engine.chunks import CHUNK
 from fnx.errors import FnxError
 from fnx.serve.options import Options
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  inputs.define_engine_flags(values, CHUNK)
+  inputs.define_engine_flags(values)
+  inputs.define_chunk_flag(values)
   inputs.define_context_flag(values)
   decoding.define_speed_flags(values)
   flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.", values)

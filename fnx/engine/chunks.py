@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from tqdm import tqdm
 
-from fnx.memory.size_classes import width_for
+from fnx.memory.size_classes import step_widths, width_for
 from fnx.ple import Prefetcher
 from fnx.ple.hashing import with_blank_history
 
 CHUNK = 512
+STREAMED_CHUNK = 2048  # a card reads nearly all mapped experts across its bus for each chunk
 SCORE_CHUNK = 64  # a step's logits are [chunk, V]
 _QUIET_S = 5
 
@@ -22,11 +23,15 @@ class Chunks:
   most: int  # tokens in a chunk
   frontiers: Sequence[int] = ()  # no chunk crosses one
   cached: int | None = None  # where they begin. Without it, every step has the width `most`.
+  streams_experts: bool = False  # so that another step costs more than any padding
 
   def width(self, start: int) -> int:
     """Of the step at `start`. A short stretch between two frontiers gets a narrow one."""
     if self.cached is None:
       return self.most
+    if self.streams_experts:
+      left = self._next_frontier(start) - start
+      return next((width for width in step_widths(self.most) if width >= left), self.most)
     first = max([self.cached, *(at for at in self.frontiers if at <= start)])
     return width_for(self._next_frontier(start) - first, self.most)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from fnx.config import Config
 from fnx.engine import prefixes, scoring
-from fnx.engine.chunks import CHUNK, SCORE_CHUNK, token_bar
+from fnx.engine.chunks import CHUNK, SCORE_CHUNK, STREAMED_CHUNK, token_bar
 from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
 from fnx.engine.encoding import Pictures, Prompt
 from fnx.engine.planning import plan
@@ -42,6 +43,7 @@ from fnx.weights.sharding import make_mesh
 from fnx.weights.tree import param_shapes
 
 _OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
+_USUAL_CONTEXT = 32_768
 
 
 @checked
@@ -56,6 +58,7 @@ def load(
   context: int = 1,
   device_bytes: int | None = None,
   weights: str = "auto",
+  expert_cache_bytes: int | None = None,
   parts: Parts | None = None,
   **options: Any,
 ) -> "Engine":
@@ -63,8 +66,9 @@ def load(
 
   `fnx.weights.Checkpoint` explains the `options`, such as `dtype`. A model that cannot fit with
   `context` tokens is refused before it is loaded; `device_bytes` overrides the device's size.
-  `weights` says whether routed experts are "resident" or "mapped", read in place from their files.
-  "auto" maps them on the CPU if the run would not fit otherwise. It changes no bit.
+  `weights` says whether routed experts are "resident" or "mapped", which leaves them with the
+  host. "auto" maps them if the run would not fit otherwise. It changes no bit. A card caches
+  `expert_cache_bytes` of them: by default, what `context` or 32,768 tokens leave free.
   `parts` replace pieces of the model.
   """
   forks.check_jax_runs()
@@ -74,20 +78,32 @@ def load(
   checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
   devices = make_mesh(mesh)
   backend = resolve_backend(backend)
-  planned = plan(
+  plan_for = functools.partial(
+    plan,
     checkpoint,
-    context,
     mesh=devices.size if devices else 1,
     device_bytes=device_bytes,
     table_options=table_options,
-    weights=weights,
+    backend=backend,
+    expert_cache_bytes=expert_cache_bytes,
     parts=parts,
   )
+  planned = plan_for(context, weights=weights)
   planned.check()
-  # The plan may be for one token, so where the size is the machine's, loading keeps a margin too.
-  if planned.mapped or device_bytes:
+  # The plan may be for one token, so a card plans for more, and on the CPU loading keeps a margin.
+  if planned.host is not None:
+    longer = max(context, min(_USUAL_CONTEXT, checkpoint.config.context_limit))
+    roomy = plan_for(longer, weights=weights)
+    weights = "mapped" if (roomy if roomy.fits else planned).mapped else "resident"
+    expert_cache_bytes = roomy.expert_cache
+  elif planned.mapped or device_bytes:
     weights = "mapped" if planned.mapped else "resident"
-  loaded = checkpoint.load(mesh=devices, table_options=table_options, weights=weights)
+  loaded = checkpoint.load(
+    mesh=devices,
+    table_options=table_options,
+    weights=weights,
+    expert_cache_bytes=expert_cache_bytes,
+  )
   return Engine(
     loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend, parts=parts
   )
@@ -264,7 +280,7 @@ class Engine:
     rollback: str | Strategy = "trail",
     adaptive: bool = False,
     draft_vocab: DraftVocab = None,
-    chunk: int = CHUNK,
+    chunk: int | None = None,
     on_tokens: OnTokens | None = None,
     **settings: Any,
   ) -> Generation:
@@ -318,7 +334,7 @@ class Engine:
     rollback: str | Strategy = "trail",
     adaptive: bool = False,
     draft_vocab: DraftVocab = None,
-    chunk: int = CHUNK,
+    chunk: int | None = None,
   ) -> Batch:
     """Without drafts, one set of programs serves every drafter and strategy."""
     return self.batch(
@@ -339,16 +355,18 @@ class Engine:
     rollback: str | Strategy = "trail",
     adaptive: bool = False,
     draft_vocab: DraftVocab = None,
-    chunk: int = CHUNK,
+    chunk: int | None = None,
   ) -> Batch:
     """Room for `width` requests at once. The keywords change the speed, and never a token.
 
     `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
     draft, a file of them, or a count of the lowest ids. `chunk` is the most tokens in a prefill
-    step.
+    step: by default 512, or 2,048 on a card with mapped experts.
     """
     self._follow_patches()
     check_integer("width", width, 1)
+    if chunk is None:
+      chunk = STREAMED_CHUNK if self._programs.streams_experts else CHUNK
     check_integer("chunk", chunk, 1)
     if adaptive and self.weights.mesh and jax.process_count() > 1:
       raise FnxError("adaptive depth follows timings, on which several processes would disagree")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from fnx.config import LINEAR, Config
-from fnx.engine.chunks import CHUNK
+from fnx.engine.chunks import CHUNK, STREAMED_CHUNK
 from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.memory.size_classes import capacity_for, image_width_for, power_of_two
@@ -29,14 +29,15 @@ from fnx.weights.tree import nbytes, param_shapes
 _RUNTIME_BYTES = 500 * 2**20
 _FLOAT = 4
 _SAVED_STATES = {"trail": 0, "replay": 1, "slots": 5}  # slots falls back on replay
+_ON_THE_HOST = "row_cache", "runtime", "output"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-  """Bytes on each device. On a GPU the row cache, the runtime and the output are the host's.
+  """Bytes on each device. With a card, the row cache, the runtime and the output are the host's.
 
-  `mapped` is no part of the total: those experts stay in their files, and the OS caches as many of
-  them as the rest of the memory holds.
+  `mapped` experts are no part of the total. On the CPU they stay in their files, of which the OS
+  caches what the rest of the memory holds. With a card, the host must hold them all.
   """
 
   weights: int
@@ -49,28 +50,51 @@ class Plan:
   output: int = 0  # the logits that `score` returns
   mapped: int = 0
   tower: int = 0  # the vision tower's weights, and its scratch for the largest image
+  expert_cache: int = 0  # a card's, of mapped experts
+  host: int | None = None  # the size of its memory, if the device is a card
 
   @property
   def parts(self) -> dict[str, int]:
-    return {name: size for name, size in vars(self).items() if name not in ("device", "mapped")}
+    elsewhere = ("expert_cache",) if self.host is None else _ON_THE_HOST
+    left_out = "device", "host", "mapped", *elsewhere
+    return {name: size for name, size in vars(self).items() if name not in left_out}
+
+  @property
+  def host_parts(self) -> dict[str, int]:
+    names = () if self.host is None else ("mapped", *_ON_THE_HOST)
+    return {name: getattr(self, name) for name in names}
 
   @property
   def total(self) -> int:
     return sum(self.parts.values())
 
   @property
+  def host_total(self) -> int:
+    return sum(self.host_parts.values())
+
+  @property
   def fits(self) -> bool:
-    return self.total <= self.device
+    return self.total <= self.device and self.host_total <= (self.host or 0)
 
   def check(self) -> None:
-    if not self.fits:
-      parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
+    if self.total > self.device:
       hint = "; JAX takes only $XLA_CLIENT_MEM_FRACTION of a GPU, by default 0.75"
       hint = hint if jax.default_backend() == "gpu" else ""
       raise FnxError(
-        f"this run needs {self.total / 2**30:.2f} GiB ({parts}), but the device has"
+        f"this run needs {_listed(self.parts)}, but the device has"
         f" {self.device / 2**30:.2f} GiB; --device_gib overrides that size{hint}"
       )
+    if not self.fits:
+      raise FnxError(
+        f"beside the card, this run needs {_listed(self.host_parts)} of the host's memory, which"
+        f" has {(self.host or 0) / 2**30:.2f} GiB; the CPU could read the experts from their files,"
+        " with JAX_PLATFORMS=cpu"
+      )
+
+
+def _listed(parts: dict[str, int]) -> str:
+  each = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in parts.items() if size)
+  return f"{sum(parts.values()) / 2**30:.2f} GiB ({each})"
 
 
 @checked
@@ -80,7 +104,7 @@ def plan(
   batch: int = 1,
   *,
   depth: int = 3,
-  chunk: int = CHUNK,
+  chunk: int | None = None,
   rollback: str = "trail",
   mesh: int = 1,
   dtype: str | np.dtype = "bfloat16",
@@ -90,27 +114,35 @@ def plan(
   score: bool = False,
   parts: Parts | None = None,
   image_tokens: int = 0,
+  backend: str = "auto",
+  expert_cache_bytes: int | None = None,
+  host_bytes: int | None = None,
 ) -> Plan:
   """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
 
   With `weights` "auto", the experts are mapped if the run does not fit with them resident.
   `score` plans for `Engine.score`, which returns the logits of every position. `image_tokens` are
-  those of the largest image.
+  those of the largest image. With `backend` "cuda" it plans for a card, whose cache of mapped
+  experts takes all that is spare unless `expert_cache_bytes` are given.
   """
   config = model if isinstance(model, Config) else model.config
   check_integer("context", context, 1, config.context_limit)
   for name, value, low in (
     ("batch", batch, 1),
     ("depth", depth, 0),
-    ("chunk", chunk, 1),
+    ("chunk", CHUNK if chunk is None else chunk, 1),
     ("mesh", mesh, 1),
     ("image_tokens", image_tokens, 0),
   ):
     check_integer(name, value, low, 2**20)
   check_choice("rollback", rollback, tuple(STRATEGIES))
   check_choice("dtype", dtype, ("float32", "bfloat16"))
-  if device_bytes is not None:
-    check_integer("device_bytes", device_bytes, 1)
+  for name, size, low in (
+    ("device_bytes", device_bytes, 1),
+    ("host_bytes", host_bytes, 1),
+    ("expert_cache_bytes", expert_cache_bytes, 0),
+  ):
+    check_integer(name, low if size is None else size, low)
 
   if isinstance(model, Config):
     table = sum(2 * math.prod(hash_.table_shape) for hash_ in ngram_hashes(config))
@@ -128,25 +160,43 @@ def plan(
   recurrent = _recurrent_bytes(config)
   window = batch * (depth + 1)
   copies = _SAVED_STATES[rollback] if depth else 0
-  tokens = max(min(power_of_two(context), chunk), window)
+  is_on_a_card = residence.is_on_a_card(backend)
+  device = device_bytes or residence.device_size()
+
+  def scratch(chunk: int, layers_at_once: int) -> int:
+    tokens = max(min(power_of_two(context), chunk), window)
+    return (
+      tokens * (_trail_bytes(config, layers_at_once) + _activation_bytes(config))
+      + batch * recurrent
+      + (one_row if batch > 1 else 0)  # a request is prefilled beside the batch, and then joins it
+      + max(6 * window, 2 * tokens * score) * config.vocab_size * _FLOAT
+    )
+
+  linear_layers = config.layer_types.count(LINEAR)
   resident = Plan(
     weights=sizes("resident", mesh)[0],
     state=batch * one_row,
-    rollback=window * _trail_bytes(config) + copies * batch * recurrent,
-    scratch=tokens * (_trail_bytes(config) + _activation_bytes(config))
-    + batch * recurrent
-    + (one_row if batch > 1 else 0)  # a request is prefilled beside the batch, and then joins it
-    + max(6 * window, 2 * tokens * score) * config.vocab_size * _FLOAT,
+    rollback=window * _trail_bytes(config, linear_layers) + copies * batch * recurrent,
+    scratch=scratch(chunk or CHUNK, linear_layers),
     row_cache=min((table_options or TableOptions()).cache_bytes, table),
     runtime=_RUNTIME_BYTES,
-    device=device_bytes or residence.device_size(),
+    device=device,
     output=context * config.vocab_size * _FLOAT * score,
     tower=_tower_bytes(model, dtype, image_tokens) if image_tokens else 0,
+    host=(host_bytes or residence.host_size(device)) if is_on_a_card else None,
   )
-  if residence.choose(weights, resident.fits, mesh) == "resident":
+  if residence.choose(weights, resident.total <= device, mesh) == "resident":
     return resident
   held, left = sizes("mapped", mesh)
-  return dataclasses.replace(resident, weights=held, mapped=left)
+  mapped = dataclasses.replace(resident, weights=held, mapped=left)
+  if not is_on_a_card:
+    return mapped
+  # On one card XLA commits each layer's trail at once. Misses beyond the cache take a layer's room.
+  streaming = scratch(chunk or STREAMED_CHUNK, 1) + left // len(config.layer_types)
+  mapped = dataclasses.replace(mapped, scratch=streaming)
+  spare = max(device - mapped.total, 0)
+  wished = spare if expert_cache_bytes is None else expert_cache_bytes
+  return dataclasses.replace(mapped, expert_cache=min(wished, left))
 
 
 def _plain_sizes(config: Config, dtype: Any, weights: str, devices: int) -> tuple[int, int]:
@@ -174,13 +224,13 @@ def _recurrent_bytes(config: Config) -> int:
   return _FLOAT * matrix * config.layer_types.count(LINEAR)
 
 
-def _trail_bytes(config: Config) -> int:
-  """Of one token: every DeltaNet layer's convolution input, key, delta and decay."""
+def _trail_bytes(config: Config, layers: int) -> int:
+  """Of one token: each DeltaNet layer's convolution input, key, delta and decay."""
   heads = config.linear_num_value_heads
   key = config.linear_key_head_dim
   value = config.linear_value_head_dim
   layer = 2 * config.linear_num_key_heads * key + heads * (2 * value + key + 1)
-  return _FLOAT * (layer * config.layer_types.count(LINEAR) + config.hc_count * config.hidden_size)
+  return _FLOAT * (layer * layers + config.hc_count * config.hidden_size)
 
 
 def _activation_bytes(config: Config) -> int:

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from fnx.engine import steps
 from fnx.engine.drafting import Drafting
+from fnx.engine.expert_meter import ExpertMeter
 from fnx.engine.recorder import Recorder
 from fnx.engine.steps import Rows
 from fnx.engine.vision import ImageFeed, Tower
@@ -23,7 +24,7 @@ from fnx.memory.size_classes import power_of_two
 from fnx.model import FlashNext, ImageTokens, Params, State
 from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
-from fnx.ops.mapped import ExpertFiles, Reads, files_of
+from fnx.ops.mapped import Reads, files_of
 from fnx.ple.callback import RowSource, SourceGather
 from fnx.programs.program import Program
 from fnx.speculative import Context, Cursor, Decoder
@@ -38,7 +39,7 @@ _USUAL_TOP = 32
 class StepResult:
   """A step that the device may still be running. Later steps can be queued behind it."""
 
-  def __init__(self, output: Any, seconds: float, experts: Sequence[ExpertFiles], before: Reads):
+  def __init__(self, output: Any, seconds: float, experts: ExpertMeter, before: Reads):
     self.output = output  # what no later step consumes
     self.seconds = seconds
     self.expert_reads = Reads()
@@ -48,16 +49,17 @@ class StepResult:
   def wait(self) -> Any:
     if self._reads_before is not None:
       began = time.perf_counter()
-      jax.block_until_ready(self.output)
+      with self._experts.explaining_a_full_card():
+        jax.block_until_ready(self.output)
       self.seconds += time.perf_counter() - began
-      self.expert_reads = _total_reads(self._experts) - self._reads_before
+      self.expert_reads = self._experts.take_since(self._reads_before)
       self._reads_before = None
     return self.output
 
   def failure(self, position: int, source: RowSource) -> FnxError:
     """Why the logits at `position` of the row that reads from `source` are not finite."""
     causes = [("the n-gram table", source.error)]
-    causes += [("the experts", files.error()) for files in self._experts]
+    causes += [("the experts", files.error()) for files in self._experts.files]
     for what, cause in causes:
       if cause:
         error = FnxError(f"{what} could not be read: {one_line(cause)}")
@@ -84,9 +86,10 @@ class Programs:
     self.round_widths: set[int] = set()  # for which a round has been compiled
     self.tower = Tower(model, weights)
     self._gather = SourceGather.of(weights.config, weights.mesh, self.backend)
-    self._experts = files_of(weights.params)
-    for files in self._experts:
+    self._experts = ExpertMeter(files_of(weights.params))
+    for files in self._experts.files:
       files.open_for(self.backend, weights.dtype)
+    self.streams_experts = self.backend.is_remote and bool(self._experts.files)
     self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
     self._lock = threading.RLock()
     # The functions are kept too, since they hold the objects whose ids may be in the keys.
@@ -216,12 +219,14 @@ class Programs:
       self._compiled[key] = self._compile(name[0], function, arguments, donate), function
     program, _ = self._compiled[key]
     if self._is_rehearsal:
-      return program.output_shapes, StepResult(output(program.output_shapes), 0.0, (), Reads())
+      shapes = program.output_shapes
+      return shapes, StepResult(output(shapes), 0.0, ExpertMeter([]), Reads())
     if self.recorder:
       self.recorder.before()
-    reads_before = _total_reads(self._experts)
+    reads_before = self._experts.total
     began = time.perf_counter()
-    outputs = program(*arguments)
+    with self._experts.explaining_a_full_card():
+      outputs = program(*arguments)
     result = StepResult(output(outputs), time.perf_counter() - began, self._experts, reads_before)
     if self.recorder:
       result.wait()
@@ -257,10 +262,6 @@ def top_for(top: int) -> int:
 
 def context_shapes(decoder: Decoder, batch: int, capacity: int) -> Context:
   return jax.eval_shape(functools.partial(decoder.start, batch, capacity))
-
-
-def _total_reads(experts: Sequence[ExpertFiles]) -> Reads:
-  return sum((files.reads for files in experts), Reads())
 
 
 def _identity(part: object) -> Hashable:

@@ -54,8 +54,10 @@ class Generation:
   ngram_pages: int = 0
   ngram_prefetch_unused: int = 0
   ngram_blocked_s: float = 0.0  # a part of prefill_s and decode_s
-  expert_bytes: int = 0  # of mapped experts, once for each step that used them
+  expert_bytes: int = 0  # of mapped experts, once for each step that used them; on a card, misses
   expert_blocked_s: float = 0.0  # spent waiting for those; a part of prefill_s and decode_s too
+  expert_hits: int = 0  # in a card's cache, once for each step and layer that used the expert
+  expert_misses: int = 0
   compile_s: float
   prefill_s: float  # this and the next exclude compilation
   decode_s: float

@@ -405,7 +405,8 @@ class Batch:
       frontiers.update(self._prefixes.frontiers(len(prompt), cached))
       frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
     most = min(self._chunk, SCORE_CHUNK) if request.settings.echo else self._chunk
-    return Chunks(prompt, request.source, most, sorted(frontiers), cached)
+    streams_experts = self._programs.streams_experts
+    return Chunks(prompt, request.source, most, sorted(frontiers), cached, streams_experts)
 
   @property
   def _has_old_params(self) -> bool:

@@ -10,6 +10,7 @@ from flax import linen as nn
 from jax import lax
 
 from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
+from fnx.ops import find_backend
 from fnx.ple.callback import SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.rounds import prefill_with_logits
@@ -60,8 +61,11 @@ def round_step(
   cursor: Cursor,
   sources: jax.Array,
 ) -> tuple[Context, Cursor, Emitted]:
-  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  return bound.round(params, context, cursor, depth)
+  def run(params: Params, context: Context, cursor: Cursor, sources: jax.Array) -> Any:
+    bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+    return bound.round(params, context, cursor, depth)
+
+  return find_backend(decoder.model.backend).joined(run)(params, context, cursor, sources)
 
 
 def score_step(

@@ -57,6 +57,13 @@ class Backend(abc.ABC):
   @abc.abstractmethod
   def host_function(self, function: functools.partial[Any]) -> HostFunction: ...
 
+  def joined(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function of arrays, with its ops in fewer calls. It suits a step of few tokens."""
+    return function
+
+  def open_experts(self, files: Any) -> None:  # noqa: B027 (XLA needs nothing)
+    """Prepares to read mapped experts, as tracing a product with them would."""
+
   @abc.abstractmethod
   def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
     """Maps x [N, in] through each weight [out, in]. Here a weight is a `Resident`."""
@@ -159,9 +166,14 @@ def find_backend(choice: Choice, exact: bool = True) -> Backend:
     return importlib.import_module(f"{__package__}.xla.plain").Plain()
   if isinstance(choice, Backend):
     return choice
+  name = requested(choice)
+  return _best() if name == "auto" else _named(name)
+
+
+def requested(choice: str) -> str:
   name = (os.environ.get("FNX_BACKEND") or choice) if choice == "auto" else choice
   check_choice("the back end", name, BACKENDS)
-  return _best() if name == "auto" else _named(name)
+  return name
 
 
 @functools.cache

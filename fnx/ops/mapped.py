@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import time
 import weakref
@@ -48,23 +49,32 @@ class StoredStack:
 class Reads:
   """An expert counts once for each step that uses it, whether or not the OS held it already."""
 
-  expert_bytes: int = 0
+  expert_bytes: int = 0  # on a card, only those that crossed the bus
   expert_blocked_s: float = 0.0  # spent waiting for them, with nothing else to compute
+  expert_hits: int = 0  # in a card's cache
+  expert_misses: int = 0
 
   def __add__(self, other: "Reads") -> "Reads":
-    return Reads(
-      self.expert_bytes + other.expert_bytes, self.expert_blocked_s + other.expert_blocked_s
-    )
+    return self._with(operator.add, other)
 
   def __sub__(self, other: "Reads") -> "Reads":
-    return self + Reads(-other.expert_bytes, -other.expert_blocked_s)
+    return self._with(operator.sub, other)
+
+  def later(self, other: "Reads") -> "Reads":
+    """Of two readings of the totals."""
+    return self._with(max, other)
+
+  def _with(self, join: Callable[[Any, Any], Any], other: "Reads") -> "Reads":
+    return Reads(*map(join, vars(self).values(), vars(other).values()))
 
 
 class ExpertFiles:
   """All the mapped stacks of one model. Its files stay open for as long as it lives."""
 
-  def __init__(self, stacks: Sequence[StoredStack]) -> None:
+  def __init__(self, stacks: Sequence[StoredStack], cache_bytes: int = 0) -> None:
     self.stacks = stacks
+    self.cache_bytes = cache_bytes  # that a card may spend on them
+    self.caches: dict[Any, Any] = {}  # by the CUDA kernels' library
     self.number = next(_numbers)  # by which a running program finds them
     _open[self.number] = self
     self._copied = Reads()
@@ -80,8 +90,7 @@ class ExpertFiles:
   def open_for(self, backend: Backend, dtype: np.dtype) -> None:
     """Sets up what tracing would, for programs that were traced with other files."""
     _copier(dtype)
-    if backend.name.startswith("cpu"):
-      _ = self.mapping
+    backend.open_experts(self)
 
   @functools.cached_property
   def layout(self) -> list[Any]:
@@ -92,7 +101,8 @@ class ExpertFiles:
   @property
   def reads(self) -> Reads:
     """The totals so far."""
-    return self._copied + Reads(*self.mapping.reads() if "mapping" in vars(self) else ())
+    in_place = Reads(*self.mapping.reads() if "mapping" in vars(self) else ())
+    return sum((cache.reads for cache in self.caches.values()), self._copied + in_place)
 
   def error(self) -> FnxError | None:
     """Why products with these experts have become NaN, if they have."""

@@ -17,6 +17,7 @@ from jax import Array, lax
 from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.arithmetic import digest
 from fnx.ops.backend import Backend
+from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
 from fnx.ops.sampling import Draws
 from fnx.ops.weights import as_weight
 from fnx.storage import gguf_blocks
@@ -63,7 +64,9 @@ def _calls() -> Iterator[tuple[Any, tuple[Any, ...]]]:
   in_blocks = BlockQuantised(_blocks("Q4_0", 3 * 20 * 96).reshape(3, 20, -1), "Q4_0")
   stacks = stack, in_blocks.astype(_DTYPES[1])
   yield _experts, (stacks, _floats(200, 96), _bytes(200, 2).astype(np.int32) % 3)
+  yield _mapped_experts, (_mapped(stacks[1]), _floats(200, 96), _bytes(200, 2).astype(np.int32) % 3)
   yield _streams, (_floats(4, 600), *5 * _floats(2, 3, 4, 600))
+  yield _one_after_another, (_floats(2, 384), _floats(768, 768) / 16, _floats(2, 768))
   yield _convolution, (_floats(70, 4), _floats(2, 5, 70), _floats(2, 6, 70))
   tokens = *_floats(2, 2, 11, 3, 70) / 8, _floats(2, 11, 3, 50), *np.abs(_floats(2, 2, 11, 3))
   yield _delta_rule, (_floats(2, 3, 70, 50), *tokens)
@@ -95,6 +98,13 @@ def _blocks(gguf_type: str, values: int) -> np.ndarray:
   with np.errstate(all="ignore"):
     is_tame = (np.abs(gguf_blocks.decode(gguf_type, blocks)) < 1024).all(1)
   return np.resize(blocks[is_tame], (values // columns, size))
+
+
+def _mapped(stack: Any) -> Mapped:
+  """A card has room for two of its three experts."""
+  rows = stack.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]))
+  stored = StoredStack(stack.shape, lambda start, stop: rows[start:stop], ())
+  return Mapped(ExpertFiles([stored], stack[:2].blocks.nbytes), 0, stack.dtype)
 
 
 def _draws() -> Draws:
@@ -136,6 +146,24 @@ def _experts(backend: Backend, stacks: Any, x: Array, ids: Array) -> dict[str, A
     for rows in (2, len(x))
   ]
   return {"experts' product": found}
+
+
+def _mapped_experts(backend: Backend, stack: Mapped, x: Array, ids: Array) -> dict[str, Any]:
+  uses = [(x[i : i + 1], ids[i : i + 1, :1]) for i in range(6)] + [(x, ids)]
+  return {"mapped experts' product": [backend.mapped_matmul(*use, stack, None) for use in uses]}
+
+
+def _one_after_another(backend: Backend, offsets: Array, weight: Array, x: Array) -> dict[str, Any]:
+  """Each op needs what all blocks of the one before it wrote."""
+
+  def run(offsets: Array, weight: Array, x: Array) -> Array:
+    for _ in range(3):
+      normed = backend.rms_norm(x.reshape(-1, *offsets.shape), offsets, 1e-6)
+      (product,) = backend.matmuls(normed.reshape(x.shape), [as_weight(weight)])
+      x = backend.map_tokens(lax.add, x, product)
+    return x
+
+  return {"ops in one launch": backend.joined(run)(offsets, weight, x)}
 
 
 def _streams(backend: Backend, offsets: Array, x: Array, gates: Array) -> dict[str, Any]:

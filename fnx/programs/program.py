@@ -20,6 +20,7 @@ from jax.sharding import NamedSharding, Sharding
 from fnx.ops import mapped
 from fnx.ops.backend import compiler_options, find_backend
 from fnx.programs import names, patches, progress, store
+from fnx.system.devices import default_device
 
 _NAMES_IN_MEMORY = 128  # a program has two
 _MOST_CONSTANT_BYTES = 2**26  # more are weights, which belong among the arguments
@@ -132,7 +133,7 @@ class _Recipe:
         return list(np.ravel(sharding.mesh.devices))  # type: ignore[union-attr]
       if sharding:
         return list(sharding.device_set)
-    return [_default_device()]
+    return [default_device()]
 
   def lowered(self, label: str) -> tuple[jax.stages.Lowered, Any]:
     """And the structure of the outputs."""
@@ -212,14 +213,9 @@ def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
   kind = jax.typeof(leaf)
   sharding = getattr(leaf, "sharding", None)
   is_on_a_mesh = isinstance(sharding, NamedSharding)
-  if sharding and not is_on_a_mesh and sharding.device_set == {_default_device()}:
+  if sharding and not is_on_a_mesh and sharding.device_set == {default_device()}:
     sharding = None
   return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
-
-
-def _default_device() -> Any:
-  chosen = jax.config.values["jax_default_device"]  # a device, a platform or None
-  return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 class _Place:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from fnx.config import Config, with_overrides, with_yarn
-from fnx.errors import FnxError, check_choice, check_number
+from fnx.errors import FnxError, check_choice, check_integer, check_number
 from fnx.model import Params
 from fnx.ops.weights import Floats
 from fnx.ple import Table, TableOptions, hotness
@@ -29,8 +29,6 @@ from fnx.weights.formats.matrices import Matrix, flat_shape, take
 from fnx.weights.sources import Source
 from fnx.weights.tower import StoredTower
 from fnx.weights.tree import TreePath, Weights, nbytes, param_shapes, published_name, table_prefixes
-
-_MOST_RESIDENT = 0.8  # of the memory, where no plan says what the run needs besides
 
 
 class Checkpoint:
@@ -153,23 +151,28 @@ class Checkpoint:
     mesh: int | Mesh | None = None,
     table_options: TableOptions | None = None,
     weights: str = "auto",
+    expert_cache_bytes: int | None = None,
   ) -> Weights:
     """Reads a few megabytes at a time, straight into the parameters' own buffers.
 
-    With `weights` "mapped", routed experts stay in their files. "auto" maps them on the CPU if
-    they would leave a run too little memory.
+    With `weights` "mapped", routed experts stay with the host. "auto" maps them if they would
+    leave a run too little memory. A card caches `expert_cache_bytes` of them, by default half of
+    what the other weights leave.
     """
     forks.check_jax_runs()
     devices = sharding.make_mesh(mesh)
     count = devices.size if devices else 1
-    fits = self.sizes("resident", count)[0] <= _MOST_RESIDENT * residence.device_size()
+    fits = residence.leaves_room(self.sizes("resident", count)[0])
     weights = residence.choose(weights, fits, count)
     pieces = residence.pieces(self.matrices(), param_shapes(self.config))
     table = self.table(table_options)
     loaded: dict[residence.Piece, Any] = dict.fromkeys(pieces)
-    if weights == "mapped":
-      loaded.update(residence.map_experts(pieces, self.dtype))
     total = self.sizes(weights)[0]
+    if expert_cache_bytes is None:
+      expert_cache_bytes = max(residence.device_size() - total, 0) // 2
+    check_integer("expert_cache_bytes", expert_cache_bytes, 0)
+    if weights == "mapped":
+      loaded.update(residence.map_experts(pieces, self.dtype, expert_cache_bytes))
     with tqdm(desc="loading", total=total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
       for piece in (piece for piece in pieces if loaded[piece] is None):
         dtype = piece.held_dtype(self.dtype, weights)

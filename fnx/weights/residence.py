@@ -1,4 +1,7 @@
-"""Whether the routed experts are loaded ("resident") or stay in their files ("mapped")."""
+"""Whether the routed experts are loaded ("resident") or stay with the host ("mapped").
+
+The CPU reads mapped experts in their files. A card reads a pinned copy, and caches some of them.
+"""
 
 import collections
 import dataclasses
@@ -14,6 +17,7 @@ from flax import traverse_util
 
 from fnx.errors import FnxError, check_choice
 from fnx.model import Params
+from fnx.ops.backend import requested
 from fnx.ops.composites import Concatenated
 from fnx.ops.mapped import ExpertFiles, Mapped, StoredStack
 from fnx.system import machine, nvidia
@@ -22,17 +26,30 @@ from fnx.weights.tree import TreePath, is_matrix
 
 CHOICES = ("auto", "resident", "mapped")
 GPU_SHARE = 0.95  # of a card. JAX takes 0.75, which the 4-bit model exceeds on 80 GB.
+# For when no plan says what a run needs besides its weights.
+_MOST_RESIDENT = 0.8  # of a machine's memory
+_SPARE_ON_A_CARD = 4 * 2**30
 
 
 def choose(weights: str, fits: bool, devices: int) -> str:
   """Settles "auto", given whether the run `fits` with its experts resident."""
   check_choice("weights", weights, CHOICES)
-  can_map = jax.default_backend() == "cpu" and devices == 1
-  if weights == "mapped" and not can_map:
-    raise FnxError("mapped weights need the CPU, and no mesh")
+  if weights == "mapped" and devices > 1:
+    raise FnxError("mapped weights need one device, and no mesh")
   if weights == "auto":
-    return "mapped" if can_map and not fits else "resident"
+    return "mapped" if devices == 1 and not fits else "resident"
   return weights
+
+
+def leaves_room(weights_bytes: int) -> bool:
+  if jax.default_backend() == "gpu":
+    return weights_bytes + _SPARE_ON_A_CARD <= device_size()
+  return weights_bytes <= _MOST_RESIDENT * device_size()
+
+
+def is_on_a_card(backend: str) -> bool:
+  """Unlike resolving the back end, this builds nothing."""
+  return requested(backend).startswith("cuda") or jax.default_backend() == "gpu"
 
 
 def claim_most_of_a_gpu() -> None:
@@ -49,6 +66,10 @@ def device_size() -> int:
   if "bytes_limit" in stats:
     return stats["bytes_limit"]
   return machine.memory_bytes()
+
+
+def host_size(taken_by_the_card: int) -> int:
+  return machine.memory_bytes() - taken_by_the_card * nvidia.has_unified_memory()
 
 
 def is_mappable(path: TreePath) -> bool:
@@ -92,15 +113,16 @@ def tree_of(held: Mapping[Piece, Any]) -> Params:
   return traverse_util.unflatten_dict(flat)
 
 
-def map_experts(pieces: list[Piece], dtype: np.dtype) -> dict[Piece, Mapped]:
+def map_experts(pieces: list[Piece], dtype: np.dtype, cache_bytes: int = 0) -> dict[Piece, Mapped]:
   experts = [piece for piece in pieces if is_mappable(piece.path)]
   stacks = [StoredStack(piece.shape, piece.matrix.read, piece.matrix.extents) for piece in experts]
-  if converted := sum(not stack.experts for stack in stacks):
+  converted = sum(not stack.experts for stack in stacks)
+  if converted and jax.default_backend() == "cpu":
     logging.getLogger("fnx").warning(
       "%d of %d stacks of experts are stored in a form that is converted at each use, which is"
       " slow. `fnx convert` can write one that is read in place.",
       converted,
       len(stacks),
     )
-  files = ExpertFiles(stacks)
+  files = ExpertFiles(stacks, cache_bytes)
   return {piece: Mapped(files, index, dtype) for index, piece in enumerate(experts)}

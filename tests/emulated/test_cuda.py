@@ -45,7 +45,11 @@ CARD = types.SimpleNamespace(
   local_hardware_id=jax.local_devices()[0].local_hardware_id,
 )
 RACE = "tokenwise.h", "      __syncthreads();\n", "      if (!i) __syncthreads();\n"
-OVERRUN = "streams.h", "if (token >= tokens) return;", "if (item() > Index(tokens) * width) return;"
+OVERRUN = (
+  "streams.h",
+  "if (token >= tokens) return;",
+  "if (block.item() > Index(tokens) * width) return;",
+)
 WRONG_SUM = "streams.h", "(shared.squares, width,", "(shared.squares, width + 1,"
 EARLY_FREE = "handlers.cc", "    written_[stream_].push_back(std::move(of));\n", ""
 TWICE = """
@@ -92,7 +96,9 @@ def test_logits_under_grad_are_decodings_and_the_gradients_are_right():
 
 
 def test_the_ops_pass_under_the_sanitiser_with_the_lanes_in_reverse():
-  suite = [f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise")]
+  suite = [
+    f"tests/test_{name}.py" for name in ("ops", "products", "tokenwise", "joining", "expert_cache")
+  ]
   done = under_sanitiser("-m", "pytest", "-qx", *suite, "-k", "cuda", FNX_EMULATED_ORDER="reversed")
   assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 

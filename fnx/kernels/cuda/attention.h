@@ -34,8 +34,8 @@ struct Attention : Kernel {
     Shared& shared = block.as<Shared>();
     float* staged = block.array<float>(sizeof(Shared));
     const int sharing = heads / key_heads, groups = pieces(sharing, kQueries);
-    const int slices = pieces(width, kThreads), part = blockIdx.x % parts;
-    const int task = blockIdx.x / parts, channel = task % slices * kThreads + thread();
+    const int slices = pieces(width, kThreads), part = block.number % parts;
+    const int task = block.number / parts, channel = task % slices * kThreads + thread();
     const int group = task / slices % groups, key_head = task / slices / groups % key_heads;
     const Index token = task / slices / groups / key_heads;
     const Index first_head = token * heads + key_head * sharing + group * kQueries;
@@ -66,14 +66,14 @@ struct Attention : Kernel {
       if (channel < width) shared.split.sum(count, value, own);
 #pragma unroll
       for (int head = 0; head < kQueries; ++head)
-        parts == 1 ? merged[head].merge(own[head]) : store(own[head], blockIdx.x, head);
+        parts == 1 ? merged[head].merge(own[head]) : store(own[head], block.number, head);
     }
     if (parts > 1) {
-      if (!block.is_last(blockIdx.x - part, splits)) return;
+      if (!block.is_last(block.number - part, splits)) return;
       for (int split = 0; split < splits; ++split) {
 #pragma unroll
         for (int head = 0; head < kQueries; ++head)
-          merged[head].merge(load(blockIdx.x - part + split, head));
+          merged[head].merge(load(block.number - part + split, head));
       }
     }
 #pragma unroll

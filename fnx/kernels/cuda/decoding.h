@@ -95,18 +95,18 @@ FNX_DEVICE void scale_levels(const Unpacked& codes, float row_scale, float* out)
 }
 
 // A column at a time. The values move down by one at each turn, so that they stay in registers.
-FNX_DEVICE void decode_irregular(const Matrix& matrix, Index row, int step, float* out) {
-  const Form& form = matrix.form;
+FNX_DEVICE void decode_irregular(const Form& form, const Part& part, Index row, int step,
+                                 float* out) {
 #pragma unroll
   for (int i = 0; i < kStep; ++i) out[i] = 0;
 #pragma unroll 1
   for (int column = step * kStep; column < (step + 1) * kStep; ++column) {
     float value = 0;
     if (column < form.inputs) {
-      const formats::Factors factors = formats::factors_at(form, matrix.part(), row, column);
-      const int code = formats::code_at(form.bits, matrix.data + row * form.row_bytes, column);
+      const formats::Factors factors = formats::factors_at(form, part, row, column);
+      const int code = formats::code_at(form.bits, part.data + row * form.row_bytes, column);
       value = spec::dequantised(formats::level_of(form.levels, form.bits, code), factors.scale,
-                                matrix.part().scale_of(row), matrix.biases ? factors.bias : -0.f);
+                                part.scale_of(row), part.biases ? factors.bias : -0.f);
     }
 #pragma unroll
     for (int i = 0; i < kStep; ++i) out[i] = i + 1 < kStep ? out[i + 1] : value;
@@ -123,23 +123,22 @@ FNX_DEVICE void load_step(Floats array, const Form& form, Index row, int step, f
 }
 
 // Columns past the row's end are zeros.
-FNX_DEVICE void decode(const Matrix& matrix, Index row, int step, float* out) {
-  const Form& form = matrix.form;
+FNX_DEVICE void decode(const Form& form, const Part& part, Index row, int step, float* out) {
   if (form.encoding == Encoding::kPlain)
-    return load_step({matrix.data, form.type}, form, row, step, out);
+    return load_step({part.data, form.type}, form, row, step, out);
   // A step would take the row's scale into its own, and has no place for FP4's negative zero.
-  const Part unscaled = {matrix.data, matrix.scales, matrix.biases, nullptr, 1};
+  const Part unscaled = {part.data, part.scales, part.biases, nullptr, 1};
   const bool is_fp4 = form.encoding == Encoding::kPacked && form.levels == Levels::kFP4;
-  const float row_scale = matrix.part().scale_of(row);
+  const float row_scale = part.scale_of(row);
   Unpacked codes;
   if (form.levels == Levels::kFP8 && formats::fills_steps(form)) {
     codes = formats::unpack_step<formats::Packed<8>>(form, unscaled, row, step);
-    if (!matrix.biases) codes.biases[0] = codes.biases[1] = -0.f;
+    if (!part.biases) codes.biases[0] = codes.biases[1] = -0.f;
     scale_levels<true>(codes, row_scale, out);
   } else if (!is_fp4 && unpack(form, unscaled, row, step, codes)) {
     scale_levels<false>(codes, row_scale, out);
   } else {
-    decode_irregular(matrix, row, step, out);
+    decode_irregular(form, part, row, step, out);
   }
 }
 
@@ -149,13 +148,13 @@ struct Decode : Kernel {
   float* out;
   FNX_FIELDS(matrix, out)
 
-  FNX_DEVICE void operator()(Block) const {
+  FNX_DEVICE void operator()(Block block) const {
     const Form& form = matrix.form;
-    const int steps = pieces(form.inputs, kStep), step = item() % steps;
-    const Index row = item() / steps;
+    const int steps = pieces(form.inputs, kStep), step = block.item() % steps;
+    const Index row = block.item() / steps;
     if (row >= form.outputs) return;
     float values[kStep];
-    decode(matrix, row, step, values);
+    decode(form, matrix.part(), row, step, values);
 #pragma unroll
     for (int i = 0; i < kStep; ++i) {
       if (step * kStep + i >= form.inputs) continue;

@@ -29,8 +29,9 @@ struct DeltaRule : Kernel {
 
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    const int slices = pieces(value_width, kLanes), column = blockIdx.x % slices * kLanes + lane();
-    const Index head = blockIdx.x / slices;  // counted through the batch
+    const int slices = pieces(value_width, kLanes),
+              column = block.number % slices * kLanes + lane();
+    const Index head = block.number / slices;  // counted through the batch
     const int first_row = warp() * kRun, count = column < value_width ? key_width - first_row : 0;
     const auto place = [&](int token) {
       return (head / heads * tokens + token) * heads + head % heads;
@@ -94,10 +95,11 @@ struct AdvanceMemory : Kernel {
 
   static constexpr int kRows = 8;
 
-  FNX_DEVICE void operator()(Block) const {
-    const int groups = pieces(key_width, kRows), column = item() % value_width;
-    const int first = item() / value_width % groups * kRows, count = min(kRows, key_width - first);
-    const Index head = item() / value_width / groups, row = head / heads;
+  FNX_DEVICE void operator()(Block block) const {
+    const int groups = pieces(key_width, kRows), column = block.item() % value_width;
+    const int first = block.item() / value_width % groups * kRows,
+              count = min(kRows, key_width - first);
+    const Index head = block.item() / value_width / groups, row = head / heads;
     if (row >= batch) return;
     float* cells = memory + (head * key_width + first) * value_width + column;
     float own[kRows];

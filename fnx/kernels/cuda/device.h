@@ -33,7 +33,13 @@ static __device__ unsigned arrivals[kCounters];
 
 struct Block {
   void* shared;
+  unsigned number;  // among its kernel's blocks, which in a `Sequence` is not its place in the grid
   unsigned first_counter;
+
+  FNX_DEVICE Index item() const { return Index(number) * kThreads + threadIdx.x; }
+  FNX_DEVICE unsigned* counter(unsigned i) const {
+    return arrivals + (first_counter + i) % kCounters;
+  }
 
   template <class Shared>
   FNX_DEVICE Shared& as() const {
@@ -49,9 +55,8 @@ struct Block {
   FNX_DEVICE bool is_last(unsigned group, unsigned count) const {
     __threadfence();
     __syncthreads();
-    unsigned* counter = arrivals + (first_counter + group) % kCounters;
     const bool saw_all =
-        __syncthreads_or(!threadIdx.x && atomicInc(counter, count - 1) == count - 1);
+        __syncthreads_or(!threadIdx.x && atomicInc(counter(group), count - 1) == count - 1);
     __threadfence();
     return saw_all;
   }
@@ -60,7 +65,6 @@ struct Block {
 FNX_DEVICE int thread() { return threadIdx.x; }
 FNX_DEVICE int lane() { return threadIdx.x % kLanes; }
 FNX_DEVICE int warp() { return threadIdx.x / kLanes; }
-FNX_DEVICE Index item() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
 FNX_ANYWHERE int pieces(int count, int size) { return (count + size - 1) / size; }
 FNX_DEVICE int clamp(int x, int low, int high) { return max(low, min(x, high)); }
 
@@ -76,6 +80,13 @@ FNX_DEVICE Item& at(const void* address) {
 FNX_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #ifndef FNX_EMULATED
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
+
+// For a pointer that was itself read from memory, so that the compiler picks the quicker loads.
+FNX_DEVICE void assume_global([[maybe_unused]] const void* address) {
+#ifndef FNX_EMULATED
+  __builtin_assume(__isGlobal(address));
 #endif
 }
 
@@ -218,6 +229,8 @@ struct Kernel {
   static constexpr int kBlockSize = kThreads;
   static constexpr int kResident = 2;  // blocks on a multiprocessor, which bounds the registers
   size_t shared_bytes() const { return 0; }
+  // What a block may do while an earlier step of its `Sequence` still writes its inputs.
+  FNX_DEVICE void prepare(Block) const {}
 };
 
 }  // namespace fnx::cuda

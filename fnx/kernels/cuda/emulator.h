@@ -66,6 +66,8 @@ inline void __syncthreads() { emulator::wait_for_block(false); }
 inline bool __syncthreads_or(bool vote) { return emulator::wait_for_block(vote); }
 inline void __syncwarp() { emulator::wait_for_warp(); }
 inline void __threadfence() {}
+// Blocks run one after another, so what has not happened yet never will.
+inline void __nanosleep(unsigned) { emulator::fail("a block waits for one that has not begun"); }
 
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value own, int mask) {
@@ -82,7 +84,12 @@ Value __ldcg(const Value* address) {
   return *address;
 }
 
-inline unsigned atomicAdd(unsigned* sum, unsigned more) { return (*sum += more) - more; }
+template <class Count>
+Count atomicAdd(Count* sum, Count more) {
+  return (*sum += more) - more;
+}
+
+inline void atomicMax(unsigned* largest, unsigned value) { *largest = max(*largest, value); }
 
 inline unsigned atomicInc(unsigned* count, unsigned highest) {
   const unsigned before = *count;

@@ -24,7 +24,7 @@ struct FloatProducts : Products {
   size_t shared_bytes() const { return sizeof(Shared); }
 
   FNX_DEVICE void operator()(Block block) const {
-    const Work own = work();
+    const Work own = work(block);
     if (!own.tile.count) return;
     Shared& shared = block.as<Shared>();
     const int chain = thread() % spec::kChains, group = thread() / spec::kChains;
@@ -78,14 +78,14 @@ struct FloatProducts : Products {
 
   // Lines past the last row or output are left as they are: they reach only sums that nobody reads.
   FNX_DEVICE void stage(const Work& own, int first, int steps, Shared& shared) const {
-    const Form& form = own.matrix.form;
+    const Form& form = own.form;
 #pragma unroll 1
     for (int i = thread(); i < (kOutputs + own.tile.count) * steps; i += kThreads) {
       const int line = i / steps, step = i % steps;
       if (line >= own.outputs && line < kOutputs) continue;
       float values[kStep];
       if (line < kOutputs)
-        decode(own.matrix, own.weight_row(line), first + step, values);
+        decode(own.form, own.part, own.weight_row(line), first + step, values);
       else
         load_step({x, Float::kF32}, form, input_row(own, line - kOutputs), first + step, values);
 #pragma unroll

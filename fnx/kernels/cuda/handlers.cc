@@ -60,7 +60,7 @@ class Copies {
   static inline std::map<void*, std::vector<Bytes>> written_;
 };
 
-// `words` is the kernel's struct. `pointers` has, for each buffer, the word that points to it.
+// `words` is the kernel's struct. `pointers` has pairs: a word, and the buffer that it points to.
 ffi::Error Launch(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   std::string_view kernel, Numbers words, Numbers pointers, int64_t blocks) {
   const std::vector<Any> buffers = all_of(arguments, results);
@@ -73,8 +73,8 @@ ffi::Error Launch(void* stream, ffi::RemainingArgs arguments, ffi::RemainingRets
   for (const Any& buffer : buffers) addresses.push_back(buffer.untyped_data());
 #endif
   std::vector<int64_t> filled(words.begin(), words.end());
-  for (size_t i = 0; i < pointers.size(); ++i)
-    filled[pointers[i]] = reinterpret_cast<int64_t>(addresses[i]);
+  for (size_t i = 0; i < pointers.size(); i += 2)
+    filled[pointers[i]] = reinterpret_cast<int64_t>(addresses[pointers[i + 1]]);
   const std::string error = launch(kernel, filled.data(), 8 * filled.size(), blocks, stream);
 #ifdef FNX_SANITISED
   copies.write_back(buffers, arguments.size());

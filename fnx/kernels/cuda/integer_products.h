@@ -51,7 +51,7 @@ struct Spans {
 
 FNX_DEVICE SignedStep signed_step(const Work& work, int output, int step) {
   Unpacked codes = {};
-  unpack(work.matrix.form, work.matrix.part(), work.weight_row(output), step, codes);
+  unpack(work.form, work.part, work.weight_row(output), step, codes);
   SignedStep found = {{}, {{codes.scales[0], codes.scales[1]}, {codes.biases[0], codes.biases[1]}}};
 #pragma unroll
   for (int i = 0; i < 8; ++i) found.halves[i / 4].words[i % 4] = codes.quads[i] ^ 0x80808080;
@@ -64,8 +64,6 @@ struct NarrowIntegerProducts : Products {
   const float* x;
   int at_once;
   FNX_FIELDS(routing, targets, x, at_once)
-
-  static constexpr int kResident = 3;
 
   // Where each array begins in shared memory. `products.py` keeps their end within its size.
   struct Places {
@@ -83,11 +81,11 @@ struct NarrowIntegerProducts : Products {
   }
 
   FNX_DEVICE void operator()(Block block) const {
-    const Work own = work();
+    const Work own = work(block);
     const int rows = own.tile.count, steps = own.steps, runs = pieces(steps, kRunSteps);
     if (!rows) return;
     own.read_ahead(0, 2 * at_once, 0, steps);
-    const Spans spans(own.matrix.form);
+    const Spans spans(own.form);
     const Places places(rows, steps, at_once);
     Rounded* inputs = block.array<Rounded>(0);
     StepFactors* factors = block.array<StepFactors>(places.factors);  // [output, step]
@@ -156,11 +154,11 @@ struct WideIntegerProducts : Products {
   static FNX_DEVICE int row_of(int eight, int i) { return 8 * eight + lane() % 4 * 2 + i % 2; }
 
   FNX_DEVICE void operator()(Block block) const {
-    const Work own = work();
+    const Work own = work(block);
     if (!own.tile.count) return;
     own.read_ahead(0, kOutputs, 0, kRunSteps);
     Shared& shared = block.as<Shared>();
-    const Spans spans(own.matrix.form);
+    const Spans spans(own.form);
     const int eights = pieces(own.tile.count, 8);
     float totals[kEights][4] = {};
     for (int start = 0; start < own.steps; start += kRunSteps) {

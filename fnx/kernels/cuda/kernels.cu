@@ -1,5 +1,6 @@
 // Launching the kernels. nvcc compiles this for a card, and a C++ compiler for the emulator.
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <utility>
@@ -7,11 +8,13 @@
 
 #include "attention.h"
 #include "delta.h"
+#include "expert_cache.h"
 #include "float_products.h"
 #include "integer_products.h"
 #include "launch.h"
 #include "sampling.h"
 #include "selection.h"
+#include "sequence.h"
 #include "streams.h"
 #include "tokenwise.h"
 #include "tower.h"
@@ -20,12 +23,17 @@ namespace fnx::cuda {
 
 constexpr size_t kMostSharedBytes = 48 * 1024;  // that every card gives without being asked
 
+// The kernels of a few tokens, but for those that need larger blocks.
+struct Sequence : SequenceOf<NarrowFloatProducts, NarrowIntegerProducts, Tokenwise, RmsNorm,
+                             GatedMean, CausalConv, WriteCache, DeltaRule, AdvanceMemory,
+                             SelectBlocks, Attention, LookUp, Fetch, Release> {};
+
 #ifdef FNX_EMULATED
 
 template <class Which>
 std::string start(const Which& kernel, unsigned blocks, unsigned first_counter, void*) {
   return emulator::run(blocks, Which::kBlockSize, kernel.shared_bytes(), [&](void* shared) {
-    kernel(Block{shared, first_counter});
+    kernel(Block{shared, blockIdx.x, first_counter});
   });
 }
 
@@ -55,7 +63,7 @@ template <class Which>
 __global__ void __launch_bounds__(Which::kBlockSize, Which::kResident)
     run(const __grid_constant__ Which kernel, unsigned first_counter) {
   extern __shared__ __align__(128) char shared[];
-  kernel(Block{shared, first_counter});
+  kernel(Block{shared, blockIdx.x, first_counter});
 }
 
 std::string said(cudaError_t error) { return error ? cudaGetErrorString(error) : ""; }
@@ -83,7 +91,8 @@ std::string launch_as(const void* arguments, size_t bytes, unsigned blocks, void
   if (bytes != sizeof kernel) return "its arguments have the wrong size";
   std::memcpy(static_cast<void*>(&kernel), arguments, bytes);
   if (kernel.shared_bytes() > kMostSharedBytes) return "these shapes need too much shared memory";
-  return blocks ? start(kernel, blocks, next_counter.fetch_add(blocks), stream) : "";
+  const unsigned counters = Sequence::kOwnCounters + blocks;
+  return blocks ? start(kernel, blocks, next_counter.fetch_add(counters), stream) : "";
 }
 
 // Calls use(kernel, name) for each kernel.
@@ -110,6 +119,10 @@ void for_each_kernel(const Use& use) {
   FNX_KERNEL(DenseAttention);
   FNX_KERNEL(Draw);
   FNX_KERNEL(LogProbabilities);
+  FNX_KERNEL(LookUp);
+  FNX_KERNEL(Fetch);
+  FNX_KERNEL(Release);
+  FNX_KERNEL(Sequence);
 }
 
 std::string launch(std::string_view wanted, const void* arguments, size_t bytes, unsigned blocks,
@@ -123,28 +136,69 @@ std::string launch(std::string_view wanted, const void* arguments, size_t bytes,
 
 }  // namespace fnx::cuda
 
-// As JSON, each kernel's size and the layout of its fields.
-extern "C" __attribute__((visibility("default"))) const char* fnx_layouts() {
+using namespace fnx::cuda;
+
+#define FNX_EXPORTED extern "C" __attribute__((visibility("default")))
+
+// As JSON, each struct's size, the layout of its fields, and its kind as a step.
+FNX_EXPORTED const char* fnx_layouts() {
   static const std::string layouts = [] {
     std::string items;
-    fnx::cuda::for_each_kernel([&](auto kernel, const std::string& name) {
-      const std::string fields = fnx::cuda::layout_of(kernel, &kernel);
-      items += ",\"" + name + "\":[" + std::to_string(sizeof kernel) + "," + fields + "]";
-    });
+    const auto add = [&](auto fields, const std::string& name) {
+      const int kind = Sequence::kind_of<decltype(fields)>();
+      items += ",\"" + name + "\":[" + std::to_string(sizeof fields) + "," +
+               layout_of(fields, &fields) + "," + std::to_string(kind) + "]";
+    };
+    for_each_kernel(add);
+    add(Slot{}, "Slot"), add(Pool{}, "Pool"), add(Directory{}, "Directory"), add(Found{}, "Found");
     return "{" + items.substr(1) + "}";
   }();
   return layouts.c_str();
 }
 
-#ifndef FNX_EMULATED
-// CUDA would load a kernel at its first launch, which may fall within the recording of a graph.
-// Returns what went wrong, or null.
-extern "C" __attribute__((visibility("default"))) const char* fnx_load_kernels(int device) {
-  cudaError_t error = cudaSetDevice(device);
-  fnx::cuda::for_each_kernel([&](auto kernel, const char*) {
-    cudaFuncAttributes unused;
-    if (!error) error = cudaFuncGetAttributes(&unused, fnx::cuda::run<decltype(kernel)>);
-  });
+// The rest return what went wrong, or null. They act on the card that this thread last loaded onto.
+#ifdef FNX_EMULATED
+
+FNX_EXPORTED const char* fnx_load_kernels(int) { return nullptr; }
+
+FNX_EXPORTED const char* fnx_pin(void** address, size_t bytes) {
+  return (*address = std::malloc(bytes)) ? nullptr : "out of memory";
+}
+
+FNX_EXPORTED const char* fnx_set_directory(const Directory* given) {
+  return directory = *given, nullptr;
+}
+
+#else
+
+static const char* or_null(cudaError_t error) {
+  cudaGetLastError();  // or the next launch would report it again
   return error ? cudaGetErrorString(error) : nullptr;
 }
+
+// CUDA would load a kernel at its first launch, which may fall within the recording of a graph.
+FNX_EXPORTED const char* fnx_load_kernels(int device) {
+  cudaError_t error = cudaSetDevice(device);
+  for_each_kernel([&](auto kernel, const char*) {
+    cudaFuncAttributes unused;
+    if (!error) error = cudaFuncGetAttributes(&unused, run<decltype(kernel)>);
+  });
+  return or_null(error);
+}
+
+// A card finds this memory at the address that the host does.
+FNX_EXPORTED const char* fnx_pin(void** address, size_t bytes) {
+  return or_null(cudaHostAlloc(address, bytes, cudaHostAllocMapped | cudaHostAllocPortable));
+}
+
+FNX_EXPORTED const char* fnx_unpin(void* address) {
+  const cudaError_t error = cudaDeviceSynchronize();
+  return or_null(error ? error : cudaFreeHost(address));
+}
+
+FNX_EXPORTED const char* fnx_set_directory(const Directory* given) {
+  const cudaError_t error = cudaMemcpyToSymbol(directory, given, sizeof *given);
+  return or_null(error ? error : cudaStreamSynchronize(nullptr));
+}
+
 #endif

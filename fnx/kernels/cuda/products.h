@@ -22,54 +22,73 @@ struct Tile {
 
 // One block's share.
 struct Work {
-  const Matrix& matrix;
+  const Form& form;
+  Part part;
   float* out;
   Tile tile;
   int first_output, outputs, steps;
 
   // Past the block's last output, that one is repeated.
   FNX_DEVICE Index weight_row(int output) const {
-    return tile.matrix * matrix.form.outputs + first_output + min(output, outputs - 1);
+    return tile.matrix * form.outputs + first_output + min(output, outputs - 1);
   }
 
   // Starts the reads of some outputs' steps, which the block will need next. More would only crowd
   // the cache.
   FNX_DEVICE void read_ahead(int first, int count, int first_step, int step_count) const {
     constexpr int kLine = 128;  // bytes
-    const int row_bytes = matrix.form.row_bytes, start = first_step * (row_bytes / steps);
+    const int row_bytes = form.row_bytes, start = first_step * (row_bytes / steps);
     const int lines = pieces(min(step_count * pieces(row_bytes, steps), row_bytes - start), kLine);
     for (int i = thread(); first_step < steps && i < min(count, outputs - first) * lines;
          i += kThreads)
-      prefetch(matrix.data + weight_row(first + i / lines) * row_bytes + start + i % lines * kLine);
+      prefetch(part.data + weight_row(first + i / lines) * row_bytes + start + i % lines * kLine);
   }
 };
 
 // Output row i is row i / uses of x. Without `ids` it goes through each target. With them it goes
 // through matrix ids[i] of the one target, and `Group` may have sorted the rows into `tiles`.
+// For experts from the host, `places` and `slots` are what `LookUp` found, and the target is the
+// spare.
 struct Routing {
-  const int32_t *ids, *order;
+  const int32_t *ids, *order, *places;
   const Tile* tiles;
+  const Part* slots;
   int rows, uses, tile_count, tile_rows, tile_outputs;
-  FNX_FIELDS(ids, order, tiles, rows, uses, tile_count, tile_rows, tile_outputs)
+  FNX_FIELDS(ids, order, places, tiles, slots, rows, uses, tile_count, tile_rows, tile_outputs)
 };
 
 struct Products : Kernel {
   Routing routing;
   Target targets[kMostTargets];
 
-  FNX_DEVICE Work work() const {
+  FNX_DEVICE Work work(Block block) const {
     const Routing& r = routing;
     int which = 0;
-    while (int(blockIdx.x) >= targets[which].end) ++which;
+    while (int(block.number) >= targets[which].end) ++which;
     const Target& target = targets[which];
     const Form& form = target.matrix.form;
-    const int own = blockIdx.x - (which ? targets[which - 1].end : 0), number = own % r.tile_count;
+    const int own = block.number - (which ? targets[which - 1].end : 0),
+              number = own % r.tile_count;
     Tile tile = {0, number * r.tile_rows, min(r.tile_rows, r.rows - number * r.tile_rows)};
     if (r.ids) tile = r.tiles ? r.tiles[number] : Tile{r.ids[number], number, 1};
     if (tile.matrix < 0 || tile.matrix >= form.count) tile.count = 0;  // another device's expert
+    Part part = target.matrix.part();
+    if (r.places && tile.count) {
+      const int place = r.places[tile.matrix];
+      tile.matrix = place < 0 ? ~place : place;
+      if (place >= 0) part = *r.slots;
+    }
+    assume_global(part.data);
     const int first_output = own / r.tile_count * r.tile_outputs;
     const int outputs = min(r.tile_outputs, int(form.outputs) - first_output);
-    return {target.matrix, target.out, tile, first_output, outputs, pieces(form.inputs, kStep)};
+    return {form, part, target.out, tile, first_output, outputs, pieces(form.inputs, kStep)};
+  }
+
+  FNX_DEVICE void prepare(Block block) const {
+    constexpr int kBytes = 32 * 1024;  // for all waiting blocks, a fraction of the L2 cache
+    if (routing.ids) return;
+    const Work own = work(block);
+    own.read_ahead(0, pieces(kBytes, own.form.row_bytes), 0, own.steps);
   }
 
   FNX_DEVICE int output_row(const Work& work, int place) const {
@@ -83,7 +102,7 @@ struct Products : Kernel {
 
   FNX_DEVICE void put(const Work& work, int place, int output, float sum) const {
     if (place >= work.tile.count || output >= work.outputs) return;
-    work.out[output_row(work, place) * work.matrix.form.outputs + work.first_output + output] = sum;
+    work.out[output_row(work, place) * work.form.outputs + work.first_output + output] = sum;
   }
 };
 

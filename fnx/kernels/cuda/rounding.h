@@ -58,7 +58,7 @@ struct RoundInputs : Kernel {
   size_t shared_bytes() const { return kWarps * sizeof(float); }
 
   FNX_DEVICE void operator()(Block block) const {
-    const Index row = blockIdx.x;
+    const Index row = block.number;
     const float unit = round_row(x, row, steps, rounded + row * steps, &block.as<float>());
     if (!thread()) units[row] = unit;
   }

@@ -48,8 +48,8 @@ struct SelectBlocks : Kernel {
   };
 
   FNX_DEVICE void operator()(Block block) const {
-    const Index token = blockIdx.x / parts;
-    const int part = blockIdx.x % parts;
+    const Index token = block.number / parts;
+    const int part = block.number % parts;
     const int finished = min((positions[token] + 1) / block_size, blocks);
     if (finished <= budget) {
       for (int i = thread(); !part && i < budget; i += kThreads) out[token * budget + i] = i;
@@ -66,8 +66,8 @@ struct SelectBlocks : Kernel {
     scan(token, part * span, min((part + 1) * span, finished), staged, best);
     if (used > 1) {
       for (int i = thread(); i < best.count; i += kThreads)
-        partials[Index(blockIdx.x) * budget + i] = best.ranks[i];
-      if (!block.is_last(blockIdx.x - part, used)) return;
+        partials[Index(block.number) * budget + i] = best.ranks[i];
+      if (!block.is_last(block.number - part, used)) return;
       best.count = 0;
       for (int other = 0; other < used; ++other) {
         const int count = min(budget, finished - other * span);

@@ -25,7 +25,7 @@ struct RmsNorm : Kernel {
 
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    const Index first = Index(blockIdx.x) * width, first_offset = blockIdx.x % count * width;
+    const Index first = Index(block.number) * width, first_offset = block.number % count * width;
     float chain = 0;
     for (int start = 0; start < width; start += kStaged) {
       const int size = min(kStaged, width - start);
@@ -51,12 +51,12 @@ struct GatedMean : Kernel {
   int tokens, count, width;
   FNX_FIELDS(gates, x, out, tokens, count, width)
 
-  FNX_DEVICE void operator()(Block) const {
-    const Index token = item() / width;
+  FNX_DEVICE void operator()(Block block) const {
+    const Index token = block.item() / width;
     if (token >= tokens) return;
-    const Index first = token * count * width + item() % width;
+    const Index first = token * count * width + block.item() % width;
     const spec::Strided gate = {gates + first, width}, stream = {x + first, width};
-    out[item()] = spec::gated_mean<float>(count, gate, stream);
+    out[block.item()] = spec::gated_mean<float>(count, gate, stream);
   }
 };
 
@@ -68,16 +68,16 @@ struct CausalConv : Kernel {
   int batch, tokens, channels, tap_count, dilation;
   FNX_FIELDS(x, window, taps, out, trail, batch, tokens, channels, tap_count, dilation)
 
-  FNX_DEVICE void operator()(Block) const {
-    const int span = (tap_count - 1) * dilation, channel = item() % channels;
-    const int place = item() / channels % (span + tokens);
-    const Index row = item() / channels / (span + tokens);
+  FNX_DEVICE void operator()(Block block) const {
+    const int span = (tap_count - 1) * dilation, channel = block.item() % channels;
+    const int place = block.item() / channels % (span + tokens);
+    const Index row = block.item() / channels / (span + tokens);
     if (row >= batch) return;
     const auto input = [&](int i) {
       return i < span ? window[(row * span + i) * channels + channel]
                       : x[(row * tokens + i - span) * channels + channel];
     };
-    trail[item()] = input(place);
+    trail[block.item()] = input(place);
     if (place < span) return;
     out[(row * tokens + place - span) * channels + channel] = spec::convolved<float>(
         tap_count, [&](int i) { return taps[channel * tap_count + i]; },
@@ -93,14 +93,15 @@ struct WriteCache : Kernel {
   int batch, tokens, capacity, width;
   FNX_FIELDS(cache, slots, values, batch, tokens, capacity, width)
 
-  FNX_DEVICE void operator()(Block) const {
-    const Index token = item() / width;
+  FNX_DEVICE void operator()(Block block) const {
+    const Index token = block.item() / width;
     if (token >= Index(batch) * tokens || slots[token] < 0 || slots[token] >= capacity) return;
-    const Index i = (token / tokens * capacity + slots[token]) * width + item() % width;
+    const Index i = (token / tokens * capacity + slots[token]) * width + block.item() % width;
     if (cache.type == Float::kF32) {
-      at<float>(static_cast<const float*>(cache.data) + i) = values[item()];
+      at<float>(static_cast<const float*>(cache.data) + i) = values[block.item()];
     } else {
-      at<uint16_t>(static_cast<const uint16_t*>(cache.data) + i) = to_bfloat16s(values[item()], 0);
+      at<uint16_t>(static_cast<const uint16_t*>(cache.data) + i) =
+          to_bfloat16s(values[block.item()], 0);
     }
   }
 };

@@ -58,8 +58,8 @@ struct Tokenwise : Kernel {
     int32_t* words = &block.as<int32_t>();
     const int word_count = length * sizeof(Instruction) / sizeof(int32_t);
     for (int i = thread(); i < word_count; i += kThreads) words[i] = program[i];
-    const Index token = blockIdx.x / parts;
-    const int part = blockIdx.x % parts;
+    const Index token = block.number / parts;
+    const int part = block.number % parts;
     const auto operand = [&](const View& view) -> Operand {
       const Buffer& buffer = buffers[view.buffer];
       const bool is_narrow = buffer.array.type == Float::kBF16;

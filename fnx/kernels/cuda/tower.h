@@ -28,8 +28,8 @@ struct Affine : Kernel {
 
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    const int first_row = blockIdx.x / pieces(outputs, kSide) * kSide;
-    const int first_output = blockIdx.x % pieces(outputs, kSide) * kSide;
+    const int first_row = block.number / pieces(outputs, kSide) * kSide;
+    const int first_output = block.number % pieces(outputs, kSide) * kSide;
     const int down = thread() / 16, across = thread() % 16;
     const auto output_of = [&](int i) { return first_output + 4 * across + i % 4; };
     float totals[16];
@@ -90,9 +90,9 @@ struct DenseAttention : Kernel {
 
   FNX_DEVICE void operator()(Block block) const {
     Shared& shared = block.as<Shared>();
-    const int tiles = pieces(patches, groups * kQueries), head = blockIdx.x / tiles;
+    const int tiles = pieces(patches, groups * kQueries), head = block.number / tiles;
     const int group = thread() / width, channel = thread() % width;
-    const int first_query = (blockIdx.x % tiles * groups + group) * kQueries;
+    const int first_query = (block.number % tiles * groups + group) * kQueries;
     const Index first_patch = Index(head) * patches;
     const int real = min(*count, patches);
     for (int query = 0; query < kQueries && group < groups; ++query) {

@@ -78,6 +78,9 @@ class Cpu(Backend):
     with in_xla(f"products in {stack.dtype}"):
       return _XLA.expert_matmul(x, ids, stack)
 
+  def open_experts(self, files: Any) -> None:
+    _ = files.mapping
+
   def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
     if not stack.form:
       return products.expert_by_expert(x, ids, stack, self._product)

@@ -1,5 +1,6 @@
 """The CUDA kernels as a back end. Each call names the fields of its kernel's struct."""
 
+import concurrent.futures
 import ctypes
 import dataclasses
 import functools
@@ -17,13 +18,20 @@ from fnx.errors import FnxError
 from fnx.kernels import build
 from fnx.ops import arithmetic
 from fnx.ops.backend import Backend, require_platform
-from fnx.ops.cuda import first_contact, library, products, tokenwise
+from fnx.ops.cuda import (
+  expert_cache,
+  first_contact,
+  host_products,
+  joining,
+  library,
+  products,
+  tokenwise,
+)
 from fnx.ops.cuda.launches import MULTIPROCESSORS, THREADS, Output, floats, launch, pieces
 from fnx.ops.fallbacks import in_xla
 from fnx.ops.functions import inverse_root
 from fnx.ops.host_calls import HostFunction
 from fnx.ops.xla.backend import EXACT_ON_A_GPU, Xla
-from fnx.ops.xla.products import expert_by_expert
 from fnx.translation import Untranslatable
 
 _XLA = Xla()
@@ -77,6 +85,9 @@ class Cuda(Backend):
   def host_function(self, function: functools.partial[Any]) -> HostFunction:
     return HostFunction.through(self.library.functions, self.library.target("call_host"), function)
 
+  def joined(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(joining.run_joined, function)
+
   def _launch(self, kernel: str, grid: int, /, **fields: Any) -> list[Array]:
     return launch(self.library, kernel, grid, **fields)
 
@@ -103,11 +114,16 @@ class Cuda(Backend):
         return _XLA.expert_matmul(x, ids, stack)
     return products.routed(self.library, x, ids, stack)
 
-  def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
-    def one_expert(tile: Array, weight: Any) -> Array:
-      return products.routed(self.library, tile, jnp.zeros((len(tile), 1), np.int32), weight)
+  def open_experts(self, files: Any) -> None:
+    if self.is_emulated or jax.default_backend() == "gpu":  # or it only compiles
+      expert_cache.open_for(files, self.library, self.is_emulated)
 
-    return expert_by_expert(x, ids, stack, one_expert)
+  def mapped_matmul(self, x: Array, ids: Array, stack: Any, next_stack: Any) -> Array:
+    if stack.dtype not in (np.float32, jnp.bfloat16):
+      with in_xla(f"products in {stack.dtype}"):
+        return _XLA.mapped_matmul(x, ids, stack, next_stack)
+    self.open_experts(stack.files)
+    return host_products.routed(self.library, x, ids, stack, is_last=next_stack is None)
 
   def transposed_matmul(self, gradients: Array, ids: Array | None, weight: Any) -> Array:
     return _XLA.transposed_matmul(gradients, ids, weight)
@@ -331,8 +347,8 @@ def _for_card() -> Cuda:
   if not capability.isdecimal() or int(capability) < 80:
     raise FnxError(f"the CUDA kernels need sm_80 or later, and cannot run on {device.device_kind}")
   backend = Cuda(f"sm_{capability}")
-  for each in jax.local_devices():
-    backend.library.load_onto(each)
+  with concurrent.futures.ThreadPoolExecutor(1) as pool:  # so that this thread keeps its card
+    list(pool.map(backend.library.load_onto, jax.local_devices()))
   first_contact.require_hashes(backend, device)
   return backend
 

@@ -1,13 +1,12 @@
 """Loading a build of the kernels, and registering it with XLA."""
 
-import concurrent.futures
 import ctypes
 import dataclasses
 import functools
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,28 +15,38 @@ from fnx.kernels import build
 from fnx.storage.files import cache_folder
 
 
+class Layout(NamedTuple):
+  size: int
+  fields: dict[str, Any]  # as `kernels/cuda/fields.h` describes them
+  kind: int  # as a step of a sequence, or -1 if it cannot be one
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
   path: Path
-  functions: ctypes.CDLL
+  functions: ctypes.CDLL = dataclasses.field(repr=False)
 
   def target(self, handler: str) -> str:
     """XLA's name for a handler. It names the build, so a program on disk never outlives an edit."""
     return f"fnx_{handler}_{self.path.stem.replace('-', '_')}"
 
   @functools.cached_property
-  def layouts(self) -> dict[str, Any]:
-    """Each kernel's size and fields, as `kernels/cuda/fields.h` describes them."""
+  def layouts(self) -> dict[str, Layout]:
+    """Of each kernel, and of the other structs that Python fills."""
     self.functions.fnx_layouts.restype = ctypes.c_char_p
-    return json.loads(self.functions.fnx_layouts())
+    return {name: Layout(*x) for name, x in json.loads(self.functions.fnx_layouts()).items()}
+
+  def call(self, function: str, failure: str, *arguments: Any) -> None:
+    """For those that return what went wrong."""
+    native = self.functions[function]
+    native.restype = ctypes.c_char_p
+    if error := native(*arguments):
+      raise FnxError(f"{failure}: {error.decode()}")
 
   def load_onto(self, device: Any) -> None:
-    self.functions.fnx_load_kernels.restype = ctypes.c_char_p
-    # In a thread of its own, since it changes that thread's current card.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-      error = pool.submit(self.functions.fnx_load_kernels, device.local_hardware_id).result()
-    if error:
-      raise FnxError(f"the CUDA kernels do not load on the {device.device_kind}: {error.decode()}")
+    """It also makes that this thread's current card."""
+    failure = f"the CUDA kernels do not load on the {device.device_kind}"
+    self.call("fnx_load_kernels", failure, device.local_hardware_id)
 
 
 @functools.cache

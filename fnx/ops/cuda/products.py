@@ -20,7 +20,7 @@ _STEP = 32  # columns
 _RUN_STEPS = 16
 _ROUNDED_BYTES = 48  # of a step of inputs
 _MOST_INTEGER_ROWS = 8  # in the narrow kernel's tile
-_ENOUGH_BLOCKS = 3 * MULTIPROCESSORS  # more would only round the same inputs again
+_ENOUGH_BLOCKS = 2 * MULTIPROCESSORS  # more would only round the same inputs again
 
 
 class _Plan(NamedTuple):
@@ -32,6 +32,7 @@ class _Plan(NamedTuple):
 _NARROW_FLOATS = _Plan("NarrowFloatProducts", 4, 16)
 _WIDE_FLOATS = _Plan("WideFloatProducts", 32, 32)
 _WIDE_INTEGERS = _Plan("WideIntegerProducts", 64, 128)
+_RESIDENT: dict[str, Any] = {"places": None, "slots": None}
 
 
 def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
@@ -49,11 +50,13 @@ def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Ar
 
 def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
   plan = _narrow(weights, len(x), 1) if len(x) <= _NARROW_ROWS else _wide(weights[0])
-  routing = {"ids": None, "order": None, "tiles": None, "rows": len(x), "uses": 1}
+  routing = {"ids": None, "order": None, "tiles": None, "rows": len(x), "uses": 1} | _RESIDENT
   return _multiply(library, plan, x, weights, routing | {"tile_count": pieces(len(x), plan.rows)})
 
 
-def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Array:
+def routed(
+  library: Library, x: jax.Array, ids: jax.Array, stack: Any, found: dict[str, Any] = _RESIDENT
+) -> jax.Array:
   rows = ids.size
   experts = (1, *stack.shape)[-3]
   if rows > _UNGROUPED_ROWS and experts <= _MOST_GROUPED_EXPERTS:
@@ -66,7 +69,7 @@ def routed(library: Library, x: jax.Array, ids: jax.Array, stack: Any) -> jax.Ar
   else:
     plan = _narrow([stack], 1, rows)
     grouping = {"order": None, "tiles": None, "tile_count": rows}
-  routing = {"ids": ids, "rows": rows, "uses": ids.shape[1], **grouping}
+  routing = {"ids": ids, "rows": rows, "uses": ids.shape[1], **grouping, **found}
   return _multiply(library, plan, x, [stack], routing)[0]
 
 

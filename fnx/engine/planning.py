@@ -163,21 +163,20 @@ def plan(
   is_on_a_card = residence.is_on_a_card(backend)
   device = device_bytes or residence.device_size()
 
-  def scratch(chunk: int, layers_at_once: int) -> int:
+  def scratch(chunk: int, for_a_token: int) -> int:
     tokens = max(min(power_of_two(context), chunk), window)
     return (
-      tokens * (_trail_bytes(config, layers_at_once) + _activation_bytes(config))
+      tokens * for_a_token
       + batch * recurrent
       + (one_row if batch > 1 else 0)  # a request is prefilled beside the batch, and then joins it
       + max(6 * window, 2 * tokens * score) * config.vocab_size * _FLOAT
     )
 
-  linear_layers = config.layer_types.count(LINEAR)
   resident = Plan(
     weights=sizes("resident", mesh)[0],
     state=batch * one_row,
-    rollback=window * _trail_bytes(config, linear_layers) + copies * batch * recurrent,
-    scratch=scratch(chunk or CHUNK, linear_layers),
+    rollback=window * _trail_bytes(config) + copies * batch * recurrent,
+    scratch=scratch(chunk or CHUNK, _trail_bytes(config) + _activation_bytes(config)),
     row_cache=min((table_options or TableOptions()).cache_bytes, table),
     runtime=_RUNTIME_BYTES,
     device=device,
@@ -191,8 +190,9 @@ def plan(
   mapped = dataclasses.replace(resident, weights=held, mapped=left)
   if not is_on_a_card:
     return mapped
-  # On one card XLA commits each layer's trail at once. Misses beyond the cache take a layer's room.
-  streaming = scratch(chunk or STREAMED_CHUNK, 1) + left // len(config.layer_types)
+  # On one card XLA holds no trail and under half the activations, as `make gpu-plan` checks.
+  streaming = scratch(chunk or STREAMED_CHUNK, _activation_bytes(config) // 2)
+  streaming += left // len(config.layer_types)  # for the misses that find no slot
   mapped = dataclasses.replace(mapped, scratch=streaming)
   spare = max(device - mapped.total, 0)
   wished = spare if expert_cache_bytes is None else expert_cache_bytes
@@ -224,13 +224,13 @@ def _recurrent_bytes(config: Config) -> int:
   return _FLOAT * matrix * config.layer_types.count(LINEAR)
 
 
-def _trail_bytes(config: Config, layers: int) -> int:
-  """Of one token: each DeltaNet layer's convolution input, key, delta and decay."""
+def _trail_bytes(config: Config) -> int:
+  """Of one token: every DeltaNet layer's convolution input, key, delta and decay."""
   heads = config.linear_num_value_heads
   key = config.linear_key_head_dim
   value = config.linear_value_head_dim
   layer = 2 * config.linear_num_key_heads * key + heads * (2 * value + key + 1)
-  return _FLOAT * (layer * layers + config.hc_count * config.hidden_size)
+  return _FLOAT * (layer * config.layer_types.count(LINEAR) + config.hc_count * config.hidden_size)
 
 
 def _activation_bytes(config: Config) -> int:

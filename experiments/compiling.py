@@ -79,13 +79,13 @@ def training_loop() -> None:
 def one_round(config_json: str) -> float:
   """The seconds to trace and compile a round with three drafts. It needs only shapes."""
   from fnx.model import FlashNext, initial_params
-  from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+  from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampler
 
   config = fnx.Config.from_dict(json.loads(config_json))
   model = FlashNext(config, np.dtype("bfloat16"))
   shapes = jax.eval_shape(lambda: initial_params(model, jax.random.key(0)))
   params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), shapes)
-  cursor = Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, 3)
+  cursor = Cursor.of(Sampler.of(config.vocab_size), 9, 3)
   context = jax.eval_shape(lambda: Decoder(model, drafter=MtpDrafter(model)).start(1, 4096))
   rows = np.zeros((1, 4, len(config.ple_layer_ids), config.ple_embed_dim), np.float32)
 

@@ -20,7 +20,7 @@ from fnx.speculative import (
   MtpDrafter,
   RecurrentSlots,
   Replay,
-  Sampling,
+  Sampler,
   Strategy,
   TrailCommit,
 )
@@ -90,7 +90,7 @@ def scratch_bytes(engine: fnx.Engine, strategy: Strategy, capacity: int) -> int:
   """The temporary memory that XLA plans for a round at depth 3, with the context donated."""
   model: FlashNext = engine.model
   decoder = Decoder(model, HostGather(engine.weights.table), MtpDrafter(model), strategy)
-  cursor = Cursor.of(Sampling.of(), np.zeros(engine.config.vocab_size, bool), 9, 3)
+  cursor = Cursor.of(Sampler.of(engine.config.vocab_size), 9, 3)
   context = jax.eval_shape(lambda: decoder.start(1, capacity))
   program = jax.jit(decoder.round, static_argnums=3, donate_argnums=1)
   analysis: Any = (

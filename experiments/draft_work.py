@@ -19,7 +19,7 @@ from experiments import published_gguf, report
 from experiments.downloads import DOWNLOADS
 from experiments.prompts import held_out_prompts
 from experiments.published import PUBLISHED
-from experiments.scripted import ScriptedDrafter, ScriptedModel
+from experiments.scripted import ScriptedDrafter, following
 from fnx.diagnostics import harness
 from fnx.speculative import MtpDrafter
 from fnx.weights import PRESETS, random_weights
@@ -56,9 +56,7 @@ def copying_edit() -> list[dict[str, Any]]:
   engine = fnx.load(report.checkpoint(tokenizer=True, draft_head=True))
   _, prompt, other, _ = held_out_prompts(engine, 4, 256)
   edited = np.where(np.arange(len(prompt)) % _EDITED_EVERY < _EDITED, other, prompt).tolist()
-  model = engine.model
-  script = (*prompt.tolist(), *edited)
-  engine.model = ScriptedModel(model.config, model.dtype, True, model.backend, script=script)
+  engine.model = engine.model.clone(parts=following((*prompt.tolist(), *edited)))
 
   def reply(_: int, **settings: Any) -> fnx.Generation:
     result = engine.generate(prompt, len(edited), temperature=0.0, stop_tokens=[], **settings)

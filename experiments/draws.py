@@ -11,8 +11,7 @@ from experiments import published, report
 from fnx import ops
 from fnx.diagnostics import harness
 from fnx.ops.sampling import Draws
-from fnx.speculative import Sampling
-from fnx.speculative.steering import Steering
+from fnx.speculative import Sampler
 
 _SETTINGS: dict[str, dict[str, Any]] = {
   "greedy": {},
@@ -48,7 +47,7 @@ def main() -> None:
   for name, settings in _SETTINGS.items():
     arms = {}
     for shape, logits in shapes.items():
-      draws = Steering.of(size).draws(Sampling.of(**settings), logits, *place)
+      draws = Sampler.of(size, **settings).draws(logits, *place)
       arms[shape] = functools.partial(timed, jax.device_put(draws))
     trials = harness.alternate(arms, 20, name)
     rows.append({"settings": name} | {f"{x}_ms": trial.median("ms") for x, trial in trials.items()})

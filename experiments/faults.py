@@ -9,7 +9,7 @@ import numpy as np
 
 from experiments.faulty_engine import Fault
 from fnx.model import FlashNext, State
-from fnx.model.state import AttentionState, DeltaState
+from fnx.model.state import AttentionState, RecurrentState
 from fnx.ple import Table
 
 
@@ -44,11 +44,11 @@ def _takes_ple_window(state: State, other: State) -> State:
 
 
 def _restarts_recurrence(state: State, is_verify: bool) -> State:
-  return _changed(DeltaState, "memory", jnp.zeros_like, state) if is_verify else state
+  return _changed(RecurrentState, "memory", jnp.zeros_like, state) if is_verify else state
 
 
 def _rounds_recurrence(state: State, _: bool) -> State:
-  return _changed(DeltaState, "memory", lambda x: x.astype(jnp.bfloat16).astype(x.dtype), state)
+  return _changed(RecurrentState, "memory", lambda x: x.astype(jnp.bfloat16).astype(x.dtype), state)
 
 
 def _drops_open_block(state: State, _: bool) -> State:
@@ -88,14 +88,14 @@ def _other_rope_base(config: Any) -> dict[str, Any]:
 
 FAULTS = {
   "rollback forgets the n-gram history": Fault(rolled_back=_takes_history),
-  "rollback forgets DeltaNet's convolution": Fault(rolled_back=_takes(DeltaState, "window")),
+  "rollback forgets DeltaNet's convolution": Fault(rolled_back=_takes(RecurrentState, "window")),
   "rollback forgets the PLE convolution": Fault(rolled_back=_takes_ple_window),
-  "rejected drafts stay in the recurrence": Fault(rolled_back=_takes(DeltaState, "memory")),
+  "rejected drafts stay in the recurrence": Fault(rolled_back=_takes(RecurrentState, "memory")),
   "rejected drafts stay in the index keys": Fault(rolled_back=_takes(AttentionState, "window")),
   "drafts are accepted leniently": Fault(slack=1.5),
   "a rewind blanks the n-gram history": Fault(restored=lambda x: x.replace(history=0 * x.history)),
   "batch rows share one history": Fault(batched=_takes_history),
-  "a reused slot keeps its recurrence": Fault(started=_takes(DeltaState, "memory")),
+  "a reused slot keeps its recurrence": Fault(started=_takes(RecurrentState, "memory")),
   "a short call restarts the recurrence": Fault(before_step=_restarts_recurrence),
   "the recurrence is stored in bfloat16": Fault(before_step=_rounds_recurrence),
   "a chunk must start on a block border": Fault(before_step=_drops_open_block),

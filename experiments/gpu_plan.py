@@ -21,8 +21,8 @@ from experiments import offline_cards, published, published_gguf, report, runner
 from experiments.downloads import DOWNLOADS
 from experiments.offline_cards import H100, RTX_4070, Card
 from fnx.engine import plan
-from fnx.engine.chunks import CHUNK, STREAMED_CHUNK
 from fnx.engine.steps import prefill_step, round_step
+from fnx.memory.size_classes import CHUNK, STREAMED_CHUNK
 from fnx.model import FlashNext, Params
 from fnx.ops import Backend, Split
 from fnx.ops.cuda.backend import Cuda

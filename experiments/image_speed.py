@@ -35,11 +35,11 @@ _embed: list[Embed] = []  # in each engine's process
 
 def in_fnx(path: Path, dtype: str) -> Embed:
   engine = fnx.load(path, dtype=dtype, draft_head=False)
-  encoder = engine._validator
+  encoder = engine.validator
 
   def embed(picture: np.ndarray) -> np.ndarray:
     prompt = encoder.encode([encoder.marks.image_token_id], images=[picture])
-    taken = engine._programs.new_feed(prompt).take(0, len(prompt), len(prompt))
+    taken = engine.image_feed(prompt).take(0, len(prompt), len(prompt))
     assert taken is not None
     return taken.vectors[0]
 

@@ -15,7 +15,7 @@ from experiments import disk, report
 from experiments.prompts import held_out_prompts
 from experiments.published import PUBLISHED
 from fnx.ple import Counters, HostGather, Table, TableOptions, rank_rows
-from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampler
 from fnx.train import standard_library
 from fnx.weights import read_table
 
@@ -75,7 +75,6 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
   one_round = jax.jit(decoder.round, static_argnums=3)
   prefill = jax.jit(decoder.prefill)
   deep = 2 * _DEPTH + 1
-  stops = np.zeros(engine.config.vocab_size, bool)
 
   def rows_of(outputs: Any, skip: int = 0) -> set[int]:
     jax.block_until_ready(outputs)
@@ -84,10 +83,12 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
   needed = hits = new = new_hits = 0
   prompts = held_out_prompts(engine, 2 if report.QUICK.value else 24, _PROMPT)
   for seed, prompt in enumerate(tqdm(prompts, "guessing", leave=False)):
-    context = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
+    context, _ = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
     seen = rows_of(context)
     guess = None
-    cursor = Cursor.of(Sampling.of(temperature=0.7, seed=seed), stops, 400, _DEPTH)
+    cursor = Cursor.of(
+      Sampler.of(engine.config.vocab_size, temperature=0.7, seed=seed), 400, _DEPTH
+    )
     cursor, _ = decoder.begin(context.logits, context.state.length, cursor)
     for _ in range(40):
       ahead = one_round(params, context, cursor.replace(depth=np.array([deep], np.int32)), deep)

@@ -96,7 +96,7 @@ def cold(files: disk.Disk, size: int) -> list[dict[str, Any]]:
   with (
     files.path("records").open("rb") as file,
     files.table("records", cache_bytes=_CACHE_BYTES, read_ahead=False) as parked,
-    files.table("records", cache_bytes=_CACHE_BYTES, native=False) as python,
+    files.table("records", native=False) as python,
     files.table("records", cache_bytes=_CACHE_BYTES) as default,
   ):
     start = len(mapping) - rows.nbytes
@@ -131,7 +131,7 @@ def warm(files: disk.Disk) -> list[dict[str, Any]]:
   tables = {
     "default": files.table("records", cache_bytes=_CACHE_BYTES),
     "no row cache": files.table("records"),
-    "in Python": files.table("records", cache_bytes=_CACHE_BYTES, native=False),
+    "in Python": files.table("records", native=False),
   }
   # As in a long run, these know that the file is warm, and their caches' memory is in use.
   filling = np.random.default_rng(0).integers(len(rows), size=(2 if quick else 200, _ROWS_PER_TURN))

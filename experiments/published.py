@@ -1,7 +1,6 @@
 """The published model's shape, and its parameters' shapes in the layouts that suit GPUs."""
 
 import dataclasses
-import types
 from typing import Any
 
 import jax
@@ -10,10 +9,8 @@ import numpy as np
 from flax import traverse_util
 
 from fnx import Config
-from fnx.engine.validation import Validator
-from fnx.images.prompts import Encoded
 from fnx.model import Params
-from fnx.speculative import Cursor
+from fnx.speculative import Cursor, Sampler
 from fnx.storage.forms import Format
 from fnx.storage.quantised import Quantised
 from fnx.weights import PRESETS
@@ -58,10 +55,4 @@ def shapes(config: Config, layout: str) -> Params:
 
 def cursor(config: Config, depth: int) -> Cursor:
   """That of one request, as the engine makes it."""
-  described: Any = types.SimpleNamespace(
-    config=config, dtype=BFLOAT16, ignored=(), files={}, vision={}
-  )
-  settings = Validator(described).settings(
-    Encoded(np.zeros(1, np.int32)), max_tokens=9, depth=depth
-  )
-  return settings.cursor()
+  return Cursor.of(Sampler.of(config.vocab_size), 9, depth)

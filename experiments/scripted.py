@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnx.model import FlashNext, Params, State, Trail
+from fnx.model import Params, Parts, Site, Trail
 from fnx.speculative import DraftRequest, MtpDrafter, Proposal
 
 # The share of rounds that accept each draft of the published head, and from there a steady decline.
@@ -14,17 +14,14 @@ SURVIVAL = (0.80, 0.59, 0.41, *(0.41 * 0.7**step for step in range(1, 13)))
 _GOLDEN = 0.618034  # its multiples spread evenly, so that even a short reply has those shares
 
 
-class ScriptedModel(FlashNext):
-  """Its trunk does all its work, and then says what `script` has next. Its head is unchanged."""
+def following(script: tuple[int, ...]) -> Parts:
+  """With these the trunk does all its work, and then says what `script` has next."""
 
-  script: tuple[int, ...] = ()
+  def say_the_next(logits: jax.Array, site: Site) -> jax.Array:
+    wanted = jnp.array(script)[site.position + 1]
+    return jnp.where(jnp.arange(len(logits)) == wanted, logits + 100, logits)
 
-  def __call__(self, state: State, tokens: jax.Array, *rest: Any, **named: Any) -> Any:
-    logits, trail = super().__call__(state, tokens, *rest, **named)
-    # Prefill scores only a chunk's last token, so a prompt must fill its last chunk.
-    offsets = jnp.arange(tokens.shape[1])[-logits.shape[1] :]
-    wanted = jnp.array(self.script).at[state.length[:, None] + offsets + 1].get(mode="clip")
-    return logits + 100 * jax.nn.one_hot(wanted, logits.shape[2]), trail
+  return Parts(taps={"lm_head": say_the_next})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import fnx
 from experiments import report
 from experiments.prompts import held_out_prompts
 from fnx.engine import Batch, Ticket
-from fnx.engine.chunks import CHUNK
+from fnx.memory.size_classes import CHUNK
 
 _TOKENS = flags.DEFINE_integer("tokens", 1_000_000, "To generate with drafts.", 1)
 _MODES: list[dict[str, Any]] = [

@@ -7,9 +7,9 @@ from fnx.config import Config
 from fnx.engine import Engine, Generation, load
 from fnx.errors import FnxError
 from fnx.model import Parts
-from fnx.programs import patches
+from fnx.programs import monkeypatches
 from fnx.programs.program import jit
 
 __all__ = ["Config", "Engine", "FnxError", "Generation", "Parts", "jit", "load"]
 
-patches.as_imported()
+monkeypatches.as_imported()

@@ -202,6 +202,12 @@ class Config:
       )
 
   @property
+  def of_the_draft_head(self) -> "Config":
+    """It is one attention layer, with no PLE."""
+    experts = self.mtp_num_experts or self.num_experts
+    return dataclasses.replace(self, layer_types=(SPARSE,), ple_layer_ids=(), num_experts=experts)
+
+  @property
   def ngram_heads(self) -> int:
     """Table rows that one token reads in one PLE layer."""
     return (self.ngram_size - 1) * self.heads_per_ngram

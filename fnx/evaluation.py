@@ -170,7 +170,7 @@ class FnxLM(TemplateLM):
     """Returns a function that waits for the answer."""
     settings = arguments.for_a_request({"seed": seed} | given, self.max_gen_toks)
     shows_special = not settings.pop("skip_special_tokens", True)
-    usual_ends = self.engine._validator.defaults.stop_tokens * (not settings.pop("ignore_eos", 0))
+    usual_ends = self.engine.validator.defaults.stop_tokens * (not settings.pop("ignore_eos", 0))
     ends = settings.setdefault("stop_tokens", [*usual_ends, *settings.pop("stop_token_ids", [])])
     stops = settings["stop"]
     if self._think_end:  # thinking is full of blank lines, so only special tokens end it early

@@ -24,8 +24,7 @@ from tqdm import tqdm
 import fnx
 from fnx.diagnostics import baselines, compare_traces, read_samples, read_trace
 from fnx.diagnostics.verdicts import check_samples
-from fnx.engine import plan, prefixes
-from fnx.engine.validation import Validator
+from fnx.engine import Settings, Validator, plan, prefixes
 from fnx.memory import Trace
 from fnx.ple import pack
 from fnx.storage.paths import read_npy
@@ -98,8 +97,8 @@ def open_model(folder):
 
 def open_settings(folder):
   validator = Validator(Checkpoint(folder))
-  prompt = validator.encode("a", chat=True)
-  validator.settings(prompt, max_tokens=1, depth=0)
+  validator.encode("a", chat=True)
+  validator.completed(Settings())
 
 
 def open_tower(folder):

@@ -41,11 +41,11 @@ every_backend = pytest.mark.parametrize("backend", [XLA, *KERNELS_HERE])
 every_form = pytest.mark.parametrize(
   "form",
   [
-    {"exact": False},
+    {"backend": ops.find_backend("xla", exact=False)},
     pytest.param({"backend": "xla"}, marks=XLA.marks),
     *({"backend": name} for name in KERNELS_HERE),
   ],
-  ids=lambda form: form.get("backend", "inexact"),
+  ids=lambda form: form["backend"] if isinstance(form["backend"], str) else "inexact",
 )
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 

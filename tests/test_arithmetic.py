@@ -130,7 +130,7 @@ def test_subnormals_are_kept():
   expected = numbers.interleaved(weight, x)
   assert 0 < np.abs(expected).max() < np.finfo(np.float32).tiny
   assert_all_give(expected, lambda backend: ops.matmul(x, weight, backend=backend))
-  assert_same_bits(jax.jit(lambda x: ops.as_cached(x, np.uint16))(x), x.astype(BF16).view("u2"))
+  assert_same_bits(jax.jit(lambda x: ops.cache.as_cached(x, np.uint16))(x), x.astype(BF16).view("u2"))
 
 
 def test_the_delta_rule_has_the_twins_bits_past_a_run_of_keys():
@@ -165,8 +165,8 @@ def test_attention_has_the_twins_bits_over_several_splits():
 
 def test_the_towers_product_has_the_twins_bits():
   x, weight, bias = normal(1100), normal(70, 1100), normal(70)
-  expected = twin.affine(weight, bias, x)
-  assert_all_give(expected, lambda backend: ops.affine(x, weight, bias, backend=backend))
+  expected = twin.biased_product(weight, bias, x)
+  assert_all_give(expected, lambda backend: ops.biased_product(x, weight, bias, backend=backend))
 
 
 def test_sums_in_a_function_have_the_twins_bits():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from fnx.engine import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 from fnx.text.calls import ToolCall
 from fnx.text.replies import Parts, ReplyParser
 from fnx.text.schemas import Parameters

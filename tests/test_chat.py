@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.engine import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 from fnx.text import tokenizer
 from tests.chats import CONVERSATION, QUESTION, WEATHER, chat_engine, chat_files
 

@@ -7,9 +7,9 @@ import pytest
 import fnx
 from fnx.cli import main
 from fnx.diagnostics import compare_traces, read_trace, record_trace, write_trace
-from fnx.engine.drafting import STRATEGIES
 from fnx.model import commit
 from fnx.reference import ReferenceDecoder
+from fnx.speculative import STRATEGIES
 from fnx.weights import random_weights, save
 from tests.support import FIXTURES, TINY, some_tokens, tiny, tiny_weights
 

@@ -22,7 +22,7 @@ def greedy(logits, drafts, step):
 
 @functools.partial(jax.jit, static_argnums=0)
 def observe_and_propose(drafter, params, memory, window, streams, kept, min_confidence=0.0):
-  memory = drafter.observe(params, memory, window, Trail(None, (), (streams,), None), kept)
+  memory = drafter.observe(params, memory, window, Trail(None, (), (streams,), None, None), kept)
   token = jnp.take_along_axis(window, kept[:, None], axis=1)[:, 0]
   request = DraftRequest(
     token, 3, jnp.full(len(kept), 3), jnp.full(len(kept), min_confidence), greedy

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine.validation import Validator
+from fnx.engine import Validator
 from fnx.ple import Table
 from fnx.weights import random_weights
 from tests.support import (
@@ -82,7 +82,7 @@ def test_defaults_come_from_the_generation_config_and_arguments_win(monkeypatch)
   engine = tiny_engine()
   sampled = engine.generate(PROMPT, temperature=1.0, top_k=20, top_p=0.95, stop_tokens=[9, 5])
   greedy = engine.generate(PROMPT, stop_tokens=[9, 5])
-  monkeypatch.setattr(engine, "_validator", Validator(with_generation_config(**stored)))
+  monkeypatch.setattr(engine, "validator", Validator(with_generation_config(**stored)))
   assert engine.generate(PROMPT).tokens == sampled.tokens != greedy.tokens
   assert engine.generate(PROMPT, temperature=0).tokens == greedy.tokens
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fnx import FnxError
-from fnx.engine import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint, random_weights, read, save, write_gguf
 from fnx.weights.formats.gguf.layout import _merged, _open_parts
 from fnx.weights.formats.gguf.small_files import SmallFiles

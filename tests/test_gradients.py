@@ -153,7 +153,9 @@ def test_gradients_pass_back_through_columns_that_are_stored_in_another_order(ba
   assert (found - expected).std() < 2e-6 * expected.std()
 
 
-@pytest.mark.parametrize("form", [{"exact": False}, {"backend": "xla"}], ids=["inexact", "xla"])
+@pytest.mark.parametrize(
+  "form", [{"backend": ops.backend.plain()}, {"backend": "xla"}], ids=["inexact", "xla"]
+)
 def test_a_large_stack_is_not_copied_for_each_tile(form):
   """At the published size, where the copies took 13 GB."""
   x = jax.ShapeDtypeStruct((512, 1, 2560), np.float32)
@@ -192,6 +194,6 @@ def test_xla_keeps_its_forward_mode():
     x = ops.expert_matmul(ops.matmul(x, stack[0], **form), np.ones((2, 3), int), stack, **form)
     return ops.tokenwise(jnp.tanh, ops.rms_norm(x, stack[1, 0], 1e-6, **form), **form)
 
-  expected = jax.jacrev(functools.partial(layer, exact=False))(x)
+  expected = jax.jacrev(functools.partial(layer, backend=ops.backend.plain()))(x)
   found = jax.jacfwd(functools.partial(layer, backend="xla"))(x)
   np.testing.assert_allclose(found, expected, atol=1e-5)

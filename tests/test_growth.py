@@ -1,6 +1,6 @@
 """fnx's own memory: size classes, growth, and updates in place."""
 
-from fnx.engine import PrefixCache
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.memory import Pool
 from fnx.memory.size_classes import capacity_for, width_for
 from tests.support import assert_same_bits, some_tokens, tiny_engine

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import fnx
-from fnx.engine import PrefixCache, request, slots
+from fnx.engine.prefix_cache import PrefixCache
+from fnx.engine import request
+from fnx.engine import slots
 from fnx.engine.programs import Programs
 from fnx.ple import Prefetcher, Table
 from fnx.speculative import LookupDrafter
@@ -301,9 +303,8 @@ def test_a_forked_child_reads_the_table_even_if_the_parent_was_in_a_gather(
 
   def gather(*args):
     if os.getpid() == parent:
-      with table._layers[0].cache._lock:
-        is_inside.set()
-        may_go_on.wait()
+      is_inside.set()
+      may_go_on.wait()
     return real(*args)
 
   monkeypatch.setattr(Table, "gather", gather)

@@ -13,13 +13,11 @@ from fnx.engine.weight_digests import weights_digest
 from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.composites import Adapted
 from fnx.storage import gguf_files
-from fnx.storage.gguf_blocks import BlockQuantised
 from fnx.weights import Checkpoint, read, save
 from fnx.weights.tree import nbytes
 from tests import gguf_packs
-from tests.gguf_packs import LOW_BIT_TYPES, random_blocks
-from tests.support import BACKENDS_HERE, assert_same_bits, some_tokens
-from tests.tables import BF16
+from tests.gguf_packs import LOW_BIT_TYPES
+from tests.support import assert_same_bits, some_tokens
 
 NEW_TYPES = ["Q2_0", "MXFP4", *(name for name, type_ in TYPES.items() if type_.book)]
 
@@ -83,16 +81,6 @@ def test_mapped_experts_take_an_adapter_and_pass_gradients_back(name, tmp_path):
   for mapped, resident, right in zip(*found, expected, strict=True):
     assert_same_bits(mapped, resident)
     assert (mapped - right).std() < 8e-3 * right.std()
-
-
-@pytest.mark.parametrize("backend", BACKENDS_HERE)
-def test_projections_of_one_input_may_differ_in_type(backend):
-  names = "IQ3_S", "Q6_K", "Q2_0", "IQ1_S", "Q4_K"
-  weights = [BlockQuantised(random_blocks(name, (21, 256)), name, dtype=BF16) for name in names]
-  x = np.random.default_rng(0).normal(size=(3, 256)).astype(np.float32)
-  for found, weight in zip(ops.matmuls(x, weights, backend=backend), weights, strict=True):
-    assert_same_bits(found, ops.matmul(x, weight, backend=backend))
-    assert (found - x @ np.asarray(weight).T).std() < 1e-2 * found.std()
 
 
 @pytest.mark.parametrize("up", ["IQ2_S", "BF16"])

@@ -1,4 +1,4 @@
-"""The gather in C++ against the one in Python, which is its reference."""
+"""The gather in C++ against the plain one in Python."""
 
 import os
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fnx import FnxError
 from fnx.ple import Counters, Table, TableOptions, pack
 from fnx.ple.formats.codecs import Affine, Floats, GgufBlocks, Nvfp4, SmallFloats
-from fnx.ple.formats.stored import Patch, StoredRows, Strip
+from fnx.ple.formats.stored import Overlay, StoredRows, Strip
 from fnx.ple.native.encodings import encoding_of
 from fnx.ple.native.gather import is_available
 from fnx.weights import read_table
@@ -73,7 +73,13 @@ def test_bytes_counters_and_errors_are_equal_over_any_sequence_of_calls(layout, 
     with native, python:
       for method, values in sequence:
         given = np.array(values, np.int64)
-        assert outcome(native, method, given) == outcome(python, method, given)
+        (found, counted), expected = outcome(native, method, given), outcome(python, method, given)
+        if counted.ngram_cache_hits:  # the plain one has no cache
+          assert counted.ngram_pages <= expected[1].ngram_pages
+          counted.ngram_pages = expected[1].ngram_pages
+          counted.ngram_disk_reads += counted.ngram_cache_hits
+          counted.ngram_cache_hits = 0
+        assert (found, counted) == expected
 
   check()
 
@@ -82,8 +88,8 @@ def test_bytes_counters_and_errors_are_equal_over_any_sequence_of_calls(layout, 
 def test_every_codec_decodes_random_bytes_and_tuned_rows_alike(codec):
   generator = np.random.default_rng(0)
   records = generator.integers(256, size=(ROWS, codec.record_bytes), dtype=np.uint8)
-  patch = Patch(np.array([0, 77, ROWS - 1]), generator.standard_normal((3, WIDTH), np.float32))
-  stored = StoredRows(codec, [[Strip.of(records)]]).patched(patch)
+  overlay = Overlay(np.array([0, 77, ROWS - 1]), generator.standard_normal((3, WIDTH), np.float32))
+  stored = StoredRows(codec, [[Strip.of(records)]]).overlaid(overlay)
   assert encoding_of(codec)
   with np.errstate(all="ignore"):
     native, python = (table.values(EVERY_ROW) for table in both(Table(CONFIG, [stored])))

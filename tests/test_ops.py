@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fnx import ops
+from fnx.ops.backend import plain as plain_forms
 from tests.support import assert_same_bits, both_dtypes, every_backend, every_form
 
 
@@ -120,7 +121,7 @@ def test_attention_over_several_pages_reads_only_the_selected_keys_at_any_capaci
       ops.sparse_attention(queries, *caches, blocks, np.array([[801]]), block=4, **form)
     )
 
-  if "backend" in form:
+  if isinstance(form["backend"], str):
     assert_same_bits(attend(802), attend(900))
   for head, output in enumerate(attend(900)[0, 0]):
     weights = np.exp(keys[0, visible, head // 7] @ queries[0, 0, head] / np.sqrt(6))
@@ -175,16 +176,6 @@ def test_norms_and_gated_means_are_right_and_have_the_same_bits_for_a_lone_token
 
 
 @every_backend
-@both_dtypes
-def test_products_that_share_an_input_have_the_bits_of_lone_ones(backend, dtype):
-  x = normal(2, 3, 1100)
-  weights = [normal(outputs, 1100, dtype=dtype) for outputs in (1, 40, 17, 5, 3)]
-  weights.insert(2, normal(9, 1100, dtype="float16"))
-  for found, weight in zip(ops.matmuls(x, weights, backend=backend), weights, strict=True):
-    assert_same_bits(found, ops.matmul(x, weight, backend=backend))
-
-
-@every_backend
 def test_many_routed_rows_have_the_bits_of_a_few(backend):
   x, stack = normal(130, 1, 70), normal(300, 150, 70, dtype="bfloat16")
   experts = np.random.default_rng(0).choice([0, 7, 299], (130, 3), p=[0.8, 0.01, 0.19])
@@ -203,7 +194,7 @@ def test_attention_gives_a_token_the_same_bits_alone_and_among_many(backend):
   whole = np.asarray(attend(queries, keys, values, blocks, positions))
   alone = attend(queries[:, -2:-1], keys, values, blocks[:, -2:-1], positions[:, -2:-1])
   assert_same_bits(alone, whole[:, -2:-1])
-  plain = attend(queries, keys, values, blocks, positions, exact=False)
+  plain = attend(queries, keys, values, blocks, positions, backend=plain_forms())
   np.testing.assert_allclose(whole, plain, atol=1e-5)
 
 
@@ -231,13 +222,13 @@ def test_a_cache_takes_rounded_values_and_drops_those_past_its_end(form, dtype):
 
 @every_form
 @both_dtypes
-def test_an_affine_map_is_right_and_a_row_has_the_same_bits_among_fewer(form, dtype):
+def test_a_biased_product_is_right_and_a_row_has_the_same_bits_among_fewer(form, dtype):
   x, weight, bias = normal(71, 419), normal(83, 419, dtype=dtype), normal(83)
-  found = ops.affine(x, weight, bias, **form)
+  found = ops.biased_product(x, weight, bias, **form)
   expected = x.astype(weight.dtype).astype(np.float64) @ weight.astype(np.float64).T + bias
   np.testing.assert_allclose(found, expected, atol=1e-4)
-  if "backend" in form:
-    assert_same_bits(found[30:37], ops.affine(x[30:37], weight, bias, **form))
+  if isinstance(form["backend"], str):
+    assert_same_bits(found[30:37], ops.biased_product(x[30:37], weight, bias, **form))
 
 
 @every_form
@@ -252,7 +243,7 @@ def test_dense_attention_reads_only_the_real_keys(form, may_round, tolerance):
   attend = functools.partial(ops.dense_attention, may_round=may_round, **form)
   found = attend(queries, keys, values, np.int32(count))
   np.testing.assert_allclose(found, expected, atol=tolerance)
-  if "backend" in form:
+  if isinstance(form["backend"], str):
     assert_same_bits(found[:count], attend(queries[:count], keys[:count], values[:count], count))
 
 

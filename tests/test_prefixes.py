@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.engine import PrefixCache, prefixes
+from fnx.engine.prefix_cache import PrefixCache
+from fnx.engine import prefixes
 from fnx.engine.prefix_cache import Prefix
 from fnx.ple import Table
 from fnx.weights import read

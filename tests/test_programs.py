@@ -20,7 +20,7 @@ import fnx
 from fnx import ops
 from fnx.engine import steps
 from fnx.ple import HostGather
-from fnx.programs import names, patches, program, progress, store
+from fnx.programs import monkeypatches, names, program, progress, store
 from fnx.programs.program import Program
 from fnx.system import sources
 from fnx.weights import random_weights, save
@@ -255,7 +255,7 @@ def test_edited_sources_are_traced_until_someone_vouches_for_them(monkeypatch, t
   monkeypatch.setattr(sources, "_VOUCHED", tmp_path / "vouched")
   for vouched, is_named in (("0" * 64, False), (sources.digest(), True)):
     sources._VOUCHED.write_text(vouched)
-    assert bool(patches.as_imported.__wrapped__()[1]) == is_named
+    assert bool(monkeypatches.as_imported.__wrapped__()[1]) == is_named
   monkeypatch.setattr(sources, "digest", lambda: "saved during the import")
   assert not sources.are_vouched_for()
 

@@ -16,7 +16,7 @@ from fnx.speculative import (
   Proposal,
   RecurrentSlots,
   Replay,
-  Sampling,
+  Sampler,
   TrailCommit,
   sampling_noise,
 )
@@ -66,17 +66,19 @@ def one_round(strategy):
 @functools.cache
 def prefilled():
   params, context = tiny_weights().params, decoder().start(1, 64)
-  return jax.device_get(jax.jit(decoder().prefill)(params, context, PROMPT[None], np.array([11])))
+  return jax.device_get(
+    jax.jit(decoder().prefill)(params, context, PROMPT[None], np.array([11]))[0]
+  )
 
 
 def decode(settings, depth, script=(), right=0, stops=(), max_tokens=LENGTH, strategy="trail"):
   """Returns the tokens of each step, and the last context and cursor."""
-  mask, context = np.isin(np.arange(TINY.vocab_size), stops), prefilled()
+  context = prefilled()
   full = np.resize([*PROMPT, *script], (1, 64)).astype(np.int32)
   memory = {**context.memory, "script": full, "right": np.array([right], np.int32)}
   context = jax.tree.map(jnp.array, context.replace(memory=memory))
-  cursor = Cursor.of(Sampling.of(**settings), mask, max_tokens, depth)
-  cursor, emitted = jax.jit(Decoder.begin)(context.logits, context.state.length, cursor)
+  cursor = Cursor.of(Sampler.of(TINY.vocab_size, **settings), max_tokens, depth, stops)
+  cursor, emitted = jax.jit(decoder().begin)(context.logits, context.state.length, cursor)
   steps = []
   while emitted.count[0]:
     steps.append(np.asarray(emitted.tokens)[0, : emitted.count[0]].tolist())
@@ -91,7 +93,7 @@ def flat(steps):
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_serial_decoding_draws_the_reference_tokens(settings):
   reference, tokens = ReferenceDecoder(TINY, tiny_weights().tensors()), []
-  logits, seed = reference.score(PROMPT)[-1], Sampling.of(**settings).seed[0]
+  logits, seed = reference.score(PROMPT)[-1], settings.get("seed", 0)
   filters = {name: value for name, value in settings.items() if name != "seed"}
   for position in range(len(PROMPT), len(PROMPT) + LENGTH):
     noise = np.asarray(sampling_noise(seed, position, TINY.vocab_size))
@@ -109,7 +111,7 @@ def test_drafts_change_neither_tokens_nor_state(settings, right):
   assert {len(step) for step in steps[1:-1]} == {right + 1}
   assert_same_state(drafted.state, serial.state)
   assert_same_bits(drafted.logits, serial.logits)
-  np.testing.assert_array_equal(cursor.steering.counts, serial_cursor.steering.counts)
+  np.testing.assert_array_equal(cursor.sampler.counts, serial_cursor.sampler.counts)
 
 
 @pytest.mark.parametrize("end", range(1, 8))
@@ -139,7 +141,7 @@ def test_every_strategy_gives_the_same_tokens_state_and_row_count(strategy, righ
 
 def test_the_scratch_memory_of_a_round_does_not_grow_with_the_caches():
   """The slots strategy falls back to a replay, so this round holds all three ways to roll back."""
-  cursor = Cursor.of(Sampling.of(), np.zeros(TINY.vocab_size, bool), 9, DEPTH)
+  cursor = Cursor.of(Sampler.of(TINY.vocab_size), 9, DEPTH)
   context = jax.eval_shape(lambda: decoder("slots").start(1, 2**16))
   program = one_round("slots").lower(tiny_weights().params, context, cursor, DEPTH).compile()
   keys = context.state.layers[1].mixer.keys

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from fnx import Config, FnxError
 from fnx.cli import main
-from fnx.engine.validation import Validator
+from fnx.engine import Settings, Validator
 from fnx.weights import Checkpoint, read, save
 from tests import stored_packs as packs
 from tests.quantised_packs import CONFIG
@@ -83,8 +83,7 @@ def test_stop_tokens_and_sampling_come_from_gguf_metadata(tmp_path):
 def test_a_generation_setting_that_fnx_lacks_refuses_the_requests_that_it_would_change():
   def request(stored, ignored=(), **settings):
     weights = dataclasses.replace(with_files(generation_config=stored), ignored=ignored)
-    validator = Validator(weights)
-    return validator.settings(validator.encode([1]), max_tokens=1, depth=0, **settings)
+    return Validator(weights).completed(Settings(**settings))
 
   neutral = {"typical_p": 1.0, "bad_words_ids": None, "pad_token_id": 3, "max_new_tokens": 9}
   lacking = {"typical_p": 0.9, "suppress_tokens": [1]}

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.engine.validation import Validator
+from fnx.engine import Validator
 from fnx.reference import reference_draw
-from fnx.speculative import Sampling, sampling_noise
+from fnx.speculative import sampling_noise
 from fnx.text.stops import Progress
 from fnx.text.streaming import ReplyText
 from tests.chats import QUESTION, chat_engine, chat_files
@@ -41,7 +41,7 @@ def test_drafts_and_the_reference_follow(settings):
   assert drafted.accepted
   logits, expected = engine.score([*prompt, *serial.tokens], chunk=16), []
   for position in range(len(prompt), len(prompt) + 40):
-    noise = np.asarray(sampling_noise(Sampling.of().seed[0], position, logits.shape[1]))
+    noise = np.asarray(sampling_noise(0, position, logits.shape[1]))
     rules = {"temperature": 2.0, **settings, "think_tokens": THINK, "prompt": prompt.tolist()}
     expected.append(reference_draw(logits[position - 1], noise, seen=expected, **rules))
   assert serial.tokens == expected
@@ -116,7 +116,7 @@ def test_the_generation_config_applies_and_arguments_win(monkeypatch, caplog):
   stored = given | {"sequence_bias": [[[64], 5]], "logit_bias": {"65": 6}, "stop_strings": ["ab"]}
   files = chat_files() | {"generation_config.json": json.dumps(stored).encode()}
   validator = Validator(dataclasses.replace(engine.weights, files=files))
-  monkeypatch.setattr(engine, "_validator", validator)
+  monkeypatch.setattr(engine, "validator", validator)
   assert engine.generate(QUESTION, **HOT).tokens == expected.tokens != plain.tokens
   off = {"repetition_penalty": 1, "frequency_penalty": 0, "thinking_budget": 999}
   assert engine.generate(QUESTION, logit_bias={}, stop=[], **off, **HOT).tokens == plain.tokens

@@ -1,50 +1,38 @@
-"""The row cache, the workers, and reads that fail."""
+"""The row cache, and reads that fail."""
 
 import errno
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fnx import FnxError
-from fnx.ple import Counters, TableOptions, rank_rows, reader
-from fnx.ple.row_cache import RowCache
-from fnx.ple.workers import Workers
+from fnx.ple import Counters, TableOptions, rank_rows
+from fnx.ple.native.gather import is_available
 from fnx.weights import read_table
 from tests.support import assert_same_bits, some_tokens
-from tests.tables import CONFIG, ROWS, assert_balanced, expected_rows, write_table
+from tests.tables import CONFIG, ROWS, WIDTH, assert_balanced, expected_rows, write_table
 
 TOKENS = some_tokens(120)
+needs_the_cache = pytest.mark.skipif(not is_available(), reason="needs a C++ compiler")
 
 
-def threads(name):
-  return [thread for thread in threading.enumerate() if thread.name.startswith(name)]
+@needs_the_cache
+def test_the_cache_keeps_to_its_budget_and_drops_the_least_recently_used(tmp_path):
+  write_table(tmp_path, "bf16")
+  one_set = 8 * (2 * WIDTH + 16)
+  table = read_table(tmp_path, table_options=TableOptions(cache_bytes=2 * one_set - 1))
+
+  def hits(*ids):
+    table.records(list(ids), counters := Counters())
+    return counters.ngram_cache_hits
+
+  assert [(hits(row), hits(0)) for row in range(9)] == [(0, 1)] * 9
+  assert (hits(0, *range(2, 9)), hits(1)) == (8, 0)
 
 
-@given(st.lists(st.sets(st.integers(0, 99), min_size=1), max_size=8), st.integers(160, 2000))
-def test_the_cache_stays_in_its_budget_and_returns_only_right_rows(batches, budget):
-  records, cache = np.arange(400).astype(np.uint8).reshape(100, 4), RowCache(budget, 100, 4)
-  assert 0 < cache.nbytes <= budget
-  for batch in batches:
-    ids = np.array(list(batch))
-    cache.add(ids, records[ids])
-    found, held = cache.find(np.arange(100))
-    np.testing.assert_array_equal(held, records[found])
-    assert ids[-1] in found and len(set(found)) == len(found)
-
-
-def test_the_cache_drops_the_least_recently_used():
-  cache, record = RowCache(160, 100, 4), np.zeros((1, 4), np.uint8)
-  for row in range(9):
-    cache.add(np.array([row]), record)
-    cache.find(np.array([0]))
-  assert cache.find(np.arange(9))[0].tolist() == [0, *range(2, 9)]
-
-
+@needs_the_cache
 def test_duplicates_come_first_then_the_cache_then_the_disk(tmp_path):
   write_table(tmp_path, "bf16")
   table, counters = read_table(tmp_path), Counters()
@@ -57,6 +45,7 @@ def test_duplicates_come_first_then_the_cache_then_the_disk(tmp_path):
       table.records(ids)
 
 
+@needs_the_cache
 def test_seeding_keeps_the_hottest_rows_and_charges_no_request(tmp_path):
   write_table(tmp_path, "bf16")
   ranked = rank_rows(CONFIG, [np.tile([1, 2], 30), TOKENS])
@@ -78,44 +67,8 @@ def test_a_bad_hotness_file_is_an_error_only_if_it_was_asked_for(ids, tmp_path, 
     read_table(tmp_path, table_options=TableOptions(hotness=path))
 
 
-def test_quick_parts_start_no_thread_and_slow_ones_fan_out_to_parked_threads():
-  workers, meeting = Workers(2, "fan"), threading.Barrier(3, timeout=20)
-
-  def part(index):
-    if index:
-      meeting.wait()
-    return threading.current_thread()
-
-  assert workers.map(str, 9, patience=60) == list("012345678") and not threads("fan")
-  first, second = (set(workers.map(part, 4, patience=-1)) for _ in range(2))
-  assert first == second == {threading.current_thread(), *threads("fan")}
-  workers.close()
-  assert len(first) == 3 and not threads("fan")
-
-
-def test_the_error_raised_is_that_of_the_first_part_even_if_it_fails_last():
-  workers, later_failed = Workers(2, "order"), threading.Event()
-
-  def part(index):
-    if index == 1:
-      later_failed.wait(20)
-    elif index == 3:
-      later_failed.set()
-    if index % 2:
-      raise ValueError(f"part {index}")
-
-  with pytest.raises(ValueError, match="part 1"):
-    workers.map(part, 6, patience=-1)
-  assert later_failed.is_set() and workers.map(str, 3, patience=-1) == ["0", "1", "2"]
-  workers.close()
-
-
-def test_threads_that_gather_at_once_get_right_rows_and_their_own_counts(tmp_path, monkeypatch):
-  monkeypatch.setattr(reader, "_WARM_READ_S", -1)
-  values, options = (
-    write_table(tmp_path, "affine4"),
-    TableOptions(cache_bytes=9000, read_ahead=False, native=False),
-  )
+def test_threads_that_gather_at_once_get_right_rows_and_their_own_counts(tmp_path):
+  values, options = write_table(tmp_path, "affine4"), TableOptions(cache_bytes=9000)
 
   def gather(seed):
     counters, tokens = Counters(), some_tokens(10 + seed, seed % 5)
@@ -123,11 +76,8 @@ def test_threads_that_gather_at_once_get_right_rows_and_their_own_counts(tmp_pat
     assert_balanced(counters)
     return counters.ngram_rows
 
-  others = set(threads("fnx-read"))
   with read_table(tmp_path, table_options=options) as table, ThreadPoolExecutor(4) as pool:
     assert list(pool.map(gather, range(40))) == [6 * (8 + seed) for seed in range(40)]
-    assert set(threads("fnx-read")) - others
-  assert not set(threads("fnx-read")) - others
 
 
 @pytest.mark.parametrize("prewarm", [False, True])

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import fnx
-from fnx.engine import PrefixCache
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.ple import Table, TableOptions, pack
 from fnx.weights import random_weights, read_table, save
 from tests.support import (

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnx import FnxError
-from fnx.engine import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 from fnx.train.corpus import train_tokenizer
 
 TEMPLATE = """{% for message in messages %}

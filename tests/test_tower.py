@@ -11,8 +11,7 @@ import pytest
 
 import fnx
 from fnx.diagnostics.references import reference_for
-from fnx.engine import plan
-from fnx.engine.validation import Validator
+from fnx.engine import Validator, plan
 from fnx.model import Patches, VisionTower
 from fnx.reference import ReferenceTower
 from fnx.weights import Checkpoint, StoredTower, convert, random_weights, read, save, write_gguf

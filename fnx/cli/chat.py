@@ -10,7 +10,7 @@ from absl import flags
 
 import fnx
 from fnx.cli import decoding, inputs
-from fnx.engine.validation import Validator
+from fnx.engine import Settings, Validator
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
 from fnx.text.replies import ReplyParser
@@ -34,8 +34,9 @@ def run(values: flags.FlagValues) -> None:
   opening = [] if values.system is None else [{"role": "system", "content": values.system}]
   checkpoint = inputs.open_for_a_run(values, decoding.needs_head(values))
   validator = Validator(checkpoint)
-  trial = validator.encode([*opening, {"role": "user", "content": "a"}], template_options=options)
-  validator.settings(trial, **settings)  # a bad flag or template is refused before loading
+  # A bad template or flag is refused before loading.
+  validator.encode([*opening, {"role": "user", "content": "a"}], template_options=options)
+  validator.completed(Settings(**settings))
   context = inputs.context(values, checkpoint)
   engine = inputs.load_engine(values, checkpoint, context, **decoding.prefix_settings(values))
   assert validator.turns

@@ -15,9 +15,9 @@ from fnx.cli import corpora, decoding, ideas, inputs, outputs
 from fnx.diagnostics import Report, baselines, compare, save_baseline
 from fnx.diagnostics.comparing import CONTEXT, REPEATS
 from fnx.diagnostics.speeds import REPLY_TOKENS
-from fnx.engine import Tokenizer
 from fnx.errors import FnxError
 from fnx.storage.paths import user_path
+from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint
 
 _ONLY_OF_B = ("set", "idea")

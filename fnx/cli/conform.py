@@ -9,8 +9,8 @@ from fnx.diagnostics import write_samples
 from fnx.diagnostics.endpoint import Endpoint
 from fnx.diagnostics.probes import run_probes
 from fnx.diagnostics.samples import MOST_ALTERNATIVES
-from fnx.engine import Tokenizer
 from fnx.errors import FnxError
+from fnx.text.tokenizer import Tokenizer
 
 
 def define_flags(values: flags.FlagValues) -> None:

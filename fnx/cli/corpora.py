@@ -8,9 +8,9 @@ from absl import flags
 from tqdm import tqdm
 
 from fnx.cli import outputs
-from fnx.engine import Tokenizer
 from fnx.errors import FnxError
 from fnx.storage.paths import read_tokens, user_path
+from fnx.text.tokenizer import Tokenizer
 from fnx.train import Recipe, corpus
 
 

@@ -5,10 +5,9 @@ from typing import Any
 from absl import flags
 
 from fnx.config import Config
-from fnx.engine.drafting import DRAFTERS, STRATEGIES
-from fnx.engine.prefix_cache import PREFIX_GRID
-from fnx.engine.validation import DEEPEST
 from fnx.errors import FnxError
+from fnx.memory.size_classes import PREFIX_GRID
+from fnx.speculative import DEEPEST, DRAFTERS, STRATEGIES
 from fnx.validation.json_files import parse_object
 
 _FLOATS = {

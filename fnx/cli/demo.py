@@ -9,7 +9,7 @@ import fnx
 from fnx.cli.streaming import describe_rounds, describe_rows, print_generation
 from fnx.errors import FnxError
 from fnx.reference import ReferenceDecoder, reference_draw
-from fnx.speculative import Sampling, sampling_noise
+from fnx.speculative import sampling_noise
 
 _PROMPT = "class Cache:\n    def __init__(self"
 _TOKENS = 128
@@ -25,7 +25,6 @@ def run(values: flags.FlagValues) -> None:
   engine = fnx.load(dtype="float32")
   text = _PROMPT if values.prompt is None else values.prompt
   prompt = engine.encode(text)
-  sampling = Sampling.of(seed=values.seed)
   settings = {"max_tokens": _TOKENS, "temperature": _TEMPERATURE, "seed": values.seed}
 
   print(f"The bundled model: float32, temperature {_TEMPERATURE}, 3 drafts per round.\n")
@@ -40,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
   logits = reference.score(prompt)[-1]
   expected = []
   for position in range(len(prompt), len(prompt) + len(drafted.tokens)):
-    noise = np.asarray(sampling_noise(sampling.seed[0], position, len(logits)))
+    noise = np.asarray(sampling_noise(values.seed, position, len(logits)))
     expected.append(reference_draw(logits, noise, temperature=_TEMPERATURE))
     logits = reference.step(expected[-1])
   tie = reference.first_near_tie()

@@ -9,12 +9,10 @@ from absl import flags
 import fnx
 from fnx.cli import decoding, inputs, request_files
 from fnx.cli.streaming import as_json, describe_rounds, print_generation
-from fnx.engine.prefixes import holds_prefixes
-from fnx.engine.validation import Validator
+from fnx.engine import Settings, Validator
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
 from fnx.ple import Counters
-from fnx.storage.paths import user_path
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -41,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
     raise FnxError(
       "--prefix_cache is tied to all the weights, which no one of several processes has"
     )
-  resumes = cache and holds_prefixes(user_path(cache))
+  resumes = cache and fnx.Engine.holds_prefixes(cache)
   lines = _read_requests(values)
   prompt = None if values.requests else inputs.read_prompt(values)
 
@@ -50,13 +48,13 @@ def run(values: flags.FlagValues) -> None:
   validator = Validator(checkpoint)
   chat = {"chat": values.chat, "template_options": decoding.template_options(values)}
   if prompt is None:
-    validator.settings(validator.encode([0]), **settings)  # a bad flag is no line's fault
+    validator.completed(Settings(**settings))  # a bad flag is no line's fault
     requests = [request_files.checked(validator, line, settings, **chat) for line in lines]
     context = max(request.positions for request in requests)
     prompts = [request.arguments["prompt"] for request in requests if not request.error]
   else:
     prompts = [validator.encode(prompt, images=values.image, **chat)]
-    context = validator.settings(prompts[0], **settings).positions
+    context = validator.positions(prompts[0], Settings(**settings))
   width = min(values.batch, len(lines)) or 1
   options = decoding.prefix_settings(values) if cache else {}
   engine = inputs.load_engine(values, checkpoint, context, width, prompts=prompts, **options)

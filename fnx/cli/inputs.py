@@ -13,11 +13,10 @@ from absl import flags
 
 import fnx
 from fnx.cli import ideas
-from fnx.engine import Plan, plan
-from fnx.engine.chunks import CHUNK, SCORE_CHUNK, STREAMED_CHUNK
-from fnx.engine.validation import Validator
+from fnx.engine import Plan, Validator, plan
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
+from fnx.memory.size_classes import CHUNK, SCORE_CHUNK, STREAMED_CHUNK
 from fnx.ops import BACKENDS
 from fnx.ple.options import PREFETCH_MODES, TableOptions
 from fnx.storage.paths import read_text, read_tokens

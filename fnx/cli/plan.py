@@ -8,9 +8,9 @@ from absl import flags
 from fnx.cli import ideas, inputs
 from fnx.config import Config, with_overrides, with_yarn
 from fnx.engine import plan
-from fnx.engine.chunks import SCORE_CHUNK
-from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError
+from fnx.memory.size_classes import SCORE_CHUNK
+from fnx.speculative import STRATEGIES
 from fnx.storage.paths import read_input, user_path
 from fnx.validation.json_files import parse_object
 from fnx.weights import PRESETS, Checkpoint, sources

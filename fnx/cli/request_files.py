@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from fnx.cli.streaming import as_json
-from fnx.engine import Batch, Ticket
-from fnx.engine.validation import Validator
+from fnx.engine import Batch, Settings, Ticket, Validator
 from fnx.errors import FnxError, one_line
 from fnx.storage.paths import read_input
 from fnx.validation.arguments import check_call
@@ -24,7 +23,7 @@ from fnx.validation.json_files import parse_object
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
 _BEGINS_A_DOCUMENT = re.compile(r"\s*(\[\s*\{|\{ *\n)")
 _PROMPTS = {"prompt": (str, list), "tokens": list, "messages": list}
-_SETTINGS = set(inspect.signature(Batch.submit).parameters) - {"self", "on_tokens"}
+_SETTINGS = {*inspect.signature(Settings).parameters, "chat", "template_options", "images"}
 
 
 class Line(NamedTuple):
@@ -105,7 +104,7 @@ def checked(
     images = fields.pop("images", None)
     encoded = validator.encode(prompt, chat=is_chat, template_options=options, images=images)
     request.arguments = {**defaults, **fields, "prompt": encoded}
-    request.positions = validator.settings(**request.arguments).positions
+    request.positions = validator.positions(encoded, Settings(**defaults | fields))
   except FnxError as error:
     request.error = error
   return request

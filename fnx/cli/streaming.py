@@ -3,7 +3,7 @@
 from typing import Any
 
 import fnx
-from fnx.engine.encoding import Prompt
+from fnx.images.prompts import Prompt
 
 
 def print_generation(

@@ -16,8 +16,8 @@ import pydantic
 from fnx.diagnostics import harness
 from fnx.diagnostics.observations import Layout, Observed
 from fnx.diagnostics.speeds import Timings
-from fnx.engine.chunks import SCORE_CHUNK
 from fnx.errors import FnxError
+from fnx.memory.size_classes import SCORE_CHUNK
 from fnx.storage import digests, staging
 from fnx.storage.files import OpenFile
 from fnx.validation.json_files import Fields, TokenId, read_versioned

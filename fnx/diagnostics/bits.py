@@ -18,8 +18,8 @@ from fnx.ops import arithmetic, fallbacks, find_backend, probes
 from fnx.ops.arithmetic import Bits, Hashes, digest
 from fnx.ops.cpu import library
 from fnx.ops.cpu.backend import Cpu
-from fnx.programs import patches
-from fnx.speculative import Cursor, Decoder, LookupDrafter, MtpDrafter, Sampling
+from fnx.programs import monkeypatches
+from fnx.speculative import Cursor, Decoder, LookupDrafter, MtpDrafter, Sampler
 from fnx.validation.arguments import checked
 from fnx.weights import read
 
@@ -71,13 +71,13 @@ def check_bits(backend: str = "auto") -> Iterator[Outcome]:
 
 def in_xla(engine: Engine) -> list[str]:
   """A line for each part whose arithmetic the engine's kernels do not run, with the cause."""
-  model = stepping.current_model(engine)
+  model = engine.model
   is_stock = not (model.parts.changes_logits or model.parts.acceptance)
-  if find_backend(model.backend).name == "xla" or (is_stock and patches.name_of_the_code()):
+  if find_backend(model.backend).name == "xla" or (is_stock and monkeypatches.name_of_the_code()):
     return []
   config = model.config
   drafter = MtpDrafter(model) if config.mtp_num_hidden_layers else LookupDrafter()
-  cursor = Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 2, 1)
+  cursor = Cursor.of(Sampler.of(config.vocab_size), 2, 1)
 
   def one_round(params: Any, cursor: Cursor) -> Any:
     rows = jnp.zeros((1, 2, len(config.ple_layer_ids), config.ple_embed_dim))

@@ -17,7 +17,7 @@ from fnx.diagnostics.report import Report
 from fnx.diagnostics.speeds import Settings, Speed
 from fnx.engine import Engine
 from fnx.errors import FnxError, check_integer
-from fnx.programs import patches
+from fnx.programs import monkeypatches
 from fnx.storage.paths import UserPath, user_path
 from fnx.validation.arguments import checked
 
@@ -49,7 +49,7 @@ def compare(
   arms = [(b, settings_b or {})]
   baseline = None
   if isinstance(a, Engine):
-    if patches.fingerprint():
+    if monkeypatches.fingerprint():
       raise FnxError(
         "the code is patched for A as well as B; save A as a baseline before the patch"
       )
@@ -84,7 +84,7 @@ def compare(
   for step in _with_progress(steps, "comparing", total):
     tally.add(step, observe(step.rows["place"]))
   speed = Speed.of(timings[0], timings[1], alternated=not baseline) if timings else None
-  return Report._of(tally, speed, origin, _origin(b))
+  return Report.of_tally(tally, speed, origin, _origin(b))
 
 
 @checked

@@ -10,13 +10,11 @@ import numpy as np
 
 from fnx.diagnostics.references import reference_for
 from fnx.engine import Engine, Generation
-from fnx.engine.drafting import STRATEGIES
-from fnx.engine.prefix_cache import NO_DRAFTER
 from fnx.errors import FnxError
 from fnx.images.processor import Resized
 from fnx.images.prompts import Encoded, Placed
 from fnx.model import Parts
-from fnx.speculative import SameDraw
+from fnx.speculative import STRATEGIES, SameDraw
 from fnx.validation.arguments import checked
 from fnx.weights import StoredTower, Weights
 from fnx.weights.tower import vision_tokens
@@ -62,7 +60,7 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
     yield Outcome(1, f"chunks of {chunk} = chunks of 64", not differing.any(), detail)
 
   def observe(text: Encoded, result: Generation) -> tuple[list[int], bytes]:
-    saved = engine.prefixes.longest(text.followed_by(result.tokens[:-1]), NO_DRAFTER)
+    saved = engine.prefixes.longest(text.followed_by(result.tokens[:-1]))
     assert saved and len(saved.tokens) == len(text) + len(result.tokens) - 1
     return result.tokens, saved.arrays["logits"].tobytes()
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from fnx.diagnostics.probes import Request
 from fnx.diagnostics.samples import Sample
-from fnx.engine import Tokenizer
 from fnx.errors import FnxError, check_integer, one_line
+from fnx.text.tokenizer import Tokenizer
 from fnx.validation.json_files import Fields, parse_object, typed
 
 _TIMEOUT_S = 3600  # a long prompt on a slow machine

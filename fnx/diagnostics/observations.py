@@ -12,10 +12,9 @@ from jax import lax
 from fnx.config import LINEAR, Config
 from fnx.diagnostics.stepping import Stepper
 from fnx.engine import Engine
-from fnx.engine.chunks import SCORE_CHUNK
-from fnx.engine.encoding import Prompt
 from fnx.errors import FnxError
-from fnx.memory.size_classes import capacity_for
+from fnx.images.prompts import Prompt
+from fnx.memory.size_classes import SCORE_CHUNK, capacity_for
 from fnx.model import FlashNext
 from fnx.validation.arguments import as_array
 
@@ -132,7 +131,7 @@ def _look(model: FlashNext, run: Callable[..., Any]) -> tuple[jax.Array, ...]:
     return method == "__call__" and module.name in (*_BLOCKS, *layers)
 
   layers = [f"layers_{i}" for i in range(len(model.config.layer_types))]
-  logits, notes = run(capture_intermediates=is_block)
+  logits, notes = run(is_block)
   checksums = []
   for name in _block_names(model.config):
     (output,) = notes[*name.replace("layers.", "layers_").split("."), "__call__"]

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from fnx.config import Config
 from fnx.diagnostics.samples import Sample
-from fnx.engine import Tokenizer
 from fnx.errors import FnxError
+from fnx.text.tokenizer import Tokenizer
 
 SHORT = "a short prompt"
 LONG = "a prompt past the selection budget"

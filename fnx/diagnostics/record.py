@@ -14,22 +14,23 @@ from fnx import ops
 from fnx.diagnostics import stepping
 from fnx.diagnostics.traces import IMAGE_INDICES, PIXELS, Recording, place
 from fnx.engine import Engine
-from fnx.engine.chunks import SCORE_CHUNK, padded
-from fnx.engine.encoding import Pictures, Prompt
-from fnx.engine.vision import Tower
 from fnx.errors import FnxError, check_integer
-from fnx.images.prompts import Encoded
-from fnx.memory.size_classes import image_width_for, width_for
+from fnx.images.prompts import Encoded, Pictures, Prompt
+from fnx.memory.size_classes import SCORE_CHUNK, image_width_for, width_for
 from fnx.model import (
   FlashNext,
   ImageTokens,
   Params,
   Patches,
   State,
+  Trail,
   commit,
   initial_draft_state,
   initial_state,
+  taps,
 )
+from fnx.model.functions import run_head, run_trunk
+from fnx.model.step import Step
 from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
 from fnx.validation.arguments import checked
@@ -52,9 +53,9 @@ def record_trace(
   The vision tower's have a row for each patch of all the images, or for each of their tokens.
   """
   check_integer("chunk", chunk, 1)
-  encoded = engine._validator.encode(prompt, images=images)
+  encoded = engine.validator.encode(prompt, images=images)
   tokens = encoded.tokens
-  model = stepping.current_model(engine)
+  model = engine.model
   table = engine.weights.table
   if len(tokens) > _LONGEST:
     raise FnxError(f"a trace holds at most {_LONGEST} tokens, not {len(tokens)}")
@@ -65,8 +66,9 @@ def record_trace(
   trace = Recording(tokens=tokens)
   trace.backend = engine.backend
   trace.arithmetic = engine.arithmetic
+  feed = engine.image_feed(encoded)
   if encoded.images:
-    trace |= _trace_images(engine._programs.tower, encoded)
+    trace |= _trace_images(feed.tower, encoded)
   for i, prefix in enumerate(table_prefixes(config)):
     trace[prefix + "row_ids"] = table.hashes[i].row_ids(started)
     trace[prefix.rstrip(".")] = rows[:, i]
@@ -74,12 +76,11 @@ def record_trace(
   step = jit(functools.partial(_step, model), donate_argnums=1)
   states = initial_state(model, 1, len(tokens)), initial_draft_state(model, 1, len(tokens))
   rows = np.pad(rows, [(0, width), (0, 0), (0, 0)])
-  feed = engine._programs.new_feed(encoded)
   pieces = collections.defaultdict(list)
   for start in tqdm(range(0, len(tokens), width), "tracing", unit="chunk", delay=5, leave=False):
-    window = padded(tokens[start : start + width + 1], width + 1)
-    with engine._programs.turn:
-      inputs = rows[None, start : start + width], feed.take(start, start + width, width)
+    own = tokens[start : start + width + 1]
+    window = stepping.pad(own, width + 1)[None], np.array([len(own)], np.int32)
+    inputs = rows[None, start : start + width], feed.take(start, start + width, width)
     states, found = step(engine.weights.params, states, *window, *inputs)
     for name, value in found.items():
       pieces[name].append(np.asarray(value)[0].reshape(width, -1))
@@ -90,7 +91,7 @@ def record_trace(
   return trace
 
 
-def _trace_images(tower: Tower, prompt: Encoded) -> dict[str, np.ndarray]:
+def _trace_images(tower: Any, prompt: Encoded) -> dict[str, np.ndarray]:
   module = tower.module
 
   @jit
@@ -124,21 +125,19 @@ def _step(
   real = jnp.minimum(count - jnp.arange(2), tokens.shape[1])  # for the trunk, and for the head
   found: Activations = {}
 
-  def run(state: State, logits_name: str, count: jax.Array, *args: Any, **options: Any) -> Any:
-    logits, trail, notes = stepping.apply(
-      model, params, state, *args, counts=count, capture_intermediates=True, **options
-    )
-    found.update(_name_notes(model, notes, state.length), **{logits_name: logits})
+  def run(method: Any, name: str, state: State, step: Step, *args: Any) -> tuple[State, Trail]:
+    how: dict[str, Any] = {"noting": True, "of_head": method is run_head}
+    (logits, trail), notes = taps.apply(model, params, method, state, step, *args, **how)
+    found.update(_name_notes(model, notes, state.length), **{name: logits})
     return commit(state, trail, tokens.shape[1]), trail
 
-  indices = trunk.length[:, None] + jnp.arange(tokens.shape[1])
-  seen = {} if images is None else {"images": images}
-  trunk, trail = run(trunk, "lm_head", real[:1], tokens, stepping.given_rows(rows), **seen)
-  found[_POSITIONS] = indices[..., None] + trail.shifts[:, -tokens.shape[1] :]
-  found[TRUNK + "embed_tokens"] = ops.embed(params["embed_tokens"]["weight"], tokens, **model.form)
+  step = Step.of(model.config, trunk, tokens, stepping.given_rows(rows), real[:1], images)
+  trunk, trail = run(run_trunk, "lm_head", trunk, step)
+  found[_POSITIONS] = step.positions.indices[..., None] + step.positions.shifts
+  found[TRUNK + "embed_tokens"] = model.ops.embed(params["embed_tokens"]["weight"], tokens)
   if model.config.mtp_num_hidden_layers:
-    inputs = trail.streams[-1], window[:, 1:]
-    head, _ = run(head, "mtp.lm_head", real[1:], *inputs, method=FlashNext.draft)
+    step = Step.of(model.config.of_the_draft_head, head, window[:, 1:], counts=real[1:])
+    head, _ = run(run_head, "mtp.lm_head", head, step, trail.streams[-1])
   return (trunk, head), found
 
 
@@ -157,8 +156,8 @@ def _name_notes(
       block = model.config.indexer_compress_ratio
       finished = (length[:, None, None] + jnp.arange(blocks.shape[1])[:, None] + 1) // block
       keys = ops.read_cache(pooled[0])
-      scores = ops.tokenwise(
-        lambda query, keys=keys: ops.block_scores(query[None], keys)[0], queries, **model.form
+      scores = model.tokenwise(
+        lambda query, keys=keys: ops.block_scores(query[None], keys)[0], queries
       )
       found[f"{name}.scores"] = jnp.where(jnp.arange(len(keys)) < finished, scores, -1)
       found[f"{name}.blocks"] = jnp.where(blocks < finished, blocks, -1)

@@ -55,7 +55,7 @@ class Report:
   _tally: Tally = dataclasses.field(repr=False, compare=False)
 
   @classmethod
-  def _of(cls, tally: Tally, speed: Speed | None, a: Origin, b: Origin) -> "Report":
+  def of_tally(cls, tally: Tally, speed: Speed | None, a: Origin, b: Origin) -> "Report":
     figures: Any
     figures, intervals = tally.estimates()
     return cls(

@@ -16,9 +16,9 @@ from jax import lax
 from fnx.diagnostics.samples import Sample
 from fnx.diagnostics.stepping import Stepper
 from fnx.engine import Engine
-from fnx.engine.chunks import token_bar
 from fnx.memory.size_classes import capacity_for, power_of_two
 from fnx.model import FlashNext
+from fnx.programs.progress import token_bar
 
 # Bits of mantissa. Long float32 sums in another order lose a few. Activations in blocks of 8-bit
 # integers are a little noisier than in bfloat16.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnx.diagnostics import harness
-from fnx.engine import Engine, PrefixCache
+from fnx.engine import Engine
 from fnx.errors import FnxError
 
 PROMPT_TOKENS = 512
@@ -88,7 +88,7 @@ def _request(
   options = {"max_tokens": REPLY_TOKENS, **settings}
   fitting = prompt[: max(engine.config.context_limit // 2, 1)]
   prefixes = engine.prefixes
-  engine.prefixes = PrefixCache(0, prefixes.grid)  # a saved prefix would skip the prefill
+  engine.prefixes = type(prefixes)(0, prefixes.grid)  # a saved prefix would skip the prefill
   try:
     result = engine.generate(fitting, seed=seed, stop_tokens=[], **options)
   finally:

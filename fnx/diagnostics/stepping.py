@@ -7,51 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 
 from fnx.engine import Engine
 from fnx.model import FlashNext, Gather, Params, State, commit, initial_state, taps
+from fnx.model.functions import run_trunk
+from fnx.model.step import Step
 from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
-
-Notes = dict[tuple[str, ...], Any]  # what the modules have sown, by their paths
-
-
-def current_model(engine: Engine) -> FlashNext:
-  """Like any call on the engine, this takes up or refuses a patch to fnx's code."""
-  engine._follow_patches()
-  return engine.model
 
 
 def given_rows(rows: jax.Array) -> Gather:
   return lambda *_: (rows, jnp.ones(len(rows), bool))
 
 
-def apply(
-  model: FlashNext, params: Params, state: State, *args: Any, counts: Any = None, **options: Any
-) -> tuple[jax.Array, Any, Notes]:
-  """`forward`, or with `method` the draft head. Also returns what Flax's `options` captured."""
-  is_head = "method" in options
-  arguments = args if is_head else (*args, counts)
-  mutable = ["intermediates", taps.COLLECTION]
-  (logits, trail), sown = model.apply(
-    {"params": params}, state, *arguments, mutable=mutable, **options
-  )
-  taps.deliver(model.parts, sown, state.length, counts, logits.shape[1], is_head)
-  return logits, trail, traverse_util.flatten_dict(sown.get("intermediates", {}))
-
-
 class Stepper:
   """One sequence in each of `batch` rows. It compiles one program, for steps of `width` tokens.
 
-  `look(model, run, *extras)` says what a step returns. `run(**options)` is `apply` on the step's
-  tokens, and gives the logits and the notes.
+  `look(model, run, *extras)` says what a step returns. `run(noting)` gives the step's logits, and
+  the notes of `taps.apply`.
   """
 
   def __init__(
     self, engine: Engine, look: Callable[..., Any], capacity: int, width: int, batch: int = 1
   ) -> None:
-    self._model = current_model(engine)
+    self._model = engine.model
     self._weights = engine.weights
     self._start = jit(functools.partial(initial_state, self._model, batch, capacity))
     self._step = jit(functools.partial(_run_step, self._model, look), donate_argnums=1)
@@ -90,9 +69,9 @@ def _run_step(
   tokens, rows, counts = (jnp.stack([x] * len(state.length)) for x in (tokens, rows, count))
   trails = []
 
-  def run(**options: Any) -> tuple[jax.Array, Notes]:
-    gather = given_rows(rows)
-    logits, trail, notes = apply(model, params, state, tokens, gather, counts=counts, **options)
+  def run(noting: Any = None) -> tuple[jax.Array, taps.Notes]:
+    step = Step.of(model.config, state, tokens, given_rows(rows), counts)
+    (logits, trail), notes = taps.apply(model, params, run_trunk, state, step, noting=noting)
     trails.append(trail)
     return logits, notes
 

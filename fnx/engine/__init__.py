@@ -6,11 +6,11 @@ and `request.py`, which records the result.
 
 from fnx.engine.engine import Engine, load
 from fnx.engine.planning import Plan, plan
-from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.request import Delta, Generation, Ticket
 from fnx.engine.scheduler import Batch
 from fnx.engine.scoring import Scores
-from fnx.text.tokenizer import Tokenizer
+from fnx.engine.settings import Settings
+from fnx.engine.validation import Validator
 
 __all__ = [
   "Batch",
@@ -18,10 +18,10 @@ __all__ = [
   "Engine",
   "Generation",
   "Plan",
-  "PrefixCache",
   "Scores",
+  "Settings",
   "Ticket",
-  "Tokenizer",
+  "Validator",
   "load",
   "plan",
 ]

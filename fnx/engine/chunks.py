@@ -4,16 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from fnx.memory.size_classes import step_widths, width_for
 from fnx.ple import Prefetcher
 from fnx.ple.hashing import with_blank_history
-
-CHUNK = 512
-STREAMED_CHUNK = 2048  # a card reads nearly all mapped experts across its bus for each chunk
-SCORE_CHUNK = 64  # a step's logits are [chunk, V]
-_QUIET_S = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +54,3 @@ class Chunks:
 def padded(tokens: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
   """Tokens [1, width] and their count [1]."""
   return np.pad(tokens, (0, width - len(tokens)))[None], np.array([len(tokens)], np.int32)
-
-
-def token_bar(label: str, total: int) -> tqdm:
-  """Short work never shows it."""
-  return tqdm(desc=label, total=total, unit="token", delay=_QUIET_S, leave=False)

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fnx.engine.validation import DEEPEST
+from fnx.speculative import DEEPEST
 
 # Each depth is a program to compile, so only these are tried, up to one past the best so far.
 _RUNGS = (0, 1, 2, 3, 5, 7, 11)

@@ -12,27 +12,20 @@ from fnx.engine.prefix_cache import NO_DRAFTER
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.model import FlashNext, Params
 from fnx.speculative import (
+  DRAFTERS,
+  STRATEGIES,
   Chain,
   Decoder,
   Drafter,
   LookupDrafter,
   MtpDrafter,
-  RecurrentSlots,
-  Replay,
   SameDraw,
   Strategy,
-  TrailCommit,
   with_draft_vocabulary,
 )
 from fnx.storage.paths import read_tokens
 from fnx.validation.arguments import as_array
 
-DRAFTERS = ("mtp", "lookup", "lookup+mtp")
-STRATEGIES: dict[str, Strategy] = {
-  "trail": TrailCommit(),
-  "slots": RecurrentSlots(),
-  "replay": Replay(),
-}
 # Ahead of the head, lookup should speak only when it has a long match.
 _LONG_MATCH = 5
 

@@ -12,16 +12,13 @@ import numpy as np
 
 from fnx.errors import FnxError
 from fnx.images.opening import Picture, size_by_header
-from fnx.images.prompts import Encoded, miscounted, with_images
+from fnx.images.prompts import Encoded, Pictures, Prompt, miscounted, with_images
 from fnx.text import media
 from fnx.text.tokenizer import Tokenizer
 from fnx.validation.arguments import as_array
 from fnx.vision_config import VisionTokens
 from fnx.weights import Checkpoint, Weights
 from fnx.weights.tower import StoredTower, TowerSource, vision_tokens
-
-Prompt = str | Sequence[Any] | np.ndarray | Encoded  # text, token ids, or a chat's messages
-Pictures = Sequence[Picture] | None
 
 
 class Encoder:

@@ -14,30 +14,31 @@ from tqdm import tqdm
 
 from fnx.config import Config
 from fnx.engine import prefixes, scoring
-from fnx.engine.chunks import CHUNK, SCORE_CHUNK, STREAMED_CHUNK, token_bar
-from fnx.engine.drafting import DRAFTERS, DraftingChoices, DraftVocab
-from fnx.engine.encoding import Pictures, Prompt
+from fnx.engine.drafting import DraftingChoices, DraftVocab
 from fnx.engine.planning import plan
-from fnx.engine.prefix_cache import NO_DRAFTER, PREFIX_GRID, PrefixCache
+from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
 from fnx.engine.programs import Programs
 from fnx.engine.recorder import Recorder
 from fnx.engine.request import Delta, Generation, OnTokens
 from fnx.engine.scheduler import Batch
 from fnx.engine.scoring import Scores
 from fnx.engine.validation import Validator
+from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, check_integer
+from fnx.images.prompts import Encoded, Pictures, Prompt
 from fnx.memory import Trace
-from fnx.model import FlashNext, Parts
-from fnx.model.parts import STOCK
+from fnx.memory.size_classes import CHUNK, PREFIX_GRID, SCORE_CHUNK, STREAMED_CHUNK
+from fnx.model import STOCK, FlashNext, Parts
 from fnx.ops import resolve_backend
 from fnx.ple import Table, TableOptions
 from fnx.ple.hashing import HASH_SETTINGS
-from fnx.programs import patches
-from fnx.speculative import Drafter, Strategy
+from fnx.programs import monkeypatches
+from fnx.programs.progress import token_bar
+from fnx.speculative import DRAFTERS, Drafter, Strategy
 from fnx.storage.paths import UserPath, user_path
 from fnx.system import forks
 from fnx.text.tokenizer import Tokenizer
-from fnx.validation.arguments import checked
+from fnx.validation.arguments import check_call, checked
 from fnx.weights import Checkpoint, Weights, replacing, save
 from fnx.weights.sharding import make_mesh
 from fnx.weights.tree import param_shapes
@@ -141,15 +142,16 @@ class Engine:
       earlier.is_retired = True
     self._model = model
     self._weights = weights
-    self._validator = Validator(weights)
+    self.validator = Validator(weights)
     self._programs: Programs = Programs(model, weights)
     self._drafting = DraftingChoices(model)
-    self._code = patches.current()
+    self._code = monkeypatches.current()
     self.prefixes.clear()
 
   @property
   def model(self) -> FlashNext:
     """This, `config` and `weights` may be assigned to, which drops the saved prefixes."""
+    self._follow_patches()
     return self._model
 
   @model.setter
@@ -164,7 +166,7 @@ class Engine:
   @config.setter
   @checked
   def config(self, config: Config) -> None:
-    self._run(self.model.clone(config=config), self.weights)
+    self._run(self._model.clone(config=config), self.weights)
 
   @property
   def weights(self) -> Weights:
@@ -173,19 +175,19 @@ class Engine:
   @weights.setter
   @checked
   def weights(self, weights: Weights) -> None:
-    self._run(self.model.clone(config=weights.config, dtype=weights.dtype), weights)
+    self._run(self._model.clone(config=weights.config, dtype=weights.dtype), weights)
 
   def _numerics(self) -> prefixes.Numerics:
-    model = self.model
-    changes = model.parts.fingerprint + patches.fingerprint() + "inexact" * (not model.exact)
+    model = self._model
+    changes = model.parts.fingerprint + monkeypatches.fingerprint() + "inexact" * (not model.exact)
     text = prefixes.numerics_digest(self.weights, self._programs.backend, changes)
-    return lambda has_images: text + (self._validator.tower.digest if has_images else "")
+    return lambda has_images: text + (self.validator.tower.digest if has_images else "")
 
   def _follow_patches(self) -> None:
     forks.check_jax_runs()
-    patches.refuse_patches_that_kernels_would_miss()
-    if self._code is not patches.current():
-      self._run(self.model, self.weights)
+    monkeypatches.refuse_patches_that_kernels_would_miss()
+    if self._code is not monkeypatches.current():
+      self._run(self._model, self.weights)
 
   def __repr__(self) -> str:
     config = self.config
@@ -198,7 +200,7 @@ class Engine:
 
   @property
   def tokenizer(self) -> Tokenizer | None:
-    return self._validator.tokenizer
+    return self.validator.tokenizer
 
   @property
   def backend(self) -> str:
@@ -249,7 +251,7 @@ class Engine:
         self._programs.params = cast
         self.prefixes.clear()
       else:
-        self._run(self.model, weights)
+        self._run(self._model, weights)
 
   @checked
   def encode(
@@ -265,7 +267,11 @@ class Engine:
     With `chat`, text becomes one user message, which begins with the `images`.
     """
     options: dict[str, Any] = {"chat": chat, "template_options": template_options, "images": images}
-    return self._validator.encode(prompt, **options).tokens
+    return self.validator.encode(prompt, **options).tokens
+
+  def image_feed(self, prompt: Encoded) -> ImageFeed:
+    """What `forward` takes as `images`, a step at a time, for a prompt that `validator` encoded."""
+    return self._programs.new_feed(prompt)
 
   @checked
   def generate(
@@ -276,16 +282,11 @@ class Engine:
     temperature: float | None = None,
     seed: int = 0,
     *,
-    drafter: str | Drafter | None = "mtp",
-    rollback: str | Strategy = "trail",
-    adaptive: bool = False,
-    draft_vocab: DraftVocab = None,
-    chunk: int | None = None,
     on_tokens: OnTokens | None = None,
     **settings: Any,
   ) -> Generation:
-    """Runs one request. `batch` explains the keywords, and `Batch.submit` takes the `settings`."""
-    batch = self._solo(depth, drafter, rollback, adaptive, draft_vocab, chunk)
+    """Runs one request. The other keywords are those of `batch` and of `Batch.submit`."""
+    batch = self._solo(depth, settings)
     bars: list[tqdm] = []
 
     def show_progress(tokens: list[int]) -> None:
@@ -314,9 +315,7 @@ class Engine:
     **settings: Any,
   ) -> Iterator[Delta]:
     """`generate` as an iterator, whose last item holds the result. Leaving it ends the request."""
-    batch = self._solo(
-      depth, **{name: settings.pop(name) for name in _OF_A_BATCH if name in settings}
-    )
+    batch = self._solo(depth, settings)
     ticket = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
 
     def deltas() -> Iterator[Delta]:
@@ -327,24 +326,12 @@ class Engine:
 
     return deltas()  # only this is lazy, so that a bad request is refused by the call itself
 
-  def _solo(
-    self,
-    depth: int,
-    drafter: str | Drafter | None = "mtp",
-    rollback: str | Strategy = "trail",
-    adaptive: bool = False,
-    draft_vocab: DraftVocab = None,
-    chunk: int | None = None,
-  ) -> Batch:
-    """Without drafts, one set of programs serves every drafter and strategy."""
-    return self.batch(
-      1,
-      drafter=drafter if depth else None,
-      rollback=rollback if depth else "trail",
-      adaptive=adaptive,
-      draft_vocab=draft_vocab,
-      chunk=chunk,
-    )
+  def _solo(self, depth: int, settings: dict[str, Any]) -> Batch:
+    """It takes the batch's own keywords out of the `settings`."""
+    own = {name: settings.pop(name) for name in _OF_A_BATCH if name in settings}
+    check_call(Engine.batch, self, **own)
+    # Without drafts, one set of programs serves every drafter and strategy.
+    return self.batch(1, **own if depth else own | {"drafter": None, "rollback": "trail"})
 
   @checked
   def batch(
@@ -371,7 +358,7 @@ class Engine:
     if adaptive and self.weights.mesh and jax.process_count() > 1:
       raise FnxError("adaptive depth follows timings, on which several processes would disagree")
     drafting = self._drafting.choose(self.weights.params, drafter, rollback, adaptive, draft_vocab)
-    return Batch(self._validator, self._programs, self.prefixes, drafting, width, chunk)
+    return Batch(self.validator, self._programs, self.prefixes, drafting, width, chunk)
 
   @checked
   def score(
@@ -380,7 +367,7 @@ class Engine:
     """Float32 logits [T, V] after each id that `encode` gives. No `chunk` changes a bit."""
     check_integer("chunk", chunk, 1)
     self._follow_patches()
-    prompt = self._validator.encode(tokens, images=images)
+    prompt = self.validator.encode(tokens, images=images)
     return scoring.logits(self._programs, self.weights.params, prompt, chunk)
 
   @checked
@@ -397,12 +384,12 @@ class Engine:
     They have the bits that `generate` reports, and no array [T, V] is ever held. `images` has a
     list for each prompt.
     """
-    self._validator.check_top("top", top)
+    self.validator.check_top("top", top)
     check_integer("width", width, 1)
     if images is not None and len(images) != len(prompts):
       raise FnxError(f"images must have a list for each of the {len(prompts)} prompts")
     pairs = itertools.zip_longest(prompts, images or ())
-    sequences = [self._validator.encode(prompt, images=own) for prompt, own in pairs]
+    sequences = [self.validator.encode(prompt, images=own) for prompt, own in pairs]
     self._follow_patches()
     return scoring.logprobs(self._programs, self.weights.params, sequences, top, width)
 
@@ -416,6 +403,11 @@ class Engine:
     """An interrupted save leaves the folder's previous contents."""
     with self._programs.turn:
       prefixes.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
+
+  @staticmethod
+  def holds_prefixes(folder: UserPath) -> bool:
+    """False for a folder that is absent or empty. One that holds something else is refused."""
+    return prefixes.holds_prefixes(user_path(folder))
 
   @checked
   def load_prefixes(self, folder: UserPath) -> None:

@@ -10,15 +10,18 @@ import jax
 import numpy as np
 
 from fnx.config import LINEAR, Config
-from fnx.engine.chunks import CHUNK, STREAMED_CHUNK
-from fnx.engine.drafting import STRATEGIES
 from fnx.errors import FnxError, check_choice, check_integer
-from fnx.memory.size_classes import capacity_for, image_width_for, power_of_two
-from fnx.model import FlashNext, Parts
-from fnx.model.parts import STOCK
+from fnx.memory.size_classes import (
+  CHUNK,
+  STREAMED_CHUNK,
+  capacity_for,
+  image_width_for,
+  power_of_two,
+)
+from fnx.model import STOCK, FlashNext, Parts
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.programs.program import eval_shape
-from fnx.speculative import Decoder, MtpDrafter
+from fnx.speculative import STRATEGIES, Decoder, MtpDrafter
 from fnx.validation.arguments import checked
 from fnx.vision_config import VisionConfig
 from fnx.weights import Checkpoint, residence, sharding

@@ -15,7 +15,6 @@ from fnx.images.prompts import Encoded, ImageKeys, Placed
 from fnx.speculative import Context
 
 NO_DRAFTER = "none"
-PREFIX_GRID = 2048
 _MOST_FRONTIERS = 4
 _BLOCK = 256  # tokens
 
@@ -109,7 +108,9 @@ class PrefixCache:
     ]
     return [*worthwhile, length] if length > reused else []
 
-  def longest(self, tokens: np.ndarray | Encoded, drafter: str, salt: str = "") -> Prefix | None:
+  def longest(
+    self, tokens: np.ndarray | Encoded, drafter: str = NO_DRAFTER, salt: str = ""
+  ) -> Prefix | None:
     """The longest entry that `tokens` begin with and that holds this drafter's memory.
 
     Two images of one size have the same ids, so the pixels must match too.

@@ -112,7 +112,11 @@ class Programs:
     return RowSource(self.table)
 
   def new_feed(self, prompt: Encoded) -> ImageFeed:
-    return ImageFeed(self.tower, self.run_whole, prompt)
+    def run(*arguments: Any) -> StepResult:
+      with self.turn:
+        return self.run_whole(*arguments)
+
+    return ImageFeed(self.tower, run, prompt)
 
   def numbers(self, sources: Sequence[RowSource]) -> jax.Array:
     return self.placed(np.array([source.number for source in sources], np.int32))
@@ -147,7 +151,7 @@ class Programs:
 
   def begin(self, context: Context, cursor: Cursor) -> tuple[Cursor, StepResult]:
     """Draws the first token. The result's output is an `Emitted`."""
-    step = functools.partial(Decoder.begin, backend=self.model.backend)
+    step = functools.partial(Decoder.begin, Decoder(self.model))
     arguments = context.logits, context.state.length, cursor
     (cursor, _), result = self._enqueue(("sampling",), step, *arguments)
     result.wait()

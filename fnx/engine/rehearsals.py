@@ -16,11 +16,12 @@ from fnx.engine.depth import depths_up_to
 from fnx.engine.drafting import Drafting
 from fnx.engine.programs import Programs, top_for
 from fnx.engine.request import Request
+from fnx.engine.settings import Settings
 from fnx.engine.slots import rows_shapes, widths_up_to
 from fnx.engine.steps import Rows
-from fnx.engine.validation import Settings
 from fnx.images.processor import Resized
 from fnx.memory.size_classes import capacity_for, image_width_for, step_widths
+from fnx.speculative import Cursor, Sampler
 from fnx.system import machine
 
 # Most requests fit this capacity, so they share one set of programs.
@@ -59,19 +60,16 @@ _Task = _Prefill | _Round | _Tower
 class Rehearsals:
   """One batch's. One that fails counts as done: the request will meet that error for itself."""
 
-  def __init__(
-    self, programs: Programs, drafting: Drafting, width: int, context: int, usual: Settings
-  ) -> None:
+  def __init__(self, programs: Programs, drafting: Drafting, width: int, context: int) -> None:
     self._programs = programs.rehearsal()
-    self._usual = usual
     self._drafting = drafting
     self._widths = widths_up_to(width)
     self._least_capacity = min(capacity_for(context), _USUAL_CAPACITY)
     self._begun: dict[_Task, concurrent.futures.Future[None]] = {}
     self._awaited: weakref.WeakKeyDictionary[Request, Futures] = weakref.WeakKeyDictionary()
 
-  def run_the_usual(self, chunk: int) -> None:
-    tasks: list[_Task] = [*self._rounds(self._least_capacity, self._usual)]
+  def run_the_usual(self, chunk: int, usual: Settings) -> None:
+    tasks: list[_Task] = [*self._rounds(self._least_capacity, usual)]
     tasks += [_Prefill(self._least_capacity, width) for width in step_widths(chunk)]
     futures = self._begin(tasks)
     try:
@@ -96,7 +94,7 @@ class Rehearsals:
   def anticipate(self, requests: Iterable[Request]) -> None:
     """Begins on the next capacity of those that may outgrow their own."""
     for request in requests:
-      if request.settings.positions > (capacity := request.capacity()):
+      if len(request.prompt) + request.settings.max_tokens - 1 > (capacity := request.capacity()):
         self._begin(self._rounds(2 * capacity, request.settings))
 
   def _of_the_prompt(self, request: Request, chunks: Chunks) -> list[_Task]:
@@ -106,7 +104,7 @@ class Rehearsals:
     start = chunks.cached or 0
     while start < len(chunks.prompt):
       stop = chunks.stop(start)
-      images = [x.image for x in settings.prompt.images if x.start < stop and x.stop > start]
+      images = [x.image for x in request.prompt.images if x.start < stop and x.stop > start]
       tasks += [_Tower(image_width_for(image.tokens), image) for image in images]
       tasks.append(_Prefill(request.least_capacity, chunks.width(start), echoed_top, bool(images)))
       start = stop
@@ -152,7 +150,9 @@ class Rehearsals:
     programs = self._programs
     decoder = self._drafting.decoder
     context = programs.start(decoder, task.capacity)
-    cursor, first = programs.begin(context, self._usual.cursor())
+    cursor, first = programs.begin(
+      context, Cursor.of(Sampler.of(programs.model.config.vocab_size), 1, 0)
+    )
     row = Rows(context, cursor, programs.numbers([programs.new_source()]))
     rows = rows_shapes(row, decoder, task.width, task.capacity)
     if task.width > 1:

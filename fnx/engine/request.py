@@ -13,7 +13,7 @@ import numpy as np
 
 from fnx.engine.depth import Misses
 from fnx.engine.programs import StepResult
-from fnx.engine.validation import Settings
+from fnx.engine.settings import Completed
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
@@ -125,12 +125,14 @@ class Request:
 
   def __init__(
     self,
-    settings: Settings,
+    prompt: Encoded,
+    settings: Completed,
     source: RowSource,
     backend: Backend,
     text: ReplyText | None,
     on_tokens: OnTokens | None,
   ) -> None:
+    self.prompt = prompt
     self.settings = settings
     self.source = source
     self._backend = backend
@@ -162,12 +164,12 @@ class Request:
   @property
   def fed(self) -> Encoded:
     """What its state holds while it decodes: the latest token is drawn, but not fed yet."""
-    return self.settings.prompt.followed_by(self.tokens[:-1])
+    return self.prompt.followed_by(self.tokens[:-1])
 
   def capacity(self, ahead: int | None = None) -> int:
     """Of caches that hold its tokens and `ahead` more."""
     reply = len(self.tokens) + (_HEADROOM if ahead is None else ahead)
-    held = len(self.settings.prompt) + min(reply, self.settings.max_tokens - 1)
+    held = len(self.prompt) + min(reply, self.settings.max_tokens - 1)
     return max(capacity_for(held), self.least_capacity)
 
   def charge_compiling(self, seconds: float) -> None:
@@ -184,7 +186,7 @@ class Request:
     is_finite = np.asarray(step.output.finite)[0, :count]
     if not is_finite.all():
       self.error = step.failure(position - len(is_finite) + int(is_finite.argmin()), self.source)
-    is_last = position == len(self.settings.prompt)
+    is_last = position == len(self.prompt)
     self._prompt_logprobs.add(logprobs, 0, count - is_last, self.settings.logprobs)
 
   def record_first_token(self, drawn: Drawn) -> None:
@@ -226,7 +228,7 @@ class Request:
       logging.getLogger("fnx").info(
         "request done (%s): prompt_tokens=%d cached_tokens=%d new_tokens=%d %s",
         f"error: {one_line(self.error)}" if self.error else self.finish_reason,
-        len(self.settings.prompt),
+        len(self.prompt),
         self.cached_tokens,
         len(self.tokens),
         self.source.counters,
@@ -241,7 +243,7 @@ class Request:
       tokens=list(self.tokens),
       text=self._text.whole(self.tokens) if self._text else None,
       finish_reason=self.finish_reason,
-      prompt_tokens=len(self.settings.prompt),
+      prompt_tokens=len(self.prompt),
       cached_tokens=self.cached_tokens,
       prefilled_tokens=self.prefilled_tokens,
       rounds=self._rounds,
@@ -289,7 +291,7 @@ class Request:
     if new and self._on_tokens:
       self.unreported.append(new)
     if emitted.failed[row] and not has_stopped:
-      self.error = drawn.step.failure(len(settings.prompt) + len(self.tokens) - 1, self.source)
+      self.error = drawn.step.failure(len(self.prompt) + len(self.tokens) - 1, self.source)
     elif has_stopped or new[-1] in settings.stop_tokens:
       self.finish_reason = "stop"
     elif len(self.tokens) == settings.max_tokens:
@@ -297,7 +299,7 @@ class Request:
 
   def _cut_at_a_stop_string(self) -> bool:
     """Drops the accepted drafts after the token that completes one."""
-    if not (self._text and self.settings.stop_strings):
+    if not (self._text and self.settings.stop):
       return False
     is_whole = len(self.tokens) == self.settings.max_tokens
     (self._text.finish if is_whole else self._text.extend)(self.tokens)

@@ -11,26 +11,28 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from fnx.engine.chunks import SCORE_CHUNK, Chunks, padded, token_bar
+from fnx.engine.chunks import Chunks, padded
 from fnx.engine.drafting import Drafting
-from fnx.engine.encoding import Pictures, Prompt
 from fnx.engine.prefix_cache import Prefix, PrefixCache
 from fnx.engine.programs import Programs, StepResult, context_shapes
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Ticket
+from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
-from fnx.engine.validation import Settings, Validator
+from fnx.engine.validation import Validator
 from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, check_integer, one_line
-from fnx.images.prompts import Encoded
+from fnx.images.prompts import Encoded, Pictures, Prompt
+from fnx.memory.size_classes import SCORE_CHUNK
+from fnx.programs.progress import token_bar
 from fnx.speculative import Context
 from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
@@ -103,60 +105,40 @@ class Batch:
     temperature: float | None = None,
     seed: int = 0,
     *,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    presence_penalty: float | None = None,
-    repetition_penalty: float | None = None,
-    frequency_penalty: float | None = None,
-    logit_bias: Mapping[int, float] | None = None,
-    thinking_budget: int | None = None,
-    stop: str | Sequence[str] | None = None,
-    stop_tokens: Iterable[int] | None = None,
-    logprobs: int | None = None,
-    echo: bool = False,
     chat: bool = False,
     template_options: Mapping[str, Any] | None = None,
     images: Pictures = None,
     on_tokens: OnTokens | None = None,
+    **settings: Any,
   ) -> Ticket:
-    """Queues text, token ids or a list of messages. A setting left at None is the checkpoint's.
+    """`add`, with the `Settings` as keywords, and a prompt as `Engine.encode` takes it."""
+    named: Any = {
+      "max_tokens": max_tokens,
+      "depth": depth,
+      "temperature": temperature,
+      "seed": seed,
+    }
+    chosen = Settings(**named, **settings)
+    encode = self._validator.encode
+    prompt = encode(prompt, chat=chat, template_options=template_options, images=images)
+    return self.add(prompt, chosen, on_tokens)
 
-    `logprobs` is how many alternatives to list beside each new token's log-probability, and `echo`
-    adds the prompt's. `images` go to the prompt's image pads, in order. `on_tokens` is called with
-    each step's new tokens.
-    """
-    settings = self._validator.settings(
-      self._validator.encode(prompt, chat=chat, template_options=template_options, images=images),
-      max_tokens=max_tokens,
-      depth=depth,
-      logprobs=logprobs,
-      echo=echo,
-      stop=stop,
-      stop_tokens=stop_tokens,
-      seed=seed,
-      temperature=temperature,
-      top_k=top_k,
-      top_p=top_p,
-      min_p=min_p,
-      presence_penalty=presence_penalty,
-      repetition_penalty=repetition_penalty,
-      frequency_penalty=frequency_penalty,
-      logit_bias=logit_bias,
-      thinking_budget=thinking_budget,
-    )
-    return self._enqueue(settings, on_tokens)
-
-  def _enqueue(self, settings: Settings, on_tokens: OnTokens | None = None) -> Ticket:
-    """The server checks a request in another thread, and then comes here."""
+  @checked
+  def add(self, prompt: Prompt, settings: Settings, on_tokens: OnTokens | None = None) -> Ticket:
+    """Queues a request. `on_tokens` is called with each step's new tokens."""
     if self._programs.is_retired:
       raise FnxError("the engine's model has changed since this batch was made; make a new one")
-    if not self._drafting.decoder.drafter:
-      settings = dataclasses.replace(settings, depth=0)
-    text = self._validator.reply_text(settings)
+    prompt = self._validator.encode(prompt)
+    settings = self._validator.completed(settings)
+    settings = dataclasses.replace(
+      settings,
+      max_tokens=self._validator.positions(prompt, settings) - len(prompt) + 1,
+      depth=settings.depth if self._drafting.decoder.drafter else 0,
+    )
+    text = self._validator.reply_text(prompt, settings)
     with self._programs.turn, interrupts.held():
       source = self._programs.new_source()
-      request = Request(settings, source, self._programs.backend, text, on_tokens)
+      request = Request(prompt, settings, source, self._programs.backend, text, on_tokens)
       self._waiting.append(request)
       self._announce()
     return Ticket(request, self._finish, lambda: self._programs.turn)
@@ -171,9 +153,8 @@ class Batch:
     check_integer("context", context, 1)
     if jax.process_count() > 1:
       raise FnxError("several processes would disagree on when a program is ready")
-    usual = self._validator.settings(Encoded(np.zeros(1, np.int32)), max_tokens=1, depth=depth)
-    self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context, usual)
-    self._rehearsals.run_the_usual(self._chunk)
+    self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context)
+    self._rehearsals.run_the_usual(self._chunk, Settings(depth=depth))
 
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
@@ -273,7 +254,7 @@ class Batch:
     else:
       context = self._programs.start(decoder, capacity)
     chunks = self._chunks(request, request.cached_tokens)
-    images = self._programs.new_feed(request.settings.prompt)
+    images = self._programs.new_feed(request.prompt)
     return _Prefill(request, chunks, images, context, capacity)
 
   def _advance_prompt(self) -> None:
@@ -310,11 +291,11 @@ class Batch:
     prefill.bar.update(len(tokens))
     request.record_chunk(len(tokens), step, logprobs)
     if prefill.position in chunks.frontiers and not request.error:
-      self._save_prefix(request, request.settings.prompt.cut(prefill.position), prefill.context)
+      self._save_prefix(request, request.prompt.cut(prefill.position), prefill.context)
 
   def _join(self, prefill: _Prefill) -> None:
     request = prefill.request
-    cursor = request.settings.cursor()
+    cursor = self._validator.cursor(request.prompt, request.settings)
     cursor, step = self._programs.begin(prefill.context, cursor)
     logprobs = self._logprobs(step.output.logits, step.output.tokens, [request])
     request.record_first_token(Drawn.of(step, logprobs))
@@ -398,7 +379,7 @@ class Batch:
       request.close()
 
   def _chunks(self, request: Request, cached: int) -> Chunks:
-    prompt = request.settings.prompt.tokens
+    prompt = request.prompt.tokens
     frontiers = set()
     if self._prefixes.budget:
       turns = self._validator.turns
@@ -420,8 +401,7 @@ class Batch:
   def _saved_prefix(self, request: Request) -> Prefix | None:
     if self._is_outdated(request) or request.settings.echo:
       return None
-    settings = request.settings
-    return self._prefixes.longest(settings.prompt, self._drafting.name, settings.cache_salt)
+    return self._prefixes.longest(request.prompt, self._drafting.name, request.settings.cache_salt)
 
   def _save_prefix(self, request: Request, fed: Encoded, context: Context) -> None:
     # The device runs on past a request that only the host knows to have ended.

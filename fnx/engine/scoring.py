@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from fnx.engine.chunks import Chunks, padded, token_bar
+from fnx.engine.chunks import Chunks, padded
 from fnx.engine.programs import Programs, StepResult
 from fnx.engine.vision import stacked
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for, power_of_two, width_for
 from fnx.model import Params
+from fnx.programs.progress import token_bar
 from fnx.speculative import Decoder
 from fnx.speculative.logprobs import TopLogprobs
 from fnx.system import interrupts

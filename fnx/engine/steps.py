@@ -10,10 +10,8 @@ from flax import linen as nn
 from jax import lax
 
 from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
-from fnx.ops import find_backend
 from fnx.ple.callback import SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted
-from fnx.speculative.rounds import prefill_with_logits
 
 
 class Rows(NamedTuple):
@@ -45,11 +43,8 @@ def prefill_step(
   images: ImageTokens | None = None,
 ) -> tuple[Context, Scored]:
   bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  if all_logits:
-    context, logits = prefill_with_logits(bound, params, context, tokens, counts, images)
-    return context, Scored.of(logits)
-  context = bound.prefill(params, context, tokens, counts, images)
-  return context, Scored.of(context.logits[:, None])
+  context, logits = bound.prefill(params, context, tokens, counts, images, not all_logits)
+  return context, Scored.of(logits)
 
 
 def round_step(
@@ -65,7 +60,7 @@ def round_step(
     bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
     return bound.round(params, context, cursor, depth)
 
-  return find_backend(decoder.model.backend).joined(run)(params, context, cursor, sources)
+  return decoder.model.ops.backend.joined(run)(params, context, cursor, sources)
 
 
 def score_step(

@@ -75,7 +75,7 @@ class ImageFeed:
   """One prompt's. An image passes the tower once, when a chunk first needs it."""
 
   def __init__(self, tower: Tower, run: Run, prompt: Encoded) -> None:
-    self._tower = tower
+    self.tower = tower
     self._run = run
     self._images = prompt.images
     self._vectors: dict[str, np.ndarray] = {}  # by digest, for the images still to be fed
@@ -95,7 +95,7 @@ class ImageFeed:
       pass
     if not (inside := [x for x in self._images if x.start < stop and x.stop > start]):
       return None
-    taken: Any = self._tower.no_images(width)
+    taken: Any = self.tower.no_images(width)
     for first, image in inside:
       own = np.arange(max(start - first, 0), min(stop - first, image.tokens))
       slots = first + own - start
@@ -110,7 +110,7 @@ class ImageFeed:
     for number, placed in enumerate(self._images, 1):
       image = placed.image
       if placed.start < stop and placed.stop > start and image.digest not in self._vectors:
-        for step in self._tower.stages(image, self._run):
+        for step in self.tower.stages(image, self._run):
           yield step
         vectors = np.asarray(step.output)[: image.tokens]
         if not np.isfinite(vectors).all():

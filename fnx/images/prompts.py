@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fnx.errors import FnxError
+from fnx.images.opening import Picture
 from fnx.images.processor import Resized
 
 ImageKeys = tuple[tuple[int, str], ...]  # where each image starts, and its digest
@@ -67,3 +68,7 @@ def miscounted(pads: int, images: int, pad: int) -> FnxError:
     f"the prompt has {pads} image pad{'s' * (pads != 1)} (token {pad}), but {images}"
     f" image{' was' if images == 1 else 's were'} given; write one pad for each, or use a chat"
   )
+
+
+Prompt = str | Sequence[Any] | np.ndarray | Encoded  # text, token ids, or a chat's messages
+Pictures = Sequence[Picture] | None

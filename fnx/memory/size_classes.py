@@ -2,6 +2,10 @@
 
 import math
 
+CHUNK = 512  # the most tokens in a prefill step
+STREAMED_CHUNK = 2048  # a card reads nearly all mapped experts across its bus for each chunk
+SCORE_CHUNK = 64  # a step's logits are [chunk, V]
+PREFIX_GRID = 2048  # long prompts are saved at multiples of it
 SMALLEST_CAPACITY = 1024
 _SMALLEST_WIDTH = 16
 _NARROW = 64

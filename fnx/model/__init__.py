@@ -4,14 +4,19 @@ Axes: B batch, T tokens, S residual streams, D channels, H heads, C cache capaci
 Activations are float32 in both dtypes. bfloat16 applies to weights, matmul inputs and caches.
 """
 
-from fnx.model.flash_next import FlashNext, Gather, Params
+# ruff: noqa: F401 (what is not in `__all__` is for fnx's other packages)
+from fnx.model.flash_next import FlashNext, Params
 from fnx.model.functions import forward, forward_draft, initial_params
-from fnx.model.parts import (
+from fnx.model.parts import STOCK, Parts, Read
+from fnx.model.patches import Patches
+from fnx.model.positions import ImageTokens
+from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
+from fnx.model.step import Gather
+from fnx.model.vision import VisionTower
+from fnx.ops.parts import (
   Codec,
   DeltaRule,
   Mixer,
-  Parts,
-  Read,
   Router,
   Selector,
   Site,
@@ -20,19 +25,13 @@ from fnx.model.parts import (
   indexer_selector,
   top_k_router,
 )
-from fnx.model.patches import Patches
-from fnx.model.positions import ImageTokens
-from fnx.model.state import State, Trail, commit, initial_draft_state, initial_state
-from fnx.model.vision import VisionTower
 
 __all__ = [
   "Codec",
   "DeltaRule",
   "FlashNext",
-  "Gather",
   "ImageTokens",
   "Mixer",
-  "Params",
   "Parts",
   "Patches",
   "Read",
@@ -46,10 +45,7 @@ __all__ = [
   "VisionTower",
   "commit",
   "forward",
-  "forward_draft",
   "indexer_selector",
-  "initial_draft_state",
-  "initial_params",
   "initial_state",
   "top_k_router",
 ]

@@ -1,15 +1,19 @@
 """The model as pure functions of its parameters. They leave their arguments alive."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 
+from fnx.errors import FnxError
 from fnx.model import taps
-from fnx.model.flash_next import FlashNext, Gather, Params
+from fnx.model.flash_next import FlashNext, Params
+from fnx.model.layer import DecoderLayer
 from fnx.model.parts import STOCK
 from fnx.model.positions import ImageTokens
-from fnx.model.state import State, Trail, initial_draft_state, initial_state
+from fnx.model.state import LayerState, LayerTrail, State, Trail, initial_draft_state, initial_state
+from fnx.model.step import Gather, Step
 
 
 def forward(
@@ -36,11 +40,35 @@ def forward(
   Under `jax.grad` the logits have the same bits. With `rematerialise`, the backward pass computes
   each layer again, and so holds one layer's activations at a time.
   """
-  arguments = state, tokens, gather, counts, last_only, all_streams, rematerialise
-  seen: dict[str, Any] = {} if images is None else {"images": images}  # a subclass may not take it
-  outputs, sown = model.apply({"params": params}, *arguments, mutable=taps.COLLECTION, **seen)
-  taps.deliver(model.parts, sown, state.length, counts, tokens.shape[1], of_head=False)
-  return cast(tuple[jax.Array, Trail], outputs)
+  step = Step.of(model.config, state, tokens, gather, counts, images)
+  return taps.apply(model, params, run_trunk, state, step, rematerialise, last_only, all_streams)[0]
+
+
+def run_trunk(
+  model: FlashNext,
+  state: State,
+  step: Step,
+  rematerialise: bool = False,
+  last_only: bool = False,
+  all_streams: bool = True,
+) -> tuple[jax.Array, Trail]:
+  """`forward`, for a model that is bound to its parameters."""
+
+  def run(layer: DecoderLayer, streams: jax.Array, own: LayerState, step: Step) -> Any:
+    def call(layer: DecoderLayer, streams: jax.Array) -> tuple[jax.Array, LayerTrail]:
+      return layer(streams, own, step)
+
+    if layer is not model.layers[-1]:  # where the backward pass begins, so it keeps its activations
+      return (nn.remat(call) if rematerialise else call)(layer, streams)
+    if all_streams or not last_only:
+      return call(layer, streams)
+    streams, trail = layer.mix(streams, own, step)
+    return layer.feed_forward(step.last(streams), step), trail
+
+  trail = model(state, step, run)
+  streams = trail.streams[-1]
+  logits = model.read_out(step.last(streams) if last_only and all_streams else streams)
+  return _nan_unless_sound(logits, state, step, trail), trail
 
 
 def forward_draft(
@@ -57,27 +85,41 @@ def forward_draft(
   `state` is the head's own. The trail's streams feed the next draft step. `lm_head` [N, D]
   stands in for the model's, to score fewer ids.
   """
-  arguments = state, streams, tokens, lm_head
-  outputs, sown = model.apply(
-    {"params": params}, *arguments, method=FlashNext.draft, mutable=taps.COLLECTION
-  )
-  taps.deliver(model.parts, sown, state.length, None, tokens.shape[1], of_head=True)
-  return cast(tuple[jax.Array, Trail], outputs)
+  if not model.config.mtp_num_hidden_layers:
+    raise FnxError("this model has no draft head")
+  step = Step.of(model.config.of_the_draft_head, state, tokens)
+  return taps.apply(model, params, run_head, state, step, streams, lm_head, of_head=True)[0]
+
+
+def run_head(
+  model: FlashNext, state: State, step: Step, streams: jax.Array, lm_head: Any = None
+) -> tuple[jax.Array, Trail]:
+  """`forward_draft`, for a model that is bound to its parameters."""
+  hidden, trail = model.draft(state, step, streams)
+  logits = model.ops.matmul(hidden, model.lm_head.matrix if lm_head is None else lm_head)
+  return _nan_unless_sound(model.named("mtp.lm_head", logits), state, step, trail), trail
+
+
+def _nan_unless_sound(logits: jax.Array, state: State, step: Step, trail: Trail) -> jax.Array:
+  """Traced code cannot raise, and a plausible wrong answer would go unnoticed."""
+  is_sound = trail.gathered[:, None] & state.has_room(step.facts(logits)["position"])
+  return jnp.where(is_sound[..., None], logits, jnp.nan)
 
 
 def initial_params(model: FlashNext, key: jax.Array) -> Params:
   """Float32 parameters to start training from. The n-gram table is not among them."""
   config = model.config
   tokens = jnp.zeros((1, 1), jnp.int32)
-  rows = jnp.zeros((1, 1, len(config.ple_layer_ids), config.ple_embed_dim))
+  gathered = jnp.zeros((1, 1, len(config.ple_layer_ids), config.ple_embed_dim)), jnp.ones(1, bool)
 
-  def touch_every_part(model: FlashNext) -> None:
+  def touch_every_module(model: FlashNext) -> None:
     state = initial_state(model, 1, 1)
-    _, trail = model(state, tokens, lambda *_: (rows, jnp.ones(1, bool)))
+    _, trail = run_trunk(model, state, Step.of(config, state, tokens, lambda *_: gathered))
     if config.mtp_num_hidden_layers:
-      model.draft(initial_draft_state(model, 1, 1), trail.streams[-1], tokens)
+      state = initial_draft_state(model, 1, 1)
+      run_head(model, state, Step.of(config.of_the_draft_head, state, tokens), trail.streams[-1])
 
-  return model.clone(exact=False, parts=STOCK).init(key, method=touch_every_part)["params"]
+  return model.clone(exact=False, parts=STOCK).init(key, method=touch_every_module)["params"]
 
 
 def any_params(model: FlashNext) -> Params:

@@ -4,20 +4,22 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fnx.model.basics import CausalConv, Part, merge_last, split_last
+from fnx.model.basics import CausalConv, Module, merge_last, split_last
+from fnx.model.step import Step
 from fnx.ops.functions import inverse_root, sigmoid
 
 
-class PerLayerEmbedding(Part):
+class PerLayerEmbedding(Module):
   @nn.compact
   def __call__(
-    self, streams: jax.Array, rows: jax.Array, window: jax.Array
+    self, streams: jax.Array, window: jax.Array, step: Step
   ) -> tuple[jax.Array, jax.Array]:
-    """Adds rows [B, T, ple_embed_dim] to the streams. Also returns the convolution's trail."""
+    """Returns the new streams, and the convolution's trail."""
     config = self.config
     count = config.hc_count
     width = config.hidden_size
-    rows = self.tap(rows, "ple_embedding")
+    rows = step.rows.after(streams).values[:, :, config.ple_layer_ids.index(self.layer + 1)]
+    rows = self.named("ple_embedding", rows)
     keys = split_last(self.linear("key_proj", rows, count * width), count)
     keys = self.norm("norm_key", keys, per_stream=True)
     queries = self.norm("norm_query", streams, per_stream=True)

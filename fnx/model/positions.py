@@ -5,7 +5,7 @@ An image that starts at p gives its token in row r and column c the positions (p
 Whatever follows starts one past the largest of them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,20 @@ class ImageTokens(struct.PyTreeNode):
   mask: Any  # [B, T], whether the token is an image's
   vectors: Any  # [B, T, D] from the vision tower, in place of the token's embedding
   cells: Any  # [B, T, 2], its row and column in its image
+
+
+class Positions(NamedTuple):
+  indices: jax.Array  # [B, T]. All but RoPE goes by these.
+  window: jax.Array  # [B, W + T, 3], the shifts of the latest tokens, and then of these
+
+  @property
+  def shifts(self) -> jax.Array:
+    return self.window[:, -self.indices.shape[1] :]
+
+  def of(self, indices: jax.Array) -> "Positions":
+    """Of other tokens within the window."""
+    slots = indices - self.indices[:, -1:] - 1 + self.window.shape[1]
+    return Positions(indices, jax.vmap(lambda row, slots: row[slots])(self.window, slots))
 
 
 def extended(shifts: jax.Array, width: int, images: ImageTokens | None) -> jax.Array:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnx.config import Config, Rope
+from fnx.model.positions import Positions
 from fnx.system import decimals
 
 
 def rotate(config: Config, x: jax.Array, position: jax.Array) -> jax.Array:
-  """Rotates the leading channels of one token's x [..., D], by one position or one a pair."""
+  """Rotates the leading channels of one token's x [..., D], by a position for each pair."""
   angles = position.astype(jnp.float32) * _frequencies(config)
   return turn(x, angles, _amplitude(config.rope_parameters))
 
@@ -25,14 +26,12 @@ def turn(x: jax.Array, angles: jax.Array, amplitude: float = 1.0) -> jax.Array:
   return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def by_pair(config: Config, indices: jax.Array, shifts: jax.Array | None) -> jax.Array:
-  """What `rotate` takes for the tokens at indices [B, T], given their shifts [B, T, 3]."""
-  if shifts is None:
-    return indices
+def by_pair(config: Config, positions: Positions) -> jax.Array:
+  """What `rotate` takes: [B, T, pairs]."""
   pairs = np.arange(len(_frequencies(config)))
   axes = pairs % 3
   axes[pairs // 3 >= np.array(config.rope_parameters.mrope_section)[axes]] = 0
-  return indices[..., None] + shifts[..., axes]
+  return positions.indices[..., None] + positions.shifts[..., axes]
 
 
 @functools.cache

@@ -10,16 +10,13 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fnx import ops
-from fnx.model.basics import Part, merge_last, small_normal, split_last
+from fnx.model.basics import Module, merge_last, small_normal, split_last
 from fnx.model.patches import Patches
 from fnx.model.rope import periods_of, turn
 from fnx.ops.functions import erf_gelu, mean, silu, tanh_gelu, unit_rms
 from fnx.vision_config import VisionConfig
 
 _EPSILON = 1e-6
-
-
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
   "gelu_pytorch_tanh": tanh_gelu,
   "gelu_new": tanh_gelu,
@@ -28,16 +25,16 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-class _TowerPart(Part):
+class _TowerModule(Module):
   config: VisionConfig  # type: ignore[assignment]
 
   @nn.nowrap
-  def affine(self, name: str, x: jax.Array, features: int) -> jax.Array:
-    return self.child(Affine, name, shape=(features, x.shape[-1]))(x)
+  def project(self, name: str, x: jax.Array, features: int) -> jax.Array:
+    return self.child(Projection, name, shape=(features, x.shape[-1]))(x)
 
 
-class VisionTower(_TowerPart):
-  """`VisionTower(config, dtype, exact, backend)`. Its parameters follow `model.visual`."""
+class VisionTower(_TowerModule):
+  """The vision tower, as a Flax module. Its parameters follow `model.visual`."""
 
   def setup(self) -> None:
     self.patch_embed = self.child(PatchEmbedding)
@@ -59,27 +56,27 @@ class VisionTower(_TowerPart):
     return self.merger(x)[0]
 
 
-class PatchEmbedding(_TowerPart):
+class PatchEmbedding(_TowerModule):
   """A convolution whose stride is its kernel, and so one product."""
 
   @nn.compact
   def __call__(self, patches: Patches) -> jax.Array:
     shape = self.config.hidden_size, *self.config.patch_shape
-    return self.child(Affine, "proj", shape=shape)(patches.values[None])
+    return self.child(Projection, "proj", shape=shape)(patches.values[None])
 
 
-class PositionEmbedding(_TowerPart):
+class PositionEmbedding(_TowerModule):
   @nn.compact
   def __call__(self, patches: Patches) -> jax.Array:
     shape = self.config.num_position_embeddings, self.config.hidden_size
     table = self.weight("weight", small_normal, *shape)
-    corners = ops.embed(table, patches.corners[None], **self.form)
+    corners = self.ops.embed(table, patches.corners[None])
     return self.tokenwise(
       lambda corners, shares: (corners * shares[:, None]).sum(0), corners, patches.shares[None]
     )
 
 
-class VisionBlock(_TowerPart):
+class VisionBlock(_TowerModule):
   @nn.compact
   def __call__(self, x: jax.Array, cells: jax.Array, count: jax.Array) -> jax.Array:
     attended = self.child(VisionAttention, "attn")(self.child(LayerNorm, "norm1")(x), cells, count)
@@ -88,7 +85,7 @@ class VisionBlock(_TowerPart):
     return self.tokenwise(jnp.add, x, mixed)
 
 
-class VisionAttention(_TowerPart):
+class VisionAttention(_TowerModule):
   """Every patch sees every other. Half of a head turns with the row, and half with the column."""
 
   @nn.compact
@@ -102,42 +99,42 @@ class VisionAttention(_TowerPart):
       both, values = jnp.split(split_last(qkv, 3 * heads), [2 * heads])
       return *jnp.split(turn(both, angles), 2), values
 
-    qkv = self.tokenwise(by_head, self.affine("qkv", x, 3 * config.hidden_size), cells[None])
-    attend = functools.partial(ops.dense_attention, may_round=self.dtype == jnp.bfloat16)
-    outputs = attend(*(each[0] for each in qkv), count, **self.form)
-    return self.affine("proj", merge_last(outputs)[None], config.hidden_size)
+    qkv = self.tokenwise(by_head, self.project("qkv", x, 3 * config.hidden_size), cells[None])
+    attend = functools.partial(self.ops.dense_attention, may_round=self.dtype == jnp.bfloat16)
+    outputs = attend(*(each[0] for each in qkv), count)
+    return self.project("proj", merge_last(outputs)[None], config.hidden_size)
 
 
-class VisionMlp(_TowerPart):
+class VisionMlp(_TowerModule):
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
-    hidden = self.affine("linear_fc1", x, self.config.intermediate_size)
+    hidden = self.project("linear_fc1", x, self.config.intermediate_size)
     hidden = self.tokenwise(_ACTIVATIONS[self.config.hidden_act], hidden)
-    return self.affine("linear_fc2", hidden, self.config.hidden_size)
+    return self.project("linear_fc2", hidden, self.config.hidden_size)
 
 
-class Merger(_TowerPart):
+class Merger(_TowerModule):
   """Joins each token's patches."""
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     width = self.config.hidden_size * self.config.patches_per_token
     joined = self.child(LayerNorm, "norm")(x).reshape(1, -1, width)
-    hidden = self.tokenwise(erf_gelu, self.affine("linear_fc1", joined, width))
-    return self.affine("linear_fc2", hidden, self.config.out_hidden_size)
+    hidden = self.tokenwise(erf_gelu, self.project("linear_fc1", joined, width))
+    return self.project("linear_fc2", hidden, self.config.out_hidden_size)
 
 
-class Affine(_TowerPart):
+class Projection(_TowerModule):
   shape: tuple[int, ...] = ()  # [out, ...]
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     matrix = self.weight("weight", small_normal, *self.shape).reshape(self.shape[0], -1)
     bias = self.weight("bias", nn.initializers.zeros, self.shape[0])
-    return ops.affine(x, matrix, bias, **self.form)
+    return self.ops.biased_product(x, matrix, bias)
 
 
-class LayerNorm(_TowerPart):
+class LayerNorm(_TowerModule):
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     scale = self.weight("weight", nn.initializers.ones, x.shape[-1])

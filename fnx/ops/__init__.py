@@ -9,14 +9,24 @@ Axes: B batch, T tokens, H heads, D channels, C cache capacity, E experts, K exp
 from fnx.ops import arithmetic, fallbacks
 from fnx.ops.attention import dense_attention, sparse_attention
 from fnx.ops.backend import BACKENDS, Backend, Choice, find_backend, resolve_backend
-from fnx.ops.cache import as_cached, cache_dtype, read_cache, write_cache
+from fnx.ops.bound import Ops
+from fnx.ops.cache import cache_dtype, read_cache, write_cache
 from fnx.ops.composites import Adapted, Split
 from fnx.ops.convolution import causal_conv
 from fnx.ops.cpu.library import set_threads
-from fnx.ops.delta import advance_memory, delta_rule, memory_writer
+from fnx.ops.delta import advance_memory, delta_rule
 from fnx.ops.gradients import with_gradient_of
-from fnx.ops.matmul import affine, embed, expert_matmul, matmul, matmuls
-from fnx.ops.replaced import advance, attend_to_encoded, recur, select_blocks_by, write_encoded
+from fnx.ops.matmul import biased_product, embed, expert_matmul, expert_mlp, matmul
+from fnx.ops.replaceable import (
+  at_sites,
+  attend,
+  empty_cache,
+  empty_memory,
+  recur,
+  reroute,
+  route,
+  select,
+)
 from fnx.ops.sampling import draw, log_probabilities
 from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.streams import gated_mean, rms_norm
@@ -26,12 +36,9 @@ from fnx.storage.quantised import Quantised
 from fnx.translation import fused_multiply_add
 
 __all__ = [
-  "BACKENDS",
   "Quantised",
-  "Split",
   "fused_multiply_add",
   "matmul",
-  "resolve_backend",
   "set_threads",
   "tokenwise",
 ]

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Choice, find_backend, plain
 from fnx.ops.cache import read_cache
 from fnx.ops.gradients import differentiable, with_gradient_of
 from fnx.ops.shapes import check_shapes
 
 
-@functools.partial(jax.jit, static_argnames=("block", "exact", "backend"))
+@functools.partial(jax.jit, static_argnames=("block", "backend"))
 def sparse_attention(
   queries: jax.Array,
   keys: jax.Array,
@@ -29,7 +29,6 @@ def sparse_attention(
   *,
   block: int,
   written: tuple[jax.Array, jax.Array] | None = None,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
   """Attends from queries [B, T, H, D] to their `blocks` and to their own open block.
@@ -49,12 +48,12 @@ def sparse_attention(
   )
   arrays = queries, keys, values, blocks.astype(np.int32), positions.astype(np.int32)
   if written is None or keys.dtype == np.float32:
-    return differentiable("sparse_attention", backend, exact, block=block)(*arrays)
-  attend = functools.partial(find_backend(backend, exact).sparse_attention, block=block)
+    return differentiable("sparse_attention", backend, block=block)(*arrays)
+  attend = functools.partial(find_backend(backend).sparse_attention, block=block)
   return straight_through(attend, read_cache, block, written, *arrays)
 
 
-@functools.partial(jax.jit, static_argnames=("may_round", "exact", "backend"))
+@functools.partial(jax.jit, static_argnames=("may_round", "backend"))
 def dense_attention(
   queries: jax.Array,
   keys: jax.Array,
@@ -62,7 +61,6 @@ def dense_attention(
   count: jax.Array,
   *,
   may_round: bool = False,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
   """Attends from queries [N, H, D] to the first `count` keys. No array [N, N] is ever held.
@@ -72,7 +70,7 @@ def dense_attention(
   check_shapes("attention", (keys, queries.shape), (values, queries.shape), (count, ()))
   by_head = (x.astype(np.float32).swapaxes(0, 1) for x in (queries, keys, values))
   count = jnp.clip(count, 1, len(keys)).astype(np.int32)
-  return differentiable("dense_attention", backend, exact, may_round=may_round)(*by_head, count)
+  return differentiable("dense_attention", backend, may_round=may_round)(*by_head, count)
 
 
 def visible(
@@ -100,7 +98,9 @@ def straight_through(
 ) -> jax.Array:
   """attend(*arrays), with gradients for the `written` tokens as if storing had not rounded them."""
 
-  def plain(written: Any, queries: Any, keys: Any, values: Any, blocks: Any, at: Any) -> jax.Array:
+  def derivable(
+    written: Any, queries: Any, keys: Any, values: Any, blocks: Any, at: Any
+  ) -> jax.Array:
     def decoded(cache: Any, new: jax.Array) -> jax.Array:
       held = lax.stop_gradient(decode(cache)).astype(jnp.float32)
       return held.at[jnp.arange(len(at))[:, None], at].add(
@@ -108,6 +108,6 @@ def straight_through(
       )
 
     caches = map(decoded, (keys, values), written)
-    return sparse_attention(queries, *caches, blocks, at, block=block, exact=False)
+    return sparse_attention(queries, *caches, blocks, at, block=block, backend=plain())
 
-  return with_gradient_of(plain, lambda _, *arrays: attend(*arrays), written, *arrays)
+  return with_gradient_of(derivable, lambda _, *arrays: attend(*arrays), written, *arrays)

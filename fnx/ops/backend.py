@@ -1,4 +1,4 @@
-"""What a back end is, and finding one by name. Each keeps the contract.
+"""What a back end is, and finding one by name. All but `plain()` keep the contract.
 
 Every folder of this package is a back end. Its `__init__.py` gives the `NAMES` that ask for it, and
 the JAX `PLATFORM` on which "auto" tries it, if any. Its `backend.py` has `find(name)`.
@@ -10,9 +10,9 @@ import importlib
 import logging
 import os
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import Array
@@ -26,6 +26,8 @@ class Backend(abc.ABC):
 
   A back end is a static argument of programs, so equal ones must compare and hash alike.
   """
+
+  is_exact: ClassVar[bool] = True
 
   @property
   @abc.abstractmethod
@@ -65,12 +67,12 @@ class Backend(abc.ABC):
     """Prepares to read mapped experts, as tracing a product with them would."""
 
   @abc.abstractmethod
-  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    """Maps x [N, in] through each weight [out, in]. Here a weight is a `Resident`."""
+  def matmul(self, x: Array, weight: Any) -> Array:
+    """Maps x [N, in] through a weight [out, in]. Here a weight is a `Resident`."""
 
-  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
+  def biased_product(self, x: Array, weight: Any, bias: Array) -> Array:
     """Maps x [N, in] through a plain weight, and adds the bias."""
-    return self.matmuls(x, [weight])[0] + bias
+    return self.matmul(x, weight) + bias
 
   @abc.abstractmethod
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
@@ -163,11 +165,16 @@ def resolve_backend(name: str = "auto") -> str:
 
 def find_backend(choice: Choice, exact: bool = True) -> Backend:
   if not exact:
-    return importlib.import_module(f"{__package__}.xla.plain").Plain()
+    return plain()
   if isinstance(choice, Backend):
     return choice
   name = requested(choice)
   return _best() if name == "auto" else _named(name)
+
+
+def plain() -> Backend:
+  """What `exact=False` runs, and what every op takes its derivative from."""
+  return importlib.import_module(f"{__package__}.xla.plain").Plain()
 
 
 def requested(choice: str) -> str:

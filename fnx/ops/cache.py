@@ -22,13 +22,12 @@ def write_cache(
   slots: jax.Array,
   values: jax.Array,
   *,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
   """Stores values [B, T, ...] at slots [B, T] of cache [B, C, ...]; slots past C are dropped."""
   each = len(cache), slots.shape[-1]
   check_shapes("the cache", (slots, each), (values, (*each, *cache.shape[2:])))
-  return differentiable("write_cache", backend, exact)(cache, slots, values)
+  return differentiable("write_cache", backend)(cache, slots, values)
 
 
 def as_cached(values: jax.Array, stored: DTypeLike) -> jax.Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from fnx.ops.backend import Backend
 from fnx.ops.gradients import with_gradient_of
 from fnx.ops.tokenwise import tokenwise
-from fnx.ops.weights import Resident, Weight, as_weight, products_of
+from fnx.ops.weights import Resident, Weight, as_weight
 from fnx.storage.quantised import Quantised
 
 
@@ -34,30 +35,30 @@ class Split(Weight):
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, whole=self.whole.astype(dtype))
 
-  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
+  def product(self, x: Array, backend: Backend) -> Array:
     def own_outputs(share: Resident, _: Array, x: Array) -> Array:
-      (own,) = products_of(x, [share], **how)
+      own = share.product(x, backend)
       return lax.all_gather(own, self.mesh.axis_names, axis=1, tiled=True)
 
     return self._on_each_device(own_outputs, x)
 
-  @functools.partial(jax.jit, static_argnames=("exact", "backend"))
-  def _routed(self, x: Array, ids: Array, *, exact: bool, backend: Any) -> Array:
+  @functools.partial(jax.jit, static_argnames="backend")
+  def _routed(self, x: Array, ids: Array, backend: Backend) -> Array:
     def own_experts(share: Resident, first: Array, x: Array, ids: Array) -> Array:
       is_own = (ids >= first) & (ids < first + len(share))
       # An id past the stack is another device's: it sorts last, and nothing is computed for it.
       own_ids = jnp.where(is_own, ids - first, len(share))
-      return self._shared(is_own, share.routed(x, own_ids, None, exact=exact, backend=backend))
+      return self._shared(is_own, share.routed(x, own_ids, None, backend))
 
     return self._on_each_device(own_experts, x, ids)
 
-  def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
-    return self._routed(x, ids, **how)
+  def routed(self, x: Array, ids: Array, next_stack: Weight | None, backend: Backend) -> Array:
+    return self._routed(x, ids, backend)
 
-  def rows(self, ids: Array, **how: Any) -> Array:
+  def rows(self, ids: Array, backend: Backend) -> Array:
     def own_rows(share: Resident, first: Array, ids: Array) -> Array:
       is_own = (ids >= first) & (ids < first + len(share))
-      return self._shared(is_own, share.rows(ids - first, **how))
+      return self._shared(is_own, share.rows(ids - first, backend))
 
     return self._on_each_device(own_rows, ids)
 
@@ -96,7 +97,6 @@ class Adapted(Weight):
   dtype = property(lambda self: self.base.dtype)
   bases = property(lambda self: as_weight(self.base).bases)
   mesh = property(lambda self: as_weight(self.base).mesh)
-  operands = property(lambda self: [*as_weight(self.base).operands, as_weight(self.down)])
 
   def astype(self, dtype: Any) -> Self:
     return dataclasses.replace(self, base=self.base.astype(dtype))
@@ -109,22 +109,22 @@ class Adapted(Weight):
     change = np.asarray(self.up, np.float64) @ np.asarray(self.down, np.float64)
     return np.asarray(np.asarray(self.base, np.float32) + change, dtype or np.float32)
 
-  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
-    own = as_weight(self.base).product(x, products, **how)
-    return _sum(own, products_of(next(products), [self.up], **how)[0], **how)
+  def product(self, x: Array, backend: Backend) -> Array:
+    change = as_weight(self.up).product(as_weight(self.down).product(x, backend), backend)
+    return _sum(as_weight(self.base).product(x, backend), change, backend)
 
-  def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
-    low = as_weight(self.down).routed(x, ids, None, **how)
-    change = as_weight(self.up).routed(low, ids.reshape(-1, 1), None, **how)
-    return _sum(as_weight(self.base).routed(x, ids, next_stack, **how), change, **how)
+  def routed(self, x: Array, ids: Array, next_stack: Weight | None, backend: Backend) -> Array:
+    low = as_weight(self.down).routed(x, ids, None, backend)
+    change = as_weight(self.up).routed(low, ids.reshape(-1, 1), None, backend)
+    return _sum(as_weight(self.base).routed(x, ids, next_stack, backend), change, backend)
 
-  def rows(self, ids: Array, **how: Any) -> Array:
-    (change,) = products_of(as_weight(self.up).rows(ids, **how), [self.down.T], **how)
-    return _sum(as_weight(self.base).rows(ids, **how), change, **how)
+  def rows(self, ids: Array, backend: Backend) -> Array:
+    change = as_weight(self.down.T).product(as_weight(self.up).rows(ids, backend), backend)
+    return _sum(as_weight(self.base).rows(ids, backend), change, backend)
 
 
-def _sum(own: Array, change: Array, **how: Any) -> Array:
-  return tokenwise(jnp.add, own[None], change[None], **how)[0]
+def _sum(own: Array, change: Array, backend: Backend) -> Array:
+  return tokenwise(jnp.add, own[None], change[None], backend=backend)[0]
 
 
 @Quantised.register  # to users, every quantised matrix is of that one type
@@ -137,7 +137,6 @@ class Concatenated(Weight):
   dtype = property(lambda self: self.parts[0].dtype)
   bases = property(lambda self: [base for part in self._weights for base in part.bases])
   mesh = property(lambda self: self._weights[0].mesh)
-  operands = property(lambda self: [each for part in self._weights for each in part.operands])
   _weights = property(lambda self: [as_weight(part) for part in self.parts])
 
   @property
@@ -164,12 +163,12 @@ class Concatenated(Weight):
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.concatenate([np.asarray(part, dtype or np.float32) for part in self.parts], axis=-2)
 
-  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
-    return jnp.concatenate([part.product(x, products, **how) for part in self._weights], axis=1)
+  def product(self, x: Array, backend: Backend) -> Array:
+    return jnp.concatenate([part.product(x, backend) for part in self._weights], axis=1)
 
-  def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
+  def routed(self, x: Array, ids: Array, next_stack: Weight | None, backend: Backend) -> Array:
     pairs = zip(self._weights, [*self._weights[1:], next_stack], strict=True)
-    return jnp.concatenate([part.routed(x, ids, after, **how) for part, after in pairs], axis=1)
+    return jnp.concatenate([part.routed(x, ids, after, backend) for part, after in pairs], axis=1)
 
 
 jax.tree_util.register_dataclass(Split, ("whole",), ("mesh",))

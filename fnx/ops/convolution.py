@@ -13,7 +13,6 @@ def causal_conv(
   taps: jax.Array,
   dilation: int,
   *,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> tuple[jax.Array, jax.Array]:
   """Maps x [B, T, D], which follows window [B, W, D], to outputs and a trail [B, W + T, D].
@@ -25,4 +24,4 @@ def causal_conv(
   check_shapes(
     "the convolution", (window, (batch, span, channels)), (taps, (channels, taps.shape[-1]))
   )
-  return differentiable("causal_conv", backend, exact, dilation=dilation)(x, window, taps)
+  return differentiable("causal_conv", backend, dilation=dilation)(x, window, taps)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.backend import Backend, Choice, find_backend, plain
 from fnx.ops.functions import fading
 from fnx.ops.gradients import differentiable, with_gradient_of
 from fnx.ops.shapes import check_shapes
@@ -40,7 +40,7 @@ def remember(
   return fused_multiply_add(key[:, :, None], delta[:, None, :], decayed)
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "backend"))
+@functools.partial(jax.jit, static_argnames="backend")
 def delta_rule(
   memory: jax.Array,
   queries: jax.Array,
@@ -49,13 +49,12 @@ def delta_rule(
   log_decays: jax.Array,
   betas: jax.Array,
   *,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> tuple[jax.Array, jax.Array]:
   """Returns outputs and deltas, both shaped like values [B, T, H, D]. The memory is only read."""
   _check_writes(memory, keys, values, log_decays)
   check_shapes("the delta rule", (queries, keys.shape), (betas, log_decays.shape))
-  rule = differentiable("delta_rule", backend, exact)
+  rule = differentiable("delta_rule", backend)
   return rule(memory, queries, keys, values, log_decays, betas)
 
 
@@ -74,17 +73,11 @@ def advance_memory(
   _check_writes(memory, keys, deltas, log_decays)
   start, stop = (jnp.broadcast_to(bound, len(memory)).astype(jnp.int32) for bound in (start, stop))
 
-  def form(exact: bool) -> Callable[..., jax.Array]:
-    advance = find_backend(backend, exact).advance_memory
-    return lambda start, stop, *arrays: advance(*arrays, start=start, stop=stop)
+  def by(chosen: Backend) -> Callable[..., jax.Array]:
+    return lambda start, stop, *arrays: chosen.advance_memory(*arrays, start=start, stop=stop)
 
-  return with_gradient_of(form(False), form(True), start, stop, memory, keys, deltas, log_decays)
-
-
-@functools.cache
-def memory_writer(backend: Backend) -> Callable[..., jax.Array]:
-  """`advance_memory` on one back end. It is always the same object, so a pytree may hold it."""
-  return functools.partial(advance_memory, backend=backend)
+  arrays = memory, keys, deltas, log_decays
+  return with_gradient_of(by(plain()), by(find_backend(backend)), start, stop, *arrays)
 
 
 def _check_writes(

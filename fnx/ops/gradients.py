@@ -6,28 +6,28 @@ from typing import Any
 
 import jax
 
-from fnx.ops.backend import Choice, find_backend
+from fnx.ops.backend import Choice, find_backend, plain
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def with_gradient_of(plain: Callable[..., Any], exact: Callable[..., Any], *args: Any) -> Any:
-  """exact(*args), with the derivative of plain(*args). Neither may close over a traced array."""
+def with_gradient_of(derivable: Callable[..., Any], exact: Callable[..., Any], *args: Any) -> Any:
+  """exact(*args), with the derivative of the other. Neither may close over a traced array."""
   return exact(*args)
 
 
 @with_gradient_of.defjvp
-def _derivative(plain: Callable[..., Any], exact: Any, args: Any, tangents: Any) -> Any:
+def _derivative(derivable: Callable[..., Any], exact: Any, args: Any, tangents: Any) -> Any:
   """JAX transposes this for the backward pass, which keeps only the arguments."""
-  return with_gradient_of(plain, exact, *args), jax.jvp(jax.checkpoint(plain), args, tangents)[1]
+  return with_gradient_of(derivable, exact, *args), jax.jvp(
+    jax.checkpoint(derivable), args, tangents
+  )[1]
 
 
-def differentiable(op: str, choice: Choice, exact: bool, **static: Any) -> Callable[..., Any]:
+def differentiable(op: str, choice: Choice, **static: Any) -> Callable[..., Any]:
   """That method of a back end, as a function of its arrays."""
-  plain = functools.partial(getattr(find_backend(choice, exact=False), op), **static)
-  if not exact:
-    return plain
-  own = functools.partial(getattr(find_backend(choice), op), **static)
-  return functools.partial(with_gradient_of, plain, own)
+  backend = find_backend(choice)
+  own, derivable = (functools.partial(getattr(x, op), **static) for x in (backend, plain()))
+  return functools.partial(with_gradient_of, derivable, own) if backend.is_exact else own
 
 
 def closure_converted(fn: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., Any], Any]:

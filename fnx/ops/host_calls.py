@@ -43,24 +43,6 @@ def require_host_device() -> None:
     ) from error
 
 
-class PendingRows:
-  """Table rows that the host has begun to read. XLA orders work only by its data."""
-
-  def __init__(self, begun: jax.Array, wait: Callable[[jax.Array], tuple[Any, Any]]) -> None:
-    self._begun = begun  # a count, from the call that began the read
-    self._wait = wait
-    self._gathered: tuple[Any, Any] | None = None
-
-  def once_begun(self, tokens: jax.Array) -> jax.Array:
-    """The same tokens, which no work can use before the read has begun."""
-    return tokens + (self._begun < 0)
-
-  def after(self, work: jax.Array) -> tuple[Any, Any]:
-    """What a gather returns. The first call waits for it, once `work` is done."""
-    self._gathered = self._gathered or self._wait(work.ravel()[:1].astype(np.float32))
-    return self._gathered
-
-
 @dataclasses.dataclass(frozen=True)
 class HostFunction:
   """A module's function of NumPy arrays, with plain constants as its first arguments.

@@ -5,7 +5,6 @@ where it fits in memory, since that has a forward mode too.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,34 +15,33 @@ from fnx.ops.gradients import differentiable
 from fnx.ops.xla import products, transposed
 
 
-def dense_products(backend: Backend, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
+def dense_product(backend: Backend, x: jax.Array, weight: Any) -> jax.Array:
   if backend.name == "xla":
-    return differentiable("matmuls", backend, True)(x, weights)
-  return _dense(backend, x, weights)
+    return differentiable("matmul", backend)(x, weight)
+  return _dense(backend, x, weight)
 
 
 def routed_products(
   backend: Backend, next_stack: Any, x: jax.Array, ids: jax.Array, stack: Any
 ) -> jax.Array:
   if backend.name == "xla" and _has_arrays(stack) and products.may_copy(ids, stack):
-    return differentiable("expert_matmul", backend, True)(x, ids, stack)
+    return differentiable("expert_matmul", backend)(x, ids, stack)
   return _routed(backend, next_stack, x, ids, stack)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dense(backend: Backend, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  return backend.matmuls(x, weights)
+def _dense(backend: Backend, x: jax.Array, weight: Any) -> jax.Array:
+  return backend.matmul(x, weight)
 
 
 def _dense_forward(backend: Backend, *args: Any) -> Any:
   return _dense(backend, *args), args
 
 
-def _dense_backward(backend: Backend, args: Any, gradients: list[jax.Array]) -> Any:
-  x, weights = args
-  pairs = list(zip(gradients, weights, strict=True))
-  of_x = sum((backend.transposed_matmul(g, None, w) for g, w in pairs), jnp.zeros(x.shape))
-  return of_x.astype(x.dtype), [_of_leaves(w, transposed.to_matrix(g, x)) for g, w in pairs]
+def _dense_backward(backend: Backend, args: Any, gradients: jax.Array) -> Any:
+  x, weight = args
+  of_x = backend.transposed_matmul(gradients, None, weight)
+  return of_x.astype(x.dtype), _of_leaves(weight, transposed.to_matrix(gradients, x))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -184,15 +184,15 @@ class Mapped(Weight):
     return form._replace(shape=self.shape).in_files(self.stored.experts[0])
 
   def routed(
-    self, x: jax.Array, ids: jax.Array, next_stack: Weight | None, **how: Any
+    self, x: jax.Array, ids: jax.Array, next_stack: Weight | None, backend: Backend
   ) -> jax.Array:
     # Outside a jit of its own, whose cache would keep the files open for ever.
-    if not how["exact"]:
+    if not backend.is_exact:
       raise FnxError('exact=False needs resident experts; load them with weights="resident"')
     after = next_stack.bases[0] if next_stack else None
     is_beside = isinstance(after, Mapped) and after.files is self.files
     queued = dataclasses.replace(after, number=None) if is_beside else None  # type: ignore[type-var]
-    return routed_products(find_backend(how["backend"]), queued, x, ids, self)
+    return routed_products(backend, queued, x, ids, self)
 
   def routed_on(self, backend: Backend, x: jax.Array, ids: jax.Array, next_stack: Any) -> jax.Array:
     return backend.mapped_matmul(x, ids, self, next_stack)

@@ -1,44 +1,41 @@
 """The ops that read a weight. Products round their inputs to its dtype, and sum in float32."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from fnx.ops.backend import Choice
+from fnx.ops.backend import Backend, Choice, find_backend
 from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
-from fnx.ops.weights import Parameter, as_weight, products_of
+from fnx.ops.tokenwise import tokenwise
+from fnx.ops.weights import Parameter, as_weight
 
 
 def matmul(
   x: jax.Array, weight: Parameter, *, exact: bool = True, backend: Choice = "auto"
 ) -> jax.Array:
-  """Maps x [..., in] through weight [out, in]."""
-  return matmuls(x, [weight], exact=exact, backend=backend)[0]
+  """Maps x [..., in] through weight [out, in], which may be in any of fnx's formats."""
+  return _matmul(x, weight, find_backend(backend, exact))
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "backend"))
-def matmuls(
-  x: jax.Array, weights: Sequence[Parameter], *, exact: bool = True, backend: Choice = "auto"
-) -> list[jax.Array]:
-  """The bits that `matmul` gives for each weight. A back end may compute them all at once."""
+@functools.partial(jax.jit, static_argnames="backend")
+def _matmul(x: jax.Array, weight: Parameter, backend: Backend) -> jax.Array:
   rows = x.reshape(-1, x.shape[-1])
-  for weight in weights:
-    check_shapes("matmul", (rows, (len(rows), weight.shape[-1])))
-  products = products_of(rows, weights, exact=exact, backend=backend)
-  return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
+  check_shapes("matmul", (rows, (len(rows), weight.shape[-1])))
+  product = as_weight(weight).product(rows, backend)
+  return product.reshape(*x.shape[:-1], product.shape[1])
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "backend"))
-def affine(
-  x: jax.Array, weight: jax.Array, bias: jax.Array, *, exact: bool = True, backend: Choice = "auto"
+@functools.partial(jax.jit, static_argnames="backend")
+def biased_product(
+  x: jax.Array, weight: jax.Array, bias: jax.Array, *, backend: Choice = "auto"
 ) -> jax.Array:
   """A product plus a bias, for the many rows of an image. Its bits need not be `matmul`'s."""
   rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-  check_shapes("affine", (weight, (len(weight), x.shape[-1])), (bias, (len(weight),)))
-  op = differentiable("affine", backend, exact)
+  check_shapes("biased_product", (weight, (len(weight), x.shape[-1])), (bias, (len(weight),)))
+  op = differentiable("biased_product", backend)
   return op(rows, as_weight(weight), bias.astype(jnp.float32)).reshape(*x.shape[:-1], len(weight))
 
 
@@ -47,7 +44,6 @@ def expert_matmul(
   experts: jax.Array,
   stack: Parameter,
   *,
-  exact: bool = True,
   backend: Choice = "auto",
   next_stack: Parameter | None = None,
 ) -> jax.Array:
@@ -61,14 +57,27 @@ def expert_matmul(
   ids = experts.reshape(-1, uses).astype(jnp.int32)
   check_shapes("matmul", (rows, (len(ids), stack.shape[-1])))
   after = None if next_stack is None else as_weight(next_stack)
-  out = as_weight(stack).routed(rows, ids, after, exact=exact, backend=backend)
+  out = as_weight(stack).routed(rows, ids, after, find_backend(backend))
   return out.reshape(*experts.shape, stack.shape[1])
 
 
-def embed(
-  weight: Parameter, ids: jax.Array, *, exact: bool = True, backend: Choice = "auto"
+def expert_mlp(
+  x: jax.Array,
+  experts: jax.Array,
+  first: Parameter,
+  activation: Callable[[jax.Array], jax.Array],
+  second: Parameter,
+  *,
+  backend: Choice = "auto",
 ) -> jax.Array:
+  """Maps x [B, T, D] through both stacks of its experts [B, T, K], giving [B, T, K, D]."""
+  hidden = expert_matmul(x[:, :, None], experts, first, next_stack=second, backend=backend)
+  hidden = tokenwise(activation, hidden, backend=backend)
+  return expert_matmul(hidden, experts, second, backend=backend)
+
+
+def embed(weight: Parameter, ids: jax.Array, *, backend: Choice = "auto") -> jax.Array:
   """The float32 rows ids [...] of weight [N, D]. An id outside it gives NaN."""
-  rows = as_weight(weight).rows(ids.ravel(), exact=exact, backend=backend)
+  rows = as_weight(weight).rows(ids.ravel(), find_backend(backend))
   is_inside = (ids >= 0) & (ids < weight.shape[0])
   return jnp.where(is_inside[..., None], rows.reshape(*ids.shape, weight.shape[1]), jnp.nan)

@@ -134,7 +134,7 @@ def _draws() -> Draws:
 
 def _products(backend: Backend, weights: dict[str, Any], x: Array) -> dict[str, Any]:
   matrices = list(map(as_weight, weights.values()))
-  many, few = (backend.matmuls(rows, matrices) for rows in (x, x[:3]))
+  many, few = ([backend.matmul(rows, each) for each in matrices] for rows in (x, x[:3]))
   rows = [backend.decode(each) if each.is_quantised else () for each in matrices]
   return {f"product of {name}": all_ for name, *all_ in zip(weights, many, few, rows, strict=True)}
 
@@ -159,7 +159,7 @@ def _one_after_another(backend: Backend, offsets: Array, weight: Array, x: Array
   def run(offsets: Array, weight: Array, x: Array) -> Array:
     for _ in range(3):
       normed = backend.rms_norm(x.reshape(-1, *offsets.shape), offsets, 1e-6)
-      (product,) = backend.matmuls(normed.reshape(x.shape), [as_weight(weight)])
+      product = backend.matmul(normed.reshape(x.shape), as_weight(weight))
       x = backend.map_tokens(lax.add, x, product)
     return x
 
@@ -215,7 +215,9 @@ def _tower(backend: Backend, x: Array, weight: Array, patches: Array) -> dict[st
   narrow = lax.bitcast_convert_type(weight, np.uint32) >> 16
   weights = weight, lax.bitcast_convert_type(narrow.astype(np.uint16), jnp.bfloat16)
   return {
-    "tower's product": [backend.affine(x, as_weight(each), weight[:, 0]) for each in weights],
+    "tower's product": [
+      backend.biased_product(x, as_weight(each), weight[:, 0]) for each in weights
+    ],
     "tower's attention": backend.dense_attention(queries, keys, values, jnp.int32(139), False),
   }
 

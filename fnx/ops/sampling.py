@@ -70,25 +70,28 @@ def draw(draws: Draws, *, with_probabilities: bool = False, backend: Choice = "a
   return Drawn(*find_backend(backend).draw(Draws(*arrays), with_probabilities))
 
 
-def log_probabilities(
-  logits: Array, ids: Array, *, exact: bool = True, backend: Choice = "auto"
-) -> Array:
+def log_probabilities(logits: Array, ids: Array, *, backend: Choice = "auto") -> Array:
   """Of ids [B, T, K] under logits [B, T, V]. An id outside the vocabulary gives NaN."""
   check_shapes("log-probabilities", (ids, (*logits.shape[:2], ids.shape[2])))
   rows = logits.reshape(-1, logits.shape[2]).astype(np.float32)
   own = ids.reshape(len(rows), -1).astype(np.int32)
-  return differentiable("log_probabilities", backend, exact)(rows, own).reshape(ids.shape)
+  return differentiable("log_probabilities", backend)(rows, own).reshape(ids.shape)
 
 
 def sampling_noise(
-  seed: Array, position: Array | int, vocab_size: int, *, backend: Choice = "auto"
+  seed: int | Array, position: Array | int, vocab_size: int, *, backend: Choice = "auto"
 ) -> Array:
-  """Gumbel noise [V] for the token at `position`. `seed` is one row of `Sampling.seed`."""
-  bits = random_bits(seed, position, vocab_size)
+  """Gumbel noise [V] for the token at `position`. `seed` is a request's, or its two words."""
+  bits = random_bits(seed if np.ndim(seed) else seed_words(int(seed)), position, vocab_size)
   return tokenwise(gumbel, bits[None, None], backend=backend)[0, 0]
 
 
-def random_bits(seed: Array, position: Array | int, count: int, *streams: int) -> Array:
+def seed_words(seed: int) -> np.ndarray:
+  """The high one, and the low one."""
+  return np.array(divmod(int(seed), 2**32), np.uint32)
+
+
+def random_bits(seed: Any, position: Array | int, count: int, *streams: int) -> Array:
   """Each number of a stream is folded in too, for bits apart from those of the draw."""
   key = jax.random.wrap_key_data(seed, impl="threefry2x32")
   for number in (position, *streams):

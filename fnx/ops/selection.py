@@ -26,7 +26,7 @@ def block_scores(queries: jax.Array, pooled: jax.Array) -> jax.Array:
   return functools.reduce(jnp.add, heads) * inverse_root(queries.shape[-1])
 
 
-@functools.partial(jax.jit, static_argnames=("block", "budget", "exact", "backend"))
+@functools.partial(jax.jit, static_argnames=("block", "budget", "backend"))
 def select_blocks(
   queries: jax.Array,
   pooled: jax.Array,
@@ -34,7 +34,6 @@ def select_blocks(
   *,
   block: int,
   budget: int,
-  exact: bool = True,
   backend: Choice = "auto",
 ) -> jax.Array:
   """Each token's `budget` best finished blocks [B, T, budget], in position order.
@@ -45,6 +44,6 @@ def select_blocks(
   batch, tokens, _, width = queries.shape
   check_shapes("selection", (pooled, (batch, pooled.shape[1], width)), (positions, (batch, tokens)))
   queries, pooled = lax.stop_gradient((queries, pooled))
-  return find_backend(backend, exact).select_blocks(
+  return find_backend(backend).select_blocks(
     queries, pooled, positions.astype(jnp.int32), block, budget
   )

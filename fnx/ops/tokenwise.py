@@ -21,7 +21,8 @@ def tokenwise(
   """
   batch, tokens = jax.tree.leaves(args)[0].shape[:2]
   flat = jax.tree.map(lambda x: x.reshape(batch * tokens, *x.shape[2:]), args)
-  mapped = _exactly(find_backend(backend), fn, flat) if exact else jax.vmap(fn)(*flat)
+  chosen = find_backend(backend, exact)
+  mapped = _exactly(chosen, fn, flat) if chosen.is_exact else jax.vmap(fn)(*flat)
   return jax.tree.map(lambda y: y.reshape(batch, tokens, *y.shape[1:]), mapped)
 
 

@@ -7,7 +7,6 @@ its files.
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,9 +16,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from fnx.errors import FnxError
-from fnx.ops.backend import Backend, Choice, find_backend
+from fnx.ops.backend import Backend
 from fnx.ops.gradients import differentiable
-from fnx.ops.linear_maps import dense_products, routed_products
+from fnx.ops.linear_maps import dense_product, routed_products
 from fnx.ops.shapes import check_shapes
 from fnx.ops.xla.loops import row
 from fnx.storage.forms import Form
@@ -35,10 +34,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 class Weight(abc.ABC):
-  """A matrix [out, in] or a stack of experts [E, out, in]. Each kind is a pytree.
-
-  `how` is always `exact` and `backend`, as the ops take them.
-  """
+  """A matrix [out, in] or a stack of experts [E, out, in]. Each kind is a pytree."""
 
   shape: tuple[int, ...]
   dtype: np.dtype  # to which products round their inputs
@@ -56,20 +52,15 @@ class Weight(abc.ABC):
 
   mesh: Any = None  # no property, since in one subclass it is a field
 
-  @property
-  def operands(self) -> list["Resident"]:
-    """The matrices by which `matmul` must multiply its inputs, before it calls `product`."""
-    return []
-
-  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
-    """Maps x [N, in] through it. `products` yields those with its operands."""
+  def product(self, x: Array, backend: Backend) -> Array:
+    """Maps x [N, in] through it."""
     raise FnxError(f"a {type(self).__name__} weight has no dense product")
 
   @abc.abstractmethod
-  def routed(self, x: Array, ids: Array, next_stack: "Weight | None", **how: Any) -> Array:
+  def routed(self, x: Array, ids: Array, next_stack: "Weight | None", backend: Backend) -> Array:
     """Maps x [N, in] through its matrices ids [N, K], giving [N * K, out]."""
 
-  def rows(self, ids: Array, **how: Any) -> Array:
+  def rows(self, ids: Array, backend: Backend) -> Array:
     """Rows ids [N] in float32. An id outside it may give any row."""
     raise FnxError(f"the rows of a {type(self).__name__} weight cannot be looked up")
 
@@ -88,17 +79,6 @@ def as_weight(parameter: Any) -> Any:
 
 def is_encoded(parameter: Any) -> bool:
   return isinstance(parameter, Quantised | Weight)
-
-
-def products_of(
-  x: Array, parameters: Sequence[Parameter], *, exact: bool, backend: Choice
-) -> list[Array]:
-  """Maps x [N, in] through each. A back end gets all their operands at once."""
-  weights = [as_weight(parameter) for parameter in parameters]
-  operands = [operand for weight in weights for operand in weight.operands]
-  chosen = find_backend(backend, exact)
-  products = iter(dense_products(chosen, x, operands) if exact else chosen.matmuls(x, operands))
-  return [weight.product(x, products, exact=exact, backend=backend) for weight in weights]
 
 
 class Resident(Weight):
@@ -120,7 +100,7 @@ class Resident(Weight):
     """Its data, scales, biases and row scales, with None for any that it lacks, and their form."""
 
   @abc.abstractmethod
-  def _in_float32(self, **how: Any) -> Array: ...
+  def _in_float32(self, backend: Backend) -> Array: ...
 
   @property
   def has_kernels(self) -> bool:
@@ -130,27 +110,22 @@ class Resident(Weight):
   def mesh(self) -> Mesh | None:
     return getattr(getattr(jax.tree.leaves(self)[0], "sharding", None), "mesh", None)
 
-  @property
-  def operands(self) -> list["Resident"]:
-    return [self]
+  def product(self, x: Array, backend: Backend) -> Array:
+    return dense_product(backend, x, self)
 
-  def product(self, x: Array, products: Iterator[Array], **how: Any) -> Array:
-    return next(products)
+  @functools.partial(jax.jit, static_argnames="backend")
+  def _routed(self, x: Array, ids: Array, backend: Backend) -> Array:
+    if backend.is_exact:
+      return routed_products(backend, None, x, ids, self)
+    return backend.expert_matmul(x, ids, self)
 
-  @functools.partial(jax.jit, static_argnames=("exact", "backend"))
-  def _routed(self, x: Array, ids: Array, *, exact: bool, backend: Choice) -> Array:
-    chosen = find_backend(backend, exact)
-    if exact:
-      return routed_products(chosen, None, x, ids, self)
-    return chosen.expert_matmul(x, ids, self)
+  def routed(self, x: Array, ids: Array, next_stack: Weight | None, backend: Backend) -> Array:
+    return self._routed(x, ids, backend)
 
-  def routed(self, x: Array, ids: Array, next_stack: Weight | None, **how: Any) -> Array:
-    return self._routed(x, ids, **how)
-
-  def rows(self, ids: Array, **how: Any) -> Array:
+  def rows(self, ids: Array, backend: Backend) -> Array:
     # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of a caller's loop.
     tied, ids = lax.optimization_barrier((self, ids))
-    return jax.tree.map(lambda leaf: jnp.take(leaf, ids, 0, mode="clip"), tied)._in_float32(**how)
+    return jax.tree.map(lambda leaf: jnp.take(leaf, ids, 0, mode="clip"), tied)._in_float32(backend)
 
   def routed_on(self, backend: Backend, x: Array, ids: Array, next_stack: Any) -> Array:
     return backend.expert_matmul(x, ids, self)
@@ -201,7 +176,7 @@ class Floats(Resident):
     form = Form(self.shape, row_bytes, "plain", stored.name, self.dtype != np.float32)
     return [self.values, None, None, None], form
 
-  def _in_float32(self, **how: Any) -> Array:
+  def _in_float32(self, backend: Backend) -> Array:
     return self.dense().astype(jnp.float32)
 
 
@@ -244,8 +219,8 @@ class Coded(Resident):
     )
     return arrays, form
 
-  def _in_float32(self, *, exact: bool, backend: Choice) -> Array:  # type: ignore[override]
-    return differentiable("decode", backend, exact)(self)
+  def _in_float32(self, backend: Backend) -> Array:
+    return differentiable("decode", backend)(self)
 
 
 jax.tree_util.register_dataclass(Floats, ("values",), ("dtype",))

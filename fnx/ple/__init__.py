@@ -1,5 +1,6 @@
 """The host side of the n-gram table: hash, layouts, cache, reads, prefetch, and the callback."""
 
+# ruff: noqa: F401 (what is not in `__all__` is for fnx's other packages)
 from fnx.ple.callback import HostGather
 from fnx.ple.counters import Counters
 from fnx.ple.formats.codecs import Affine
@@ -10,15 +11,4 @@ from fnx.ple.options import TableOptions
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
 
-__all__ = [
-  "Affine",
-  "Counters",
-  "HostGather",
-  "NgramHash",
-  "Prefetcher",
-  "Table",
-  "TableOptions",
-  "ngram_hashes",
-  "pack",
-  "rank_rows",
-]
+__all__ = ["Counters", "HostGather", "Prefetcher", "Table", "TableOptions", "pack"]

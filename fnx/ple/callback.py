@@ -18,9 +18,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 from fnx.config import Config
 from fnx.ops.backend import Backend, find_backend
-from fnx.ops.host_calls import HostFunction, PendingRows
+from fnx.ops.host_calls import HostFunction
+from fnx.ops.table_rows import PendingRows
 from fnx.ple.counters import Counters
-from fnx.ple.layer_gather import Begun
+from fnx.ple.native.gather import Begun
 from fnx.ple.prefetch import Prefetcher
 from fnx.ple.table import Table
 

@@ -20,7 +20,7 @@ class TableOptions:
   workers: int = 8  # threads that help with a slow read or a large gather; 0 is off
   read_ahead: bool = True  # queue a gather's reads before waiting for one, where the OS can
   prefetch: str = "across"  # whether prefill's hints look past a checkpoint frontier
-  native: bool | None = None  # gather in C++, not Python; None is wherever the CPU kernels build
+  native: bool | None = None  # False is a plain reader in Python, with no cache or threads
 
   def __post_init__(self) -> None:
     check_integer("cache_bytes", self.cache_bytes, 0)

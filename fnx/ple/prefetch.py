@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from fnx.ple.counters import Counters
-from fnx.ple.layer_gather import Begun
+from fnx.ple.native.gather import Begun
 from fnx.ple.table import Table
 from fnx.system import forks
 

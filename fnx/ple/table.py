@@ -9,14 +9,14 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
+from fnx.ple.background import Background
 from fnx.ple.counters import Counters
 from fnx.ple.formats.stored import StoredRows
 from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.ple.hotness import read_hotness
-from fnx.ple.layer_gather import Begun, LayerGather, finished
-from fnx.ple.native.gather import NativeGather, is_available
+from fnx.ple.native.gather import Begun, NativeGather, is_available
 from fnx.ple.options import TableOptions
-from fnx.ple.workers import Workers
+from fnx.ple.plain_gather import PlainGather
 from fnx.system import machine
 from fnx.validation.arguments import checked
 
@@ -42,12 +42,12 @@ class Table:
     self.stored = tuple(map(_checked, shards, self.hashes))
 
     self.dependants: list[Any] = []  # compiled programs may call these for as long as it lives
-    self._workers = Workers(options.workers, "fnx-read")
-    self._background = Workers(1, "fnx-hint")
+    self._background = Background()
     is_native = is_available() if options.native is None else options.native
-    kind = NativeGather if is_native else LayerGather
-    layers = zip(self.stored, self.hashes, strict=True)
-    self._layers = [kind(stored, hash_, options, self._workers) for stored, hash_ in layers]
+    self._layers = [
+      NativeGather(stored, hash_, options) if is_native else PlainGather(stored)
+      for stored, hash_ in zip(self.stored, self.hashes, strict=True)
+    ]
     if options.prewarm:
       self.prewarm()
     if not isinstance(options.hotness, bool):
@@ -95,7 +95,7 @@ class Table:
   @checked
   def seed(self, hotness: str | os.PathLike[str]) -> None:
     """Fills the cache with the first rows that a hotness file lists. No request is charged."""
-    room = sum(layer.cache.capacity for layer in self._layers)
+    room = sum(layer.cached_rows for layer in self._layers)
     listed = read_hotness(hotness, sum(map(len, self.stored)), room)
     start = 0
     for layer in self._layers:
@@ -104,7 +104,7 @@ class Table:
       start = stop
 
   def prewarm(self) -> None:
-    """Pages the whole table in. From then on it is read through its mapping."""
+    """Pages the whole table in."""
     size = sum(len(layer) * layer.codec.record_bytes for layer in self.stored if layer.files)
     memory = machine.memory_bytes()
     if size > memory:
@@ -115,7 +115,6 @@ class Table:
   def close(self) -> None:
     """Joins the table's threads."""
     self._background.close()
-    self._workers.close()
     for layer in self._layers:
       layer.close()
 
@@ -133,7 +132,7 @@ class Table:
     layers = [native.begin(tokens, counters) for native in natives]
 
     def finish() -> np.ndarray:
-      rows = [finished(layer)[:, None] for layer in layers]
+      rows = [(layer() if callable(layer) else layer)[:, None] for layer in layers]
       return rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
 
     return finish if any(map(callable, layers)) else finish()

@@ -22,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from fnx.ops.backend import Backend
 from fnx.ops.mapped import ExpertFiles
-from fnx.programs import patches
+from fnx.programs import monkeypatches
 from fnx.system import machine, sources
 
 _PLAIN = (type(None), bool, int, float, str, np.generic, np.dtype)
@@ -35,7 +35,7 @@ class _Foreign(Exception):
 
 
 def before_tracing(*ingredients: Any) -> str | None:
-  if (code := patches.name_of_the_code()) is None:
+  if (code := monkeypatches.name_of_the_code()) is None:
     return None
   settings = jax.config.values, os.environ.get("FNX_BACKEND")
   versions = jax.__version__, flax.__version__, np.__version__

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from fnx.ops import mapped
 from fnx.ops.backend import compiler_options, find_backend
-from fnx.programs import names, patches, progress, store
+from fnx.programs import monkeypatches, names, progress, store
 from fnx.system.devices import default_device
 
 _NAMES_IN_MEMORY = 128  # a program has two
@@ -91,7 +91,7 @@ def jit(
 
   def call(*arguments: Any) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
-    key = patches.current(), structure, *map(_shape_of, leaves)
+    key = monkeypatches.current(), structure, *map(_shape_of, leaves)
     if key not in programs:
       options = compiler_options(find_backend("auto"), is_round=False) if exact else {}
       programs[key] = Program(label, function, arguments, options, donated)
@@ -167,7 +167,7 @@ def _read(name: str | None, recipe: _Recipe) -> _Built | None:
 
 
 def _traced(name: str | None, recipe: _Recipe, label: str) -> _Built:
-  patches.current()
+  monkeypatches.current()
   with _tracing_for_a_name(bool(name)):
     lowered, structure = recipe.lowered(label)
   text = lowered.as_text()

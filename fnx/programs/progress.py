@@ -1,4 +1,4 @@
-"""A clock for a compile, which cannot say how far it has come."""
+"""Showing long work: a clock for a compile, and a bar for tokens."""
 
 import contextlib
 import logging
@@ -34,3 +34,8 @@ def compiling(label: str, is_shown: bool) -> Iterator[None]:
     done.set()
     ticking.join()
   logging.getLogger("fnx").debug("%s took %.2f s to compile", label, time.perf_counter() - began)
+
+
+def token_bar(label: str, total: int) -> tqdm:
+  """Short work never shows it."""
+  return tqdm(desc=label, total=total, unit="token", delay=_QUIET_S / 2, leave=False)

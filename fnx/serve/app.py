@@ -177,7 +177,7 @@ def _whole_response(head: Json, prepared: Prepared, held: list[list[Delta]]) -> 
 def _prompt_ids(prepared: Prepared) -> Json:
   """Where vLLM has a chat's. A completion's are in its choices."""
   if isinstance(prepared.body, Chat) and prepared.body.return_token_ids:
-    return {"prompt_token_ids": prepared.submissions[0].prompt.tokens.tolist()}
+    return {"prompt_token_ids": prepared.submissions[0][0].tokens.tolist()}
   return {}
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fnx.engine import Delta, Generation, Tokenizer
+from fnx.engine import Delta, Generation
 from fnx.serve.bodies import Chat, Common, Completion
 from fnx.text.replies import ReplyParser
 from fnx.text.streaming import ReplyText
+from fnx.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -4,15 +4,13 @@ import dataclasses
 import logging
 from typing import Any
 
-from fnx.engine import Engine
-from fnx.engine.validation import Settings
+from fnx.engine import Engine, Settings
 from fnx.images.prompts import Encoded
 from fnx.serve import bodies
 from fnx.serve.bodies import Chat, Common, Completion, Refusal
 from fnx.serve.chats import Dialect
 from fnx.serve.choices import ChatChoice, Choice, TextChoice
 from fnx.serve.options import Options
-from fnx.speculative import Sampling
 from fnx.text.replies import ReplyParser
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -21,12 +19,12 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 @dataclasses.dataclass(frozen=True)
 class Prepared:
   body: Common
-  submissions: list[Settings]
+  submissions: list[tuple[Encoded, Settings]]
   choices: list[Choice]
 
   @property
   def prompt_bytes(self) -> int:
-    prompts = [settings.prompt for settings in self.submissions[:: self.body.n]]
+    prompts = [prompt for prompt, _ in self.submissions[:: self.body.n]]
     pixels = sum(placed.image.pixels.nbytes for prompt in prompts for placed in prompt.images)
     return pixels + sum(prompt.tokens.nbytes for prompt in prompts)
 
@@ -34,8 +32,8 @@ class Prepared:
 class Preparer:
   def __init__(self, engine: Engine, options: Options) -> None:
     self._options = options
-    _ = engine._validator.turns, engine._validator.defaults  # the copy shares these
-    self._validator = engine._validator.within(options.context, options.most_pixels)
+    _ = engine.validator.turns, engine.validator.defaults  # the copy shares these
+    self._validator = engine.validator.within(options.context, options.most_pixels)
     self._dialect = Dialect(engine.weights.files)
     self._has_warned_of_a_name = False
 
@@ -53,14 +51,13 @@ class Preparer:
     encoded = {i: self._validator.encode(given[i]) for i in order}
     prompts = [encoded[i] for i in range(len(given))]
     body = body.model_copy(update={"prompt": ""})
-    prepared = Prepared(body, [], [])
-    for index, (settings, seed) in enumerate(self._submissions(body, shared, prompts)):
+    prepared = Prepared(body, self._submissions(body, shared, prompts), [])
+    tokenizer = self._validator.tokenizer
+    for index, (prompt, settings) in enumerate(prepared.submissions):
       text = given[index // body.n]
       spelt = text if body.echo and isinstance(text, str) else None
-      tokens = settings.prompt.tokens
-      prepared.submissions.append(settings)
       prepared.choices.append(
-        TextChoice(index, seed, body, self._validator.tokenizer, tokens, spelt)
+        TextChoice(index, settings.seed, body, tokenizer, prompt.tokens, spelt)
       )
     return prepared
 
@@ -81,11 +78,10 @@ class Preparer:
     is_thinking = self._validator.turns.is_thinking(prompt.tokens)
     body = body.model_copy(update={"messages": []})
     tools = raw["tools"] if body.tools and body.tool_choice != "none" else ()
-    prepared = Prepared(body, [], [])
-    for index, (settings, seed) in enumerate(self._submissions(body, shared, [prompt])):
+    prepared = Prepared(body, self._submissions(body, shared, [prompt]), [])
+    for index, (_, settings) in enumerate(prepared.submissions):
       parser = ReplyParser(tokenizer, is_thinking, tools)
-      prepared.submissions.append(settings)
-      prepared.choices.append(ChatChoice(index, seed, body, tokenizer, parser))
+      prepared.choices.append(ChatChoice(index, settings.seed, body, tokenizer, parser))
     return prepared
 
   def _check_count(self, count: int) -> None:
@@ -100,21 +96,14 @@ class Preparer:
       log = logging.getLogger("fnx")
       log.warning("A client asked for the model %.80r; %s answers all.", body.model, options.name)
     given = body.settings(self._validator.defaults.stop_tokens) | own
-    return self._validator.settings(self._validator.encode([0]), depth=options.depth, **given)
+    settings = Settings(depth=options.depth, cache_salt=body.cache_salt, **given)
+    return self._validator.completed(settings)
 
   def _submissions(
     self, body: Common, shared: Settings, prompts: list[Encoded]
-  ) -> list[tuple[Settings, int]]:
-    """With their seeds."""
-
+  ) -> list[tuple[Encoded, Settings]]:
     def of(prompt: Encoded, seed: int) -> Settings:
       room = self._options.context - len(prompt) + 1  # the last token is not fed
-      return dataclasses.replace(
-        shared,
-        prompt=prompt,
-        max_tokens=min(shared.max_tokens, room),
-        sampling=shared.sampling.replace(seed=Sampling.of(seed=seed).seed),
-        cache_salt=body.cache_salt,
-      )
+      return dataclasses.replace(shared, max_tokens=min(shared.max_tokens, room), seed=seed)
 
-    return [(of(prompt, seed), seed) for prompt in prompts for seed in body.seeds()]
+    return [(prompt, of(prompt, seed)) for prompt in prompts for seed in body.seeds()]

@@ -7,16 +7,16 @@ import queue
 import threading
 from typing import Any
 
-from fnx.engine import Batch, Delta, Ticket
-from fnx.engine.validation import Settings
+from fnx.engine import Batch, Delta, Settings, Ticket
 from fnx.errors import FnxError
+from fnx.images.prompts import Encoded
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
   """One HTTP request's choices. Its events are (index, Delta), or an exception."""
 
-  submissions: list[Settings]
+  submissions: list[tuple[Encoded, Settings]]
   events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
   is_cancelled: bool = False
   has_left: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)  # the batch
@@ -70,8 +70,8 @@ class Worker:
   def _submit(self, job: Job) -> None:
     tickets = self._running[job] = {}
     try:
-      for index, settings in enumerate(job.submissions):
-        tickets[index] = self._batch._enqueue(settings)
+      for index, (prompt, settings) in enumerate(job.submissions):
+        tickets[index] = self._batch.add(prompt, settings)
     except Exception as error:
       self._fail(job, error)
 

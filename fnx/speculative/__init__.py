@@ -3,26 +3,33 @@
 Axes: B batch, T tokens, V vocabulary.
 """
 
-from fnx.model import commit
+# ruff: noqa: F401 (what is not in `__all__` is for fnx's other packages)
 from fnx.ops.sampling import sampling_noise
 from fnx.speculative.acceptance import Acceptance, RejectionSampling, SameDraw, Verification
 from fnx.speculative.checkpoints import checkpoint, rollback
-from fnx.speculative.drafters import Chain, Drafter, DraftRequest, Proposal
+from fnx.speculative.cursor import Cursor, Emitted
+from fnx.speculative.drafters import DEEPEST, Chain, Drafter, DraftRequest, Proposal
 from fnx.speculative.lookup import LookupDrafter
 from fnx.speculative.mtp import MtpDrafter, with_draft_vocabulary
-from fnx.speculative.rounds import Context, Cursor, Decoder, Emitted
-from fnx.speculative.sampling import Sampling
-from fnx.speculative.strategies import RecurrentSlots, Replay, Strategy, TrailCommit, Verified
+from fnx.speculative.rounds import Context, Decoder
+from fnx.speculative.sampler import Sampler
+from fnx.speculative.strategies import (
+  STRATEGIES,
+  RecurrentSlots,
+  Replay,
+  Strategy,
+  TrailCommit,
+  Verified,
+)
+
+DRAFTERS = "mtp", "lookup", "lookup+mtp"  # those that a name can ask for
 
 __all__ = [
   "Acceptance",
   "Chain",
-  "Context",
-  "Cursor",
   "Decoder",
   "DraftRequest",
   "Drafter",
-  "Emitted",
   "LookupDrafter",
   "MtpDrafter",
   "Proposal",
@@ -30,14 +37,11 @@ __all__ = [
   "RejectionSampling",
   "Replay",
   "SameDraw",
-  "Sampling",
   "Strategy",
   "TrailCommit",
   "Verification",
   "Verified",
   "checkpoint",
-  "commit",
   "rollback",
   "sampling_noise",
-  "with_draft_vocabulary",
 ]

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from fnx import ops
 from fnx.ops.sampling import gumbel, random_bits, uniform
+from fnx.speculative.drafters import Proposal
+from fnx.speculative.sampler import Drawer
 
 _OWN_STREAM = 2**32 - 1  # apart from the noise that drew the draft
 
@@ -27,8 +29,35 @@ class Verification:
 
 
 class Acceptance(Protocol):
+  """A rule that decides which drafts to keep."""
+
   def __call__(self, verification: Verification) -> jax.Array:
     """The tokens [B, D] to emit. The window ends with the first that is not its draft."""
+
+
+def accept(
+  rule: Acceptance,
+  proposal: Proposal,
+  drafted: jax.Array,
+  logits: jax.Array,
+  draws: jax.Array,
+  drawer: Drawer,
+) -> jax.Array:
+  """The draws [B, depth + 1], with the rule's tokens in the places of the `drafted` [B]."""
+  drafts = proposal.tokens
+  offsets = jnp.arange(drafts.shape[1])
+  if not len(offsets):
+    return draws
+
+  def target() -> Any:
+    return drawer.draw(logits[:, :-1], drafts, with_probabilities=True).probabilities
+
+  proposed: Any = proposal.with_probabilities(logits.shape[2]).probabilities
+  places = drawer.position[:, None] + offsets[None], drawer.sampler.seed
+  with ops.fallbacks.part("the acceptance rule"):
+    tokens = rule(Verification(drafts, draws[:, :-1], proposed, target, *places, drawer.backend))
+  tokens = jnp.clip(tokens, 0, logits.shape[2] - 1).astype(jnp.int32)
+  return draws.at[:, :-1].set(jnp.where(offsets < drafted[:, None], tokens, draws[:, :-1]))
 
 
 @dataclasses.dataclass(frozen=True)

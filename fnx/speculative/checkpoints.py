@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from fnx.model import State
-from fnx.model.state import KINDS
 
 
 def checkpoint(state: State) -> State:
@@ -14,22 +13,17 @@ def checkpoint(state: State) -> State:
 
   It survives the donation of `state`. It is only good for `rollback`, on a descendant of `state`.
   """
-
-  def copy(part: Any) -> Any:
-    return part.checkpoint() if _is_of_a_mixer(part) else jnp.copy(part)
-
-  return jax.tree.map(copy, state, is_leaf=_is_of_a_mixer)
+  return jax.tree.map(jnp.copy, with_caches(state, None))
 
 
 def rollback(state: State, saved: State) -> State:
   """The state as it was at `saved`. Cache rows written since then lie past its lengths."""
-
-  def restore(now: Any, then: Any) -> Any:
-    # Copies again, so that donating the result does not spend the checkpoint.
-    return now.restored(then) if _is_of_a_mixer(now) else jnp.copy(then)
-
-  return jax.tree.map(restore, state, saved, is_leaf=_is_of_a_mixer)
+  return with_caches(checkpoint(saved), state)  # a copy, so that donating it does not spend `saved`
 
 
-def _is_of_a_mixer(part: Any) -> bool:
-  return isinstance(part, KINDS)
+def with_caches(state_or_trail: Any, other: State | None) -> Any:
+  layers = (
+    layer.replace(mixer=layer.mixer.with_caches(other and other.layers[i].mixer))
+    for i, layer in enumerate(state_or_trail.layers)
+  )
+  return state_or_trail.replace(layers=tuple(layers))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,15 @@ from flax import struct
 
 from fnx import ops
 from fnx.model import Params, Trail
+from fnx.speculative.cursor import Cursor
+from fnx.speculative.sampler import Drawer
+
+DEEPEST = 15  # the most drafts in a round
 
 
 class Proposal(struct.PyTreeNode):
+  """A drafter's answer."""
+
   tokens: jax.Array  # [B, depth]
   confidence: jax.Array  # [B, depth]: each draft's chance if those before it hold; 0 for no draft
   # [B, depth, V], what each draft was drawn from. Without it, a draft counts as certain.
@@ -27,6 +33,8 @@ class Proposal(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class DraftRequest:
+  """What a drafter is asked for."""
+
   token: jax.Array  # [B], the latest token; it has not been observed yet
   depth: int
   limit: jax.Array  # [B], the most drafts that each row can use
@@ -37,6 +45,26 @@ class DraftRequest:
   # With the same arguments, the distribution [B, V] that `draw` samples. None if no rule needs it.
   distribution: Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array] | None = None
   backend: ops.Choice = "auto"
+  vocab_size: int = 2**31 - 1
+
+  @classmethod
+  def of(cls, cursor: Cursor, depth: int, drawer: Drawer, needs_distribution: bool) -> Self:
+    def drawn(logits: jax.Array, drafts: jax.Array, step: Any, **wanted: bool) -> Any:
+      return jax.tree.map(lambda x: x[:, 0], drawer.draw(logits[:, None], drafts, step, **wanted))
+
+    def distribution(*arguments: Any) -> jax.Array:
+      return drawn(*arguments, with_probabilities=True).probabilities
+
+    return cls(
+      token=cursor.token,
+      depth=depth,
+      limit=jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth)),
+      min_confidence=cursor.min_confidence,
+      draw=lambda logits, drafts, step: drawn(logits, drafts, step)[:2],
+      distribution=distribution if needs_distribution else None,
+      backend=drawer.backend,
+      vocab_size=cursor.stops.shape[1],
+    )
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
@@ -66,6 +94,27 @@ class Drafter(Protocol):
 
   def propose(self, params: Params, memory: Any, request: DraftRequest) -> tuple[Proposal, Any]:
     """Also returns the memory, so that buffers used as scratch can be updated in place."""
+
+
+class NoDrafter:
+  def start(self, batch: int, capacity: int) -> None:
+    return None
+
+  def observe(self, *_: Any) -> None:
+    return None
+
+
+def propose(
+  drafter: Any, params: Params, memory: Any, request: DraftRequest
+) -> tuple[Proposal, jax.Array, Any]:
+  """The drafts, how many [B] of them to verify, and the drafter's memory."""
+  if isinstance(drafter, NoDrafter) or not request.depth:
+    nothing = jnp.zeros((len(request.token), 0), jnp.int32)
+    return Proposal(nothing, nothing), jnp.zeros_like(request.limit), memory
+  with ops.fallbacks.part("the drafter"):
+    proposal, memory = drafter.propose(params, memory, request)
+  drafts = jnp.clip(proposal.tokens, 0, request.vocab_size - 1).astype(jnp.int32)
+  return proposal.replace(tokens=drafts), request.usable(proposal.confidence), memory
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,8 @@ class MtpMemory(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class MtpDrafter:
+  """Drafts with the model's multi-token prediction head."""
+
   model: FlashNext
 
   def start(self, batch: int, capacity: int) -> MtpMemory:
@@ -88,7 +90,7 @@ class MtpDrafter:
     if request.distribution:
       empty = empty.with_probabilities(self.model.config.vocab_size)
     start = 0, memory.head, memory.streams, request.token, empty
-    if ops.find_backend(self.model.backend).is_remote:  # asking whether to go on would cost more
+    if self.model.ops.backend.is_remote:  # asking whether to go on would cost more
       end = functools.reduce(lambda carry, _: step(carry), range(request.depth), start)
     else:
       end = lax.while_loop(wanted, step, start)

@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fnx.errors import check_integer
-from fnx.model import State, Trail, commit
-from fnx.model.state import AttentionState, DeltaState, DeltaTrail, LayerState, LayerTrail
-from fnx.speculative.checkpoints import checkpoint, rollback
+from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward
+from fnx.model.state import LayerState, LayerTrail, RecurrentState, RecurrentTrail
+from fnx.ops.replaceable import Writes
+from fnx.speculative.checkpoints import checkpoint, rollback, with_caches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,36 @@ class Verified:
   replay: Callable[[State, jax.Array], Trail]
 
 
+def verify(
+  model: FlashNext,
+  gather: Gather | None,
+  params: Params,
+  state: State,
+  window: jax.Array,
+  counts: jax.Array,
+) -> tuple[jax.Array, Verified]:
+  """Runs each row's first counts [B] tokens of the window [B, T], and gives their logits."""
+  gathered: list[Any] = []
+
+  def gather_once(tokens: jax.Array, counts: jax.Array) -> Any:
+    """A replay reuses the window's rows, so no row is read or counted twice."""
+    assert gather
+    gathered[:] = gathered or [gather(tokens, counts)]
+    return gathered[0]
+
+  def run(state: State, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, Trail]:
+    return forward(model, params, state, tokens, gather_once if gather else None, counts=counts)
+
+  def replay(state: State, kept: jax.Array) -> Trail:
+    return run(state, jnp.where(jnp.arange(window.shape[1]) < kept[:, None], window, 0), kept)[1]
+
+  logits, trail = run(state, window, counts)
+  return logits, Verified(state, trail, counts, replay)
+
+
 class Strategy(Protocol):
+  """A way to undo rejected drafts."""
+
   def __call__(self, verified: Verified, kept: jax.Array) -> State:
     """The state after each row's first kept [B] tokens of the window."""
 
@@ -76,11 +106,11 @@ class RecurrentSlots:
     first = jnp.maximum(verified.counts - slots, 0)
 
     def pick(old: LayerState, new: LayerTrail, layer: LayerState) -> LayerState:
-      if not (isinstance(old.mixer, DeltaState) and isinstance(new.mixer, DeltaTrail)):
+      if not (isinstance(old.mixer, RecurrentState) and isinstance(new.mixer, RecurrentTrail)):
         return layer
-      saved = _memories(old.mixer.memory, new.mixer, first, slots)
-      memory = saved[jnp.maximum(kept - first, 0), jnp.arange(len(kept))]
-      return layer.replace(mixer=layer.mixer.replace(memory=memory))
+      saved = _memories(old.mixer.memory, new.mixer.writes, first, slots)
+      memory = jax.tree.map(lambda x: x[jnp.maximum(kept - first, 0), jnp.arange(len(kept))], saved)
+      return layer.replace(mixer=dataclasses.replace(layer.mixer, memory=memory))  # type: ignore[type-var]
 
     # Only its windows and lengths are used, so XLA drops the commit's own recurrence.
     state = commit(before, trail, kept)
@@ -89,31 +119,29 @@ class RecurrentSlots:
     def fall_back(state: State) -> State:
       # The caches are taken from `state`, so that they stay one buffer, updated in place.
       cached = rollback(state, checkpoint(before))
-      layers = tuple(map(_with_caches, trail.layers, cached.layers))
-      shared = dataclasses.replace(verified, before=cached, trail=trail.replace(layers=layers))
+      shared = dataclasses.replace(verified, before=cached, trail=with_caches(trail, state))
       return self.fallback(shared, kept)
 
     return _when((kept < first).any(), fall_back, state)
 
 
-def _memories(memory: jax.Array, trail: DeltaTrail, first: jax.Array, slots: int) -> jax.Array:
+def _memories(memory: Any, writes: Writes, first: jax.Array, slots: int) -> Any:
   """The memory [slots + 1, B, ...] after first [B], first + 1, ... tokens."""
 
-  def advance(memory: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
-    stop = jnp.minimum(first + slot, trail.keys.shape[1])
-    start = jnp.where(slot > 0, first + slot - 1, 0)
-    memory = trail.written(memory, stop, start)
+  def advance(memory: Any, slot: jax.Array) -> tuple[Any, Any]:
+    memory = writes.applied(memory, first + slot, jnp.where(slot > 0, first + slot - 1, 0))
     return memory, memory
 
   return lax.scan(advance, memory, jnp.arange(slots + 1))[1]
 
 
-def _with_caches(trail: LayerTrail, layer: LayerState) -> LayerTrail:
-  if not isinstance(layer.mixer, AttentionState):
-    return trail
-  return trail.replace(mixer=layer.mixer.replace(window=trail.mixer.window))
-
-
 def _when(condition: jax.Array, change: Callable[[State], State], state: State) -> State:
   """A loop of zero or one pass. A `cond` would copy the caches."""
   return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, state: change(state), state)
+
+
+STRATEGIES: dict[str, Strategy] = {
+  "trail": TrailCommit(),
+  "slots": RecurrentSlots(),
+  "replay": Replay(),
+}

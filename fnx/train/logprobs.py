@@ -1,15 +1,15 @@
 """Log-probabilities with gradients, in memory that grows with neither depth nor vocabulary."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from fnx import ops
 from fnx.errors import FnxError
-from fnx.model import FlashNext, Gather, Params, forward, initial_state
+from fnx.model import FlashNext, Gather, Params, forward, initial_state, taps
 
 _LOGITS_AT_ONCE = 2**25  # 135 tokens' at the published size
 
@@ -28,26 +28,36 @@ def token_logprobs(
   fed = tokens[:, :-1]
   state = initial_state(model, *fed.shape)
   _, trail = forward(model, params, state, fed, gather, rematerialise=True)
-  chosen = chosen_logprobs(model, params, trail.streams[-1], tokens[:, 1:])
+  chosen = chosen_logprobs(model, params, trail.streams[-1], tokens)
   is_known = (tokens[:, 1:] >= 0) & (tokens[:, 1:] < model.config.vocab_size)
   return jnp.where(trail.gathered[:, None] & is_known, chosen, jnp.nan)
 
 
 def chosen_logprobs(
-  model: FlashNext, params: Params, streams: jax.Array, following: jax.Array
+  model: FlashNext, params: Params, streams: jax.Array, tokens: jax.Array
 ) -> jax.Array:
-  """Of tokens [B, T], each after the last layer's streams [B, T, S, D] at its place."""
+  """Of all tokens [B, T + 1] but the first, from the last layer's streams [B, T, S, D]."""
 
-  def of_piece(streams: jax.Array, following: jax.Array) -> jax.Array:
-    logits = model.bind({"params": params}).read_out(streams)
-    return ops.log_probabilities(logits, following[..., None], **model.form)[..., 0]
+  def of_piece(streams: jax.Array, facts: Any, following: jax.Array) -> jax.Array:
+    logits = read_out(model, params, streams, facts)
+    return model.ops.log_probabilities(logits, following[..., None])[..., 0]
 
-  return in_pieces(of_piece, model.config.vocab_size, streams, following)
+  return in_pieces(
+    of_piece, model.config.vocab_size, streams, facts_of(tokens[:, :-1]), tokens[:, 1:]
+  )
 
 
-def in_pieces(
-  per_token: Callable[..., jax.Array], vocabulary: int, *arrays: jax.Array
-) -> jax.Array:
+def facts_of(tokens: jax.Array) -> dict[str, jax.Array]:
+  """What taps are told of sequences [B, T] that begin here."""
+  return {"position": lax.broadcasted_iota(jnp.int32, tokens.shape, 1), "token": tokens}
+
+
+def read_out(model: FlashNext, params: Params, streams: jax.Array, facts: Any) -> jax.Array:
+  with taps.installed(model.parts, lambda _: facts):
+    return model.bind({"params": params}).read_out(streams)
+
+
+def in_pieces(per_token: Callable[..., jax.Array], vocabulary: int, *arrays: Any) -> jax.Array:
   """per_token(*arrays) [B, T], with only a piece of the logits held, in the backward pass too.
 
   A piece is some tokens' whole rows. A softmax needs all of its row at once.
@@ -63,5 +73,5 @@ def in_pieces(
     rows = jnp.pad(rows, [(0, count * size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
     return rows.reshape(count, 1, size, *array.shape[2:])
 
-  results = lax.map(lambda each: jax.checkpoint(per_token)(*each), list(map(pieces, arrays)))
+  results = lax.map(lambda each: jax.checkpoint(per_token)(*each), jax.tree.map(pieces, arrays))
   return results.ravel()[: batch * width].reshape(batch, width)

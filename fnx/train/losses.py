@@ -1,17 +1,19 @@
 """What training minimises: next-token loss, and a term each for head, indexer and router."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import traverse_util
 from jax import lax
 
 from fnx import ops
 from fnx.config import Config
-from fnx.model import FlashNext, Gather, Trail, initial_draft_state, initial_state
-from fnx.train.logprobs import chosen_logprobs, in_pieces
+from fnx.model import FlashNext, Gather, State, initial_draft_state, initial_state, taps
+from fnx.model.functions import run_trunk
+from fnx.model.step import Step
+from fnx.train.logprobs import chosen_logprobs, facts_of, in_pieces, read_out
 
 # The head learns to read its own streams from the second step on; deeper steps work alike.
 _DRAFT_STEPS = 2
@@ -30,33 +32,32 @@ def losses(
   batch, width = tokens.shape
   notes: list[tuple[tuple[str, ...], Any]] = []
 
-  def run(*args: Any, **options: Any) -> tuple[Trail, Any]:
-    """Compiling drops the logits, which the terms take a piece at a time."""
-    (_, trail), sown = model.apply({"params": params}, *args, mutable="intermediates", **options)
-    notes.extend((path, found[0]) for path, found in traverse_util.flatten_dict(sown).items())
-    return trail, sown["intermediates"]
+  def run(method: Callable[..., Any], state: State, step: Step, *args: Any, **how: Any) -> Any:
+    outputs, sown = taps.apply(model, params, method, state, step, *args, noting=False, **how)
+    notes.extend((path, found[0]) for path, found in sown.items())
+    return outputs
 
-  # A model that is trained from scratch is small, and would lose a quarter of its speed.
   state = initial_state(model, batch, width)
-  trail, _ = run(
-    state, tokens, gather_from(trainable["tables"], row_ids), rematerialise=model.exact
-  )
+  step = Step.of(config, state, tokens, gather_from(trainable["tables"], row_ids))
+  # A model that is trained from scratch is small, and would lose a quarter of its speed.
+  rematerialise = model.exact
+  _, trail = run(run_trunk, state, step, rematerialise)  # the terms take the logits in pieces
   streams = trail.streams[-1]
-  terms = {"next_token": -chosen_logprobs(model, params, streams, windows[:, 1:]).mean()}
+  terms = {"next_token": -chosen_logprobs(model, params, streams, windows).mean()}
 
-  def draft_loss(hidden: jax.Array, streams: jax.Array) -> jax.Array:
+  def draft_loss(hidden: jax.Array, streams: jax.Array, facts: Any) -> jax.Array:
     """A draft is kept if it equals the trunk's draw, so the head imitates the trunk."""
-    bound = model.bind({"params": params})
-    target = lax.stop_gradient(jax.nn.softmax(bound.read_out(streams)))
-    return optax.softmax_cross_entropy(bound.lm_head.score(hidden), target)
+    target = lax.stop_gradient(jax.nn.softmax(read_out(model, params, streams, facts)))
+    logits = model.ops.matmul(hidden, model.bind({"params": params}).lm_head.matrix)
+    return optax.softmax_cross_entropy(logits, target)
 
   drafts = []
-  for step in range(1, _DRAFT_STEPS * config.mtp_num_hidden_layers + 1):
+  for ahead in range(1, _DRAFT_STEPS * config.mtp_num_hidden_layers + 1):
     state = initial_draft_state(model, batch, width)
-    following = jnp.roll(tokens, -step, axis=1)
-    trail, sown = run(state, trail.streams[-1], following, method=FlashNext.draft)
-    hidden = sown["mtp"]["hidden"][0][:, :-step]
-    drafts.append(in_pieces(draft_loss, config.vocab_size, hidden, streams[:, step:]).mean())
+    step = Step.of(config.of_the_draft_head, state, jnp.roll(tokens, -ahead, axis=1))
+    hidden, trail = run(FlashNext.draft, state, step, trail.streams[-1], of_head=True)
+    later = jax.tree.map(lambda x, ahead=ahead: x[:, ahead:], (streams, facts_of(tokens)))
+    drafts.append(in_pieces(draft_loss, config.vocab_size, hidden[:, :-ahead], *later).mean())
 
   attention = [found for path, found in notes if path[-2:] == ("self_attn", "queries_and_keys")]
   indexers = [found for path, found in notes if path[-2:] == ("indexer", "queries_and_keys")]

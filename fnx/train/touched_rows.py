@@ -3,7 +3,7 @@
 import numpy as np
 
 from fnx.ple import Table
-from fnx.ple.formats.stored import Patch
+from fnx.ple.formats.stored import Overlay
 
 _DECAYS = (0.9, 0.98)
 _EPSILON = 1e-8
@@ -51,7 +51,7 @@ class TouchedRows:
     self._state = np.array(saved["state"])
     self._steps = np.array(saved["steps"])
 
-  def patch(self) -> Patch:
+  def overlay(self) -> Overlay:
     ids = self.saved()["ids"]
     order = ids.argsort()
-    return Patch(ids[order], self._state[order, 0])
+    return Overlay(ids[order], self._state[order, 0])

@@ -84,19 +84,19 @@ def tune(
       run = run_folder.start(folder, run_folder.Run(settings=settings, before=before))
     loop.optimise(tuner, recipe, training, folder, save_every)
 
-    patches = [layer.patch() for layer in tuner.rows] if only == "ple" else []
+    overlays = [layer.overlay() for layer in tuner.rows] if only == "ple" else []
     source = None if model is None else os.fspath(model)
     if adapter:
       tuner.tuned.save(folder / "adapter", base_model=source)
     else:
       params = {published_name(path): np.asarray(value) for path, value in tuner.tuned.items()}
       opened = _opened_with(checkpoint, options.get("draft_head"))
-      tuned.write(folder / "model", checkpoint.found, source, opened, params, patches)
+      tuned.write(folder / "model", checkpoint.found, source, opened, params, overlays)
     report = {
       "steps": recipe.steps,
       "corpus_tokens": len(training),
       "tuned_weights": sum(value.size for value in jax.tree.leaves(tuner.tuned)),
-      "tuned_rows": sum(len(patch.ids) for patch in patches),
+      "tuned_rows": sum(len(patch.ids) for patch in overlays),
       "held_out_before": run.before,
       "held_out": _evaluate(tuner, recipe, held_out),
     }

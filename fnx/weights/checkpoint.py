@@ -213,7 +213,7 @@ def _with_table_file(found: Contents, table_file: Source) -> Contents:
   if table_file is None:
     return found
   packed = zip(row_files.open_rows(table_file, found.rows), found.rows, strict=True)
-  return dataclasses.replace(found, rows=[new.patched(old.patch) for new, old in packed])
+  return dataclasses.replace(found, rows=[new.overlaid(old.overlay) for new, old in packed])
 
 
 def _tuned_matrices(found: Contents, config: Config) -> dict[TreePath, Matrix]:

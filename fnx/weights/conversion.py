@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.ple import Table, TableOptions
-from fnx.ple.formats.codecs import Affine, Codec, Floats
+from fnx.ple.formats.codecs import Affine, Floats, RowFormat
 from fnx.storage import affine
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.paths import user_path
@@ -101,7 +101,7 @@ def convert(
 
 def _table_codec(
   table: Table, bits: int | None, own_bits: int | None, dtype: np.dtype
-) -> Codec | None:
+) -> RowFormat | None:
   if not table.stored:
     return None
   width = table.stored[0].codec.width

@@ -20,7 +20,7 @@ from fnx.ops.mapped import Mapped
 from fnx.ops.weights import as_weight
 from fnx.ple import Table
 from fnx.ple.formats import layouts
-from fnx.ple.formats.codecs import Codec
+from fnx.ple.formats.codecs import RowFormat
 from fnx.programs.program import eval_shape
 from fnx.storage.lazy import Tensor, split_rows
 
@@ -124,7 +124,7 @@ def param_tensors(params: Params) -> dict[str, Any]:
   return {published_name(path): on_host(leaf) for path, leaf in flat.items()}
 
 
-def table_tensors(table: Table, codec: Codec | None = None) -> dict[str, Tensor]:
+def table_tensors(table: Table, codec: RowFormat | None = None) -> dict[str, Tensor]:
   """As stored, or with its values encoded anew by `codec`."""
   layers = zip(table.stored, table.hashes, table_prefixes(table.config), strict=True)
   return {name: x for layer in layers for name, x in layouts.as_tensors(*layer, codec).items()}

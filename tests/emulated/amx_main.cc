@@ -36,7 +36,7 @@ int main() {
     weights.push_back(bits_as<uint32_t>(value) >> 16);
   }
   print_error(kRows * kOutputs, [&](const Kernels& kernels, float* out) {
-    kernels.affine({kRows, kWidth, kOutputs, &x[1], Float::kBF16, weights.data(), &x[0], out});
+    kernels.biased_product({kRows, kWidth, kOutputs, &x[1], Float::kBF16, weights.data(), &x[0], out});
   });
   print_error(kRows * kWidth, [&](const Kernels& kernels, float* out) {
     kernels.dense_attention({1, kRows, kWidth, kRows - 2, &x[0], &x[1], &x[2], out, true});

@@ -11,7 +11,7 @@ from flax import traverse_util
 from experiments import published
 from fnx import FnxError
 from fnx.model import FlashNext, initial_params
-from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampling
+from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampler
 from fnx.weights import Checkpoint, StoredTower, VisionConfig
 from tests.fullsize import manifests
 from tests.support import needs_shared
@@ -85,7 +85,7 @@ def test_the_programs_lower_for_cuda(program, tmp_path):
     return decoder.round(params, context, cursor, width - 1)[0]
 
   context = jax.eval_shape(lambda: Decoder(model, drafter=MtpDrafter(model)).start(1, 2**18))
-  cursor = Cursor.of(Sampling.of(), np.zeros(config.vocab_size, bool), 9, 3)
+  cursor = Cursor.of(Sampler.of(config.vocab_size), 9, 3)
   rows = jax.ShapeDtypeStruct((1, width, 1, config.ple_embed_dim), np.float32)
   traced = jax.jit(step, donate_argnums=1).trace(checkpoint.shapes(), context, cursor, rows)
   lowered = traced.lower(lowering_platforms=("cuda",))

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import fnx
-from fnx.engine import Tokenizer
+from fnx.text.tokenizer import Tokenizer
 from fnx.reference import reference_draw
 from tests.chats import CONVERSATION, QUESTION, WEATHER, chat_files
 

@@ -23,7 +23,7 @@ def integer_product(levels, scales, biases, x):
   return in_runs(factors, sums, 2 * 512 // rounded.shape[1]) * (np.abs(x).max() / (127 * 2048))
 
 
-def affine(weight, bias, x):
+def biased_product(weight, bias, x):
   return in_runs(weight.T, x[:, None], 512, bias)
 
 

@@ -88,7 +88,7 @@ void round_rows(const float* x, Index rows, Index width, Square* out) {
   }
 }
 
-void transpose_outputs(const Affine& a, Index first, Square* out) {
+void transpose_outputs(const BiasedProduct& a, Index first, Square* out) {
   for (Index k = 0; k < a.inputs; k += kSide) {
     const __mmask32 is_real = ~0u >> std::max<Index>(k + kSide - a.inputs, 0);
     for (Index column = 0; column < kSide; ++column) {
@@ -99,7 +99,7 @@ void transpose_outputs(const Affine& a, Index first, Square* out) {
   }
 }
 
-void map_rows(const Affine& a, const Square* matrix, Index first_row, Index rows) {
+void map_rows(const BiasedProduct& a, const Square* matrix, Index first_row, Index rows) {
   const Index depth = squares_for(a.inputs);
   static thread_local Scratch scratch;
   Square* const x = scratch.of<Square>(squares_for(rows) * depth);
@@ -124,8 +124,8 @@ void map_rows(const Affine& a, const Square* matrix, Index first_row, Index rows
   }
 }
 
-void affine(const Affine& a) {
-  if (a.type != Float::kBF16) return avx512vnni.affine(a);
+void biased_product(const BiasedProduct& a) {
+  if (a.type != Float::kBF16) return avx512vnni.biased_product(a);
   const Index depth = squares_for(a.inputs), strips = squares_for(a.outputs);
   const std::unique_ptr<Square[]> matrix(new Square[strips * depth]);
   parallel(strips, a.outputs * a.inputs,
@@ -273,7 +273,7 @@ void dense_attention(const DenseAttention& a) {
 // A function, since a global's initialiser would run on processors that lack these instructions.
 Kernels amx_kernels() {
   Kernels kernels = avx512vnni;
-  kernels.affine = affine;
+  kernels.biased_product = biased_product;
   kernels.dense_attention = dense_attention;
   return kernels;
 }

@@ -4,7 +4,7 @@ inline void round_to_bfloat16(float* values, Index count) {
   for (Index k = 0; k < count; ++k) values[k] = rounded_to_bfloat16(values[k]);
 }
 
-inline void decode_fp8(const Form& form, const Part& part, Index row, float* out) {
+inline void decode_fp8(const Form& form, const MatrixRows& part, Index row, float* out) {
   static thread_local Scratch scratch;
   const uint8_t* bytes = part.data + row * form.row_bytes;
   const Index group = form.group, groups = form.inputs / group;
@@ -22,7 +22,7 @@ inline void decode_fp8(const Form& form, const Part& part, Index row, float* out
   }
 }
 
-inline void decode(const Form& form, const Part& part, Index row, float* out) {
+inline void decode(const Form& form, const MatrixRows& part, Index row, float* out) {
   if (form.encoding == Encoding::kPlain) {
     widen(form.type, part.data + row * form.row_bytes, 0, form.inputs, out);
     // A mapped matrix is rounded here, as a resident one was when it was loaded.

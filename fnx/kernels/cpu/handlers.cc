@@ -83,8 +83,8 @@ ffi::Error Matmul(Floats x, Any ids, Any weights, Any scales, Any biases, Any ro
 
 ffi::Error Decode(Any weights, Any scales, Any biases, Any row_scales, Result out, Numbers fields) {
   const Form form = form_of(fields);
-  const Part part = {data<uint8_t>(weights), data<uint8_t>(scales), data<uint8_t>(biases),
-                     data<float>(row_scales), 1};
+  const MatrixRows part = {data<uint8_t>(weights), data<uint8_t>(scales), data<uint8_t>(biases),
+                           data<float>(row_scales), 1};
   parallel(form.outputs, form.outputs * form.inputs, [&](Index row) {
     float* own = out->typed_data() + row * form.inputs;
     decode_row(form, part, row, own);
@@ -107,11 +107,11 @@ ffi::Error MappedMatmul(Floats x, Any ids, Ints files, Result out, Name isa, boo
   return outcome;
 }
 
-ffi::Error MapAffinely(Floats x, Any weights, Floats bias, Result out, Name isa) {
+ffi::Error MultiplyWithBias(Floats x, Any weights, Floats bias, Result out, Name isa) {
   return with(isa, [&](const Kernels& kernels) {
-    kernels.affine({x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], x.typed_data(),
-                    type_of(weights), weights.untyped_data(), bias.typed_data(),
-                    about_to_be_written(*out)});
+    kernels.biased_product({x.dimensions()[0], x.dimensions()[1], out->dimensions()[1],
+                            x.typed_data(), type_of(weights), weights.untyped_data(),
+                            bias.typed_data(), about_to_be_written(*out)});
   });
 }
 
@@ -286,7 +286,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_mapped_matmul, MappedMatmul, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Ints>().Ret<Floats>()
     .Attr<Name>("isa").Attr<bool>("is_transposed").Attr<Numbers>("form")
     .Attr<Numbers>("place"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_affine, MapAffinely, ffi::Ffi::Bind()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_biased_product, MultiplyWithBias, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Any>().Arg<Floats>().Ret<Floats>().Attr<Name>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fnx_tokenwise, RunTokenwise, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets().Attr<Name>("isa")

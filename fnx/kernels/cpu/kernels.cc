@@ -31,7 +31,7 @@ namespace {  // each instruction set has copies of its own
 #include "delta.h"
 #include "attention.h"
 #include "bands.h"
-#include "affine.h"
+#include "biased_product.h"
 #include "dense_attention.h"
 #include "selection.h"
 #include "streams.h"

@@ -28,7 +28,7 @@ struct Product {
 };
 
 // x is [rows, inputs], and the weights [outputs, inputs]. If they are bfloat16, x is rounded too.
-struct Affine {
+struct BiasedProduct {
   Index rows, inputs, outputs;
   const float* x;
   Float type;
@@ -144,7 +144,7 @@ struct Tokenwise {
 struct Kernels {
   void (*matmul)(const Product&);
   void (*transposed_matmul)(const Product&);
-  void (*affine)(const Affine&);
+  void (*biased_product)(const BiasedProduct&);
   void (*delta_rule)(const Delta&, const float* queries, const float* values, const float* betas,
                      float* outputs, float* deltas);
   void (*advance_memory)(const Delta&, const float* deltas, const int32_t* starts,
@@ -161,10 +161,11 @@ struct Kernels {
 };
 
 // The functions of those names that are in scope.
-#define FNX_KERNELS(V)                                                                             \
-  {                                                                                                \
-    matmul, transposed_matmul, affine, delta_rule, advance_memory, attention, dense_attention,     \
-        select_blocks, rms_norm, gated_mean, causal_conv, tokenwise, draw<V>, log_probabilities<V> \
+#define FNX_KERNELS(V)                                                                         \
+  {                                                                                            \
+    matmul, transposed_matmul, biased_product, delta_rule, advance_memory, attention,          \
+        dense_attention, select_blocks, rms_norm, gated_mean, causal_conv, tokenwise, draw<V>, \
+        log_probabilities<V>                                                                   \
   }
 
 // Null if this processor or this build lacks the instruction set.

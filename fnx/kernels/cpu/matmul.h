@@ -2,7 +2,7 @@
 
 // Some rows of one part of one matrix, times some prepared tokens.
 struct Task {
-  Part part;
+  MatrixRows part;
   Index first, stop, tokens;
   const char* const* inputs;  // each token's, as its method has prepared them
   const Index* origins;       // each token's row of the output
@@ -83,7 +83,7 @@ void multiply(const Product& p, const Method& method, const char* prepared,
   Index left = rows * form.outputs, done = 0;
   for (const Pass& pass : passes) {
     for (Index number = 0; number < form.parts; ++number) {
-      const Part part = p.source.part(pass.matrix, number);
+      const MatrixRows part = p.source.part(pass.matrix, number);
       for (Index first = 0, count; first < height; first += count) {
         const Index share = left / (pass.tokens * thread_count());
         count = std::min(round_up(share + 1, method.rows_per_tile(pass.tokens)), height - first);

@@ -28,7 +28,7 @@ Floats rounded_if(bool is_rounded, Floats values) {
   return values;
 }
 
-Floats values_of(const Form& form, const Part& part, Index row) {
+Floats values_of(const Form& form, const MatrixRows& part, Index row) {
   Floats values(form.inputs);
   decode_row(form, part, row, values.data());
   return rounded_if(form.rounds_inputs && form.encoding == Encoding::kPlain, std::move(values));
@@ -42,7 +42,7 @@ void multiply(const Product& p, const Weigh& weigh) {
   const Index tasks = (form.outputs + kRowsPerTask - 1) / kRowsPerTask;
   for_each_arrival(p, form.outputs, kTokensPerPass, [&](const std::vector<Pass>& passes) {
     for (const Pass& pass : passes) {
-      std::vector<Part> parts;
+      std::vector<MatrixRows> parts;
       for (Index i = 0; i < form.parts; ++i) parts.push_back(p.source.part(pass.matrix, i));
       parallel(tasks, 8 * pass.tokens * form.outputs * form.inputs, [&](Index task) {
         const Index stop = std::min(form.outputs, (task + 1) * kRowsPerTask);
@@ -62,7 +62,7 @@ void matmul(const Product& p) {
   const int together = form.rounds_inputs ? groups_with_one_scale(form) : 0;
   if (!together) {
     const Floats x = rounded_if(form.rounds_inputs, {p.x, p.x + tokens * width});
-    return multiply(p, [&](const Part& part, Index row) {
+    return multiply(p, [&](const MatrixRows& part, Index row) {
       return [&, values = values_of(form, part, row)](Index t) {
         return spec::interleaved_sum(width, Strided{values.data()}, Strided{x.data() + t * width});
       };
@@ -73,7 +73,7 @@ void matmul(const Product& p) {
   Floats units(tokens);
   for (Index t = 0; t < tokens; ++t)
     units[t] = spec::round_inputs(p.x + t * width, width, &x[t * groups]);
-  multiply(p, [&](const Part& part, Index row) {
+  multiply(p, [&](const MatrixRows& part, Index row) {
     std::vector<spec::WeightGroup> weights(groups);
     unpack_row(form, part, row, weights.data());
     return [&, weights = std::move(weights)](Index t) {
@@ -90,7 +90,7 @@ void transposed_matmul(const Product& p) {
     parallel(passes.size(), 8 * p.rows * form.outputs * form.inputs, [&](Index number) {
       const Pass& pass = passes[number];
       for (Index output = 0; output < form.outputs; ++output) {
-        const Part part = p.source.part(pass.matrix, output / height);
+        const MatrixRows part = p.source.part(pass.matrix, output / height);
         const Floats values = values_of(form, part, output % height);
         for (const Index* row = pass.origins; row < pass.origins + pass.tokens; ++row) {
           const float gradient = p.x[*row * form.outputs + output];
@@ -103,13 +103,13 @@ void transposed_matmul(const Product& p) {
   });
 }
 
-void affine(const Affine& a) {
+void biased_product(const BiasedProduct& a) {
   const Floats x = rounded_if(a.type == Float::kBF16, {a.x, a.x + a.rows * a.inputs});
   parallel(a.outputs, 8 * a.rows * a.outputs * a.inputs, [&](Index output) {
     const Floats weights = widened(a.type, a.weights, output * a.inputs, a.inputs);
     for (Index row = 0; row < a.rows; ++row) {
       a.out[row * a.outputs + output] =
-          spec::affine(weights.data(), x.data() + row * a.inputs, a.inputs, a.bias[output]);
+          spec::biased_product(weights.data(), x.data() + row * a.inputs, a.inputs, a.bias[output]);
     }
   });
 }

@@ -163,12 +163,12 @@ Floats attention(const Kernels& kernels) {
   return out;
 }
 
-Floats affine(const Kernels& kernels, Float type) {
+Floats biased_product(const Kernels& kernels, Float type) {
   constexpr Index kOutputs = 67, kColumns = 531;
   const Floats x = random_floats(kTokens * kColumns, 8);
   const Bytes weights = random_factors(4 * kOutputs * kColumns);
   Floats out(kTokens * kOutputs);
-  kernels.affine(
+  kernels.biased_product(
       {kTokens, kColumns, kOutputs, x.data(), type, weights.data(), x.data(), out.data()});
   return out;
 }
@@ -284,8 +284,8 @@ std::string hashes_of(const Kernels& kernels) {
   lines += line("delta rule", delta_rule(kernels));
   lines += line("block selection", selection(kernels));
   lines += line("sparse attention", attention(kernels));
-  lines += line("tower's product in float32", affine(kernels, Float::kF32));
-  lines += line("tower's product in bfloat16", affine(kernels, Float::kBF16));
+  lines += line("tower's product in float32", biased_product(kernels, Float::kF32));
+  lines += line("tower's product in bfloat16", biased_product(kernels, Float::kBF16));
   lines += line("tower's attention", dense_attention(kernels));
   lines += line("norm", of_streams([&](const float* x, float* out) {
                   kernels.rms_norm({3, 3, kWidth, x, out}, x + 1, 1e-6f);

@@ -3,7 +3,7 @@
 // `kLanes` rows of a part, `apart` from each other. Past `last`, the factors of that row repeat.
 struct Tile {
   const Form& form;
-  const Part& part;
+  const MatrixRows& part;
   Index first, apart, last;
   EvenRows data;
   Index ahead;         // how far past each row's place its bytes are asked for
@@ -99,8 +99,8 @@ inline const Vec* packed_factors(const Tile& tile, Scratch& scratch) {
 }
 
 // Rows from `first` on, but none past `last`. `ahead` is in bytes.
-[[gnu::noinline]] inline Tile tile_at(const Form& form, const Part& part, Index first, Index apart,
-                                      Index last, Index ahead, TileScratch& scratch) {
+[[gnu::noinline]] inline Tile tile_at(const Form& form, const MatrixRows& part, Index first,
+                                      Index apart, Index last, Index ahead, TileScratch& scratch) {
   const Index size = form.row_bytes;
   Tile tile = {form, part, first, apart, last, {part.data + first * size, apart * size}, ahead, {}};
   if (first + (kLanes - 1) * apart > last) {

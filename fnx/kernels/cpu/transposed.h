@@ -13,7 +13,7 @@ struct Panel {
 };
 
 // Fills a panel with `count` rows of a part, from its row `first`.
-inline void fill_by_rows(const Form& form, const Part& part, Index first, Index count,
+inline void fill_by_rows(const Form& form, const MatrixRows& part, Index first, Index count,
                          const Panel& panel) {
   static thread_local Scratch scratch;
   float* decoded = scratch.of<float>(form.inputs);
@@ -43,8 +43,8 @@ inline void fill_by_rows(const Form& form, const Part& part, Index first, Index 
 }
 
 // The columns are left in the format's own order.
-inline void fill_by_steps(const AnyFormat& format, const Form& form, const Part& part, Index first,
-                          Index count, const Panel& panel) {
+inline void fill_by_steps(const AnyFormat& format, const Form& form, const MatrixRows& part,
+                          Index first, Index count, const Panel& panel) {
   for (Index row = 0; row < count; row += kLanes) {
     Index column = 0;
     static thread_local TileScratch scratch;
@@ -96,7 +96,7 @@ inline void transpose_pass(const Product& p, const Pass& pass, const AnyFormat& 
   std::fill_n(sums, pass.tokens * columns, 0.f);
 
   for (Index number = 0; number < form.parts; ++number) {
-    const Part part = p.source.part(pass.matrix, number);
+    const MatrixRows part = p.source.part(pass.matrix, number);
     for (Index first = 0; first < height; first += Panel::kRows) {
       const Index count = std::min<Index>(Panel::kRows, height - first);
       format.unpack ? fill_by_steps(format, form, part, first, count, panel)

@@ -14,7 +14,7 @@ struct Matrix {
   Form form;
   FNX_FIELDS(data, scales, biases, row_scales, form)
 
-  FNX_DEVICE Part part() const { return {data, scales, biases, row_scales, 1}; }
+  FNX_DEVICE MatrixRows part() const { return {data, scales, biases, row_scales, 1}; }
 };
 
 namespace formats {
@@ -72,7 +72,8 @@ using formats::kStep;
 using formats::Unpacked;
 
 // Returns false for a form that has no format. A missing bias is -0, which keeps a zero's sign.
-FNX_DEVICE bool unpack(const Form& form, const Part& part, Index row, int step, Unpacked& found) {
+FNX_DEVICE bool unpack(const Form& form, const MatrixRows& part, Index row, int step,
+                       Unpacked& found) {
   return formats::with_format(form, [&](auto format) {
     using Format = decltype(format);
     found = formats::unpack_step<Format>(form, part, row, step);
@@ -95,7 +96,7 @@ FNX_DEVICE void scale_levels(const Unpacked& codes, float row_scale, float* out)
 }
 
 // A column at a time. The values move down by one at each turn, so that they stay in registers.
-FNX_DEVICE void decode_irregular(const Form& form, const Part& part, Index row, int step,
+FNX_DEVICE void decode_irregular(const Form& form, const MatrixRows& part, Index row, int step,
                                  float* out) {
 #pragma unroll
   for (int i = 0; i < kStep; ++i) out[i] = 0;
@@ -123,11 +124,11 @@ FNX_DEVICE void load_step(Floats array, const Form& form, Index row, int step, f
 }
 
 // Columns past the row's end are zeros.
-FNX_DEVICE void decode(const Form& form, const Part& part, Index row, int step, float* out) {
+FNX_DEVICE void decode(const Form& form, const MatrixRows& part, Index row, int step, float* out) {
   if (form.encoding == Encoding::kPlain)
     return load_step({part.data, form.type}, form, row, step, out);
   // A step would take the row's scale into its own, and has no place for FP4's negative zero.
-  const Part unscaled = {part.data, part.scales, part.biases, nullptr, 1};
+  const MatrixRows unscaled = {part.data, part.scales, part.biases, nullptr, 1};
   const bool is_fp4 = form.encoding == Encoding::kPacked && form.levels == Levels::kFP4;
   const float row_scale = part.scale_of(row);
   Unpacked codes;

@@ -8,7 +8,7 @@
 
 namespace fnx::cuda {
 
-constexpr int kPlanes = 4;  // a stack's arrays, as in `Part`. What a format lacks is null.
+constexpr int kPlanes = 4;  // a stack's arrays, as in `MatrixRows`. What a format lacks is null.
 using Count = unsigned long long;
 
 struct Slot {
@@ -42,7 +42,7 @@ struct Directory {
 static __device__ Directory directory;
 
 struct Found {
-  Part slots;
+  MatrixRows slots;
   Pool* pool;  // null if the directory lacks it
   int hits, misses;
   FNX_FIELDS(pool, hits, misses)

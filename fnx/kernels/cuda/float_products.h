@@ -11,7 +11,7 @@ namespace fnx::cuda {
 template <int Rows, int Outputs, int RowGroups, int Steps>
 struct FloatProducts : Products {
   const float* x;
-  FNX_FIELDS(routing, targets, x)
+  FNX_FIELDS(routing, matrix, out, x)
 
   static constexpr int kOutputGroups = kThreads / spec::kChains / RowGroups;
   static constexpr int kOutputs = Outputs * kOutputGroups, kSums = Rows * Outputs;

@@ -63,7 +63,7 @@ FNX_DEVICE SignedStep signed_step(const Work& work, int output, int step) {
 struct NarrowIntegerProducts : Products {
   const float* x;
   int at_once;
-  FNX_FIELDS(routing, targets, x, at_once)
+  FNX_FIELDS(routing, matrix, out, x, at_once)
 
   // Where each array begins in shared memory. `products.py` keeps their end within its size.
   struct Places {
@@ -77,7 +77,7 @@ struct NarrowIntegerProducts : Products {
           end(units + (rows + kWarps) * sizeof(float)) {}
   };
   size_t shared_bytes() const {
-    return Places(routing.tile_rows, targets[0].matrix.form.inputs / kStep, at_once).end;
+    return Places(routing.tile_rows, matrix.form.inputs / kStep, at_once).end;
   }
 
   FNX_DEVICE void operator()(Block block) const {
@@ -138,7 +138,7 @@ struct NarrowIntegerProducts : Products {
 struct WideIntegerProducts : Products {
   const Rounded* rounded;
   const float* units;
-  FNX_FIELDS(routing, targets, rounded, units)
+  FNX_FIELDS(routing, matrix, out, rounded, units)
 
   static constexpr int kEights = 8, kOutputs = 16 * kWarps, kSteps = kThreads / kOutputs;
   static constexpr int kResident = 1;

@@ -115,7 +115,7 @@ void for_each_kernel(const Use& use) {
   FNX_KERNEL(AdvanceMemory);
   FNX_KERNEL(SelectBlocks);
   FNX_KERNEL(Attention);
-  FNX_KERNEL(Affine);
+  FNX_KERNEL(BiasedProduct);
   FNX_KERNEL(DenseAttention);
   FNX_KERNEL(Draw);
   FNX_KERNEL(LogProbabilities);

@@ -5,16 +5,6 @@
 
 namespace fnx::cuda {
 
-constexpr int kMostTargets = 4;
-
-// A matrix that meets the inputs. Its blocks end at `end`, where the next target's begin.
-struct Target {
-  Matrix matrix;
-  float* out;  // [rows, outputs]
-  int end;
-  FNX_FIELDS(matrix, out, end)
-};
-
 // Consecutive rows, or consecutive places of `order`, that go through one matrix of a stack.
 struct Tile {
   int matrix, first, count;
@@ -23,8 +13,7 @@ struct Tile {
 // One block's share.
 struct Work {
   const Form& form;
-  Part part;
-  float* out;
+  MatrixRows part;
   Tile tile;
   int first_output, outputs, steps;
 
@@ -45,43 +34,39 @@ struct Work {
   }
 };
 
-// Output row i is row i / uses of x. Without `ids` it goes through each target. With them it goes
-// through matrix ids[i] of the one target, and `Group` may have sorted the rows into `tiles`.
-// For experts from the host, `places` and `slots` are what `LookUp` found, and the target is the
-// spare.
+// Output row i is row i / uses of x. With `ids` it goes through matrix ids[i] of a stack, and
+// `Group` may have sorted the rows into `tiles`. For experts from the host, `places` and `slots`
+// are what `LookUp` found, and the stack is the spare.
 struct Routing {
   const int32_t *ids, *order, *places;
   const Tile* tiles;
-  const Part* slots;
+  const MatrixRows* slots;
   int rows, uses, tile_count, tile_rows, tile_outputs;
   FNX_FIELDS(ids, order, places, tiles, slots, rows, uses, tile_count, tile_rows, tile_outputs)
 };
 
 struct Products : Kernel {
   Routing routing;
-  Target targets[kMostTargets];
+  Matrix matrix;
+  float* out;  // [rows, outputs]
 
   FNX_DEVICE Work work(Block block) const {
     const Routing& r = routing;
-    int which = 0;
-    while (int(block.number) >= targets[which].end) ++which;
-    const Target& target = targets[which];
-    const Form& form = target.matrix.form;
-    const int own = block.number - (which ? targets[which - 1].end : 0),
-              number = own % r.tile_count;
+    const Form& form = matrix.form;
+    const int number = block.number % r.tile_count;
     Tile tile = {0, number * r.tile_rows, min(r.tile_rows, r.rows - number * r.tile_rows)};
     if (r.ids) tile = r.tiles ? r.tiles[number] : Tile{r.ids[number], number, 1};
     if (tile.matrix < 0 || tile.matrix >= form.count) tile.count = 0;  // another device's expert
-    Part part = target.matrix.part();
+    MatrixRows part = matrix.part();
     if (r.places && tile.count) {
       const int place = r.places[tile.matrix];
       tile.matrix = place < 0 ? ~place : place;
       if (place >= 0) part = *r.slots;
     }
     assume_global(part.data);
-    const int first_output = own / r.tile_count * r.tile_outputs;
+    const int first_output = block.number / r.tile_count * r.tile_outputs;
     const int outputs = min(r.tile_outputs, int(form.outputs) - first_output);
-    return {form, part, target.out, tile, first_output, outputs, pieces(form.inputs, kStep)};
+    return {form, part, tile, first_output, outputs, pieces(form.inputs, kStep)};
   }
 
   FNX_DEVICE void prepare(Block block) const {
@@ -102,7 +87,7 @@ struct Products : Kernel {
 
   FNX_DEVICE void put(const Work& work, int place, int output, float sum) const {
     if (place >= work.tile.count || output >= work.outputs) return;
-    work.out[output_row(work, place) * work.form.outputs + work.first_output + output] = sum;
+    out[output_row(work, place) * work.form.outputs + work.first_output + output] = sum;
   }
 };
 

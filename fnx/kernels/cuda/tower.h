@@ -6,8 +6,8 @@
 
 namespace fnx::cuda {
 
-// As `spec::affine`. A block has 64 rows by 64 outputs, and a thread 4 by 4.
-struct Affine : Kernel {
+// As `spec::biased_product`. A block has 64 rows by 64 outputs, and a thread 4 by 4.
+struct BiasedProduct : Kernel {
   const float* x;
   Floats weights;
   const float* bias;

@@ -46,7 +46,7 @@ struct Form {
 };
 
 // Consecutive rows. What a format lacks is null.
-struct Part {
+struct MatrixRows {
   const uint8_t *data, *scales, *biases;
   const float* row_scales;
   float row_scale;  // of all rows, where they have none of their own

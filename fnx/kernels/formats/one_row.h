@@ -47,7 +47,8 @@ struct Factors {
 };
 
 // Of one group of packed codes, before any row scale.
-FNX_INLINE Factors factors_at(const Form& form, const Part& part, Index row, unsigned column) {
+FNX_INLINE Factors factors_at(const Form& form, const MatrixRows& part, Index row,
+                              unsigned column) {
   const unsigned width = form.group * form.groups_per_scale;
   const unsigned count = (unsigned(form.inputs) + width - 1) / width, group = column / width;
   const Index own = form.rows_per_scale > 1 ? unsigned(row) / unsigned(form.rows_per_scale) : row;
@@ -84,7 +85,7 @@ struct Unpacked : Codes {
 };
 
 template <class Format>
-FNX_INLINE Unpacked unpack_step(const Form& form, const Part& part, Index row, int step) {
+FNX_INLINE Unpacked unpack_step(const Form& form, const MatrixRows& part, Index row, int step) {
   constexpr int kSteps = Format::kValues / kStep;
   const uint8_t* bytes = part.data + row * form.row_bytes + step / kSteps * Format::kBytes;
   Codes codes = Format::step(Block<Format>{bytes}, step % kSteps);

@@ -33,14 +33,14 @@ struct Hash {
 };
 
 // Fine-tuned rows, which stand in for stored ones.
-struct Patch {
+struct Overlay {
   Index count;
   const Index* ids;  // sorted
   const float* values;
 };
 
 // A record is one row of a form, with any scales and biases after its codes.
-struct Codec {
+struct RowFormat {
   Form form;
   Index scales_at, biases_at;  // 0 for what it lacks
   Index rounds_to_bfloat16;    // both the product and the sum
@@ -48,8 +48,8 @@ struct Codec {
 
   void decode(const uint8_t* record, float* out) const {
     const uint8_t* biases = biases_at ? record + biases_at : nullptr;
-    const Part part = {record, record + scales_at, rounds_to_bfloat16 ? nullptr : biases, nullptr,
-                       1};
+    const MatrixRows part = {record, record + scales_at, rounds_to_bfloat16 ? nullptr : biases,
+                             nullptr, 1};
     decode_row(form, part, 0, out);
     const Index group = form.group;
     for (Index g = 0; rounds_to_bfloat16 && g * group < form.inputs; ++g) {
@@ -68,8 +68,8 @@ struct Description {
   Layout layout;
   CacheArrays cache;
   Hash hash;
-  Codec codec;
-  Patch patch;
+  RowFormat codec;
+  Overlay overlay;
 };
 
 // `gather.py` lists these in the same order.
@@ -132,12 +132,13 @@ class Gather {
   Status values(const Index* ids, Index count, float* out, Report& report, Stage stage) {
     const std::unique_ptr<uint8_t[]> bytes(new uint8_t[count * record_bytes_]);
     const Status status = records(ids, count, bytes.get(), report, stage);
-    const Patch& patch = described_.patch;
+    const Overlay& overlay = described_.overlay;
     const Index width = described_.codec.form.inputs;
     for (Index i = 0; i < count && status == Status::kDone; ++i, out += width) {
-      const Index place = std::lower_bound(patch.ids, patch.ids + patch.count, ids[i]) - patch.ids;
-      if (place < patch.count && patch.ids[place] == ids[i]) {
-        std::copy_n(patch.values + place * width, width, out);
+      const Index place =
+          std::lower_bound(overlay.ids, overlay.ids + overlay.count, ids[i]) - overlay.ids;
+      if (place < overlay.count && overlay.ids[place] == ids[i]) {
+        std::copy_n(overlay.values + place * width, width, out);
       } else {
         described_.codec.decode(bytes.get() + i * record_bytes_, out);
       }

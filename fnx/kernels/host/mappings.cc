@@ -135,7 +135,7 @@ class Mapping {
   bool is_closing_ = false;
 };
 
-Part MappedStack::part(Index matrix, Index number) const {
+MatrixRows MappedStack::part(Index matrix, Index number) const {
   const StoredPart& part = mapping_->parts[own_.first + matrix * own_.each + number];
   const auto start = [&](const Span& span) {
     return span.size ? mapping_->files[span.file].bytes + span.start : nullptr;

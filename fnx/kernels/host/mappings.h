@@ -20,7 +20,7 @@ class MappedStack final : public Source {
               Index next_parts)
       : mapping_(std::move(mapping)), own_{first_part, parts}, next_{next_part, next_parts} {}
 
-  Part part(Index matrix, Index number) const override;
+  MatrixRows part(Index matrix, Index number) const override;
   void request(const std::vector<Index>& matrices) override;
   std::vector<Index> arrived(std::vector<Index>& matrices) override;
   // Whether all that was read is what the files held when they were opened.

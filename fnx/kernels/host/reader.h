@@ -70,13 +70,15 @@ class Reader {
     plan.queued = was_queued ? kQueuedRows * strips_per_shard_ : 0;
     plan.is_file_used.resize(files_.size());
     plan.held.reserve(rows.size() * strips_per_shard_);
-    std::vector<Index> last_pages(strips_per_shard_, -1);
+    std::vector<std::pair<Index, Index>> last_pages(strips_per_shard_,
+                                                    {-1, -1});  // with their files
     for_each_piece(rows, [&](const Piece& piece, Index column) {
       if (piece.file < 0) return plan.held.push_back(piece);
       const File& file = files_[piece.file];
       const Index first = file.page_of(piece.start);
       const Index last = file.page_of(piece.start + piece.size - 1);
-      plan.pages += last - first + (std::exchange(last_pages[column], last) != first);
+      const auto before = std::exchange(last_pages[column], {piece.file, last});
+      plan.pages += last - first + (before != std::pair<Index, Index>(piece.file, first));
       plan.is_file_used[piece.file] = true;
       (file.is_noted(piece.start, piece.size) ? plan.held : plan.others).push_back(piece);
     });

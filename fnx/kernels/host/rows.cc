@@ -26,7 +26,7 @@ FNX_INLINE uint32_t look_up(Entries, uint32_t quad) {
 #include "../formats/one_row.h"
 
 template <class Format>
-void decode_steps(const Form& form, const Part& part, Index row, float* __restrict out) {
+void decode_steps(const Form& form, const MatrixRows& part, Index row, float* __restrict out) {
   for (int step = 0; step * kStep < form.inputs; ++step, out += kStep) {
     const Unpacked found = unpack_step<Format>(form, part, row, step);
     const uint8_t* codes = reinterpret_cast<const uint8_t*>(found.quads);
@@ -69,7 +69,7 @@ void decode_levels(const Form& form, const uint8_t* bytes, float* __restrict out
   }
 }
 
-void decode_columns(const Form& form, const Part& part, Index row, float* __restrict out) {
+void decode_columns(const Form& form, const MatrixRows& part, Index row, float* __restrict out) {
   decode_levels(form, part.data + row * form.row_bytes, out);
   const float row_scale = part.scale_of(row);
   for (int first = 0, group = form.group; first < form.inputs; first += group) {
@@ -87,7 +87,7 @@ void widen(const uint8_t* bytes, Index count, float* __restrict out) {
 
 }  // namespace
 
-void decode_row(const Form& form, const Part& part, Index row, float* out) {
+void decode_row(const Form& form, const MatrixRows& part, Index row, float* out) {
   const KeepingSubnormals mode;
   if (form.encoding == Encoding::kPlain) {
     const uint8_t* bytes = part.data + row * form.row_bytes;
@@ -109,8 +109,8 @@ int groups_with_one_scale(const Form& form) {
   return groups;
 }
 
-void unpack_row(const Form& form, const Part& part, Index row, spec::WeightGroup* out) {
-  Unpacked (*unpack)(const Form&, const Part&, Index, int) = nullptr;
+void unpack_row(const Form& form, const MatrixRows& part, Index row, spec::WeightGroup* out) {
+  Unpacked (*unpack)(const Form&, const MatrixRows&, Index, int) = nullptr;
   with_format(form, [&](auto format) { unpack = unpack_step<decltype(format)>; });
   for (int step = 0; step * kStep < form.inputs; ++step) {
     const Unpacked found = unpack(form, part, row, step);

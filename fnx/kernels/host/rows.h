@@ -7,11 +7,11 @@
 namespace fnx {
 
 // Each value is `spec::dequantised`, as NumPy computes it.
-void decode_row(const Form& form, const Part& part, Index row, float* out);
+void decode_row(const Form& form, const MatrixRows& part, Index row, float* out);
 
 // 1 or 2, as `spec::integer_product` takes it. It is 0 if the form has no integer product.
 int groups_with_one_scale(const Form& form);
 
-void unpack_row(const Form& form, const Part& part, Index row, spec::WeightGroup* out);
+void unpack_row(const Form& form, const MatrixRows& part, Index row, spec::WeightGroup* out);
 
 }  // namespace fnx

@@ -10,7 +10,7 @@ namespace fnx {
 
 // Where a stack's matrices are: in memory already, or on their way from a disk.
 struct Source {
-  virtual Part part(Index matrix, Index number) const = 0;
+  virtual MatrixRows part(Index matrix, Index number) const = 0;
   virtual void request(const std::vector<Index>& /*matrices, in order*/) {}
   // Waits until one of these has arrived, and takes out all that have.
   virtual std::vector<Index> arrived(std::vector<Index>& matrices) {
@@ -22,9 +22,9 @@ struct Source {
 };
 
 struct Resident final : Source {
-  Resident(const Form& form, const Part& whole) : form(form), whole(whole) {}
+  Resident(const Form& form, const MatrixRows& whole) : form(form), whole(whole) {}
 
-  Part part(Index matrix, Index) const override {
+  MatrixRows part(Index matrix, Index) const override {
     const Index row = matrix * form.outputs;
     const auto at = [&](auto* start, Index step) { return start ? start + row * step : nullptr; };
     return {at(whole.data, form.row_bytes), at(whole.scales, form.scale_bytes()),
@@ -32,7 +32,7 @@ struct Resident final : Source {
   }
 
   const Form form;
-  const Part whole;
+  const MatrixRows whole;
 };
 
 }  // namespace fnx

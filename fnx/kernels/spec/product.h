@@ -97,7 +97,7 @@ FNX_INLINE float integer_product(const WeightGroup* weights, const RoundedGroup*
   return total * unit;
 }
 
-FNX_INLINE float affine(const float* weights, const float* x, Index count, float bias) {
+FNX_INLINE float biased_product(const float* weights, const float* x, Index count, float bias) {
   return sum_in_runs(count, kProductRun, Strided{weights}, Strided{x}, bias);
 }
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -58,19 +58,18 @@ class Cpu(Backend):
   def host_function(self, function: functools.partial[Any]) -> HostFunction:
     return _XLA.host_function(function)
 
-  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    return [self._matmul(x, weight) for weight in weights]
-
-  def _matmul(self, x: Array, weight: Any) -> Array:
+  def matmul(self, x: Array, weight: Any) -> Array:
     if weight.has_kernels:
       return self._product(x, weight)
     with in_xla(f"products in {weight.dtype}"):
       return products.in_tiles(x, weight)
 
-  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
+  def biased_product(self, x: Array, weight: Any, bias: Array) -> Array:
     if not weight.has_kernels:
-      return super().affine(x, weight, bias)
-    return _call("fnx_affine", (len(x), len(weight)))(x, weight.dense(), bias, isa=self.isa)[0]
+      return super().biased_product(x, weight, bias)
+    return _call("fnx_biased_product", (len(x), len(weight)))(
+      x, weight.dense(), bias, isa=self.isa
+    )[0]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if stack.has_kernels:

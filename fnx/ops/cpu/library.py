@@ -19,7 +19,7 @@ _HANDLERS = (
   "fnx_matmul",
   "fnx_decode",
   "fnx_mapped_matmul",
-  "fnx_affine",
+  "fnx_biased_product",
   "fnx_tokenwise",
   "fnx_call_host",
   "fnx_delta_rule",

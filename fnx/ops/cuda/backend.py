@@ -36,7 +36,7 @@ from fnx.translation import Untranslatable
 
 _XLA = Xla()
 _QUERIES, _KEYS = 4, 64  # that a block of attention has at a time
-_AFFINE_SIDE = 64
+_BIASED_SIDE = 64
 _MOST_SELECTION_PARTS = 16
 # Wider shapes than these do not fit a block, and run in XLA.
 _WIDEST_DELTA_KEY = 256
@@ -91,22 +91,20 @@ class Cuda(Backend):
   def _launch(self, kernel: str, grid: int, /, **fields: Any) -> list[Array]:
     return launch(self.library, kernel, grid, **fields)
 
-  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    if not all(weight.has_kernels for weight in weights):
-      if len(weights) == 1:
-        with in_xla(f"products in {weights[0].dtype}"):
-          return _XLA.matmuls(x, weights)
-      return [self.matmuls(x, [weight])[0] for weight in weights]
-    return products.dense(self.library, x, weights)
-
-  def affine(self, x: Array, weight: Any, bias: Array) -> Array:
+  def matmul(self, x: Array, weight: Any) -> Array:
     if not weight.has_kernels:
-      return super().affine(x, weight, bias)
+      with in_xla(f"products in {weight.dtype}"):
+        return _XLA.matmul(x, weight)
+    return products.dense(self.library, x, weight)
+
+  def biased_product(self, x: Array, weight: Any, bias: Array) -> Array:
+    if not weight.has_kernels:
+      return super().biased_product(x, weight, bias)
     outputs, inputs = weight.shape
-    grid = pieces(len(x), _AFFINE_SIDE) * pieces(outputs, _AFFINE_SIDE)
+    grid = pieces(len(x), _BIASED_SIDE) * pieces(outputs, _BIASED_SIDE)
     arrays = {"x": x, "weights": floats(weight.dense()), "bias": bias}
     sizes = {"rows": len(x), "inputs": inputs, "outputs": outputs}
-    return self._launch("Affine", grid, **arrays, **sizes, out=Output((len(x), outputs)))[0]
+    return self._launch("BiasedProduct", grid, **arrays, **sizes, out=Output((len(x), outputs)))[0]
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not stack.has_kernels:

@@ -1,7 +1,5 @@
 """Launching the products of `kernels/cuda/float_products.h` and `integer_products.h`."""
 
-import collections
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +9,6 @@ from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.cuda.launches import MULTIPROCESSORS, SHARED_BYTES, THREADS, Output, launch, pieces
 from fnx.ops.cuda.library import Library
 
-_MOST_TARGETS = 4
 # Up to these numbers of rows, a product is bound by reading weights and wants many small blocks.
 _NARROW_ROWS = 32
 _UNGROUPED_ROWS = 320
@@ -35,23 +32,10 @@ _WIDE_INTEGERS = _Plan("WideIntegerProducts", 64, 128)
 _RESIDENT: dict[str, Any] = {"places": None, "slots": None}
 
 
-def dense(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  """Weights share a launch if they have one kernel, and keep their columns in one order."""
-  alike = collections.defaultdict(list)
-  for place, weight in enumerate(weights):
-    alike[_has_integer_product(weight), weight.runs].append(place)
-  products: dict[int, jax.Array] = {}
-  for places in alike.values():
-    for first in range(0, len(places), _MOST_TARGETS):
-      own = places[first : first + _MOST_TARGETS]
-      products.update(zip(own, _at_once(library, x, [weights[i] for i in own]), strict=True))
-  return [products[place] for place in range(len(weights))]
-
-
-def _at_once(library: Library, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-  plan = _narrow(weights, len(x), 1) if len(x) <= _NARROW_ROWS else _wide(weights[0])
+def dense(library: Library, x: jax.Array, weight: Any) -> jax.Array:
+  plan = _narrow(weight, len(x), 1) if len(x) <= _NARROW_ROWS else _wide(weight)
   routing = {"ids": None, "order": None, "tiles": None, "rows": len(x), "uses": 1} | _RESIDENT
-  return _multiply(library, plan, x, weights, routing | {"tile_count": pieces(len(x), plan.rows)})
+  return _multiply(library, plan, x, weight, routing | {"tile_count": pieces(len(x), plan.rows)})
 
 
 def routed(
@@ -67,10 +51,10 @@ def routed(
     order, tiles = launch(library, "Group", 1, ids=ids, **outputs, **sizes)
     grouping = {"order": order, "tiles": tiles, "tile_count": count}
   else:
-    plan = _narrow([stack], 1, rows)
+    plan = _narrow(stack, 1, rows)
     grouping = {"order": None, "tiles": None, "tile_count": rows}
   routing = {"ids": ids, "rows": rows, "uses": ids.shape[1], **grouping, **found}
-  return _multiply(library, plan, x, [stack], routing)[0]
+  return _multiply(library, plan, x, stack, routing)
 
 
 def matrix_fields(weight: Any) -> dict[str, Any]:
@@ -96,11 +80,11 @@ def _outputs_at_once(steps: int) -> int:
   return max(1, THREADS // steps)
 
 
-def _narrow(weights: Sequence[Any], rows: int, repeats: int) -> _Plan:
+def _narrow(weight: Any, rows: int, repeats: int) -> _Plan:
   """For `repeats` products, of `rows` each."""
-  if not _has_integer_product(weights[0]):
+  if not _has_integer_product(weight):
     return _NARROW_FLOATS
-  steps = weights[0].shape[-1] // _STEP
+  steps = weight.shape[-1] // _STEP
   at_once = _outputs_at_once(steps)
   # The arrays of the kernel's `Places`.
   for_all_rows = 16 * at_once * steps + 32
@@ -108,23 +92,20 @@ def _narrow(weights: Sequence[Any], rows: int, repeats: int) -> _Plan:
   if (fitting := (SHARED_BYTES - for_all_rows) // for_a_row) < 1:
     return _WIDE_INTEGERS
   tile_rows = max(1, min(rows, fitting, _MOST_INTEGER_ROWS))
-  outputs = repeats * pieces(rows, tile_rows) * sum(weight.shape[-2] for weight in weights)
+  outputs = repeats * pieces(rows, tile_rows) * weight.shape[-2]
   turns = max(1, pieces(outputs, at_once * _ENOUGH_BLOCKS))
   return _Plan("NarrowIntegerProducts", tile_rows, turns * at_once)
 
 
 def _multiply(
-  library: Library, plan: _Plan, x: jax.Array, weights: Sequence[Any], routing: dict[str, Any]
-) -> list[jax.Array]:
-  inputs = _inputs(library, plan, weights[0].in_stored_order(x).astype(np.float32))
-  blocks = 0
-  targets = []
-  for weight in weights:
-    out = Output((routing["rows"], weight.shape[-2]))
-    blocks += pieces(weight.shape[-2], plan.outputs) * routing["tile_count"]
-    targets.append({"matrix": matrix_fields(weight), "out": out, "end": blocks})
+  library: Library, plan: _Plan, x: jax.Array, weight: Any, routing: dict[str, Any]
+) -> jax.Array:
+  inputs = _inputs(library, plan, weight.in_stored_order(x).astype(np.float32))
+  blocks = pieces(weight.shape[-2], plan.outputs) * routing["tile_count"]
   routing = routing | {"tile_rows": plan.rows, "tile_outputs": plan.outputs}
-  return launch(library, plan.kernel, blocks, routing=routing, targets=targets, **inputs)
+  fields = {"routing": routing, "matrix": matrix_fields(weight), **inputs}
+  out = Output((routing["rows"], weight.shape[-2]))
+  return launch(library, plan.kernel, blocks, **fields, out=out)[0]
 
 
 def _inputs(library: Library, plan: _Plan, x: jax.Array) -> dict[str, Any]:

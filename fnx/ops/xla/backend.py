@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,8 +50,8 @@ class Xla(Backend):
     require_host_device()
     return HostFunction(function, None)
 
-  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    return [products.in_tiles(x, weight) for weight in weights]
+  def matmul(self, x: Array, weight: Any) -> Array:
+    return products.in_tiles(x, weight)
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     return products.expert_by_expert(x, ids, stack)

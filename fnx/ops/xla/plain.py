@@ -1,7 +1,7 @@
 """`exact=False`: each op in the form that XLA runs best. The exact ops take these gradients."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +15,10 @@ from fnx.ops.xla.backend import Xla
 
 @dataclasses.dataclass(frozen=True)
 class Plain(Xla):
-  def matmuls(self, x: Array, weights: Sequence[Any]) -> list[Array]:
-    return [products.dot(x, weight.dense()) for weight in weights]
+  is_exact = False
+
+  def matmul(self, x: Array, weight: Any) -> Array:
+    return products.dot(x, weight.dense())
 
   def expert_matmul(self, x: Array, ids: Array, stack: Any) -> Array:
     if not products.may_copy(ids, stack):

@@ -17,7 +17,7 @@ Parts = dict[str, tuple[np.dtype, int]]  # each part's dtype, and its elements p
 
 
 @dataclasses.dataclass(frozen=True)
-class Codec:
+class RowFormat:
   width: int
 
   @property
@@ -46,7 +46,7 @@ class Codec:
 
 
 @dataclasses.dataclass(frozen=True)
-class Floats(Codec):
+class Floats(RowFormat):
   dtype: str
   scale: float = 1.0  # FP8 tables have one for all their rows
 
@@ -63,7 +63,7 @@ class Floats(Codec):
 
 
 @dataclasses.dataclass(frozen=True)
-class Affine(Codec):
+class Affine(RowFormat):
   bits: int
   group: int
   dtype: str = "bfloat16"  # of scales and biases
@@ -109,7 +109,7 @@ class Affine(Codec):
 
 
 @dataclasses.dataclass(frozen=True)
-class Nvfp4(Codec):
+class Nvfp4(RowFormat):
   scale: float
 
   @property
@@ -124,7 +124,7 @@ class Nvfp4(Codec):
 
 
 @dataclasses.dataclass(frozen=True)
-class SmallFloats(Codec):
+class SmallFloats(RowFormat):
   mode: str  # MLX's name, such as "mxfp4"
   scale: float = 1.0
 
@@ -142,7 +142,7 @@ class SmallFloats(Codec):
 
 
 @dataclasses.dataclass(frozen=True)
-class GgufBlocks(Codec):
+class GgufBlocks(RowFormat):
   blocks: str  # GGUF's name for them
 
   @property
@@ -155,7 +155,7 @@ class GgufBlocks(Codec):
 
 
 # These names, and the fields of each class, are stored in packed tables.
-_KINDS: dict[str, type[Codec]] = {
+_KINDS: dict[str, type[RowFormat]] = {
   "floats": Floats,
   "affine": Affine,
   "nvfp4": Nvfp4,
@@ -164,7 +164,7 @@ _KINDS: dict[str, type[Codec]] = {
 }
 
 
-def to_json(codec: Codec) -> dict[str, Any]:
+def to_json(codec: RowFormat) -> dict[str, Any]:
   kind = next(name for name, kind in _KINDS.items() if type(codec) is kind)
   fields = dataclasses.asdict(codec)
   if isinstance(codec, Affine) and codec.scale == 1:
@@ -189,6 +189,6 @@ class Described(Fields):
   blocks: str | None = None
 
 
-def from_json(described: Described) -> Codec:
+def from_json(described: Described) -> RowFormat:
   fields = described.model_dump(exclude={"kind"}, exclude_none=True)
   return _KINDS[described.kind](**fields)

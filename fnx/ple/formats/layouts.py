@@ -10,8 +10,8 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.errors import FnxError
-from fnx.ple.formats.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4, SmallFloats
-from fnx.ple.formats.stored import Patch, StoredRows, Strip
+from fnx.ple.formats.codecs import Affine, Floats, GgufBlocks, Nvfp4, RowFormat, SmallFloats
+from fnx.ple.formats.stored import Overlay, StoredRows, Strip
 from fnx.ple.hashing import NgramHash, ngram_hashes
 from fnx.storage import small_floats
 from fnx.storage.lazy import Lazy, Tensor
@@ -48,11 +48,11 @@ def take_tables(config: Config, tensors: Tensors, prefixes: list[str]) -> list[S
   layers = []
   for prefix, hash_ in zip(prefixes, ngram_hashes(config), strict=True):
     module = "ngram" if "ngram.weight" in tensors else f"{prefix}ngram_embedding"
-    layers.append(take_patch(tensors, prefix, _take_table(tensors, module, hash_)))
+    layers.append(take_overlay(tensors, prefix, _take_table(tensors, module, hash_)))
   return layers
 
 
-def take_patch(tensors: Tensors, prefix: str, stored: StoredRows) -> StoredRows:
+def take_overlay(tensors: Tensors, prefix: str, stored: StoredRows) -> StoredRows:
   if prefix + _TUNED[0] not in tensors:
     return stored
   ids, values = (np.asarray(_get(tensors, prefix + name)) for name in _TUNED)
@@ -60,19 +60,21 @@ def take_patch(tensors: Tensors, prefix: str, stored: StoredRows) -> StoredRows:
     raise FnxError(f"tensor {prefix}{_TUNED[0]} must list, in order, the ids of {_TUNED[1]}")
   for name in _TUNED:
     del tensors[prefix + name]
-  return stored.patched(Patch(ids, values.astype(np.float32)))
+  return stored.overlaid(Overlay(ids, values.astype(np.float32)))
 
 
-def patch_tensors(patch: Patch | None, prefix: str) -> dict[str, Any]:
-  return {prefix + _TUNED[0]: patch.ids, prefix + _TUNED[1]: patch.values} if patch else {}
+def overlay_tensors(overlay: Overlay | None, prefix: str) -> dict[str, Any]:
+  return {prefix + _TUNED[0]: overlay.ids, prefix + _TUNED[1]: overlay.values} if overlay else {}
 
 
-def as_tensors(stored: StoredRows, hash_: NgramHash, prefix: str, target: Codec | None) -> Tensors:
+def as_tensors(
+  stored: StoredRows, hash_: NgramHash, prefix: str, target: RowFormat | None
+) -> Tensors:
   """The inverse: without loss, or encoded by `target`. Shards are cut as transformers cuts them."""
   codec = target or stored.codec
   module = f"{prefix}ngram_embedding"
   tensors: Tensors = {prefix + name: buffer for name, buffer in hash_buffers(hash_).items()}
-  tensors |= {} if target else patch_tensors(stored.patch, prefix)
+  tensors |= {} if target else overlay_tensors(stored.overlay, prefix)
   scale = np.array([getattr(codec, "scale", 1)], np.float32)
   if isinstance(codec, Nvfp4):
     tensors[f"{module}.weight_scale_2"] = scale
@@ -155,7 +157,7 @@ def _find_shards(tensors: Tensors, module: str, hash_: NgramHash) -> dict[str, i
   return {f"{stem}{i}": size for i, size in enumerate(sizes)}
 
 
-def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> Codec:
+def _take_codec(tensors: Tensors, module: str, shard: str, width: int) -> RowFormat:
   """From dtypes and shapes, which packs get right more often than their configs."""
   weight = _get(tensors, f"{shard}.weight")
   has_scale = f"{module}.weight_scale" in tensors and weight.dtype != np.uint8

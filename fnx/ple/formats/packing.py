@@ -12,7 +12,7 @@ import numpy as np
 
 from fnx.errors import FnxError, check_integer
 from fnx.ple.formats import codecs, provenance, row_files
-from fnx.ple.formats.codecs import Affine, Codec
+from fnx.ple.formats.codecs import Affine, RowFormat
 from fnx.ple.formats.stored import PAGE, StoredRows
 from fnx.ple.table import Table
 from fnx.storage import digests, files
@@ -80,7 +80,7 @@ def pack(
   digests.note_as_checked(OpenFile(path), of_packed.hexdigest())
 
 
-def _target(codec: Codec, bits: int | None, group_size: int | None, pad: bool) -> Codec:
+def _target(codec: RowFormat, bits: int | None, group_size: int | None, pad: bool) -> RowFormat:
   if bits is not None:
     group = math.gcd(codec.width, _GROUP) if group_size is None else group_size
     check_integer("group_size", group, 1)
@@ -108,7 +108,7 @@ def _check_replaceable(path: Path, source: Sequence[StoredRows]) -> None:
 
 def _header(
   source: Sequence[StoredRows],
-  targets: list[Codec],
+  targets: list[RowFormat],
   shapes: list[tuple[int, int]],
   pad: bool,
   source_digest: str,

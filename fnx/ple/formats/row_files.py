@@ -77,7 +77,7 @@ def shape_of(rows: int, record_bytes: int, padded: bool) -> tuple[int, int]:
   return (-(-rows // (PAGE // record_bytes)), PAGE) if padded else (rows, record_bytes)
 
 
-def stored_in(tensor: FileTensor, rows: int, codec: codecs.Codec, padded: bool) -> StoredRows:
+def stored_in(tensor: FileTensor, rows: int, codec: codecs.RowFormat, padded: bool) -> StoredRows:
   if padded and codec.record_bytes > PAGE:
     raise FnxError(f"{tensor.file.path} cannot hold records of {codec.record_bytes} bytes in pages")
   shape = shape_of(rows, codec.record_bytes, padded)

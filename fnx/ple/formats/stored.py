@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
+from tqdm import tqdm
 
-from fnx.ple.formats.codecs import Codec, Floats
+from fnx.ple.formats.codecs import Floats, RowFormat
 from fnx.storage.files import OpenFile
 from fnx.storage.lazy import FileTensor, Lazy, Tensor
 
@@ -33,22 +34,11 @@ class Strip:
       return cls(tensor.file, tensor.start, len(tensor), size)
     return cls(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8), 0, len(tensor), size)
 
-  @property
-  def mapped(self) -> np.ndarray:
-    return self.home.mapped if isinstance(self.home, OpenFile) else self.home
-
   @functools.cached_property
   def view(self) -> np.ndarray:
-    """Mapped bytes [rows, size], or if padded [pages, rows per page, size]."""
-    data = self.mapped[self.start :]
-    if not self.padded:
-      return data[: self.rows * self.size].reshape(self.rows, self.size)
-    per_page = PAGE // self.size
-    pages = data[: -(-self.rows // per_page) * PAGE].reshape(-1, PAGE)
-    return pages[:, : per_page * self.size].reshape(-1, per_page, self.size)
-
-  def take(self, rows: np.ndarray) -> np.ndarray:
-    return self.view[divmod(rows, PAGE // self.size)] if self.padded else self.view.take(rows, 0)
+    """Mapped bytes [rows, size], of one that is not padded."""
+    mapped = self.home.mapped if isinstance(self.home, OpenFile) else self.home
+    return mapped[self.start :][: self.rows * self.size].reshape(self.rows, self.size)
 
   def offsets(self, rows: Any) -> Any:
     """Of one row or an array of them, from `start`."""
@@ -68,7 +58,7 @@ class Strip:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Patch:
+class Overlay:
   """Fine-tuned rows, which stand in for stored ones."""
 
   ids: np.ndarray  # sorted
@@ -78,11 +68,11 @@ class Patch:
 class StoredRows:
   """A shard's strips, side by side, make up its records."""
 
-  def __init__(self, codec: Codec, shards: Sequence[Sequence[Strip]]) -> None:
+  def __init__(self, codec: RowFormat, shards: Sequence[Sequence[Strip]]) -> None:
     self.codec = codec
     self.shards = [tuple(shard) for shard in shards if shard[0].rows]
     self.starts = np.cumsum([0, *(shard[0].rows for shard in self.shards)])
-    self.patch: Patch | None = None
+    self.overlay: Overlay | None = None
     homes = (strip.home for shard in self.shards for strip in shard)
     self.files = list(dict.fromkeys(home for home in homes if isinstance(home, OpenFile)))
 
@@ -97,22 +87,22 @@ class StoredRows:
   def __len__(self) -> int:
     return int(self.starts[-1])
 
-  def patched(self, patch: Patch | None) -> Self:
+  def overlaid(self, overlay: Overlay | None) -> Self:
     """A copy with these rows laid over any that were there before."""
     layer = copy.copy(self)
-    if patch and self.patch:
-      ids, first = np.unique(np.concatenate([patch.ids, self.patch.ids]), return_index=True)
-      patch = Patch(ids, np.concatenate([patch.values, self.patch.values])[first])
-    layer.patch = patch or self.patch
+    if overlay and self.overlay:
+      ids, first = np.unique(np.concatenate([overlay.ids, self.overlay.ids]), return_index=True)
+      overlay = Overlay(ids, np.concatenate([overlay.values, self.overlay.values])[first])
+    layer.overlay = overlay or self.overlay
     return layer
 
   def decode(self, ids: np.ndarray, records: np.ndarray) -> np.ndarray:
     """The float32 values of the rows `ids`, given their records."""
     values = self.codec.decode(records)
-    if self.patch and len(self.patch.ids):
-      places = self.patch.ids.searchsorted(ids).clip(max=len(self.patch.ids) - 1)
-      is_tuned = self.patch.ids[places] == ids
-      values = np.where(is_tuned[:, None], self.patch.values[places], values)
+    if self.overlay and len(self.overlay.ids):
+      places = self.overlay.ids.searchsorted(ids).clip(max=len(self.overlay.ids) - 1)
+      is_tuned = self.overlay.ids[places] == ids
+      values = np.where(is_tuned[:, None], self.overlay.values[places], values)
     return values
 
   def decoded(self, first: int, stop: int) -> np.ndarray:
@@ -137,11 +127,17 @@ class StoredRows:
     for first in range(0, len(self), step):
       yield first, self.records(first, min(first + step, len(self)))
 
+  def page_in(self) -> None:
+    """Reads it all once, so that the operating system holds it."""
+    with tqdm(desc="prewarming", total=len(self), unit="row", unit_scale=True, delay=2) as bar:
+      for _, records in self.pieces() if self.files else ():
+        bar.update(len(records))
+
   def values(self) -> tuple[Tensor, ...]:
     """Each shard's values: a view where they are stored plainly, and else decoded on demand."""
     codec = self.codec
     strips = [shard[0] for shard in self.shards]
-    if isinstance(codec, Floats) and codec.scale == 1 and not (strips[0].padded or self.patch):
+    if isinstance(codec, Floats) and codec.scale == 1 and not (strips[0].padded or self.overlay):
       return tuple(strip.view.view(codec.dtype) for strip in strips)
 
     def decoded(start: int, strip: Strip) -> Lazy:

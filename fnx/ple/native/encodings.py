@@ -1,11 +1,11 @@
-"""Each codec as the `Codec` of `kernels/host/gather.cc`: a row of one of the weights' forms."""
+"""Each codec as the `RowFormat` of `kernels/host/gather.cc`: a row of one of the weights' forms."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fnx.kernels.formats import table
-from fnx.ple.formats.codecs import Affine, Codec, Floats, GgufBlocks, Nvfp4, SmallFloats
+from fnx.ple.formats.codecs import Affine, Floats, GgufBlocks, Nvfp4, RowFormat, SmallFloats
 from fnx.storage import small_floats
 from fnx.storage.forms import Form, Format
 
@@ -24,7 +24,7 @@ class Encoding(NamedTuple):
     return *self.form.fields, *self[1:]
 
 
-def encoding_of(codec: Codec) -> Encoding | None:
+def encoding_of(codec: RowFormat) -> Encoding | None:
   """None for a codec that only Python can decode, such as a subclass."""
   shape = 1, codec.width
   if type(codec) is Floats and np.dtype(codec.dtype).name in table.FLOATS:

@@ -8,17 +8,18 @@ import weakref
 from collections.abc import Callable
 
 import numpy as np
+from tqdm import tqdm
 
 from fnx.errors import FnxError
 from fnx.ops.cpu import library
 from fnx.ple.counters import Counters
 from fnx.ple.formats.stored import StoredRows
 from fnx.ple.hashing import NgramHash
-from fnx.ple.layer_gather import Begun, LayerGather, check_row_ids
 from fnx.ple.native.description import Description
 from fnx.ple.native.encodings import encoding_of
 from fnx.ple.options import TableOptions
-from fnx.ple.workers import Workers
+from fnx.ple.plain_gather import check_row_ids
+from fnx.storage import files
 from fnx.system import forks
 
 
@@ -37,6 +38,9 @@ class _Stage(enum.IntEnum):
 
 
 _Report = ctypes.c_int64 * 8  # four counts, then a failed read's file, start, size and errno
+_SEEDED_AT_ONCE = 2**15
+
+Begun = np.ndarray | Callable[[], np.ndarray]  # rows that were at hand, or what waits for them
 
 
 def is_available() -> bool:
@@ -56,18 +60,19 @@ def _functions() -> ctypes.CDLL:
   return loaded
 
 
-class NativeGather(LayerGather):
-  """It can also hash and decode, which saves the trips through NumPy in between."""
+class NativeGather:
+  """One PLE layer's: duplicates first, then the row cache, then the disk."""
 
-  def __init__(
-    self, stored: StoredRows, hash_: NgramHash, options: TableOptions, workers: Workers
-  ) -> None:
-    super().__init__(stored, hash_, options, workers)
+  def __init__(self, stored: StoredRows, hash_: NgramHash, options: TableOptions) -> None:
+    self.stored = stored
+    self.hash = hash_
+    for file in stored.files if files.CAN_ADVISE else ():
+      os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # one page, not its neighbours
     self._native = _functions()
-    self._patch = stored.patch
+    self._overlay = stored.overlay
     self._encoding = encoding_of(stored.codec)
-    self._is_prewarmed = False
-    description = Description(stored, hash_, self.cache, self._encoding, options)
+    description = Description(stored, hash_, self._encoding, options)
+    self.cached_rows = description.cached_rows
     self._handle = self._native.fnx_table_open(description.words.ctypes.data)
     if not self._handle:
       raise MemoryError("the table's gather could not be opened")
@@ -79,11 +84,13 @@ class NativeGather(LayerGather):
     self._native.fnx_table_renew_after_fork(self._handle)
 
   def decodes_like(self, stored: StoredRows) -> bool:
-    is_same = stored is self.stored and type(stored) is StoredRows and stored.patch is self._patch
+    is_same = (
+      stored is self.stored and type(stored) is StoredRows and stored.overlay is self._overlay
+    )
     return is_same and self._encoding is not None
 
   def records(self, ids: np.ndarray, counters: Counters | None) -> np.ndarray:
-    out = np.empty((len(ids), self.cache.record_bytes), np.uint8)
+    out = np.empty((len(ids), self.stored.codec.record_bytes), np.uint8)
     if self._call(self._native.fnx_table_records, ids, out, counters):
       check_row_ids(ids, len(self.stored))
     return out
@@ -105,13 +112,18 @@ class NativeGather(LayerGather):
       return lambda: self._of_tokens(tokens, counters, _Stage.FINISH)[0]
     return rows
 
-  def keep(self, ids: np.ndarray, records: np.ndarray) -> None:
-    self._call(self._native.fnx_table_seed, ids, records, None)
+  def seed(self, ids: np.ndarray) -> None:
+    """Takes the hottest first."""
+    ids = ids[: self.cached_rows]
+    with tqdm(desc="seeding the row cache", total=len(ids), delay=2, leave=False) as bar:
+      for at in reversed(range(0, len(ids), _SEEDED_AT_ONCE)):  # the hottest last, so they stay
+        piece = ids[at : at + _SEEDED_AT_ONCE][::-1]
+        self._call(self._native.fnx_table_seed, piece, self.records(piece, None), None)
+        bar.update(len(piece))
 
   def prewarm(self) -> None:
-    self.reader.prewarm(maps=False)
+    self.stored.page_in()
     self._native.fnx_table_prewarmed(self._handle)
-    self._is_prewarmed = True
 
   def close(self) -> None:
     self._native.fnx_table_close(self._handle)
@@ -147,9 +159,8 @@ class NativeGather(LayerGather):
     return status
 
   def _failure(self, number: int, start: int, size: int, error: int) -> FnxError:
-    """In the words of the Python path, which checks a mapped file before it reads."""
     file = self.stored.files[number]
-    if self._is_prewarmed or not size:
+    if not size:
       file.check_unchanged()
     if error:
       return file.unreadable(start, OSError(error, os.strerror(error)))

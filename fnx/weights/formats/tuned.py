@@ -13,7 +13,7 @@ import pydantic
 
 from fnx.errors import FnxError
 from fnx.ple.formats import layouts, provenance
-from fnx.ple.formats.stored import Patch
+from fnx.ple.formats.stored import Overlay
 from fnx.storage import digests, staging, tensor_files
 from fnx.storage.paths import user_path
 from fnx.validation.json_files import Fields, FileName, read_versioned
@@ -46,12 +46,12 @@ def write(
   source: str | None,
   options: Mapping[str, str],
   params: Mapping[str, np.ndarray],
-  patches: Sequence[Patch],
+  overlays: Sequence[Overlay],
 ) -> None:
   """`source` names the base as `load` takes it, and `options` are those that it was opened with."""
   tensors = dict(params)
-  for prefix, patch in zip(table_prefixes(base.config), patches, strict=False):
-    tensors.update(layouts.patch_tensors(patch, prefix))
+  for prefix, overlay in zip(table_prefixes(base.config), overlays, strict=False):
+    tensors.update(layouts.overlay_tensors(overlay, prefix))
   is_path = source is not None and user_path(source).exists()
   marker: dict[str, Any] = {
     "version": _VERSION,
@@ -81,7 +81,7 @@ def find(folder: Path, find_base: Callable[..., Contents]) -> Contents:
   digests.check_files(folder, marker.files)
   tensors = tensor_files.merged(tensor_files.open_folder(folder))
   rows = [
-    layouts.take_patch(tensors, prefix, layer)
+    layouts.take_overlay(tensors, prefix, layer)
     for prefix, layer in zip(table_prefixes(base.config), base.rows, strict=True)
   ]
   return dataclasses.replace(

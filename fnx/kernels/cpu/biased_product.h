@@ -2,7 +2,7 @@
 // so that each output has a lane of a band.
 
 // `bands` gets one for each input.
-inline void transpose_band(const Affine& a, Index first_output, Band* bands) {
+inline void transpose_band(const BiasedProduct& a, Index first_output, Band* bands) {
   constexpr Index kSquare = 32;
   for (Index first = 0; first < a.inputs; first += kSquare) {
     const Index count = std::min(kSquare, a.inputs - first);
@@ -15,7 +15,7 @@ inline void transpose_band(const Affine& a, Index first_output, Band* bands) {
   }
 }
 
-inline void map_rows(const Affine& a, const Band* matrix, Index first_row, Index rows) {
+inline void map_rows(const BiasedProduct& a, const Band* matrix, Index first_row, Index rows) {
   static thread_local Scratch for_inputs, for_sums;
   float* const x = for_inputs.of<float>(rows * a.inputs);
   std::copy_n(a.x + first_row * a.inputs, rows * a.inputs, x);
@@ -40,7 +40,7 @@ inline void map_rows(const Affine& a, const Band* matrix, Index first_row, Index
   }
 }
 
-void affine(const Affine& a) {
+void biased_product(const BiasedProduct& a) {
   const Index bands = (a.outputs + kBandLanes - 1) / kBandLanes;
   const std::unique_ptr<Band[]> matrix(new Band[bands * a.inputs]);
   parallel(bands, a.outputs * a.inputs,

@@ -1,1 +1,1 @@
-"""One script per question: `python -m experiments.NAME --out=DIR [--quick]`."""
+"""One module per question: `python -m experiments.NAME --out=DIR [--quick]`."""

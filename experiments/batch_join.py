@@ -1,4 +1,7 @@
-"""What does it cost a request to join a batch, or to leave it? It runs no model, only its state."""
+"""What does it cost a request to join a batch of 8, or to leave it?
+
+Each row holds the state of the published model at 32,768 tokens, which is 1.02 GB. No model runs.
+"""
 
 import time
 import types
@@ -7,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import published, report
+from experiments.support import published, report
 from fnx.diagnostics import harness
 from fnx.engine.programs import Programs
 from fnx.engine.slots import Slots

@@ -1,6 +1,7 @@
-"""How many programs does everyday work compile, and what does it wait? Here and in another clone.
+"""How many programs does everyday work compile, and how long does it wait?
 
-Each piece of work runs twice, in new processes that share a cache which starts empty.
+Each piece of work runs twice on the bundled model, in new processes that share a cache which starts
+empty. The counts include JAX's own tiny programs. `--against` runs another clone too.
 """
 
 import json
@@ -16,7 +17,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import compiling, published, report
+from experiments.support import compiling, published, report
 
 _AGAINST = flags.DEFINE_string("against", None, "Another clone, to time in turn with this one.")
 _ON_THE_BUNDLED_MODEL = "script", "second_engine", "chat", "mixed_load", "training_loop"

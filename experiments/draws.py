@@ -1,4 +1,8 @@
-"""How long does it take to draw one token, by the settings and by how flat the logits are?"""
+"""How long does it take to draw one token from 248,320 simulated logits?
+
+Times are in milliseconds. Flat logits are normal with a deviation of 2. In peaked ones, 50 ids
+stand out.
+"""
 
 import functools
 import time
@@ -7,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import published, report
+from experiments.support import published, report
 from fnx import ops
 from fnx.diagnostics import harness
 from fnx.ops.sampling import Draws

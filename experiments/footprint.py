@@ -1,4 +1,8 @@
-"""What does a run cost before its first token, and does `fnx plan` foresee its memory?"""
+"""Does `fnx plan` foresee the memory of a run?
+
+Sizes are in GiB, with drafts on `slice`. With a batch, a prompt that fills the context joins the
+others. The plan's `runtime` allowance was set from the first two rows, so those do not test it.
+"""
 
 import os
 import subprocess
@@ -12,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import models, report
+from experiments.support import models, report
 from fnx.diagnostics import harness
 from fnx.engine import plan
 from fnx.weights import Checkpoint

@@ -1,6 +1,11 @@
-"""Does the published size run on a machine smaller than the model, and how fast beside llama.cpp?
+"""Does the published size run on a machine smaller than the model, and how fast?
 
-It needs Linux, and tens of gigabytes of disk in --out, which it frees again.
+It writes random GGUF files with the headers of a download, which `--file` names: 73 GiB for
+GSQ-RCO's IQ3_XXS, of which the experts are 42. The table is mostly holes, and on a small disk so
+are some experts. Both engines read the experts in place, and each pass starts with none in memory.
+It prefills 512 tokens and decodes 32, and figures are medians of 2 passes. Random routers choose
+all experts about equally often, so real weights may read less. It needs Linux, and frees the disk
+again.
 """
 
 import bisect
@@ -25,9 +30,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import models, published_gguf, report, runners
-from experiments.downloads import DOWNLOADS
-from experiments.published import PUBLISHED
+from experiments.support import models, published_gguf, report, runners
+from experiments.support.downloads import DOWNLOADS
+from experiments.support.published import PUBLISHED
 from fnx.config import LINEAR, SPARSE
 from fnx.diagnostics import harness
 from fnx.engine import plan

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from absl import flags
 
-from experiments import report
+from experiments.support import report
 
 _EMULATED = flags.DEFINE_bool("emulated", False, "Rehearse on the emulator, timing a tiny model.")
 _MINUTES = flags.DEFINE_float("minutes", 9.5, "A step that runs past this is stopped, and fails.")
@@ -64,11 +64,11 @@ def main() -> None:
   if report.QUICK.value:
     print("--quick only builds the kernels and times a tiny model.", file=sys.stderr)
     untimed = {}
-    timed = {"speed in 12 GB": "--capped"}
+    del timed["speed with exact=False"]
   with concurrent.futures.ThreadPoolExecutor() as pool:
     steps += pool.map(lambda name: run(name, untimed[name], deadline, is_alone=False), untimed)
   for name, flag in timed.items():
-    arguments = ["-m", "experiments.gpu_speed", flag, f"--out={out / flag.strip('-')}"]
+    arguments = ["-m", "experiments.support.gpu_speed", flag, f"--out={out / flag.strip('-')}"]
     arguments += report.model_flag()
     steps.append(
       run(name, arguments + ["--quick"] * (report.QUICK.value or _EMULATED.value), deadline)

@@ -1,4 +1,13 @@
-"""What would a step launch on a card, and would it fit? It needs no GPU, and runs nothing."""
+"""What would a step launch on a card, and would it fit?
+
+All of it is computed, with no GPU, for one request with room for 32,768 tokens. `mlx` and `fp8` are
+on H100s. The GSQ-RCO files are on an RTX 4070 of 12 GB, with mapped experts and a draft head. A
+round has three drafts. Handovers are those along each sequence's longest chain. The limits are the
+tokens a second of decoding without drafts that each cost would allow alone, and that their sum
+allows. They assume the card's rated bandwidth, 1.5 microseconds for a launch, 1 for a handover, and
+25 GB/s for PCIe 4. The hit rates are published ones of the real model, for caches of that many
+slots a layer, and for Strata on 24 GB. A 12 GB card has under 93 slots.
+"""
 
 import dataclasses
 import functools
@@ -17,9 +26,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 import fnx
-from experiments import offline_cards, published, published_gguf, report, runners
-from experiments.downloads import DOWNLOADS
-from experiments.offline_cards import H100, RTX_4070, Card
+from experiments.support import offline_cards, published, published_gguf, report, runners
+from experiments.support.downloads import DOWNLOADS
+from experiments.support.offline_cards import H100, RTX_4070, Card
 from fnx.engine import plan
 from fnx.engine.steps import prefill_step, round_step
 from fnx.memory.size_classes import CHUNK, STREAMED_CHUNK

@@ -1,6 +1,8 @@
-"""How long does an image take through the vision tower, beside transformers, and in what memory?
+"""How long does an image take through the vision tower, beside transformers?
 
-Both engines read the same files, and go from the picture to its vectors. It needs Linux.
+The tower has its published size and random weights. Scratch is the memory beyond the weights, and
+times are medians of 2 passes. PyTorch is slow in bfloat16 on a processor without instructions for
+it.
 """
 
 import concurrent.futures
@@ -17,8 +19,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import full_size, models, report
-from experiments.runners import timed
+from experiments import full_size
+from experiments.support import models, report
+from experiments.support.runners import timed
 from fnx.diagnostics import harness
 from fnx.system import machine
 from fnx.weights import PRESETS, StoredTower, VisionConfig, random_weights

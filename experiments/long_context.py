@@ -1,4 +1,8 @@
-"""What does a long context cost in time, memory and compilations?"""
+"""What does a long context cost in time, memory and compilations?
+
+The bundled model prefills one conversation, whose length doubles with each turn. The time is that
+of the latest turn. The run with YaRN is a new process with fewer turns.
+"""
 
 import functools
 import statistics
@@ -10,7 +14,7 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.diagnostics import harness
 from fnx.model import commit, forward, initial_state
 from fnx.ple import HostGather

@@ -1,6 +1,7 @@
 """What does a step of `fnx train --only=lora` cost, beside a prefill of the same tokens?
 
-It needs Linux. With --published it needs gigabytes of disk in --out, which it frees again.
+It takes 512 tokens on `slice` in 4 bits, with the default adapter. `--published` takes 128 at the
+published size, with mapped experts, of which 10 in each layer are written.
 """
 
 import contextlib
@@ -13,8 +14,9 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import full_size, models, report
-from experiments.published import PUBLISHED
+from experiments import full_size
+from experiments.support import models, report
+from experiments.support.published import PUBLISHED
 from fnx.diagnostics import harness
 from fnx.train import Recipe
 from fnx.train.tuner import Tuner

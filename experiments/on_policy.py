@@ -1,7 +1,9 @@
 """In reinforcement learning, does the trainer see the probabilities that the sampler drew from?
 
-Both arms sample from the same exact engine in bfloat16, with drafts and in batches, and train a
-LoRA adapter by policy gradient. They differ only in the trainer's model: exact, or plain XLA.
+An adapter on the bundled model learns by policy gradient to write replies that parse as Python.
+Each of 40 steps samples 32 replies of 24 tokens, with drafts and in batches. A token's mismatch is
+how far the ratio of the trainer's probability to the sampler's is from 1. Ranges are over three
+seeds.
 """
 
 import ast
@@ -18,7 +20,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.model import FlashNext, Params
 from fnx.ple import HostGather
 from fnx.train import token_logprobs

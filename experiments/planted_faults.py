@@ -1,6 +1,7 @@
-"""Which planted faults the probes of `fnx conform` find, and whether right engines raise an alarm.
+"""Which planted faults do the probes of `fnx conform` find?
 
-Each engine computes in bfloat16 and shows only its replies' top 20 log-probabilities.
+Each fault is planted alone in a small engine that runs the bundled model, and probed from its top
+20 log-probabilities. The right engine runs in bfloat16 and in 4 bits.
 """
 
 import tempfile
@@ -10,9 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import report
-from experiments.faults import FAULTS
-from experiments.faulty_engine import Fault, FaultyEngine
+from experiments.support import report
+from experiments.support.faults import FAULTS
+from experiments.support.faulty_engine import Fault, FaultyEngine
 from fnx.diagnostics import check_logprobs
 from fnx.diagnostics.probes import longest_sample, run_probes
 from fnx.weights import Checkpoint, convert

@@ -1,4 +1,10 @@
-"""How large should the row cache be, does seeding help, and can a round be guessed ahead?"""
+"""How large should the row cache be, does seeding help, and can a round be guessed ahead?
+
+Hit rates are among the distinct rows of each gather, over 32,000 tokens of Python, with the
+published hash sizes and 100-byte rows. The hotness file is counted on 1.7 million other tokens. The
+bundled vocabulary is small, so its n-grams repeat more than the real model's would. `--text` takes
+your own file. Guessing lets the draft head run on past the current round.
+"""
 
 import dataclasses
 import tempfile
@@ -11,9 +17,9 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import disk, report
-from experiments.prompts import held_out_prompts
-from experiments.published import PUBLISHED
+from experiments.support import disk, report
+from experiments.support.prompts import held_out_prompts
+from experiments.support.published import PUBLISHED
 from fnx.ple import Counters, HostGather, Table, TableOptions, rank_rows
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampler
 from fnx.train import standard_library

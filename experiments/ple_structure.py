@@ -1,4 +1,9 @@
-"""Has a table any structure that a smaller file, or a function, could exploit?"""
+"""Has a table any structure that a smaller file, or a function, could exploit?
+
+It probes up to 65,536 rows as 4-bit codes, beside simulated noise and a table with planted
+structure. For the real table, MTPLX's tracker has a published probe (its issue 449): 3.84 bits,
+1.04x compression, and rank 128 of 160.
+"""
 
 import lzma
 import math
@@ -13,7 +18,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.ple import Affine, Table, TableOptions
 from fnx.weights import read_table
 

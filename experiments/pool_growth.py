@@ -1,12 +1,17 @@
-"""How much does a scratch pool strand under sparse-attention prefill? All of it is simulated."""
+"""How much does a scratch pool strand under sparse-attention prefill?
+
+All of it is simulated, and peaks are in MiB. The published figures are strix-llama.cpp's, before
+and after it changed from `best_fit` to `pow2`. Its pool also served other buffers, and the
+simulation is not fitted to close that gap.
+"""
 
 from typing import Any
 
 import numpy as np
 
 import fnx
-from experiments import report
-from experiments.published import PUBLISHED
+from experiments.support import report
+from experiments.support.published import PUBLISHED
 from fnx.memory import Pool, StaleGraph, Trace, prefill_trace
 
 _MIB = 2**20

@@ -17,8 +17,8 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
-from experiments.prompts import held_out_prompts
+from experiments.support import report
+from experiments.support.prompts import held_out_prompts
 from fnx.model import Params, State, commit, forward, initial_state
 from fnx.ple import HostGather
 from fnx.speculative import checkpoint, rollback

@@ -1,6 +1,8 @@
 """Does the server keep the contract, its memory and the batch's speed under many clients?
 
-`fnx serve` runs in a process of its own. A tenth of the clients hang up in mid-reply.
+With `--batch=32`, 32 clients stream replies of 64 to 191 tokens from the bundled model for 10
+minutes, and a tenth of them hang up. Each reply is then compared with its solo run. Throughput is
+timed apart, in turns with the same requests through `Batch`. The clients share the server's cores.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.diagnostics import harness
 
 _CLIENTS = flags.DEFINE_integer("clients", 32, "At once; --quick is 2.", 1)

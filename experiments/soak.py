@@ -1,4 +1,9 @@
-"""Over a million drafted tokens with mixed settings, does one differ, stall, or leak memory?"""
+"""Over a million drafted tokens, does one differ, stall, or leak memory?
+
+It batches requests with mixed sampling, penalties, stop strings, cancellations, drafters, rollback
+strategies and saved prefixes, on the bundled model with mapped experts. Each is compared with its
+serial run. `--tokens` sets its length.
+"""
 
 import itertools
 import sys
@@ -9,8 +14,8 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
-from experiments.prompts import held_out_prompts
+from experiments.support import report
+from experiments.support.prompts import held_out_prompts
 from fnx.engine import Batch, Ticket
 from fnx.memory.size_classes import CHUNK
 

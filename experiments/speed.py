@@ -1,4 +1,14 @@
-"""How fast is fnx beside transformers and llama.cpp, on the same weights and threads?"""
+"""How fast is fnx beside llama.cpp, on the same GGUF file?
+
+The file holds random weights of the `slice` shape, in the tensor types of a download: ISTA-DASLab's
+GSQ-RCO or Unsloth's UD. Where a download's layers differ, the types take turns;
+`support/downloads.py` says which are inferred. Each engine has a process of its own and 2 threads,
+and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians of 4 passes.
+llama.cpp is llama-cpp-python 0.3.36, compiled for the machine, and has no x86 kernel for Q2_0. fnx
+has its default settings, and only its times include choosing each token. The share of bandwidth
+compares decoding with a plain reduction in the same run. `--engines` adds transformers and fnx's
+`xla` forms, and `--profile` times the model's parts.
+"""
 
 import concurrent.futures
 import contextlib
@@ -17,7 +27,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import models, profiling, report, runners
+from experiments.support import models, profiling, report, runners
 from fnx.diagnostics import harness
 from fnx.system import machine
 from fnx.weights import PRESETS, Checkpoint

@@ -1,4 +1,9 @@
-"""Does tuning the draft head on new text raise acceptance there, and leave the output alone?"""
+"""Does tuning the draft head on new text raise acceptance there, and leave the output alone?
+
+The bundled model's head is tuned for 200 steps on the prose of Python's language reference, and
+then continues unseen parts of it with 3 drafts a round. The experiment fails if a reply's tokens
+change.
+"""
 
 import dataclasses
 import itertools
@@ -10,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.train import Recipe, tune
 
 _PROMPT = 64

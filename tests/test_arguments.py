@@ -8,9 +8,8 @@ import pytest
 
 import fnx
 from fnx import diagnostics, ple, train, weights
-from fnx.engine import Batch
+from fnx.engine import Batch, plan
 from fnx.text.tokenizer import Tokenizer
-from fnx.engine import plan
 from tests.support import FIXTURES, TINY, tiny_engine, tiny_weights
 
 MODEL = FIXTURES / "transformers"

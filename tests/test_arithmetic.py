@@ -130,7 +130,9 @@ def test_subnormals_are_kept():
   expected = numbers.interleaved(weight, x)
   assert 0 < np.abs(expected).max() < np.finfo(np.float32).tiny
   assert_all_give(expected, lambda backend: ops.matmul(x, weight, backend=backend))
-  assert_same_bits(jax.jit(lambda x: ops.cache.as_cached(x, np.uint16))(x), x.astype(BF16).view("u2"))
+  assert_same_bits(
+    jax.jit(lambda x: ops.cache.as_cached(x, np.uint16))(x), x.astype(BF16).view("u2")
+  )
 
 
 def test_the_delta_rule_has_the_twins_bits_past_a_run_of_keys():

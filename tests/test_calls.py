@@ -7,10 +7,10 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from fnx.text.tokenizer import Tokenizer
 from fnx.text.calls import ToolCall
 from fnx.text.replies import Parts, ReplyParser
 from fnx.text.schemas import Parameters
+from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint
 from tests.chats import ARGUMENTS, QUESTION, WEATHER, chat_files
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.text.tokenizer import Tokenizer
 from fnx.text import tokenizer
+from fnx.text.tokenizer import Tokenizer
 from tests.chats import CONVERSATION, QUESTION, WEATHER, chat_engine, chat_files
 
 TOKENIZER = Tokenizer(chat_files())

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from experiments import gpu_plan, offline_cards, ple_structure
+from experiments import gpu_plan, ple_structure
+from experiments.support import offline_cards
 from fnx import ops
 from fnx.diagnostics import harness
 

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import fnx
+from fnx.engine import request, slots
 from fnx.engine.prefix_cache import PrefixCache
-from fnx.engine import request
-from fnx.engine import slots
 from fnx.engine.programs import Programs
 from fnx.ple import Prefetcher, Table
 from fnx.speculative import LookupDrafter

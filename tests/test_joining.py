@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments import published
+from experiments.support import published
 from fnx import ops
 from fnx.engine.steps import round_step
 from fnx.model import FlashNext

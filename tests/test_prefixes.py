@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine import prefixes
-from fnx.engine.prefix_cache import Prefix
+from fnx.engine.prefix_cache import Prefix, PrefixCache
 from fnx.ple import Table
 from fnx.weights import read
 from tests.pictures import noise

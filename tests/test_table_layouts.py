@@ -227,7 +227,7 @@ def test_rows_past_four_gibibytes_come_from_the_file(prewarm, tmp_path, monkeypa
       file.seek(start + row * width * 4)
       file.write(np.full(width, head + 1, np.float32).tobytes())
   assert ids[-1] * width * 4 > 2**32
-  monkeypatch.setattr("fnx.ple.reader._page_in", lambda *_: None)
+  monkeypatch.setattr("fnx.ple.formats.stored.StoredRows.page_in", lambda *_: None)
   monkeypatch.setattr(os, "sysconf", lambda _: 2**20)
   table = read_table(tmp_path, table_options=TableOptions(prewarm=prewarm))
   assert table.gather(tokens).ravel().tolist() == np.repeat(range(1, 7), width).tolist()

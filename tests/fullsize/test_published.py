@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from experiments import published
+from experiments.support import published
 from fnx import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.speculative import Cursor, Decoder, MtpDrafter, Sampler

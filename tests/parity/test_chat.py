@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import fnx
-from fnx.text.tokenizer import Tokenizer
 from fnx.reference import reference_draw
+from fnx.text.tokenizer import Tokenizer
 from tests.chats import CONVERSATION, QUESTION, WEATHER, chat_files
 
 OPEN = [*QUESTION, {"role": "assistant", "content": '{"cold": ', "reasoning": "So "}]

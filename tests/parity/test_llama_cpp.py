@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fnx
-from experiments.runners import llama_api, quantise_with_llama_cpp
+from experiments.support.runners import llama_api, quantise_with_llama_cpp
 from fnx.storage import gguf_files
 from fnx.weights import random_weights, write_gguf
 from tests.support import assert_same_bits, some_tokens, tiny

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tools.figures_page import experiments
+
 ROOT = Path(__file__).parents[2]
-EXPERIMENTS = [
-  path.stem for path in sorted(ROOT.glob("experiments/*.py")) if "report.run(" in path.read_text()
-]
+EXPERIMENTS = list(experiments())
 NEEDS_LINUX = ("full_size", "image_speed", "lora_step", "serve_load")  # they read /proc
 FLAGS = {"gpu_check": ["--emulated"]}
-WITHOUT_A_PLOT = ("gpu_check", "gpu_speed", "image_speed", "lora_step")
+WITHOUT_A_PLOT = ("gpu_check", "image_speed", "lora_step")
 
 
 def run(name, *flags):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments import disk, report
+from experiments.support import disk, report
 from fnx.diagnostics import harness
 from fnx.ple import Counters, Table, TableOptions
 
@@ -156,10 +156,8 @@ def warm(files: disk.Disk) -> list[dict[str, Any]]:
   return results
 
 
-def main() -> None:
-  with disk.tables("records") as files:
-    results = [row for size in _SIZES for row in cold(files, size)] + warm(files)
-    report.publish({"gathers": results}, **files.facts())
+def measure(files: disk.Disk) -> report.Tables:
+  results = [row for size in _SIZES for row in cold(files, size)] + warm(files)
   with report.plot("ple_gather", 2, size=(8.4, 4.2), sharex=True, sharey=True) as panels:
     colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(row["arm"] for row in results))}
     for axes, (state, title) in zip(panels, _TITLES.items(), strict=True):
@@ -169,7 +167,4 @@ def main() -> None:
       axes.set(xlabel="rows in a gather", title=title)
     panels[0].set_ylabel("time per gather, microseconds")
     report.legend(*panels)
-
-
-if __name__ == "__main__":
-  report.run(main)
+  return {"gathers": results}

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.faulty_engine import Fault
+from experiments.support.faulty_engine import Fault
 from fnx.model import FlashNext, State
 from fnx.model.state import AttentionState, RecurrentState
 from fnx.ple import Table

@@ -21,7 +21,7 @@ from absl import flags
 from tqdm import tqdm
 
 import fnx
-from experiments import report
+from experiments.support import report
 from fnx.ple import Counters, Table, TableOptions, ngram_hashes, pack
 from fnx.weights import PRESETS, Weights, random_weights, read_table
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 import fnx
-from experiments import disk, models, report
+from experiments.support import disk, models, report
 from fnx.diagnostics import harness
 from fnx.ple import Counters, Table, TableOptions, rank_rows
 from fnx.weights import PRESETS, Weights, read, read_table
 
-_PACKED = ("records", "padded")
+PACKED = ("records", "padded")
 _ROUND_ROWS = 64  # a token and three drafts
 
 
@@ -46,7 +46,7 @@ def cold_rounds(files: disk.Disk) -> list[dict[str, Any]]:
     return run
 
   trials = harness.alternate(
-    {layout: arm(layout) for layout in (files.own_layout, *_PACKED)},
+    {layout: arm(layout) for layout in (files.own_layout, *PACKED)},
     1 if report.QUICK.value else 4,
     "cold rounds",
   )
@@ -177,29 +177,23 @@ def draw(rounds: list[dict[str, Any]], decoded: list[dict[str, Any]]) -> None:
     blocked.invert_yaxis()
 
 
-def main() -> None:
+def measure(files: disk.Disk) -> report.Tables:
   report.refuse_with_model(models.FOLDER)
   quick = report.QUICK.value
   given = report.MODEL.value
-  with disk.tables(*_PACKED) as files:
-    rounds = cold_rounds(files)
-    sizes = (32, 1) if quick else (200, 4)
-    decoded = decoding(files, files.engine(), given or "tiny", *sizes, all_arms=True)
-    tables = {"rounds": rounds, "decoding": list(decoded)}
-    if not (quick or given):
-      files.use_preset("slice")
-      with models.folder() as kept:
-        params = read(harness.alone(models.written, kept, "4bit")).params
-      engine = fnx.Engine(Weights(files.config, params, files.table("records")))
-      tables["decoding"] += decoding(files, engine, "slice", 100, 4, all_arms=False)
-    facts = files.facts()
+  rounds = cold_rounds(files)
+  sizes = (32, 1) if quick else (200, 4)
+  decoded = decoding(files, files.engine(), given or "tiny", *sizes, all_arms=True)
+  tables = {"rounds": rounds, "decoding": list(decoded)}
+  if not (quick or given):
+    files.use_preset("slice")
+    with models.folder() as kept:
+      params = read(harness.alone(models.written, kept, "4bit")).params
+    engine = fnx.Engine(Weights(files.config, params, files.table("records")))
+    tables["decoding"] += decoding(files, engine, "slice", 100, 4, all_arms=False)
   if not given:
     with tempfile.TemporaryDirectory(dir=report.OUT.value) as folder:
       memory = harness.alone(published_size, Path(folder), 1024 if quick else 65_536)
     tables["published_size"] = [memory]
-  report.publish(tables, **facts)
   draw(rounds, decoded)
-
-
-if __name__ == "__main__":
-  report.run(main)
+  return tables

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from absl import flags
 
-from experiments import published_gguf, report, runners
-from experiments.downloads import DOWNLOADS, UD_TYPES
+from experiments.support import published_gguf, report, runners
+from experiments.support.downloads import DOWNLOADS, UD_TYPES
 from fnx.ple import TableOptions
 from fnx.weights import PRESETS, Checkpoint, convert, random_weights, save, write_gguf
 

@@ -19,7 +19,7 @@ import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 from tqdm import tqdm
 
-from experiments.downloads import HEAD, Download
+from experiments.support.downloads import HEAD, Download
 from fnx import Config
 from fnx.ple import ngram_hashes
 from fnx.storage import gguf_blocks

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import runners
+from experiments.support import runners
 
 _PARTS = {
   "experts": "routed experts",

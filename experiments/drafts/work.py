@@ -1,8 +1,4 @@
-"""On which kinds of work do drafts pay, and do adaptive depth and lookup find the gain unaided?
-
-Fresh text is real. The edit's reply is simulated, and so is the acceptance of the deep model's
-drafts. That model needs 15 GB of disk in --out, which it frees again, and 18 GB of memory.
-"""
+"""On which kinds of work do drafts pay?"""
 
 import dataclasses
 import functools
@@ -12,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import flags
 
 import fnx
-from experiments import published_gguf, report
-from experiments.downloads import DOWNLOADS
-from experiments.prompts import held_out_prompts
-from experiments.published import PUBLISHED
-from experiments.scripted import ScriptedDrafter, following
+from experiments.support import published_gguf, report
+from experiments.support.downloads import DOWNLOADS
+from experiments.support.prompts import held_out_prompts
+from experiments.support.published import PUBLISHED
+from experiments.support.scripted import ScriptedDrafter, following
 from fnx.diagnostics import harness
 from fnx.speculative import MtpDrafter
 from fnx.weights import PRESETS, random_weights
 
 _TITLES = {"fresh": "Fresh text", "edit": "An edit (simulated)", "deep": "A deep model (simulated)"}
-_CHOSEN = flags.DEFINE_multi_enum("work", list(_TITLES), list(_TITLES), "The kinds to measure.")
 _ADAPTIVE = {"adaptive": True, "depth": 7}
 _EDITED_EVERY = 64  # tokens, of which the edit replaces a few
 _EDITED = 6
@@ -138,17 +132,13 @@ def compare(work: str, reply: Reply, arms: Arms, passes: int) -> list[dict[str, 
   ]
 
 
-def main() -> None:
+def measure(chosen: list[str]) -> report.Tables:
   kinds = {"fresh": fresh_text, "edit": copying_edit, "deep": deep_model}
-  tables = {work: kinds[work]() for work in _CHOSEN.value}
-  report.publish(tables)
+  tables = {work: kinds[work]() for work in chosen}
   with report.plot("draft_work", len(tables), size=(4.2 * len(tables), 3.6), sharex=True) as panels:
     for axes, (work, rows) in zip(panels, tables.items(), strict=True):
       axes.barh([row["arm"] for row in rows], [row["against_serial"] for row in rows])
       axes.axvline(1, color="grey", linewidth=0.8)
       axes.set(title=_TITLES[work], xlabel="times serial decoding's speed", ylabel="drafts")
       axes.invert_yaxis()
-
-
-if __name__ == "__main__":
-  report.run(main)
+  return tables

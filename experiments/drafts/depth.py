@@ -9,28 +9,21 @@ import numpy as np
 from tqdm import tqdm
 
 import fnx
-from experiments import report
-from experiments.prompts import held_out_prompts
+from experiments.support import report
+from experiments.support.prompts import held_out_prompts
 from fnx.diagnostics import harness
 from fnx.model import FlashNext
 from fnx.ple import HostGather
 from fnx.speculative import (
+  STRATEGIES,
   Cursor,
   Decoder,
   MtpDrafter,
-  RecurrentSlots,
-  Replay,
   Sampler,
   Strategy,
-  TrailCommit,
 )
 
 _NEW_TOKENS = 96
-_STRATEGIES: dict[str, Strategy] = {
-  "trail": TrailCommit(),
-  "slots": RecurrentSlots(),
-  "replay": Replay(),
-}
 
 
 @dataclasses.dataclass
@@ -127,7 +120,7 @@ def draw(rows: list[dict[str, Any]], strategies: list[dict[str, Any]]) -> None:
     sizes.set(xlabel="rollback strategy", ylabel="memory, KiB", title="Its scratch memory")
 
 
-def main() -> None:
+def measure() -> report.Tables:
   engine = fnx.load(report.checkpoint(tokenizer=True, draft_head=True))
   arms = plan(report.QUICK.value)
   prompts = held_out_prompts(engine, 4 if report.QUICK.value else 32)
@@ -138,20 +131,14 @@ def main() -> None:
 
   at_depth_3 = {row["arm"]: row for row in rows if (row["temperature"], row["depth"]) == (0.7, 3)}
   at_depth_3["trail"] = at_depth_3["mtp"]
-  timed = [name for name in _STRATEGIES if name in at_depth_3]
+  timed = [name for name in STRATEGIES if name in at_depth_3]
   strategies = [
     {
       "strategy": name,
       "ms_per_round": at_depth_3[name]["ms_per_round"],
-      "scratch_kib": scratch_bytes(engine, _STRATEGIES[name], 1024) // 1024,
+      "scratch_kib": scratch_bytes(engine, STRATEGIES[name], 1024) // 1024,
     }
     for name in tqdm(timed, "sizing", leave=False)
   ]
-  report.publish(
-    {"arms": rows, "strategies": strategies}, prompts=len(prompts), new_tokens=_NEW_TOKENS
-  )
   draw(rows, strategies)
-
-
-if __name__ == "__main__":
-  report.run(main)
+  return {"depths": rows, "strategies": strategies}

@@ -15,7 +15,7 @@ from absl import app, flags, logging
 import fnx
 from fnx.diagnostics import plots
 from fnx.storage.staging import write_file
-from fnx.system.machine import cores
+from fnx.system.machine import cores, processor
 from fnx.weights import Checkpoint
 
 OUT = flags.DEFINE_string("out", None, "The folder for results.json and the plot.", required=True)
@@ -23,6 +23,9 @@ QUICK = flags.DEFINE_bool("quick", False, "A small run, to see that the experime
 MODEL = flags.DEFINE_string(
   "model", None, "A folder, a .gguf file or a Hugging Face id; else the experiment's own model."
 )
+
+
+Tables = dict[str, list[dict[str, Any]]]
 
 
 def run(experiment: Callable[[], None]) -> None:
@@ -81,7 +84,7 @@ def show(rows: list[dict[str, Any]]) -> None:
     print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
 
 
-def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
+def publish(tables: Tables, **context: Any) -> None:
   """Shows each table, and writes everything to results.json."""
   for rows in tables.values():
     show(rows)
@@ -90,9 +93,19 @@ def publish(tables: dict[str, list[dict[str, Any]]], **context: Any) -> None:
     "backend": fnx.ops.resolve_backend(),
     "arithmetic": fnx.ops.find_backend("auto").arithmetic,
     "platform": platform.platform(),
+    "processor": processor().partition(" flags")[0].rpartition(": ")[2],
     "cores": cores(),
   }
-  results = {"machine": machine, "quick": QUICK.value, "model": MODEL.value, **context, **tables}
+  started: Any = sys.modules["__main__"].__spec__
+  experiment = started and started.name.removeprefix("experiments.").removesuffix(".__main__")
+  results = {
+    "experiment": experiment,
+    "machine": machine,
+    "quick": QUICK.value,
+    "model": MODEL.value,
+    **context,
+    **tables,
+  }
   write_file(_folder() / "results.json", (json.dumps(results, indent=2) + "\n").encode())
 
 

@@ -15,8 +15,8 @@ from flax import traverse_util
 from tqdm import tqdm
 
 import fnx
-from experiments import offline_cards, published, published_gguf, report, runners
-from experiments.downloads import DOWNLOADS
+from experiments.support import offline_cards, published, published_gguf, report, runners
+from experiments.support.downloads import DOWNLOADS
 from fnx.model import commit, forward, initial_state
 from fnx.ops import Quantised
 from fnx.ple import HostGather, Table, ngram_hashes

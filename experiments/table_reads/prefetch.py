@@ -6,7 +6,7 @@ import numpy as np
 from absl import flags
 
 import fnx
-from experiments import disk, report
+from experiments.support import disk, report
 from fnx.diagnostics import harness
 
 _SLICE = flags.DEFINE_bool("slice", False, "Use `slice`, and one short prompt, not a tiny model.")
@@ -38,7 +38,7 @@ def arm(
   return run
 
 
-def main() -> None:
+def measure(files: disk.Disk) -> report.Tables:
   report.refuse_with_model(_SLICE)
   quick = report.QUICK.value
   chunk, lengths = (64, [256, 512]) if quick else (256, [512, 2048, 8192, 32_768])
@@ -46,30 +46,28 @@ def main() -> None:
     chunk = 64
     lengths = [256]
   results: list[dict[str, Any]] = []
-  with disk.tables("records") as files:
-    if _SLICE.value:
-      files.use_preset("slice")
-    # A frontier at every chunk's end, as far as the plan of checkpoints allows.
-    engine = files.engine(prefix_budget=2**30, prefix_grid=chunk)
-    for length in lengths:
-      for cached in (0, length // 2):
-        arms = {mode: arm(engine, files, mode, length, cached, chunk) for mode in _MODES}
-        trials = harness.alternate(
-          arms, 3 if length <= 2048 and not (quick or _SLICE.value) else 1, f"{length} tokens"
-        )
-        results += [
-          {
-            "tokens": length,
-            "cached": cached,
-            "prefetch": mode,
-            "prefill_s": trial.median("seconds"),
-            "against_off": trial.against(trials["off"], floor=harness.REQUEST_FLOOR_S),
-            "first_chunk_blocked_ms": 1e3 * trial.median("first"),
-            "later_blocked_percent": 100 * trial.median("later") / trial.median("seconds"),
-          }
-          for mode, trial in trials.items()
-        ]
-    report.publish({"prefills": results}, chunk=chunk, **files.facts())
+  if _SLICE.value:
+    files.use_preset("slice")
+  # A frontier at every chunk's end, as far as the plan of checkpoints allows.
+  engine = files.engine(prefix_budget=2**30, prefix_grid=chunk)
+  for length in lengths:
+    for cached in (0, length // 2):
+      arms = {mode: arm(engine, files, mode, length, cached, chunk) for mode in _MODES}
+      trials = harness.alternate(
+        arms, 3 if length <= 2048 and not (quick or _SLICE.value) else 1, f"{length} tokens"
+      )
+      results += [
+        {
+          "tokens": length,
+          "cached": cached,
+          "prefetch": mode,
+          "prefill_s": trial.median("seconds"),
+          "against_off": trial.against(trials["off"], floor=harness.REQUEST_FLOOR_S),
+          "first_chunk_blocked_ms": 1e3 * trial.median("first"),
+          "later_blocked_percent": 100 * trial.median("later") / trial.median("seconds"),
+        }
+        for mode, trial in trials.items()
+      ]
   with report.plot("ple_prefetch", 2, size=(7.6, 3.8), sharex=True, sharey=True) as panels:
     for axes, on_prefix in zip(panels, (False, True), strict=True):
       for mode, label in _MODES.items():
@@ -80,7 +78,4 @@ def main() -> None:
       axes.set_title("Half of it cached" if on_prefix else "A new prompt")
     panels[0].set(ylabel="waiting after the first chunk, % of prefill", ylim=(0, None))
     report.legend(panels[0])
-
-
-if __name__ == "__main__":
-  report.run(main)
+  return {"prefills": results}

@@ -1,0 +1,90 @@
+"""Writes docs/figures.md from each experiment's docstring and its results in docs/results."""
+
+import ast
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs/figures.md"
+RESULTS = ROOT / "docs/results"
+_MOST_ROWS = 40  # a longer table belongs in the experiment's plot
+_HEAD = """\
+# Figures
+
+Each section is an experiment that you can run in a clone: `python -m experiments.NAME --out=DIR`. It
+prints its tables, and writes `results.json` and any plots to `--out`. `--quick` makes a small run, and
+`--model` runs it on a model of yours. `tiny` and `slice` are [random models](porting.md#fnx-init): a
+very small one, and 4 layers of the published widths with 64 experts.
+
+The machines are virtual and noisy, so trust [ratios within one run](performance.md#timing) more than
+absolute times. Nothing was measured on a GPU. `make docs RUN=DIR` puts a run's results on this page.
+"""
+
+
+def experiments() -> dict[str, str]:
+  """Each experiment's docstring, which gives its question and its method."""
+  folder = ROOT / "experiments"
+  sources = {path.stem: path for path in folder.glob("[!_]*.py")}
+  for path in folder.glob("*/__main__.py"):
+    sources[path.parent.name] = path.with_name("__init__.py")
+  trees = {name: ast.parse(sources[name].read_text("utf-8")) for name in sorted(sources)}
+  return {name: ast.get_docstring(tree) or "" for name, tree in trees.items()}
+
+
+def keep(run: Path, results: Path = RESULTS) -> None:
+  """Replaces an experiment's kept results with those of a run."""
+  whole = json.loads((run / "results.json").read_text("utf-8"))
+  if whole["quick"] or whole["model"]:
+    raise app.UsageError(f"{run} was run with --quick or --model, which the page does not describe")
+  tables = {name: list(map(_scalars, rows)) for name, rows in whole.items() if _is_table(rows)}
+  machine = {key: whole["machine"][key] for key in ("processor", "cores", "jax")}
+  text = json.dumps({"machine": machine, "tables": tables}, indent=1)
+  (results / f"{whole['experiment']}.json").write_text(text + "\n", "utf-8")
+
+
+def page(results: Path = RESULTS) -> str:
+  sections = [_HEAD]
+  for name, docstring in experiments().items():
+    if (path := results / f"{name}.json").exists():
+      kept = json.loads(path.read_text("utf-8"))
+      machine = "Run on {processor}, with {cores} cores and jax {jax}.\n".format(**kept["machine"])
+      sections += [f"## {name}\n", f"{docstring}\n", machine]
+      sections += [_table(title, rows) for title, rows in kept["tables"].items()]
+  return "\n".join(sections)
+
+
+def _is_table(value: Any) -> bool:
+  return isinstance(value, list) and 0 < len(value) <= _MOST_ROWS and isinstance(value[0], dict)
+
+
+def _scalars(row: dict[str, Any]) -> dict[str, Any]:
+  return {name: value for name, value in row.items() if not isinstance(value, list | dict)}
+
+
+def _table(title: str, rows: list[dict[str, Any]]) -> str:
+  columns = list(rows[0])
+  lines = [[name.replace("_", " ") for name in columns], ["---"] * len(columns)]
+  lines += [[_cell(row.get(name)) for name in columns] for row in rows]
+  body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+  return f"**{title.replace('_', ' ').capitalize()}**\n\n{body}"
+
+
+def _cell(value: Any) -> str:
+  if isinstance(value, float):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+  return "" if value is None else str(value)
+
+
+def main(_: Sequence[str]) -> None:
+  for run in flags.FLAGS.keep:
+    keep(Path(run))
+  PAGE.write_text(page(), "utf-8")
+
+
+if __name__ == "__main__":
+  flags.DEFINE_multi_string("keep", [], "An experiment's --out, whose results go on the page.")
+  app.run(main)

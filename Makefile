@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 DIGEST = $(BIN)/python fnx/system/sources.py
 VOUCHED = fnx/system/sources.sha256
 
-.PHONY: demo test test-all lint vouch bits processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
+.PHONY: demo test test-all lint vouch bits docs processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 
 demo: $(VENV)/.installed
 	$(BIN)/fnx demo
@@ -32,6 +32,11 @@ vouch: $(VENV)/.installed
 # Writes fnx/bundled/bits.json anew, after a deliberate change of bits. See docs/arithmetic.md.
 bits: $(VENV)/.installed
 	$(BIN)/python -c 'from fnx.diagnostics import bits; bits.rewrite()'
+
+# Writes docs/api.md and docs/figures.md. RUN names folders of experiments' results to keep.
+docs: $(VENV)/.installed
+	$(BIN)/python -m tools.api_page
+	$(BIN)/python -m tools.figures_page $(RUN:%=--keep=%)
 
 processes: $(VENV)/.installed-dev
 	$(PYTEST) tests/processes

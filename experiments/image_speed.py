@@ -2,7 +2,7 @@
 
 The tower has its published size and random weights. Scratch is the memory beyond the weights, and
 times are medians of 2 passes. PyTorch is slow in bfloat16 on a processor without instructions for
-it.
+it. It needs Linux.
 """
 
 import concurrent.futures

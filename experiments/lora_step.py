@@ -1,7 +1,7 @@
 """What does a step of `fnx train --only=lora` cost, beside a prefill of the same tokens?
 
 It takes 512 tokens on `slice` in 4 bits, with the default adapter. `--published` takes 128 at the
-published size, with mapped experts, of which 10 in each layer are written.
+published size, with mapped experts, of which 10 in each layer are written. It needs Linux.
 """
 
 import contextlib

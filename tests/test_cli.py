@@ -63,8 +63,15 @@ def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
     *("rounds", "drafted", "accepted", "ngram_rows"),
     *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", "ngram_pages"),
     *("ngram_prefetch_unused", "ngram_blocked_s", "expert_bytes", "expert_blocked_s"),
-    *("expert_hits", "expert_misses"),
-    *("compile_s", "prefill_s", "decode_s", "backend", "arithmetic"),
+    *(
+      "expert_hits",
+      "expert_misses",
+      "compile_s",
+      "prefill_s",
+      "decode_s",
+      "backend",
+      "arithmetic",
+    ),
   ]
 
 

@@ -1,9 +1,13 @@
-"""Every relative link in the README and the docs leads to a file, and to a heading in it."""
+"""The docs' links lead somewhere, and what is made from the code is current."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+from absl import app
+
+from tools import api_page, figures_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,19 +51,51 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 
 
 def test_the_readmes_ratios_are_those_of_the_measured_figures():
-  figures = (ROOT / "docs/performance.md").read_text("utf-8")
+  figures = (ROOT / "docs/figures.md").read_text("utf-8")
   ratios = re.findall(r"^\| (.+) \| ([\d.]+)x \| ([\d.]+)x \|$", prose(PAGES[0]), re.MULTILINE)
   assert len(ratios) > 4
   speeds = r" \| ([\d.]+) \| ([\d.]+) \|"
   for file, *given in ratios:
-    rows = re.search(rf"\| {re.escape(file)} \| fnx{speeds}.*\n\| \| llama.cpp{speeds}", figures)
+    rows = re.search(rf"\| {re.escape(file)} \| fnx{speeds}.*\n\|  \| llama.cpp{speeds}", figures)
     measured = [float(figure) for figure in rows.groups()]
     assert given == [f"{measured[i] / measured[i + 2]:.1f}" for i in (0, 1)], file
 
 
 def test_the_example_of_a_new_type_is_the_source_itself():
-  page = (ROOT / "docs/kernels.md").read_text("utf-8")
+  page = (ROOT / "docs/adding-a-format.md").read_text("utf-8")
   formats = ROOT / "fnx/kernels/formats"
   source = "".join((formats / name).read_text() for name in ("gguf_types.py", "small_blocks.h"))
   examples = re.findall(r"^```\w+\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE)
   assert len(examples) == 3 and all(example in source for example in examples)
+
+
+@pytest.mark.parametrize("maker", [api_page, figures_page], ids=lambda maker: maker.PAGE.name)
+def test_a_made_page_is_current(maker):
+  assert maker.PAGE.read_text("utf-8") == maker.page(), "run `make docs`"
+
+
+@pytest.mark.parametrize("package", api_page.PACKAGES)
+def test_each_public_name_has_a_docstring(package):
+  public = api_page.public(package)
+  assert [name for name, thing in public.items() if not api_page.summary(thing)] == []
+
+
+def test_only_the_figures_name_a_machine():
+  machine = re.compile(r"\b(Zen \d|Xeon|EPYC|Ice Lake|Sapphire Rapids)")
+  assert [page.name for page in PAGES if machine.search(prose(page))] == ["figures.md"]
+
+
+def test_a_runs_results_reach_the_figures_unless_it_was_quick(tmp_path):
+  run, kept = tmp_path, tmp_path / "kept"
+  kept.mkdir()
+  machine = {"processor": "a chip", "cores": 4, "jax": "1.0"}
+  rows = [{"back_end": "cpu", "ms": 0.12345, "curve": [1, 2]}]
+  results = {"experiment": "draws", "machine": machine, "quick": False, "model": None, "t": rows}
+  (run / "results.json").write_text(json.dumps(results | {"quick": True}))
+  with pytest.raises(app.UsageError, match="--quick"):
+    figures_page.keep(run, kept)
+  (run / "results.json").write_text(json.dumps(results))
+  figures_page.keep(run, kept)
+  page = figures_page.page(kept)
+  assert "## draws" in page and "Run on a chip, with 4 cores" in page
+  assert page.endswith("| back end | ms |\n| --- | --- |\n| cpu | 0.123 |\n")

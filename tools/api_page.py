@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def public(package: str) -> dict[str, Any]:
 
 def summary(thing: Any) -> str:
   """Empty without a docstring of its own, which a dataclass's made-up one is not."""
+  if isinstance(thing, Mapping):
+    return "Has " + ", ".join(f"`{key}`" for key in thing) + "."
   text = inspect.cleandoc(thing.__doc__ or "")
   if text.startswith(f"{getattr(thing, '__name__', '')}("):
     return ""

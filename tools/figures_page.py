@@ -15,13 +15,14 @@ _MOST_ROWS = 40  # a longer table belongs in the experiment's plot
 _HEAD = """\
 # Figures
 
-Each section is an experiment that you can run in a clone: `python -m experiments.NAME --out=DIR`. It
-prints its tables, and writes `results.json` and any plots to `--out`. `--quick` makes a small run, and
-`--model` runs it on a model of yours. `tiny` and `slice` are [random models](porting.md#fnx-init): a
-very small one, and 4 layers of the published widths with 64 experts.
+Each section is an experiment that you can run in a clone: `python -m experiments.NAME --out=DIR`.
+It prints its tables, and writes `results.json` and any plots to `--out`. `--quick` makes a small
+run, and `--model` runs it on a model of yours. `tiny` and `slice` are
+[random models](porting.md#fnx-init): a very small one, and 4 layers of the published widths.
 
-The machines are virtual and noisy, so trust [ratios within one run](performance.md#timing) more than
-absolute times. Nothing was measured on a GPU. `make docs RUN=DIR` puts a run's results on this page.
+The machines are virtual and noisy, so trust [ratios within one run](performance.md#timing) more
+than absolute times. Nothing was measured on a GPU. The tables are kept in `docs/results`, some of
+them condensed. `make docs RUN=DIR` puts a run's own in their place.
 """
 
 

@@ -3,6 +3,7 @@
 `fnx.diagnostics.harness` times any two functions as A B B A.
 """
 
+# ruff: noqa: F401 (what is not in `__all__` is for fnx's other packages)
 from fnx.diagnostics.bits import check_bits
 from fnx.diagnostics.comparing import compare, save_baseline
 from fnx.diagnostics.contract import Outcome, check_contract, check_reference
@@ -14,22 +15,12 @@ from fnx.diagnostics.traces import read_trace, write_trace
 from fnx.diagnostics.verdicts import Finding, check_logprobs
 
 __all__ = [
-  "Comparison",
-  "Divergence",
   "Finding",
-  "Outcome",
   "Report",
   "Sample",
   "check_bits",
-  "check_contract",
   "check_logprobs",
-  "check_reference",
   "compare",
-  "compare_traces",
-  "read_samples",
-  "read_trace",
   "record_trace",
   "save_baseline",
-  "write_samples",
-  "write_trace",
 ]

@@ -42,7 +42,7 @@ def check_contract(
   Under another acceptance rule, drafts are compared with each other: they give up serial's tokens.
   If the model has a vision tower, every check is repeated with two images in the prompt.
   """
-  # Each reply leaves a prefix checkpoint, which is where its final logits are read.
+  # Each reply leaves a saved prefix, which is where its final logits are read.
   engine = Engine(weights, prefix_budget=2**62, backend=backend, parts=parts)
   text = _text_prompt(weights)
   yield from _outcomes(engine, text, text)

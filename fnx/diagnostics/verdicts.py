@@ -30,6 +30,8 @@ _PRINTED = 2e-6  # engines print about six decimals
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+  """What one probe of `check_logprobs` found."""
+
   probe: str
   passed: bool | None  # None if there are too few positions to tell
   detail: str

@@ -1,4 +1,4 @@
-"""The impure edge: requests, compiled programs and prefix checkpoints.
+"""The impure edge: requests, compiled programs and saved prefixes.
 
 To follow a request, read `scheduler.py`, which says what runs next, `programs.py`, which runs it,
 and `request.py`, which records the result.

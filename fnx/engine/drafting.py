@@ -34,7 +34,7 @@ DraftVocab = int | str | os.PathLike[str] | Sequence[int] | np.ndarray | None
 
 @dataclasses.dataclass(frozen=True)
 class Drafting:
-  name: str  # under which prefix checkpoints file the drafter's memory
+  name: str  # under which saved prefixes file the drafter's memory
   decoder: Decoder
   chooser: DepthChooser | None
   vocabulary: np.ndarray | None  # the ids that the head may draft

@@ -1,4 +1,4 @@
-"""The engine: one model, its compiled programs, and its prefix checkpoints."""
+"""The engine: one model, its compiled programs, and its saved prefixes."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Prefix checkpoints in memory, and where to take them."""
+"""Saved prefixes in memory, and where to take them."""
 
 import bisect
 import collections

@@ -1,4 +1,4 @@
-"""Prefix checkpoints on disk, and telling whether they are what this process would compute.
+"""Saved prefixes on disk, and telling whether they are what this process would compute.
 
 `prefixes.json` has each entry's tokens, and the digests. The states lie in an Orbax folder.
 Version 3 adds the entries' images, as PNG files, so that those entries can be rebuilt too.

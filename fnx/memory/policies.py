@@ -13,6 +13,8 @@ _LARGE = 4 * 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Miss:
+  """A policy's answer: the bytes to reserve, and the idle blocks to free first."""
+
   reserve: int
   free: Sequence[int] = ()  # the sizes of idle blocks to free first
 

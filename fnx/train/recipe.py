@@ -45,6 +45,8 @@ SMALL = Config(
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
+  """The settings of a run of `train` or `tune`. The defaults made the bundled model."""
+
   config: Config = SMALL
   steps: int = 3600
   batch: int = 4  # windows per step

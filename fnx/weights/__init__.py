@@ -1,5 +1,6 @@
 """Checkpoints on disk, into one parameter tree and back."""
 
+# ruff: noqa: F401 (what is not in `__all__` is for fnx's other packages)
 from fnx.vision_config import VisionConfig
 from fnx.weights.adapter import Adapter
 from fnx.weights.checkpoint import Checkpoint, read, read_table
@@ -15,7 +16,6 @@ __all__ = [
   "Adapter",
   "Checkpoint",
   "StoredTower",
-  "VisionConfig",
   "Weights",
   "convert",
   "random_weights",

@@ -32,6 +32,8 @@ TreePath = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weights:
+  """A loaded model: its config, its parameters as one tree, and its n-gram table."""
+
   config: Config
   params: Params = dataclasses.field(repr=False)
   table: Table

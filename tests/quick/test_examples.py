@@ -24,11 +24,12 @@ def test_the_manuals_script_sees_the_samplers_probabilities():
   assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=900) == "True\n"
 
 
-def test_the_readmes_first_example_prints_what_the_readme_shows():
+def test_the_readmes_first_example_prints_what_the_readme_shows(tmp_path):
   def bits_and_quality(report):
     return re.sub(r"ran on \S+", "", report.split("Speed")[0])
 
   readme = (ROOT / "README.md").read_text("utf-8")
   code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.DOTALL).groups()
-  printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=900)
+  command = [sys.executable, "-c", code]
+  printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=900)
   assert bits_and_quality(printed) == bits_and_quality(shown)

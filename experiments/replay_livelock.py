@@ -1,11 +1,10 @@
 """Why can an engine that verifies replayed tokens a second time stop for ever?
 
-After a rejected draft, such an engine restores its checkpoint and decodes the kept tokens again,
+After a rejected draft, such an engine restores its state and decodes the kept tokens again,
 in a narrower batch. If logits depend on the batch's shape, a near-tie can flip there. The replay
-is then rejected, the same checkpoint is restored, the same drafts are made, and so on.
-
-Unless --noise is given, any flip comes from the back end's own dependence on shape. Flips are rare,
-so the prompts are the held-out ones that end at the closest ties.
+is then rejected, the same state is restored, the same drafts are made, and so on.
+Flips are rare, so the 120 requests start at the closest ties among 102,400 held-out positions. One
+counts as stalled after 50 restores with no output.
 """
 
 import dataclasses

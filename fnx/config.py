@@ -108,7 +108,10 @@ class Rope:
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-  """The text model. A field has a default only where transformers has the same one."""
+  """The language model's sizes and settings.
+
+  The text model. A field has a default only where transformers has the same one.
+  """
 
   vocab_size: int
   hidden_size: int

@@ -97,5 +97,5 @@ def test_a_runs_results_reach_the_figures_unless_it_was_quick(tmp_path):
   (run / "results.json").write_text(json.dumps(results))
   figures_page.keep(run, kept)
   page = figures_page.page(kept)
-  assert "## draws" in page and "Run on a chip, with 4 cores" in page
+  assert "## draws" in page and "a chip; 4 cores" in page
   assert page.endswith("| back end | ms |\n| --- | --- |\n| cpu | 0.123 |\n")

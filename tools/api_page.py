@@ -11,6 +11,10 @@ PACKAGES = (
   *("fnx", "fnx.engine", "fnx.model", "fnx.speculative", "fnx.weights", "fnx.ple", "fnx.ops"),
   *("fnx.train", "fnx.diagnostics", "fnx.reference", "fnx.memory"),
 )
+METHODS = {  # those that a script starts from
+  "Engine": ("generate", "stream", "logprobs", "score", "batch", "encode", "use_params", "save"),
+  "Adapter": ("new", "apply", "save"),
+}
 _HEAD = """\
 # The Python API
 
@@ -36,10 +40,21 @@ def summary(thing: Any) -> str:
   return " ".join(text.partition("\n\n")[0].split())
 
 
+def entry(name: str, thing: Any) -> str:
+  """A function has its required arguments, and dots for the rest."""
+  if inspect.isroutine(thing):
+    parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in named if p.default is p.empty]
+    name += f"({', '.join(required + ['...'] * (len(required) < len(parameters)))})"
+  methods = [f"  {entry(method, getattr(thing, method))}" for method in METHODS.get(name, ())]
+  return f"- `{name}`: {summary(thing)}\n" + "".join(methods)
+
+
 def page() -> str:
   sections = [_HEAD]
   for package in PACKAGES:
-    lines = [f"- `{name}`: {summary(thing)}\n" for name, thing in public(package).items()]
+    lines = [entry(name, thing) for name, thing in public(package).items()]
     sections += [f"## {package}\n", "".join(lines)]
   return "\n".join(sections)
 

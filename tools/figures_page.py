@@ -11,7 +11,7 @@ from absl import app, flags
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/figures.md"
 RESULTS = ROOT / "docs/results"
-_MOST_ROWS = 40  # a longer table belongs in the experiment's plot
+_MOST_ROWS = 20  # a longer table stays in the run's own results
 _HEAD = """\
 # Figures
 
@@ -52,9 +52,12 @@ def page(results: Path = RESULTS) -> str:
   for name, docstring in experiments().items():
     if (path := results / f"{name}.json").exists():
       kept = json.loads(path.read_text("utf-8"))
-      machine = "Run on {processor}, with {cores} cores and jax {jax}.\n".format(**kept["machine"])
-      sections += [f"## {name}\n", f"{docstring}\n", machine]
-      sections += [_table(title, rows) for title, rows in kept["tables"].items()]
+      machine = "Machine: {processor}; {cores} cores; jax {jax}.".format(**kept["machine"])
+      question, _, method = docstring.partition("\n\n")
+      sections += [f"## {name}\n", f"**{question}** {method} *{machine}*\n"]
+      for title, rows in kept["tables"].items():
+        caption = [f"{_label(title).capitalize()}:\n"] if len(kept["tables"]) > 1 else []
+        sections += [*caption, _table(rows)]
   return "\n".join(sections)
 
 
@@ -66,12 +69,15 @@ def _scalars(row: dict[str, Any]) -> dict[str, Any]:
   return {name: value for name, value in row.items() if not isinstance(value, list | dict)}
 
 
-def _table(title: str, rows: list[dict[str, Any]]) -> str:
+def _label(key: str) -> str:
+  return key if "`" in key else key.replace("_", " ")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
   columns = list(rows[0])
-  lines = [[name.replace("_", " ") for name in columns], ["---"] * len(columns)]
+  lines = [list(map(_label, columns)), ["---"] * len(columns)]
   lines += [[_cell(row.get(name)) for name in columns] for row in rows]
-  body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-  return f"**{title.replace('_', ' ').capitalize()}**\n\n{body}"
+  return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _cell(value: Any) -> str:

@@ -51,7 +51,7 @@ def model_hashes(backend: str) -> Hashes:
 
 @checked
 def check_bits(backend: str = "auto") -> Iterator[Outcome]:
-  """Rule 4, for a back end that claims it."""
+  """Checks a back end against the bundled hashes. Rule 4, for a back end that claims it."""
   chosen = find_backend(backend)
   if chosen.name in ("xla", "cpu-amx"):
     return

@@ -39,7 +39,9 @@ def compare(
   settings_a: Settings | None = None,
   settings_b: Settings | None = None,
 ) -> Report:
-  """`a` is an engine, or the folder that `save_baseline` wrote, which then holds the corpus too.
+  """Runs two models over a corpus, times them, and returns a `Report`.
+
+  `a` is an engine, or the folder that `save_baseline` wrote, which then holds the corpus too.
 
   `data` is a document or an iterable of them, each text or token ids. A document is read in windows
   of `context` tokens, and the corpus up to `limit`. Requests are timed `repeats` times as A B B A,

@@ -30,7 +30,10 @@ _BINS_PER_BAR = 40
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
-  """`print` it for a table. `intervals` has each figure's 95% interval, from 49 positions on."""
+  """How two models differ in bits, quality and speed.
+
+  `print` it for a table. `intervals` has each figure's 95% interval, from 49 positions on.
+  """
 
   positions: int
   differing: int  # positions at which some bit of the logits differs

@@ -20,7 +20,9 @@ UNNAMED = "all lines"
 @checked_fields
 @dataclasses.dataclass(frozen=True)
 class Sample:
-  """`top_logprobs` line up with the end of `tokens`, so the last token was drawn from the last.
+  """A sequence, with the log-probabilities that another engine gave it.
+
+  `top_logprobs` line up with the end of `tokens`, so the last token was drawn from the last.
 
   Each maps token ids to log-probabilities, and may be empty. Samples of one `probe` are judged
   together. From `greedy_from` on, each token is said to be the engine's likeliest.

@@ -400,7 +400,10 @@ class Engine:
 
   @checked
   def save_prefixes(self, folder: UserPath) -> None:
-    """An interrupted save leaves the folder's previous contents."""
+    """Writes the prefix cache to a folder.
+
+    An interrupted save leaves the folder's previous contents.
+    """
     with self._programs.turn:
       prefixes.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
 

@@ -37,7 +37,9 @@ _ON_THE_HOST = "row_cache", "runtime", "output"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-  """Bytes on each device. With a card, the row cache, the runtime and the output are the host's.
+  """The memory that a run needs.
+
+  Bytes on each device. With a card, the row cache, the runtime and the output are the host's.
 
   `mapped` experts are no part of the total. On the CPU they stay in their files, of which the OS
   caches what the rest of the memory holds. With a card, the host must hold them all.
@@ -121,7 +123,9 @@ def plan(
   expert_cache_bytes: int | None = None,
   host_bytes: int | None = None,
 ) -> Plan:
-  """For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
+  """The memory that a run would need, without allocating any.
+
+  For `batch` sequences of `context` tokens each. A bare config stands for weights in `dtype`.
 
   With `weights` "auto", the experts are mapped if the run does not fit with them resident.
   `score` plans for `Engine.score`, which returns the logits of every position. `image_tokens` are

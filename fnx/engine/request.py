@@ -36,7 +36,10 @@ _SHORT.maxlist = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Generation:
-  """Prefill yields the first token, so len(tokens) == 1 + rounds + accepted."""
+  """The result of a request.
+
+  Prefill yields the first token, so len(tokens) == 1 + rounds + accepted.
+  """
 
   tokens: list[int]  # new ones only, a stop token included
   text: str | None  # None without a tokenizer

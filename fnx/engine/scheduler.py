@@ -68,7 +68,10 @@ class _Round:
 
 
 class Batch:
-  """Made by `Engine.batch`. The model runs only in `step`, `run` or a ticket's `result`."""
+  """Requests that decode together.
+
+  Made by `Engine.batch`. The model runs only in `step`, `run` or a ticket's `result`.
+  """
 
   def __init__(
     self,

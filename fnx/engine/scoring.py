@@ -23,7 +23,10 @@ _CACHED_TOKENS = 2**15  # the rows of a step hold no more, unless there is only 
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-  """`logprobs[i]` is that of `tokens[i + 1]`, given those before it. The first token has none."""
+  """A prompt's log-probabilities.
+
+  `logprobs[i]` is that of `tokens[i + 1]`, given those before it. The first token has none.
+  """
 
   tokens: list[int]
   logprobs: list[float]

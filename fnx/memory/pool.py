@@ -45,7 +45,9 @@ class Graph:
 
 
 class Pool:
-  """`policy` is "best_fit", "pow2", "pow2_always", "free_superseded", or a `Policy` of your own.
+  """A simulated pool of a GPU's scratch memory.
+
+  `policy` is "best_fit", "pow2", "pow2_always", "free_superseded", or a `Policy` of your own.
 
   In bytes, `reserved` is `live` plus `stranded`, and `peak` is the most ever reserved.
   """

@@ -26,7 +26,10 @@ class _Stored(Fields):
 
 @dataclasses.dataclass
 class Trace:
-  """Events ("alloc", bytes), ("release", n) for the nth alloc from 0, and ("step", tokens)."""
+  """Allocations to replay on a `Pool`.
+
+  Events ("alloc", bytes), ("release", n) for the nth alloc from 0, and ("step", tokens).
+  """
 
   events: list[tuple[str, int]] = dataclasses.field(default_factory=list, init=False)
   _count: int = dataclasses.field(default=0, init=False, repr=False)

@@ -46,7 +46,9 @@ _OF_ALL_LAYERS = "router", "selector", "cache_codec", "state_codec"
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Parts:
-  """The defaults are the published model's pieces, and None stands for them too.
+  """Replacements for pieces of the model.
+
+  The defaults are the published model's pieces, and None stands for them too.
 
   `mixers` are by layer. `taps` are by an activation's name, in which * stands for one component.
   `acceptance` is a `fnx.speculative.Acceptance`.

@@ -10,7 +10,10 @@ from fnx.vision_config import VisionConfig
 
 
 class Patches(struct.PyTreeNode):
-  """They run token by token, and within a token row by row. Padding changes no bit."""
+  """An image's patches, as the vision tower takes them.
+
+  They run token by token, and within a token row by row. Padding changes no bit.
+  """
 
   values: Any  # [N, channels * frames * height * width]
   cells: Any  # [N, 2], each one's row and column

@@ -5,7 +5,10 @@ import dataclasses
 
 @dataclasses.dataclass
 class Counters:
-  """Every row gathered is a duplicate within its gather, a cache hit, or a read of the file."""
+  """How many rows were gathered, and from where.
+
+  Every row gathered is a duplicate within its gather, a cache hit, or a read of the file.
+  """
 
   ngram_rows: int = 0
   ngram_dedup_rows: int = 0

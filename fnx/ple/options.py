@@ -12,7 +12,10 @@ PREFETCH_MODES = ("across", "to_frontier", "off")
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableOptions:
-  """Each changes the speed and the counters, and never a bit of a row."""
+  """How the n-gram table is read.
+
+  Each changes the speed and the counters, and never a bit of a row.
+  """
 
   cache_bytes: int = 256 * 2**20  # of the row cache, its index included; 0 is off
   hotness: str | os.PathLike[str] | bool = True  # seeds the cache; True is the checkpoint's own

@@ -16,7 +16,9 @@ _SCORED_IDS = 1024  # at a time, since the published lm_head takes 5 GB in float
 
 
 class ReferenceDecoder:
-  """One sequence. `tensors` maps the published names to arrays, as `Weights.tensors()` does.
+  """The model in NumPy and float64, one token at a time.
+
+  One sequence. `tensors` maps the published names to arrays, as `Weights.tensors()` does.
 
   `streams` holds the latest token's streams [S, D] after each layer. `margins` holds, for each
   token so far, the narrowest lead by which an expert or a block was chosen: where that is tiny,

@@ -29,7 +29,10 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class ReferenceTower:
-  """`tensors` maps the published names to arrays, as `StoredTower.tensors` does."""
+  """The vision tower in NumPy and float64.
+
+  `tensors` maps the published names to arrays, as `StoredTower.tensors` does.
+  """
 
   def __init__(self, config: VisionConfig, tensors: Mapping[str, np.ndarray]) -> None:
     self.config = config

@@ -9,7 +9,9 @@ from fnx.model import State
 
 
 def checkpoint(state: State) -> State:
-  """Copies all but the append-only caches, so its size does not grow with the context.
+  """What `rollback` needs to return to this state.
+
+  Copies all but the append-only caches, so its size does not grow with the context.
 
   It survives the donation of `state`. It is only good for `rollback`, on a descendant of `state`.
   """

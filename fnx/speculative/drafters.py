@@ -78,7 +78,9 @@ class DraftRequest:
 
 
 class Drafter(Protocol):
-  """Pure functions over a `memory`. They run inside the compiled round.
+  """The protocol of what guesses the next tokens.
+
+  Pure functions over a `memory`. They run inside the compiled round.
 
   A memory is a pytree of arrays whose first axis is the batch. The engine moves rows between
   batches, and pads with zeros or cuts at the end any axis whose size depends on the capacity.

@@ -18,7 +18,10 @@ class LookupMemory(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class LookupDrafter:
-  """Takes the longest match of `shortest` to `longest` tokens, and of equals the latest."""
+  """Drafts what followed an earlier match of the latest tokens.
+
+  Takes the longest match of `shortest` to `longest` tokens, and of equals the latest.
+  """
 
   shortest: int = 2
   longest: int = 8

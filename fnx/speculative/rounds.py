@@ -30,7 +30,10 @@ class Context(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-  """Each method is a pure function of its arguments, ready for `jax.jit`."""
+  """Prefill and rounds, without the engine.
+
+  Each method is a pure function of its arguments, ready for `jax.jit`.
+  """
 
   model: FlashNext
   gather: Gather | None = None

@@ -17,7 +17,9 @@ _LOGITS_AT_ONCE = 2**25  # 135 tokens' at the published size
 def token_logprobs(
   model: FlashNext, params: Params, tokens: ArrayLike, gather: Gather | None = None
 ) -> jax.Array:
-  """That of each of tokens [B, T] but the first, given those before it: [B, T - 1].
+  """Log-probabilities with gradients, and with the bits of decoding.
+
+  That of each of tokens [B, T] but the first, given those before it: [B, T - 1].
 
   They have the bits that the engine reports, under `jax.grad` too. Pad short rows at the end, with
   any id. Call it inside `jax.jit`, which drops the logits that are not needed.

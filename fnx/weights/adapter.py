@@ -31,7 +31,10 @@ _MOST_RANK = 4096
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Adapter:
-  """A pytree whose leaves are the factors, so `jax.grad` and optax take it as it is."""
+  """A LoRA adapter.
+
+  A pytree whose leaves are the factors, so `jax.grad` and optax take it as it is.
+  """
 
   # By module: `down` [rank, in] and `up` [out, rank]. A stack has such a pair for each expert.
   factors: dict[str, dict[str, Any]]

@@ -48,7 +48,9 @@ def convert(
   group_size: int = 64,
   table_bits: int | None = None,
 ) -> None:
-  """Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
+  """Writes a checkpoint in another layout, and can quantise it.
+
+  Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
 
   With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
   `table_bits` gives the table a width of its own, of which 16 is no quantising. The checkpoint's

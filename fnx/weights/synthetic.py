@@ -92,7 +92,9 @@ def random_weights(
   dtype: str | np.dtype | type = "bfloat16",
   vision: VisionConfig | None = None,
 ) -> Weights:
-  """No weight is left at zero, so every part of the model shows in the logits.
+  """A random model of this config.
+
+  No weight is left at zero, so every part of the model shows in the logits.
 
   Values are bfloat16 numbers in either dtype, so both dtypes hold the same model. `vision` adds
   a tower, and changes no other weight. Its marks are the four ids below the vocabulary's last.

@@ -66,7 +66,9 @@ class TowerSource(NamedTuple):
 
 
 class StoredTower:
-  """`source` is a `Checkpoint` or its `Weights`. The tensors' shapes are checked, but none is read.
+  """A vision tower's tensors, as they are stored.
+
+  `source` is a `Checkpoint` or its `Weights`. The tensors' shapes are checked, but none is read.
 
   `tensors` are in the published layout, whatever the source's. Quantised ones are decoded.
   """

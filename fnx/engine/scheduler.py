@@ -115,13 +115,8 @@ class Batch:
     **settings: Any,
   ) -> Ticket:
     """`add`, with the `Settings` as keywords, and a prompt as `Engine.encode` takes it."""
-    named: Any = {
-      "max_tokens": max_tokens,
-      "depth": depth,
-      "temperature": temperature,
-      "seed": seed,
-    }
-    chosen = Settings(**named, **settings)
+    settings.update(max_tokens=max_tokens, depth=depth, temperature=temperature, seed=seed)
+    chosen = Settings(**settings)
     encode = self._validator.encode
     prompt = encode(prompt, chat=chat, template_options=template_options, images=images)
     return self.add(prompt, chosen, on_tokens)

@@ -1,4 +1,4 @@
-// What Python tells the kernels of a matrix. `fnx/ops/forms.py` is the other side.
+// What Python tells the kernels of a matrix. `fnx/storage/forms.py` is the other side.
 #pragma once
 
 #include "../vocabulary.h"

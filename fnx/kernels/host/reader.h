@@ -11,7 +11,7 @@
 
 namespace fnx::table {
 
-// As in `../formats/stored.py`.
+// As in `fnx/ple/formats/stored.py`.
 struct Strip {
   Index file;   // or -1 for an array
   Index start;  // in that file, or else the array's address
@@ -120,10 +120,9 @@ class Reader {
   static constexpr Index kSampled = 4;
   static constexpr size_t kCopiedAtOnce = 16;
   static constexpr std::chrono::microseconds kWarmCopies{40};  // for that many
-  // `../reader.py` explains these.
-  static constexpr Index kQueuedRows = 256;
+  static constexpr Index kQueuedRows = 256;  // in a part, which is about what a disk's queue holds
   static constexpr Index kUnqueuedParts = 512;
-  static constexpr std::chrono::microseconds kWarmRead{5};
+  static constexpr std::chrono::microseconds kWarmRead{5};  // a longer one has waited for the disk
 
   std::vector<Extent> extents() {
     std::vector<Extent> found;

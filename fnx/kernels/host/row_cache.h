@@ -1,4 +1,5 @@
-// Undecoded rows in memory. It drops the same rows as `../row_cache.py`, which explains it.
+// Undecoded rows in memory. A row belongs to one set of a few slots, and replaces the least
+// recently used of them.
 #pragma once
 
 #include <algorithm>

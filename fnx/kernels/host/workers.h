@@ -1,5 +1,4 @@
-// Threads that help a caller with a slow read or a large copy. `fnx/ple/workers.py` is the
-// reference.
+// Threads that help a caller with a slow read or a large copy.
 #pragma once
 
 #include <algorithm>

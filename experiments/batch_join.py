@@ -40,7 +40,9 @@ def main() -> None:
 
   def new_row() -> Rows:
     cursor = published.cursor(config, depth=3)
-    return Rows(programs.start(decoder, capacity), *jax.device_put((cursor, np.zeros(1, np.int32))))
+    return Rows(
+      programs.start(decoder, {}, capacity), *jax.device_put((cursor, np.zeros(1, np.int32)))
+    )
 
   def join(row: Rows) -> float:
     began = time.perf_counter()

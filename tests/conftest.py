@@ -34,6 +34,7 @@ _TOGETHER = {
   "test_prefixes": "test_engine",
   "test_programs": "test_engine",
   "test_rehearsals": "test_engine",
+  "test_replies": "test_engine",
   "test_table_requests": "test_engine",
   "test_clients": "test_chat",
   "test_evaluation": "test_chat",

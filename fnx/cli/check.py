@@ -22,7 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
   backend = resolve_backend(values.backend)
-  parts = ideas.parts(values.idea)
+  parts = ideas.given(values)
   options = inputs.checkpoint_options(values) | {"weights": values.weights}
   weights = read(values.model, mesh=values.mesh, **options)
   print(

@@ -20,9 +20,9 @@ from fnx.storage.paths import user_path
 from fnx.text.tokenizer import Tokenizer
 from fnx.weights import Checkpoint
 
-_ONLY_OF_B = ("set", "idea")
+_ONLY_OF_B = ("set", "idea", "idea_params")
 _OF_A_REQUEST = ("depth", "max_tokens", "temperature", *decoding.OF_A_BATCH)
-_NOT_OF_WEIGHTS = ("idea", "backend", "compile_cache", *_OF_A_REQUEST)
+_NOT_OF_WEIGHTS = ("idea", "idea_params", "backend", "compile_cache", *_OF_A_REQUEST)
 _OF_A_CORPUS = ("data", "tokens", "include", "exclude", "context", "limit", "save")
 _SAMPLE = "def größe(x):\n\treturn x * 1024  # 大小"  # two tokenizers must agree on it
 
@@ -65,7 +65,7 @@ def run(values: flags.FlagValues) -> None:
     if not values.save:
       report = _side_by_side(values, (a, b), checkpoints, documents)
     else:
-      ideas.parts(b.idea)  # a mistake in it should not wait for A's run
+      ideas.given(b)  # a mistake in it should not wait for A's run
       _save(values, a, checkpoints[0], documents)
       if not has_b:
         return
@@ -137,7 +137,7 @@ def _side_by_side(
   a, b = sides
   context = _context(values, *checkpoints)
   if all(a[name].value == b[name].value for name in a if name not in _NOT_OF_WEIGHTS):
-    parts = ideas.parts(b.idea)
+    parts = ideas.given(b)
     first = inputs.load_engine(a, checkpoints[0], context)
     second = fnx.Engine(first.weights, backend=b.backend, parts=parts)
   else:

@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from fnx.config import Config
+import fnx
 from fnx.errors import FnxError
 from fnx.memory.size_classes import PREFIX_GRID
 from fnx.speculative import DEEPEST, DRAFTERS, STRATEGIES
@@ -79,13 +79,17 @@ def template_options(values: flags.FlagValues) -> dict[str, Any]:
   return parse_object(values.template_options or "{}", "--template_options")
 
 
-def batch_settings(values: flags.FlagValues, config: Config) -> dict[str, Any]:
+def batch_settings(values: flags.FlagValues, engine: fnx.Engine) -> dict[str, Any]:
   """Keywords of `Engine.batch`."""
   settings = {name: values[name].value for name in OF_A_BATCH}
   # Many downloads have no head. Only one who asks for drafts is warned of that.
   asks_for_drafts = any(values[name].present for name in _OF_DRAFTS)
-  drafts = values.depth and (config.mtp_num_hidden_layers or asks_for_drafts)
+  drafts = values.depth and (can_draft(engine) or asks_for_drafts)
   return settings if drafts else settings | {"drafter": None, "rollback": "trail"}
+
+
+def can_draft(engine: fnx.Engine) -> bool:
+  return bool(engine.config.mtp_num_hidden_layers) or engine.model.parts.drafter is not None
 
 
 def prefix_settings(values: flags.FlagValues) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_integer(
     "logprobs", None, "Alternatives for each token; implies --json.", 0, None, values
   )
+  flags.DEFINE_bool("routing", False, "Each token's experts and rows; implies --json.", values)
+  flags.DEFINE_integer("n", None, "Replies to the prompt, as JSON Lines.", 1, None, values)
   flags.DEFINE_string(
     "prefix_cache", None, "A folder of prefixes to resume from and add to.", values
   )
@@ -33,7 +35,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  settings = decoding.request_settings(values) | {"logprobs": values.logprobs}
+  settings = decoding.request_settings(values) | {
+    x: values[x].value for x in ("logprobs", "routing")
+  }
   cache = values.prefix_cache
   if cache and (values.processes or 1) > 1:
     raise FnxError(
@@ -55,16 +59,21 @@ def run(values: flags.FlagValues) -> None:
   else:
     prompts = [validator.encode(prompt, images=values.image, **chat)]
     context = validator.positions(prompts[0], Settings(**settings))
-  width = min(values.batch, len(lines)) or 1
+  width = min(values.batch, len(lines) or values.n or 1)
   options = decoding.prefix_settings(values) if cache else {}
   engine = inputs.load_engine(values, checkpoint, context, width, prompts=prompts, **options)
 
   if resumes:
     engine.load_prefixes(cache)
   failures = 0
-  of_the_batch = decoding.batch_settings(values, engine.config)
+  of_the_batch = decoding.batch_settings(values, engine)
   if prompt is None:
     failures = request_files.run(engine.batch(width, **of_the_batch), requests)
+  elif values.n:
+    for ticket in engine.batch(width, **of_the_batch).submit(
+      prompts[0], n=int(values.n), **settings
+    ):
+      print(json.dumps(as_json(ticket.result())), flush=True)
   else:
     _generate(engine, prompts[0], values, settings | of_the_batch)
   if cache:
@@ -75,11 +84,13 @@ def run(values: flags.FlagValues) -> None:
 
 def _read_requests(values: flags.FlagValues) -> list[request_files.Line]:
   if values.requests is None:
-    if values["batch"].present:
-      raise FnxError("--batch needs --requests")
+    if values["batch"].present and not values.n:
+      raise FnxError("--batch needs --requests or --n")
     return []
   if any(values[name].value is not None for name in inputs.PROMPT_FLAGS):
     raise FnxError("--requests takes the place of --prompt, --prompt_file and --tokens")
+  if values.n:
+    raise FnxError("--n is for one prompt; give each line of --requests a seed of its own")
   if values.image:
     raise FnxError("--image is for one prompt; a line of --requests lists its own as images")
   return request_files.read(values.requests)
@@ -88,13 +99,13 @@ def _read_requests(values: flags.FlagValues) -> list[request_files.Line]:
 def _generate(
   engine: fnx.Engine, prompt: Encoded, values: flags.FlagValues, settings: dict[str, Any]
 ) -> None:
-  if values.json or values.logprobs is not None:
+  if values.json or values.routing or values.logprobs is not None:
     result = engine.generate(prompt, **settings)
     print(json.dumps(as_json(result)), flush=True)
   else:
     result = print_generation(engine, prompt, **settings)
   rows = Counters(**{name: getattr(result, name) for name in vars(Counters())})
-  lacks_head = decoding.needs_head(values) and not engine.config.mtp_num_hidden_layers
+  lacks_head = decoding.needs_head(values) and not decoding.can_draft(engine)
   hint = "; to draft, name a head with --draft_head" if lacks_head else ""
   print(
     f"{result.prompt_tokens} prompt tokens ({result.cached_tokens} cached),"

@@ -19,6 +19,7 @@ def define_set_flag(values: flags.FlagValues) -> None:
 
 def define_idea_flag(values: flags.FlagValues) -> None:
   flags.DEFINE_string("idea", None, "A Python file to run, which sets `parts`.", values)
+  flags.DEFINE_string("idea_params", None, "Their parameters, as Parts.save wrote them.", values)
 
 
 def overrides(assignments: Sequence[str] | None) -> dict[str, Any]:
@@ -35,8 +36,14 @@ def overrides(assignments: Sequence[str] | None) -> dict[str, Any]:
   return changes
 
 
-def parts(path: str | None) -> Parts | None:
+def given(values: flags.FlagValues) -> Parts | None:
+  return parts(values.idea, values.idea_params)
+
+
+def parts(path: str | None, params: str | None = None) -> Parts | None:
   if path is None:
+    if params is not None:
+      raise FnxError("--idea_params holds no code, so it needs --idea")
     return None
   with seekable(path) as file:
     try:
@@ -48,4 +55,4 @@ def parts(path: str | None) -> Parts | None:
       raise FnxError(f"{path}{''.join(lines[-1:])}: {cause}") from error
   if not isinstance(names.get("parts"), Parts):
     raise FnxError(f"{path} must set parts = fnx.Parts(...)")
-  return names["parts"]
+  return names["parts"] if params is None else names["parts"].load(params)

@@ -230,7 +230,7 @@ def load_engine(
   **options: Any,
 ) -> fnx.Engine:
   """A run that cannot fit is refused before the weights are loaded."""
-  parts = ideas.parts(values.idea)
+  parts = ideas.given(values)
   needs = planned(values, checkpoint, context, batch, score, sharers, parts, prompts)
   needs.check()
   return fnx.load(

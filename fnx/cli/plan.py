@@ -50,7 +50,7 @@ def run(values: flags.FlagValues) -> None:
     values.context,
     values.batch,
     mesh=values.mesh or 1,
-    parts=ideas.parts(values.idea),
+    parts=ideas.given(values),
     dtype=values.dtype or "bfloat16",
     image_tokens=values.image_tokens,
     backend=values.backend,

@@ -1,6 +1,9 @@
 """Printing a reply while it is decoded."""
 
+import re
 from typing import Any
+
+import numpy as np
 
 import fnx
 from fnx.images.prompts import Prompt
@@ -22,8 +25,14 @@ def print_generation(
 
 
 def as_json(result: fnx.Generation) -> dict[str, Any]:
-  """Log-probabilities that were not asked for are left out."""
-  return {name: x for name, x in vars(result).items() if x is not None or "logprobs" not in name}
+  """What was not asked for is left out, and so is what only Python has a use for."""
+  fields = {x: y for x, y in vars(result).items() if x not in ("sampling", "request_id")}
+  is_optional = re.compile(".*logprobs|experts|table_rows").fullmatch
+  return {
+    name: value.tolist() if isinstance(value, np.ndarray) else value
+    for name, value in fields.items()
+    if value is not None or not is_optional(name)
+  }
 
 
 def describe_rounds(result: fnx.Generation) -> str:

@@ -9,6 +9,7 @@ from fnx.diagnostics import record_trace, write_trace
 def define_flags(values: flags.FlagValues) -> None:
   inputs.define_flags(values)
   flags.DEFINE_string("out", None, "The .safetensors file to write.", values)
+  flags.DEFINE_list("names", None, "Patterns such as layers.*.mlp.gate; else all.", values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -16,4 +17,4 @@ def run(values: flags.FlagValues) -> None:
   engine, prompt = inputs.open_model_and_prompt(
     values, check=lambda opened: outputs.spare_the_model(out, opened.found, outputs.is_a_trace)
   )
-  write_trace(out, record_trace(engine, prompt, chunk=values.chunk))
+  write_trace(out, record_trace(engine, prompt, chunk=values.chunk, names=values.names))

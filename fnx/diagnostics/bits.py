@@ -71,12 +71,13 @@ def check_bits(backend: str = "auto") -> Iterator[Outcome]:
 
 def in_xla(engine: Engine) -> list[str]:
   """A line for each part whose arithmetic the engine's kernels do not run, with the cause."""
-  model = engine.model
-  is_stock = not (model.parts.changes_logits or model.parts.acceptance)
+  model = engine.model.unread
+  is_stock = model.parts.are_stock
   if find_backend(model.backend).name == "xla" or (is_stock and monkeypatches.name_of_the_code()):
     return []
   config = model.config
-  drafter = MtpDrafter(model) if config.mtp_num_hidden_layers else LookupDrafter()
+  stock = MtpDrafter(model) if config.mtp_num_hidden_layers else LookupDrafter()
+  drafter = stock if model.parts.drafter is None else model.parts.drafter
   cursor = Cursor.of(Sampler.of(config.vocab_size), 2, 1)
 
   def one_round(params: Any, cursor: Cursor) -> Any:

@@ -59,17 +59,21 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
     detail = f"{differing.sum()} of {len(prompt)} positions differ"
     yield Outcome(1, f"chunks of {chunk} = chunks of 64", not differing.any(), detail)
 
-  def observe(text: Encoded, result: Generation) -> tuple[list[int], bytes]:
-    saved = engine.prefixes.longest(text.followed_by(result.tokens[:-1]))
-    assert saved and len(saved.tokens) == len(text) + len(result.tokens) - 1
-    return result.tokens, saved.arrays["logits"].tobytes()
+  # A part that tells the reply from the prompt leaves no saved prefix after the reply.
+  watched: dict[str, Any] = {"logprobs": 0} if engine.model.parts.changes_logits else {}
 
-  def cold(text: Encoded, **settings: Any) -> tuple[Generation, tuple[list[int], bytes]]:
+  def observe(text: Encoded, result: Generation) -> tuple[Any, ...]:
+    saved = engine.prefixes.longest(text.followed_by(result.tokens[:-1]))
+    assert saved and (watched or len(saved.tokens) == len(text) + len(result.tokens) - 1)
+    return result.tokens, result.logprobs, saved.arrays["logits"].tobytes()
+
+  def cold(text: Encoded, **settings: Any) -> tuple[Generation, tuple[Any, ...]]:
     engine.prefixes.clear()
-    result = engine.generate(text, _NEW_TOKENS, stop_tokens=[], **settings)
+    result = engine.generate(text, _NEW_TOKENS, stop_tokens=[], **settings, **watched)
     return result, observe(text, result)
 
-  drafter = "mtp" if engine.config.mtp_num_hidden_layers else "lookup"
+  has_head = engine.config.mtp_num_hidden_layers or engine.model.parts.drafter is not None
+  drafter = "mtp" if has_head else "lookup"
   drafted: Callable[..., Any] = functools.partial(cold, drafter=drafter)
   result, seen = drafted(prompt, temperature=0.0)
   same = seen == cold(prompt, depth=0, temperature=0.0)[1]
@@ -82,7 +86,7 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
     yield Outcome(2, f"{claim}, sampled, {rollback} rollback", seen == serial, _drafts(result))
 
   shorter = companion.cut(len(companion) - 5)
-  common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED}
+  common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED, **watched}
   _, solo = drafted(shorter, **_SAMPLED)
   engine.prefixes.clear()
   batch = engine.batch(2, drafter=drafter)

@@ -11,6 +11,7 @@ import numpy as np
 from fnx.engine import Engine
 from fnx.model import FlashNext, Gather, Params, State, commit, initial_state, taps
 from fnx.model.functions import run_trunk
+from fnx.model.readings import Notes
 from fnx.model.step import Step
 from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
@@ -30,7 +31,7 @@ class Stepper:
   def __init__(
     self, engine: Engine, look: Callable[..., Any], capacity: int, width: int, batch: int = 1
   ) -> None:
-    self._model = engine.model
+    self._model = engine.model.unread
     self._weights = engine.weights
     self._start = jit(functools.partial(initial_state, self._model, batch, capacity))
     self._step = jit(functools.partial(_run_step, self._model, look), donate_argnums=1)
@@ -69,7 +70,7 @@ def _run_step(
   tokens, rows, counts = (jnp.stack([x] * len(state.length)) for x in (tokens, rows, count))
   trails = []
 
-  def run(noting: Any = None) -> tuple[jax.Array, taps.Notes]:
+  def run(noting: Any = False) -> tuple[jax.Array, Notes]:
     step = Step.of(model.config, state, tokens, given_rows(rows), counts)
     (logits, trail), notes = taps.apply(model, params, run_trunk, state, step, noting=noting)
     trails.append(trail)

@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from fnx.errors import FnxError, check_version
+from fnx.model import vision
 from fnx.storage import tensor_files
 from fnx.storage.paths import UserPath, seekable, user_path
 from fnx.storage.staging import write_file
@@ -16,7 +17,6 @@ from fnx.weights.tree import TOWER
 
 _VERSION = "1"
 IMAGE_INDICES = "image_indices"  # where the images' tokens lie among all the tokens
-PIXELS = TOWER + "pixel_values"
 
 Activations = Mapping[str, np.ndarray]
 
@@ -57,11 +57,6 @@ _BEFORE = [
   "fc_embedding",
 ]
 _AFTER = [*_within("hyper_connection_mixer", _MIX), "hyper_connection_mixer", "lm_head"]
-_IN_TOWER = (
-  ["pixel_values", "patch_embed"],
-  ["norm1", "attn.qkv", "attn.proj", "norm2", "mlp.linear_fc1", "mlp.linear_fc2", ""],
-  [*_within("merger", "norm linear_fc1"), "merger"],
-)
 _NAME = re.compile(r"(model\.language_model\.|mtp\.|(?=lm_head))(?:layers\.(\d+)\.?)?(.*)")
 _TOWER_NAME = re.compile(r"(model\.visual\.)(?:blocks\.(\d+)\.?)?(.*)")
 
@@ -72,7 +67,7 @@ def place(name: str) -> tuple[int, ...] | None:
     return None
   owner, layer, part = found.groups()
   network = {TOWER: -1, "mtp.": 1}.get(owner, 0)
-  for stage, parts in enumerate(_IN_TOWER if owner == TOWER else (_BEFORE, _IN_LAYER, _AFTER)):
+  for stage, parts in enumerate(vision.TRACED if owner == TOWER else (_BEFORE, _IN_LAYER, _AFTER)):
     if part in parts and (stage == 1) == (layer is not None):
       return network, stage, int(layer or 0), parts.index(part)
   return None

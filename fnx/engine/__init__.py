@@ -4,9 +4,11 @@ To follow a request, read `scheduler.py`, which says what runs next, `programs.p
 and `request.py`, which records the result.
 """
 
-from fnx.engine.engine import Engine, load
+from fnx.engine.engine import Engine
+from fnx.engine.loading import load
 from fnx.engine.planning import Plan, plan
-from fnx.engine.request import Delta, Generation, Ticket
+from fnx.engine.request import Ticket
+from fnx.engine.results import Delta, Generation
 from fnx.engine.scheduler import Batch
 from fnx.engine.scoring import Scores
 from fnx.engine.settings import Settings

@@ -2,24 +2,22 @@
 
 import contextlib
 import dataclasses
-import functools
-import itertools
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from tqdm import tqdm
 
 from fnx.config import Config
 from fnx.engine import prefixes, scoring
-from fnx.engine.drafting import DraftingChoices, DraftVocab
-from fnx.engine.planning import plan
+from fnx.engine.drafting import Drafting, DraftingChoices, DraftVocab, read_vocab
 from fnx.engine.prefix_cache import NO_DRAFTER, PrefixCache
 from fnx.engine.programs import Programs
 from fnx.engine.recorder import Recorder
-from fnx.engine.request import Delta, Generation, OnTokens
+from fnx.engine.request import OnTokens
+from fnx.engine.results import Delta, Generation
 from fnx.engine.scheduler import Batch
 from fnx.engine.scoring import Scores
 from fnx.engine.validation import Validator
@@ -30,7 +28,7 @@ from fnx.memory import Trace
 from fnx.memory.size_classes import CHUNK, PREFIX_GRID, SCORE_CHUNK, STREAMED_CHUNK
 from fnx.model import STOCK, FlashNext, Parts
 from fnx.ops import resolve_backend
-from fnx.ple import Table, TableOptions
+from fnx.ple import Table
 from fnx.ple.hashing import HASH_SETTINGS
 from fnx.programs import monkeypatches
 from fnx.programs.progress import token_bar
@@ -39,75 +37,11 @@ from fnx.storage.paths import UserPath, user_path
 from fnx.system import forks
 from fnx.text.tokenizer import Tokenizer
 from fnx.validation.arguments import check_call, checked
-from fnx.weights import Checkpoint, Weights, replacing, save
-from fnx.weights.sharding import make_mesh
+from fnx.weights import Weights, replacing, save
 from fnx.weights.tree import param_shapes
 
 _OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
-_USUAL_CONTEXT = 32_768
-
-
-@checked
-def load(
-  path_or_hub_id: UserPath | Checkpoint | None = None,
-  *,
-  prefix_budget: int = 0,
-  prefix_grid: int = PREFIX_GRID,
-  table_options: TableOptions | None = None,
-  backend: str = "auto",
-  mesh: int | Mesh | None = None,
-  context: int = 1,
-  device_bytes: int | None = None,
-  weights: str = "auto",
-  expert_cache_bytes: int | None = None,
-  parts: Parts | None = None,
-  **options: Any,
-) -> "Engine":
-  """Opens a folder, a GGUF file, a Hugging Face id, or with no argument the bundled model.
-
-  `fnx.weights.Checkpoint` explains the `options`, such as `dtype`. A model that cannot fit with
-  `context` tokens is refused before it is loaded; `device_bytes` overrides the device's size.
-  `weights` says whether routed experts are "resident" or "mapped", which leaves them with the
-  host. "auto" maps them if the run would not fit otherwise. It changes no bit. A card caches
-  `expert_cache_bytes` of them: by default, what `context` or 32,768 tokens leave free.
-  `parts` replace pieces of the model.
-  """
-  forks.check_jax_runs()
-  given = path_or_hub_id
-  if isinstance(given, Checkpoint) and options:
-    raise FnxError(f"give {min(options)} to the Checkpoint, which is open already")
-  checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given, **options)
-  devices = make_mesh(mesh)
-  backend = resolve_backend(backend)
-  plan_for = functools.partial(
-    plan,
-    checkpoint,
-    mesh=devices.size if devices else 1,
-    device_bytes=device_bytes,
-    table_options=table_options,
-    backend=backend,
-    expert_cache_bytes=expert_cache_bytes,
-    parts=parts,
-  )
-  planned = plan_for(context, weights=weights)
-  planned.check()
-  # The plan may be for one token, so a card plans for more, and on the CPU loading keeps a margin.
-  if planned.host is not None:
-    longer = max(context, min(_USUAL_CONTEXT, checkpoint.config.context_limit))
-    roomy = plan_for(longer, weights=weights)
-    weights = "mapped" if (roomy if roomy.fits else planned).mapped else "resident"
-    expert_cache_bytes = roomy.expert_cache
-  elif planned.mapped or device_bytes:
-    weights = "mapped" if planned.mapped else "resident"
-  loaded = checkpoint.load(
-    mesh=devices,
-    table_options=table_options,
-    weights=weights,
-    expert_cache_bytes=expert_cache_bytes,
-  )
-  return Engine(
-    loaded, prefix_budget=prefix_budget, prefix_grid=prefix_grid, backend=backend, parts=parts
-  )
+_MOST_REPLIES_AT_ONCE = 8
 
 
 class Engine:
@@ -138,15 +72,21 @@ class Engine:
       _check_hash(weights.table, model.config)
       weights = dataclasses.replace(weights, config=model.config)
     model.parts.check_fit(model.config)
-    if earlier := getattr(self, "_programs", None):
+    earlier = getattr(self, "_programs", None)
+    self._programs: Programs = Programs(model, weights, earlier)
+    if earlier:
       earlier.is_retired = True
     self._model = model
     self._weights = weights
     self.validator = Validator(weights)
-    self._programs: Programs = Programs(model, weights)
-    self._drafting = DraftingChoices(model)
+    self._drafting = DraftingChoices(self._programs.model)
     self._code = monkeypatches.current()
+    self._forget_states()
+
+  def _forget_states(self) -> None:
     self.prefixes.clear()
+    # Code cannot be compared, so states that parts have shaped hold only for this very engine.
+    self._parts_mark = uuid.uuid4().hex if self._model.parts.changes_logits else ""
 
   @property
   def model(self) -> FlashNext:
@@ -179,14 +119,14 @@ class Engine:
 
   def _numerics(self) -> prefixes.Numerics:
     model = self._model
-    changes = model.parts.fingerprint + monkeypatches.fingerprint() + "inexact" * (not model.exact)
+    changes = self._parts_mark + monkeypatches.fingerprint() + "inexact" * (not model.exact)
     text = prefixes.numerics_digest(self.weights, self._programs.backend, changes)
     return lambda has_images: text + (self.validator.tower.digest if has_images else "")
 
   def _follow_patches(self) -> None:
     forks.check_jax_runs()
     monkeypatches.refuse_patches_that_kernels_would_miss()
-    if self._code is not monkeypatches.current():
+    if self._code is not monkeypatches.current() or self._programs.watch.has_changed():
       self._run(self._model, self.weights)
 
   def __repr__(self) -> str:
@@ -248,10 +188,22 @@ class Engine:
       weights = dataclasses.replace(self.weights, params=cast)
       if is_alike:
         self._weights = weights
-        self._programs.params = cast
+        self._programs.use(cast, self._model.parts)
         self.prefixes.clear()
       else:
         self._run(self._model, weights)
+
+  @checked
+  def use_parts(self, parts: Parts) -> None:
+    """As `use_params`. Nothing is compiled again if only their parameters' values are new."""
+    with self._programs.turn:
+      model = self._model.clone(parts=parts)
+      if replacing.form_of(parts) == replacing.form_of(self._model.parts):
+        self._programs.use(self.weights.params, parts)
+        self._model = model
+        self._forget_states()
+      else:
+        self._run(model, self.weights)
 
   @checked
   def encode(
@@ -273,6 +225,10 @@ class Engine:
     """What `forward` takes as `images`, a step at a time, for a prompt that `validator` encoded."""
     return self._programs.new_feed(prompt)
 
+  @overload
+  def generate(self, *arguments: Any, n: None = None, **settings: Any) -> Generation: ...
+  @overload
+  def generate(self, *arguments: Any, n: int, **settings: Any) -> list[Generation]: ...
   @checked
   def generate(
     self,
@@ -283,10 +239,19 @@ class Engine:
     seed: int = 0,
     *,
     on_tokens: OnTokens | None = None,
+    n: int | None = None,
     **settings: Any,
-  ) -> Generation:
-    """Runs one request. The other keywords are those of `batch` and of `Batch.submit`."""
-    batch = self._solo(depth, settings)
+  ) -> Generation | list[Generation]:
+    """Runs one request. The other keywords are those of `batch` and of `Batch.submit`.
+
+    With `n` it gives a list of that many replies, from one prefill.
+    """
+    if n is not None:
+      batch = self._batch_for(depth, settings, min(max(n, 1), _MOST_REPLIES_AT_ONCE))
+      settings.update(n=n, on_tokens=on_tokens)
+      tickets: Any = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
+      return [each.result() for each in tqdm(tickets, "replies", delay=5, leave=False)]
+    batch = self._batch_for(depth, settings)
     bars: list[tqdm] = []
 
     def show_progress(tokens: list[int]) -> None:
@@ -315,7 +280,9 @@ class Engine:
     **settings: Any,
   ) -> Iterator[Delta]:
     """`generate` as an iterator, whose last item holds the result. Leaving it ends the request."""
-    batch = self._solo(depth, settings)
+    if "n" in settings:
+      raise FnxError("a stream is one reply; give n to `generate` or to `Batch.submit`")
+    batch = self._batch_for(depth, settings)
     ticket = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
 
     def deltas() -> Iterator[Delta]:
@@ -326,12 +293,12 @@ class Engine:
 
     return deltas()  # only this is lazy, so that a bad request is refused by the call itself
 
-  def _solo(self, depth: int, settings: dict[str, Any]) -> Batch:
+  def _batch_for(self, depth: int, settings: dict[str, Any], width: int = 1) -> Batch:
     """It takes the batch's own keywords out of the `settings`."""
     own = {name: settings.pop(name) for name in _OF_A_BATCH if name in settings}
     check_call(Engine.batch, self, **own)
     # Without drafts, one set of programs serves every drafter and strategy.
-    return self.batch(1, **own if depth else own | {"drafter": None, "rollback": "trail"})
+    return self.batch(width, **own if depth else own | {"drafter": None, "rollback": "trail"})
 
   @checked
   def batch(
@@ -357,18 +324,33 @@ class Engine:
     check_integer("chunk", chunk, 1)
     if adaptive and self.weights.mesh and jax.process_count() > 1:
       raise FnxError("adaptive depth follows timings, on which several processes would disagree")
-    drafting = self._drafting.choose(self.weights.params, drafter, rollback, adaptive, draft_vocab)
-    return Batch(self.validator, self._programs, self.prefixes, drafting, width, chunk)
+    programs = self._programs
+    choices = drafter, rollback, adaptive, read_vocab(draft_vocab)
+    drafting = self._drafting
+
+    def choose() -> Drafting:
+      return drafting.choose(*choices, programs.params, programs.parts)
+
+    return Batch(self.validator, programs, self.prefixes, choose, width, chunk)
 
   @checked
   def score(
-    self, tokens: Prompt, *, chunk: int = SCORE_CHUNK, images: Pictures = None
+    self,
+    tokens: Prompt,
+    *,
+    chunk: int = SCORE_CHUNK,
+    images: Pictures = None,
+    reply_start: int | None = None,
   ) -> np.ndarray:
-    """Float32 logits [T, V] after each id that `encode` gives. No `chunk` changes a bit."""
+    """Float32 logits [T, V] after each id that `encode` gives. No `chunk` changes a bit.
+
+    Parts are told that the ids from the index `reply_start` on are the reply's.
+    """
     check_integer("chunk", chunk, 1)
     self._follow_patches()
     prompt = self.validator.encode(tokens, images=images)
-    return scoring.logits(self._programs, self.weights.params, prompt, chunk)
+    given = scoring.Given.of(self._programs, prompt, reply_start)
+    return scoring.logits(self._programs, given, chunk)
 
   @checked
   def logprobs(
@@ -378,24 +360,36 @@ class Engine:
     top: int = 0,
     width: int = 8,
     images: Sequence[Pictures] | None = None,
+    reply_start: int | Sequence[int] | None = None,
+    routing: bool = False,
+    replay: Sequence[np.ndarray] | None = None,
   ) -> list[Scores]:
     """Each token's log-probability, and its `top` alternatives, for up to `width` prompts a step.
 
-    They have the bits that `generate` reports, and no array [T, V] is ever held. `images` has a
-    list for each prompt.
+    They have the bits that `generate` reports, and no array [T, V] is ever held. `reply_start` is
+    as for `score`, and `routing` as for a request. `replay` has recorded `experts`, to run in
+    place of the router's choice. It and `images` have an item for each prompt.
     """
     self.validator.check_top("top", top)
     check_integer("width", width, 1)
-    if images is not None and len(images) != len(prompts):
-      raise FnxError(f"images must have a list for each of the {len(prompts)} prompts")
-    pairs = itertools.zip_longest(prompts, images or ())
-    sequences = [self.validator.encode(prompt, images=own) for prompt, own in pairs]
+    starts = reply_start if np.iterable(reply_start) else [reply_start] * len(prompts)
+    lists = {"images": images, "reply_start": starts, "replay": replay}
+    columns = [_for_each(len(prompts), name, items) for name, items in lists.items()]
     self._follow_patches()
-    return scoring.logprobs(self._programs, self.weights.params, sequences, top, width)
+    sequences = [
+      scoring.Given.of(self._programs, self.validator.encode(prompt, images=pictures), *known)
+      for prompt, pictures, *known in zip(prompts, *columns, strict=True)
+    ]
+    return scoring.logprobs(self._programs, sequences, top, width, routing)
 
   @checked
   def save(self, folder: UserPath, *, layout: str = "safetensors") -> None:
-    """Writes the weights in the published layout, or "orbax". `load` opens both."""
+    """Writes the weights in the published layout, "orbax" or "gguf". `load` opens them all."""
+    if not self._model.parts.are_stock:
+      raise FnxError(
+        "a checkpoint cannot hold this engine's parts; write the weights alone with"
+        " fnx.weights.save, and the parts' parameters with Parts.save"
+      )
     save(self.weights, folder, layout=layout)
 
   @checked
@@ -404,6 +398,7 @@ class Engine:
 
     An interrupted save leaves the folder's previous contents.
     """
+    self._follow_patches()
     with self._programs.turn:
       prefixes.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
 
@@ -427,6 +422,12 @@ class Engine:
           drafter = prefix.drafter if prefix.drafter in DRAFTERS else "mtp"
           depth = int(prefix.drafter != NO_DRAFTER)
           self.generate(prefix.fed, 1, depth, drafter=drafter)
+
+
+def _for_each(count: int, name: str, items: Any) -> Any:
+  if items is not None and len(items) != count:
+    raise FnxError(f"{name} must have an item for each of the {count} prompts")
+  return [None] * count if items is None else items
 
 
 def _check_hash(table: Table, config: Config) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -15,25 +16,31 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fnx.engine import steps
 from fnx.engine.drafting import Drafting
 from fnx.engine.expert_meter import ExpertMeter
+from fnx.engine.part_watch import PartWatch
+from fnx.engine.readers import Readers, Reading
 from fnx.engine.recorder import Recorder
-from fnx.engine.steps import Rows
+from fnx.engine.settings import Settings
+from fnx.engine.steps import DRAFTER, Rows
 from fnx.engine.vision import ImageFeed, Tower
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import power_of_two
-from fnx.model import FlashNext, ImageTokens, Params, State
+from fnx.model import FlashNext, ImageTokens, Params, Parts, State
+from fnx.model.parts import PARTS
 from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
 from fnx.ops.mapped import Reads, files_of
+from fnx.ops.skeletons import identity, split
 from fnx.ple.callback import RowSource, SourceGather
 from fnx.programs.program import Program
-from fnx.speculative import Context, Cursor, Decoder
+from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.logprobs import Logprobs, log_probabilities
 from fnx.speculative.mtp import DRAFT_VOCABULARY
 from fnx.system import forks
 from fnx.weights.tree import Weights
 
 _USUAL_TOP = 32
+_VARYING = DRAFT_VOCABULARY, DRAFTER  # an engine's other parameters keep their shapes
 
 
 class StepResult:
@@ -43,6 +50,7 @@ class StepResult:
     self.output = output  # what no later step consumes
     self.seconds = seconds
     self.expert_reads = Reads()
+    self.readings: list[Reading] = []
     self._experts = experts
     self._reads_before: Reads | None = before
 
@@ -55,6 +63,9 @@ class StepResult:
       self.expert_reads = self._experts.take_since(self._reads_before)
       self._reads_before = None
     return self.output
+
+  def readings_of(self, row: int) -> list[Reading]:
+    return [reading for reading in self.readings if reading.row == row]
 
   def failure(self, position: int, source: RowSource) -> FnxError:
     """Why the logits at `position` of the row that reads from `source` are not finite."""
@@ -73,18 +84,22 @@ class StepResult:
 class Programs:
   """Runs the model's steps, for a caller that holds the `turn`. A step consumes its state."""
 
-  def __init__(self, model: FlashNext, weights: Weights) -> None:
-    self.model = model
+  def __init__(self, model: FlashNext, weights: Weights, earlier: "Programs | None" = None) -> None:
+    self.new_request_id: Callable[[], int] = (
+      earlier.new_request_id if earlier else itertools.count().__next__
+    )
+    self.tower = Tower(model, weights)
+    self.readers = Readers(model, self.tower)
+    self.model = self.readers.model
+    self.watch = PartWatch(model)
     self.backend = find_backend(model.backend)
     self.runs_ahead = self.backend.is_remote  # a GPU would idle while the host reads tokens
     self.table = weights.table
-    self.params = weights.params  # this and the table are for the requests that begin now
     self.compilations = 0
     self.compile_s = 0.0
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
     self.round_widths: set[int] = set()  # for which a round has been compiled
-    self.tower = Tower(model, weights)
     self._gather = SourceGather.of(weights.config, weights.mesh, self.backend)
     self._experts = ExpertMeter(files_of(weights.params))
     for files in self._experts.files:
@@ -95,6 +110,13 @@ class Programs:
     # The functions are kept too, since they hold the objects whose ids may be in the keys.
     self._compiled: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
     self._is_rehearsal = False
+    self.use(weights.params, model.parts)
+
+  def use(self, params: Params, parts: Parts) -> None:
+    """Of the form that it was made for. They and the table are for the requests that begin now."""
+    own = {name: self.placed(np.asarray(array)) for name, array in parts.params.items()}
+    self.parts = parts
+    self.params = {**params, PARTS: own} if own else params
 
   def rehearsal(self) -> Self:
     """A twin for any thread, whose steps compile these programs and return only shapes."""
@@ -107,6 +129,10 @@ class Programs:
     """Threads take turns."""
     forks.check_jax_runs()
     return self._lock
+
+  def runs_every_token(self, settings: Settings) -> bool:
+    """Otherwise a prefill step runs the model's end only for its last token."""
+    return settings.needs_every_token or bool(self.readers)
 
   def new_source(self) -> RowSource:
     return RowSource(self.table)
@@ -127,9 +153,10 @@ class Programs:
       return self._on_every_device(array)
     return jax.device_put(array, may_alias=False)
 
-  def start(self, decoder: Decoder, capacity: int, batch: int = 1) -> Context:
-    start = functools.partial(type(decoder).start, decoder, batch, capacity)
-    return self._call(("start", _identity(decoder.drafter), batch, capacity), start)
+  def start(self, decoder: Decoder, params: Params, capacity: int, batch: int = 1) -> Context:
+    start = functools.partial(steps.start_step, decoder, batch, capacity)
+    own = {name: params[name] for name in (PARTS, DRAFTER) if name in params}
+    return self._call(("start", _skeleton(decoder.drafter), batch, capacity), start, own)
 
   def prefill(
     self,
@@ -142,7 +169,7 @@ class Programs:
     images: ImageTokens | None,
   ) -> tuple[Context, StepResult]:
     """The result's output is a `Scored`, of every token or of the last."""
-    name = "prefill", _identity(drafting.decoder.drafter), all_logits
+    name = "prefill", _skeleton(drafting.decoder.drafter), all_logits
     step = functools.partial(steps.prefill_step, drafting.decoder, self._gather, all_logits)
     arguments = drafting.params, context, tokens, counts, self.numbers([source]), images
     (context, _), result = self._enqueue(name, step, *arguments, donate=1)
@@ -160,8 +187,9 @@ class Programs:
   def round(self, drafting: Drafting, rows: Rows, depth: int) -> tuple[Rows, StepResult]:
     """It does not wait. The result's output is an `Emitted`."""
     decoder = drafting.decoder
-    name = "round", _identity(decoder.drafter), _identity(decoder.strategy), depth
+    name = "round", _skeleton(decoder.drafter), identity(decoder.strategy), depth
     step = functools.partial(steps.round_step, decoder, self._gather, depth)
+    self.watch.note_round(depth)
     (context, cursor, _), result = self._enqueue(name, step, drafting.params, *rows, donate=1)
     self.round_widths.add(len(rows.sources))
     return Rows(context, cursor, rows.sources), result
@@ -174,10 +202,12 @@ class Programs:
     counts: np.ndarray,
     sources: Sequence[RowSource],
     images: ImageTokens | None,
+    reply_starts: np.ndarray,
+    replay: np.ndarray | None,
   ) -> tuple[State, StepResult]:
     """The result's output is a `Scored`."""
     step = functools.partial(steps.score_step, self.model, self._gather)
-    arguments = params, state, tokens, counts, self.numbers(sources), images
+    arguments = params, state, tokens, counts, self.numbers(sources), images, reply_starts, replay
     (state, _), result = self._enqueue(("score",), step, *arguments, donate=1)
     result.wait()
     return state, result
@@ -187,6 +217,12 @@ class Programs:
     top = min(top_for(top), logits.shape[2])
     step = functools.partial(log_probabilities, top=top, backend=self.backend)
     return self._enqueue(("log-probabilities", top), step, logits, tokens, output=lambda x: x)[0]
+
+  def sampled_logprobs(self, before: Cursor, length: jax.Array, emitted: Emitted) -> jax.Array:
+    """`length` [B] is the state's once it holds what led to the last draw. It does not wait."""
+    step = functools.partial(steps.sampled_step, self.backend)
+    arguments = before.sampler, length, emitted
+    return self._enqueue(("the draws' chances",), step, *arguments, output=lambda x: x)[0]
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
     """In place."""
@@ -216,8 +252,7 @@ class Programs:
     """Returns all the function's outputs. `output` picks those that the result waits for."""
     if self._everywhere:
       arguments = jax.tree.map(self._on_every_device, arguments)
-    # Of an engine's parameters, only the draft vocabulary's shape can vary.
-    varying = [each.get(DRAFT_VOCABULARY) if isinstance(each, dict) else each for each in arguments]
+    varying = [[*map(x.get, _VARYING)] if isinstance(x, dict) else x for x in arguments]
     key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
     if key not in self._compiled:
       self._compiled[key] = self._compile(name[0], function, arguments, donate), function
@@ -228,10 +263,15 @@ class Programs:
     if self.recorder:
       self.recorder.before()
     reads_before = self._experts.total
+    self.readers.collected = []
     began = time.perf_counter()
     with self._experts.explaining_a_full_card():
       outputs = program(*arguments)
     result = StepResult(output(outputs), time.perf_counter() - began, self._experts, reads_before)
+    if self.readers:
+      result.wait()
+      jax.effects_barrier()
+      result.readings = self.readers.collected
     if self.recorder:
       result.wait()
       self.recorder.after(program.scratch_bytes, outputs)
@@ -241,6 +281,11 @@ class Programs:
     self, name: str, function: Callable[..., Any], arguments: Any, donate: int | None
   ) -> Program:
     began = time.perf_counter()
+    if self.watch.has_changed():
+      raise FnxError(
+        "a part computes something else than when this engine began to run it; leave what it closes"
+        " over alone while requests run, and draw random numbers from a seed"
+      )
     options = compiler_options(self.backend, name == "round")
     donated = () if donate is None else (donate,)
     is_awaited = not self._is_rehearsal
@@ -268,10 +313,6 @@ def context_shapes(decoder: Decoder, batch: int, capacity: int) -> Context:
   return jax.eval_shape(functools.partial(decoder.start, batch, capacity))
 
 
-def _identity(part: object) -> Hashable:
-  """Equal drafters and strategies share programs. A researcher's own need not be hashable."""
-  try:
-    hash(part)
-  except TypeError:
-    return id(part)
-  return part
+def _skeleton(drafter: object) -> Hashable:
+  """Drafters share programs if they differ at most in their arrays."""
+  return split(drafter)[1]

@@ -46,6 +46,7 @@ class _Round:
   width: int
   depth: int
   top: int | None = None
+  has_sampled_logprobs: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,8 @@ class Rehearsals:
 
   def _of_the_prompt(self, request: Request, chunks: Chunks) -> list[_Task]:
     settings = request.settings
-    echoed_top = top_for(settings.logprobs or 0) if settings.echo else None
+    has_all_logits = self._programs.runs_every_token(settings)
+    echoed_top = top_for(settings.logprobs or 0) if has_all_logits else None
     tasks: list[_Task] = []
     start = chunks.cached or 0
     while start < len(chunks.prompt):
@@ -115,7 +117,8 @@ class Rehearsals:
     depth = settings.depth if self._drafting.decoder.drafter else 0
     depths = depths_up_to(depth) if self._drafting.chooser else [depth]
     top = None if settings.logprobs is None else top_for(settings.logprobs)
-    return [_Round(capacity, width, depth, top) for width in self._widths for depth in depths]
+    wanted = top, settings.sampled_logprobs
+    return [_Round(capacity, width, depth, *wanted) for width in self._widths for depth in depths]
 
   def _begin(self, tasks: Iterable[_Task]) -> Futures:
     """In threads of their own, or a small program could queue behind another's large ones."""
@@ -137,7 +140,7 @@ class Rehearsals:
 
   def _prefill(self, task: _Prefill) -> None:
     programs = self._programs
-    context = programs.start(self._drafting.decoder, task.capacity)
+    context = programs.start(self._drafting.decoder, self._drafting.params, task.capacity)
     tokens, counts = padded(np.zeros(1, np.int32), task.width)
     images = programs.tower.no_images(task.width) if task.has_images else None
     echoes = task.echoed_top is not None
@@ -149,7 +152,7 @@ class Rehearsals:
   def _round(self, task: _Round) -> None:
     programs = self._programs
     decoder = self._drafting.decoder
-    context = programs.start(decoder, task.capacity)
+    context = programs.start(decoder, self._drafting.params, task.capacity)
     cursor, first = programs.begin(
       context, Cursor.of(Sampler.of(programs.model.config.vocab_size), 1, 0)
     )
@@ -165,3 +168,6 @@ class Rehearsals:
     if task.top is not None:
       for emitted in (first.output, step.output):
         programs.logprobs(emitted.logits, emitted.tokens, task.top)
+    if task.has_sampled_logprobs:
+      for before, emitted in ((row, first.output), (rows, step.output)):
+        programs.sampled_logprobs(before.cursor, before.context.state.length, emitted)

@@ -1,9 +1,9 @@
-"""One request: its progress, the caller's handle on it, and its result."""
+"""One request: its progress, and the caller's handle on it."""
 
 import collections
 import dataclasses
+import functools
 import logging
-import reprlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -12,15 +12,15 @@ import jax
 import numpy as np
 
 from fnx.engine.depth import Misses
-from fnx.engine.programs import StepResult
+from fnx.engine.prefix_cache import Prefix
+from fnx.engine.programs import Programs, StepResult
+from fnx.engine.results import Delta, Generation, routing_of
 from fnx.engine.settings import Completed
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
-from fnx.ops import Backend
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
-from fnx.ple.callback import RowSource
 from fnx.speculative import Emitted
 from fnx.speculative.logprobs import Logprobs, TopLogprobs
 from fnx.text.streaming import ReplyText
@@ -29,74 +29,6 @@ OnTokens = Callable[[list[int]], None]
 
 # A request starts with room for this much of its reply, so that most never need to grow.
 _HEADROOM = 256
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = 200
-_SHORT.maxlist = 16
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Generation:
-  """The result of a request.
-
-  Prefill yields the first token, so len(tokens) == 1 + rounds + accepted.
-  """
-
-  tokens: list[int]  # new ones only, a stop token included
-  text: str | None  # None without a tokenizer
-  finish_reason: str  # "stop", "length" or "cancelled"
-  prompt_tokens: int  # the sum of the next two
-  cached_tokens: int
-  prefilled_tokens: int
-  rounds: int
-  drafted: int
-  accepted: int
-  ngram_rows: int  # the sum of the next three
-  ngram_dedup_rows: int
-  ngram_cache_hits: int
-  ngram_disk_reads: int
-  ngram_pages: int = 0
-  ngram_prefetch_unused: int = 0
-  ngram_blocked_s: float = 0.0  # a part of prefill_s and decode_s
-  expert_bytes: int = 0  # of mapped experts, once for each step that used them; on a card, misses
-  expert_blocked_s: float = 0.0  # spent waiting for those; a part of prefill_s and decode_s too
-  expert_hits: int = 0  # in a card's cache, once for each step and layer that used the expert
-  expert_misses: int = 0
-  compile_s: float
-  prefill_s: float  # this and the next exclude compilation
-  decode_s: float
-  backend: str = ""  # that ran, by its full name
-  arithmetic: int | None = None  # its version, or None if that back end has bits of its own
-  # One for each new token, and with `echo` for each of the prompt's but the first.
-  logprobs: list[float] | None = None
-  top_logprobs: list[TopLogprobs] | None = None
-  prompt_logprobs: list[float] | None = None
-  prompt_top_logprobs: list[TopLogprobs] | None = None
-
-  @property
-  def tokens_per_round(self) -> float:
-    return 1 + self.accepted / max(self.rounds, 1)
-
-  def __repr__(self) -> str:
-    shown = self.tokens if self.text is None else self.text
-    return (
-      f"Generation({_SHORT.repr(shown)}, {len(self.tokens)} tokens,"
-      f" finish_reason={self.finish_reason!r}, tokens_per_round={self.tokens_per_round:.2f})"
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Delta:
-  """What a reply has gained. Text that may turn out to be a stop string waits, with its tokens."""
-
-  tokens: list[int]
-  pieces: list[str]  # each token's part of the text
-  logprobs: list[float] | None
-  top_logprobs: list[TopLogprobs] | None
-  result: Generation | None  # in the last one
-
-  @property
-  def text(self) -> str:
-    return "".join(self.pieces)
 
 
 class Drawn(NamedTuple):
@@ -105,10 +37,11 @@ class Drawn(NamedTuple):
   step: StepResult
   emitted: Emitted
   logprobs: Logprobs | None
+  sampled_logprobs: Any  # [B, T], if a request wants them
 
   @classmethod
-  def of(cls, step: StepResult, logprobs: Logprobs | None) -> "Drawn":
-    return cls(step, *jax.device_get((step.wait().replace(logits=None), logprobs)))
+  def of(cls, step: StepResult, *found: Any) -> "Drawn":
+    return cls(step, *jax.device_get((step.wait().replace(logits=None), *found)))
 
 
 @dataclasses.dataclass
@@ -123,6 +56,21 @@ class _Listed:
       self.top += likeliest
 
 
+@dataclasses.dataclass
+class _Prefilled:
+  logprobs: _Listed = dataclasses.field(default_factory=_Listed)
+  experts: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Siblings:
+  """Requests that differ only in their seeds. The first to be prefilled fills this in."""
+
+  prefix: Prefix | None = None
+  params: Any = None  # that it holds for
+  prefilled: _Prefilled | None = None
+
+
 class Request:
   """The scheduler records each step here, and only afterwards reports it to the callback."""
 
@@ -130,15 +78,19 @@ class Request:
     self,
     prompt: Encoded,
     settings: Completed,
-    source: RowSource,
-    backend: Backend,
+    programs: Programs,
     text: ReplyText | None,
     on_tokens: OnTokens | None,
+    siblings: Siblings | None,
   ) -> None:
+    self.id = programs.new_request_id()
     self.prompt = prompt
     self.settings = settings
-    self.source = source
-    self._backend = backend
+    self.source = programs.new_source()
+    self.siblings = siblings
+    self.prefilled = _Prefilled()
+    self._backend = programs.backend
+    self._readers = programs.readers or None  # or a ticket would keep the tower alive
     self.tokens: list[int] = []
     self.finish_reason: str | None = None
     self.error: BaseException | None = None
@@ -147,14 +99,16 @@ class Request:
     self.least_capacity = 0
     self.misses = Misses()
     self.is_announced = False  # whether its first rows are being gathered
-    self.unreported: collections.deque[list[int]] = collections.deque()
+    self.unreported: collections.deque[Callable[[], None]] = collections.deque()
     self._on_tokens = on_tokens
     self._text = text
     self._logprobs = _Listed()
-    self._prompt_logprobs = _Listed()
+    self._sampled_logprobs: list[float] = []
+    self._experts: list[np.ndarray] = []
     self._read = 0  # tokens that `read` has given out
     self._rounds = 0
-    self._drafted = 0
+    self._drafted = np.zeros(settings.depth, int)  # by depth, as is the next
+    self._accepted = np.zeros(settings.depth, int)
     self._seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
     self._expert_reads = Reads()
     self._is_reporting = False
@@ -190,7 +144,10 @@ class Request:
     if not is_finite.all():
       self.error = step.failure(position - len(is_finite) + int(is_finite.argmin()), self.source)
     is_last = position == len(self.prompt)
-    self._prompt_logprobs.add(logprobs, 0, count - is_last, self.settings.logprobs)
+    self.prefilled.logprobs.add(logprobs, 0, count - is_last, self.settings.logprobs)
+    if self.settings.routing:
+      self.prefilled.experts.append(np.asarray(step.output.experts)[0, :count])
+    self._queue_reads(step, 0, position - count, position)
 
   def record_first_token(self, drawn: Drawn) -> None:
     self._charge("prefill_s", drawn.step)
@@ -199,8 +156,15 @@ class Request:
   def record_round(self, drawn: Drawn, row: int) -> None:
     self._charge("decode_s", drawn.step)
     self._rounds += 1
-    self._drafted += int(drawn.emitted.drafted[row])
+    before = len(self.tokens)
     self._record_tokens(drawn, row)
+    kept = len(self.tokens) - before
+    self._drafted[: drawn.emitted.drafted[row]] += 1
+    self._accepted[: max(kept - 1, 0)] += 1
+    if self.settings.routing:
+      self._experts.append(np.asarray(drawn.emitted.experts)[row, :kept])
+    start = len(self.prompt) + before - 1
+    self._queue_reads(drawn.step, row, start, start + kept)
 
   def fail(self, cause: BaseException) -> None:
     """For a step that was broken off, and may have consumed this request's state."""
@@ -210,13 +174,13 @@ class Request:
       self.error.__cause__ = cause
 
   def report(self) -> None:
-    """Calls back with each step's tokens, once and in order, even if the callback steps too."""
-    if self._is_reporting or not self._on_tokens:
+    """Makes the calls that its steps have left, once and in order, even if one steps too."""
+    if self._is_reporting:
       return
     self._is_reporting = True
     try:
       while self.unreported:
-        self._on_tokens(self.unreported.popleft())
+        self.unreported.popleft()()
     except Exception as error:  # one caller's fault must not end the others' requests
       self.error = error
       self.unreported.clear()
@@ -228,6 +192,7 @@ class Request:
     if not self._is_closed:
       self._is_closed = True
       self.source.close()
+      self.siblings = None
       logging.getLogger("fnx").info(
         "request done (%s): prompt_tokens=%d cached_tokens=%d new_tokens=%d %s",
         f"error: {one_line(self.error)}" if self.error else self.finish_reason,
@@ -241,7 +206,10 @@ class Request:
     if self.error:
       raise self.error
     assert self.finish_reason
-    has_logprobs = self.settings.logprobs is not None
+    settings = self.settings
+    has_logprobs = settings.logprobs is not None
+    experts = [*self.prefilled.experts, *self._experts]
+    deepest = np.count_nonzero(self._drafted)
     return Generation(
       tokens=list(self.tokens),
       text=self._text.whole(self.tokens) if self._text else None,
@@ -250,14 +218,20 @@ class Request:
       cached_tokens=self.cached_tokens,
       prefilled_tokens=self.prefilled_tokens,
       rounds=self._rounds,
-      drafted=self._drafted,
-      accepted=max(len(self.tokens) - 1 - self._rounds, 0),
+      drafted=int(self._drafted.sum()),
+      accepted=int(self._accepted.sum()),
+      drafted_by_depth=self._drafted[:deepest].tolist(),
+      accepted_by_depth=self._accepted[:deepest].tolist(),
       backend=self._backend.name,
       arithmetic=self._backend.arithmetic,
       logprobs=list(self._logprobs.chosen) if has_logprobs else None,
       top_logprobs=list(self._logprobs.top) if has_logprobs else None,
-      prompt_logprobs=self._prompt_logprobs.chosen if self.settings.echo else None,
-      prompt_top_logprobs=self._prompt_logprobs.top if self.settings.echo else None,
+      prompt_logprobs=list(self.prefilled.logprobs.chosen) if settings.echo else None,
+      prompt_top_logprobs=list(self.prefilled.logprobs.top) if settings.echo else None,
+      sampled_logprobs=list(self._sampled_logprobs) if settings.sampled_logprobs else None,
+      sampling={"temperature": 0.0} | settings.sampling,
+      request_id=self.id,
+      **routing_of(self.source.table, self.fed.tokens, experts) if settings.routing else {},
       **{**vars(self.source.counters), **vars(self._expert_reads), **self._seconds},
     )
 
@@ -278,6 +252,14 @@ class Request:
       result,
     )
 
+  def _queue_reads(self, step: StepResult, row: int, start: int, stop: int) -> None:
+    """Of the tokens from `start` up to `stop`, which the step has run and kept."""
+    if self._readers and not self.error:
+      fed = self.fed.cut(stop)
+      self.unreported += self._readers.calls(
+        step.readings_of(row), self.id, self.source.table, fed, start
+      )
+
   def _charge(self, phase: str, step: StepResult) -> None:
     """Each request in a step is charged all of it."""
     self._seconds[phase] += step.seconds
@@ -291,8 +273,10 @@ class Request:
     has_stopped = self._cut_at_a_stop_string()
     new = self.tokens[start:]
     self._logprobs.add(drawn.logprobs, row, len(new), settings.logprobs)
+    if settings.sampled_logprobs:
+      self._sampled_logprobs += drawn.sampled_logprobs[row, : len(new)].tolist()
     if new and self._on_tokens:
-      self.unreported.append(new)
+      self.unreported.append(functools.partial(self._on_tokens, new))
     if emitted.failed[row] and not has_stopped:
       self.error = drawn.step.failure(len(self.prompt) + len(self.tokens) - 1, self.source)
     elif has_stopped or new[-1] in settings.stop_tokens:
@@ -327,6 +311,11 @@ class Ticket:
     request = self._request
     state = "failed" if request.error else request.finish_reason or "running"
     return f"Ticket({len(request.tokens)} of {request.settings.max_tokens} tokens, {state})"
+
+  @property
+  def request_id(self) -> int:
+    """As a `Read` is told. An engine counts its requests from 0."""
+    return self._request.id
 
   @property
   def tokens(self) -> list[int]:

@@ -11,29 +11,28 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, overload
 
 import jax
-import numpy as np
 from tqdm import tqdm
 
 from fnx.engine.chunks import Chunks, padded
 from fnx.engine.drafting import Drafting
-from fnx.engine.prefix_cache import Prefix, PrefixCache
-from fnx.engine.programs import Programs, StepResult, context_shapes
+from fnx.engine.prefix_cache import PrefixCache
+from fnx.engine.programs import Programs, StepResult
 from fnx.engine.rehearsals import Rehearsals
-from fnx.engine.request import Drawn, OnTokens, Request, Ticket
+from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
+from fnx.engine.resuming import Resumer
 from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
 from fnx.engine.validation import Validator
 from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, check_integer, one_line
-from fnx.images.prompts import Encoded, Pictures, Prompt
-from fnx.memory.size_classes import SCORE_CHUNK
+from fnx.images.prompts import Pictures, Prompt
 from fnx.programs.progress import token_bar
-from fnx.speculative import Context
+from fnx.speculative import Context, Cursor, Emitted
 from fnx.speculative.logprobs import Logprobs
 from fnx.system import interrupts
 from fnx.validation.arguments import checked
@@ -62,7 +61,7 @@ class _Prefill:
 @dataclasses.dataclass(frozen=True)
 class _Round:
   step: StepResult
-  logprobs: Logprobs | None
+  found: tuple[Any, Any]  # by `_about_tokens`
   depth: int
   requests: dict[int, Request]  # by the rows that they had then
 
@@ -78,27 +77,34 @@ class Batch:
     validator: Validator,
     programs: Programs,
     prefixes: PrefixCache,
-    drafting: Drafting,
+    choose_drafting: Callable[[], Drafting],
     width: int,
     chunk: int,
   ) -> None:
     self._validator = validator
     self._programs = programs
-    self._prefixes = prefixes
-    self._drafting = drafting
+    self._choose_drafting = choose_drafting
+    self._resumer = Resumer(validator, programs, prefixes, choose_drafting(), chunk)
     self._width = width
-    self._chunk = chunk
     self._waiting: collections.deque[Request] = collections.deque()
     self._prefill: _Prefill | None = None
-    self._slots = Slots(programs, drafting.decoder, width)
+    self._slots = Slots(programs, self._drafting.decoder, width)
     self._ahead: _Round | None = None  # queued, with its tokens still unread
     self._to_report: dict[Request, None] = {}
     self._rehearsals: Rehearsals | None = None
+
+  @property
+  def _drafting(self) -> Drafting:
+    return self._resumer.drafting
 
   def __repr__(self) -> str:
     running = len(self._slots.requests) + bool(self._prefill)
     return f"Batch(width={self._width}, {running} running, {len(self._waiting)} waiting)"
 
+  @overload
+  def submit(self, *arguments: Any, n: None = None, **settings: Any) -> Ticket: ...
+  @overload
+  def submit(self, *arguments: Any, n: int, **settings: Any) -> list[Ticket]: ...
   @checked
   def submit(
     self,
@@ -112,18 +118,37 @@ class Batch:
     template_options: Mapping[str, Any] | None = None,
     images: Pictures = None,
     on_tokens: OnTokens | None = None,
+    n: int | None = None,
     **settings: Any,
-  ) -> Ticket:
-    """`add`, with the `Settings` as keywords, and a prompt as `Engine.encode` takes it."""
+  ) -> Ticket | list[Ticket]:
+    """`add`, with the `Settings` as keywords, and a prompt as `Engine.encode` takes it.
+
+    With `n` it gives a list of that many tickets, which share one prefill. The i-th has `seed` + i.
+    """
     settings.update(max_tokens=max_tokens, depth=depth, temperature=temperature, seed=seed)
     chosen = Settings(**settings)
     encode = self._validator.encode
     prompt = encode(prompt, chat=chat, template_options=template_options, images=images)
-    return self.add(prompt, chosen, on_tokens)
+    if n is None:
+      return self.add(prompt, chosen, on_tokens)
+    self._validator.check_replies(n, chosen, on_tokens)
+    siblings = Siblings() if n > 1 else None
+    seeded = [dataclasses.replace(chosen, seed=(seed + i) % 2**64) for i in range(n)]
+    return [self._add(prompt, each, None, siblings, i > 0) for i, each in enumerate(seeded)]
 
   @checked
   def add(self, prompt: Prompt, settings: Settings, on_tokens: OnTokens | None = None) -> Ticket:
     """Queues a request. `on_tokens` is called with each step's new tokens."""
+    return self._add(prompt, settings, on_tokens)
+
+  def _add(
+    self,
+    prompt: Prompt,
+    settings: Settings,
+    on_tokens: OnTokens | None,
+    siblings: Siblings | None = None,
+    follows: bool = False,
+  ) -> Ticket:
     if self._programs.is_retired:
       raise FnxError("the engine's model has changed since this batch was made; make a new one")
     prompt = self._validator.encode(prompt)
@@ -135,8 +160,8 @@ class Batch:
     )
     text = self._validator.reply_text(prompt, settings)
     with self._programs.turn, interrupts.held():
-      source = self._programs.new_source()
-      request = Request(prompt, settings, source, self._programs.backend, text, on_tokens)
+      request = Request(prompt, settings, self._programs, text, on_tokens, siblings)
+      request.is_announced = follows  # it will need none of its prompt's rows
       self._waiting.append(request)
       self._announce()
     return Ticket(request, self._finish, lambda: self._programs.turn)
@@ -152,7 +177,7 @@ class Batch:
     if jax.process_count() > 1:
       raise FnxError("several processes would disagree on when a program is ready")
     self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context)
-    self._rehearsals.run_the_usual(self._chunk, Settings(depth=depth))
+    self._rehearsals.run_the_usual(self._resumer.chunk, Settings(depth=depth))
 
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
@@ -209,20 +234,20 @@ class Batch:
     for request in itertools.islice(self._waiting, self._width):
       if not (request.done or request.is_announced):
         request.is_announced = True
-        chunks = self._next_chunks(request)
+        chunks = self._resumer.next_chunks(request)
         start = chunks.cached or 0
         chunks.hint(start, chunks.stop(start))
 
   def _admit(self) -> None:
     while self._waiting and not self._prefill and len(self._slots.requests) < self._width:
-      if self._has_old_params and self._slots.requests:
+      if self._resumer.has_old_params and self._slots.requests:
         return  # a step has one set of parameters
       if not (request := self._next_to_begin()):
         return
       with self._all_or_nothing(request):
         self._waiting.remove(request)
-        if self._has_old_params:
-          self._drafting = dataclasses.replace(self._drafting, source=self._programs.params)
+        if self._resumer.has_old_params:
+          self._resumer = dataclasses.replace(self._resumer, drafting=self._choose_drafting())
         if not request.done:
           self._prefill = self._start_prefill(request)
         self._announce()
@@ -233,25 +258,15 @@ class Batch:
     if not (rehearsals := self._rehearsals):
       return self._waiting[0]
     for request in self._waiting:
-      if request.done or rehearsals.is_ready(request, self._next_chunks):
+      if request.done or rehearsals.is_ready(request, self._resumer.next_chunks):
         return request
     if not self._slots.requests:
       time.sleep(_IDLE_S)
     return None
 
-  def _next_chunks(self, request: Request) -> Chunks:
-    saved = self._saved_prefix(request)
-    return self._chunks(request, len(saved.tokens) if saved else 0)
-
   def _start_prefill(self, request: Request) -> _Prefill:
-    decoder = self._drafting.decoder
     capacity = request.capacity()
-    if saved := self._saved_prefix(request):
-      request.cached_tokens = len(saved.tokens)
-      context = saved.restored(context_shapes(decoder, 1, capacity))
-    else:
-      context = self._programs.start(decoder, capacity)
-    chunks = self._chunks(request, request.cached_tokens)
+    context, chunks = self._resumer.begin(request, capacity)
     images = self._programs.new_feed(request.prompt)
     return _Prefill(request, chunks, images, context, capacity)
 
@@ -276,12 +291,12 @@ class Batch:
     width = chunks.width(start)
     images = prefill.images.take(start, chunks.stop(start), width)
     tokens = chunks.take(start)
-    echo = request.settings.echo
+    all_logits = self._programs.runs_every_token(request.settings)
     prefill.context, step = self._programs.prefill(
-      self._drafting, prefill.context, *padded(tokens, width), request.source, echo, images
+      self._drafting, prefill.context, *padded(tokens, width), request.source, all_logits, images
     )
     logprobs = None
-    if echo:
+    if request.settings.echo:
       following, _ = padded(chunks.prompt[start + 1 :][: len(tokens)], width)
       logprobs = jax.device_get(self._logprobs(step.output.logits, following, [request]))
     if prefill.bar is None:  # only now, so that compiling does not count as a wait
@@ -289,14 +304,15 @@ class Batch:
     prefill.bar.update(len(tokens))
     request.record_chunk(len(tokens), step, logprobs)
     if prefill.position in chunks.frontiers and not request.error:
-      self._save_prefix(request, request.prompt.cut(prefill.position), prefill.context)
+      self._resumer.save(request, request.prompt.cut(prefill.position), prefill.context)
 
   def _join(self, prefill: _Prefill) -> None:
     request = prefill.request
-    cursor = self._validator.cursor(request.prompt, request.settings)
-    cursor, step = self._programs.begin(prefill.context, cursor)
-    logprobs = self._logprobs(step.output.logits, step.output.tokens, [request])
-    request.record_first_token(Drawn.of(step, logprobs))
+    self._resumer.share(request, prefill.context)
+    before = self._validator.cursor(request.prompt, request.settings)
+    cursor, step = self._programs.begin(prefill.context, before)
+    found = self._about_tokens(step.output, before, prefill.context, [request])
+    request.record_first_token(Drawn.of(step, *found))
     if not request.done:
       row = Rows(prefill.context, cursor, self._programs.numbers([request.source]))
       self._slots.join(request, row, prefill.capacity, expected=len(self._waiting))
@@ -312,7 +328,7 @@ class Batch:
     self._ahead = None
     if self._may_run_ahead(current):
       self._ahead = self._queue_round(unread=current.depth + 1)
-    drawn = Drawn.of(current.step, current.logprobs)
+    drawn = Drawn.of(current.step, *current.found)
     if chooser := self._drafting.chooser:
       chooser.record_time(self._slots.width, current.depth, current.step.seconds)
     for row, request in current.requests.items():
@@ -333,9 +349,19 @@ class Batch:
     slots.make_room(unread + depth, expected=len(self._waiting) + bool(self._prefill))
     if self._rehearsals:
       self._rehearsals.anticipate(slots.requests.values())
+    before = slots.rows.cursor
     slots.rows, step = self._programs.round(self._drafting, slots.rows, depth)
-    logprobs = self._logprobs(step.output.logits, step.output.tokens, slots.requests.values())
-    return _Round(step, logprobs, depth, dict(slots.requests))
+    found = self._about_tokens(step.output, before, slots.rows.context, slots.requests.values())
+    return _Round(step, found, depth, dict(slots.requests))
+
+  def _about_tokens(
+    self, emitted: Emitted, before: Cursor, after: Context, requests: Collection[Request]
+  ) -> tuple[Any, Any]:
+    """The model's log-probabilities and the sampler's, each only if some request wants them."""
+    sampled = None
+    if any(request.settings.sampled_logprobs for request in requests):
+      sampled = self._programs.sampled_logprobs(before, after.state.length, emitted)
+    return self._logprobs(emitted.logits, emitted.tokens, requests), sampled
 
   def _logprobs(self, logits: Any, tokens: Any, requests: Iterable[Request]) -> Logprobs | None:
     """A program of their own, so that a step costs nothing more unless someone asks for them."""
@@ -370,44 +396,8 @@ class Batch:
         if all(each.done for each in ahead.requests.values()):
           self._ahead = None
         ahead.step.wait()  # it may still read this request's rows of the table
-      if self._prefixes.budget and not request.error:
-        self._save_prefix(request, request.fed, self._slots.context_of(row))
+      if self._resumer.saves_replies and not request.error:
+        self._resumer.save(request, request.fed, self._slots.context_of(row))
     finally:
       self._slots.leave(row)
       request.close()
-
-  def _chunks(self, request: Request, cached: int) -> Chunks:
-    prompt = request.prompt.tokens
-    frontiers = set()
-    if self._prefixes.budget:
-      turns = self._validator.turns
-      frontiers.update(self._prefixes.frontiers(len(prompt), cached))
-      frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
-    most = min(self._chunk, SCORE_CHUNK) if request.settings.echo else self._chunk
-    streams_experts = self._programs.streams_experts
-    return Chunks(prompt, request.source, most, sorted(frontiers), cached, streams_experts)
-
-  @property
-  def _has_old_params(self) -> bool:
-    return self._drafting.source is not self._programs.params
-
-  def _is_outdated(self, request: Request) -> bool:
-    """Whether the engine has taken other weights or code, for which its prefixes now are."""
-    has_old_table = request.source.table is not self._programs.table
-    return has_old_table or self._has_old_params or self._programs.is_retired
-
-  def _saved_prefix(self, request: Request) -> Prefix | None:
-    if self._is_outdated(request) or request.settings.echo:
-      return None
-    return self._prefixes.longest(request.prompt, self._drafting.name, request.settings.cache_salt)
-
-  def _save_prefix(self, request: Request, fed: Encoded, context: Context) -> None:
-    # The device runs on past a request that only the host knows to have ended.
-    is_in_step = np.asarray(context.state.length)[0] == len(fed)
-    if is_in_step and not self._is_outdated(request):
-      shapes = context_shapes(self._drafting.decoder, 1, len(fed))
-      try:
-        prefix = Prefix.of(fed.tokens, self._drafting.name, context, shapes, fed.images)
-        self._prefixes.add(dataclasses.replace(prefix, salt=request.settings.cache_salt))
-      except MemoryError as error:
-        logging.getLogger("fnx").warning("A prefix was not saved: %s", one_line(error))

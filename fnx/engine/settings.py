@@ -4,25 +4,16 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fnx.errors import FnxError, check_integer, check_number
+from fnx.errors import FnxError, check_integer
 from fnx.speculative import DEEPEST
+from fnx.speculative.sampler import RANGES, check_sampling
 from fnx.validation.arguments import checked_fields
 
-LARGEST = 1e30
 _INTEGERS = {
   "max_tokens": (1,),
   "depth": (0, DEEPEST),
   "seed": (0, 2**64 - 1),
-  "top_k": (0, 2**31 - 1),
   "thinking_budget": (0, 2**30),
-}
-_NUMBERS = {
-  "temperature": (0, LARGEST),
-  "top_p": (0, 1),
-  "min_p": (0, 1),
-  "presence_penalty": (-LARGEST, LARGEST),
-  "repetition_penalty": (1 / LARGEST, LARGEST),
-  "frequency_penalty": (-LARGEST, LARGEST),
 }
 
 
@@ -47,20 +38,27 @@ class Settings:
   stop_tokens: Iterable[int] | None = None
   logprobs: int | None = None  # how many alternatives to list beside each token's log-probability
   echo: bool = False  # whether to give the prompt's log-probabilities too
+  sampled_logprobs: bool = False  # whether to give those with which the sampler drew each token
+  routing: bool = False  # whether to give each token's experts and table rows
   cache_salt: str = ""  # a request shares saved prefixes only with those of the same salt
 
   def __post_init__(self) -> None:
-    for check, ranges in ((check_integer, _INTEGERS), (check_number, _NUMBERS)):
-      for name, limits in ranges.items():
-        if (value := getattr(self, name)) is not None:
-          check(name, value, *limits)  # type: ignore[operator]
+    for name, limits in _INTEGERS.items():
+      if (value := getattr(self, name)) is not None:
+        check_integer(name, value, *limits)
+    check_sampling(self.sampling)
     if self.echo and self.logprobs is None:
       raise FnxError("echo gives the prompt's log-probabilities, so it needs logprobs")
 
   @property
+  def needs_every_token(self) -> bool:
+    """Whether the whole model must run for all of the prompt."""
+    return bool(self.echo or self.routing)
+
+  @property
   def sampling(self) -> dict[str, Any]:
-    """Those that are given, as `Sampler.of` takes them."""
-    names = *_NUMBERS, "seed", "top_k", "logit_bias"
+    """Those that are given and shape the distribution, as `Sampler.of` takes them."""
+    names = *RANGES, "logit_bias"
     return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 

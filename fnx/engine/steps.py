@@ -1,6 +1,5 @@
 """The pure functions that an engine compiles. What is fixed in a program comes first."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,9 +8,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
 
-from fnx.model import FlashNext, ImageTokens, Params, State, commit, forward
+from fnx.model import FlashNext, Gather, ImageTokens, Params, State, commit, forward
+from fnx.ops import Backend
+from fnx.ops.skeletons import split
 from fnx.ple.callback import SourceGather
-from fnx.speculative import Context, Cursor, Decoder, Emitted
+from fnx.speculative import Context, Cursor, Decoder, Emitted, Sampler
+from fnx.speculative.sampler import Drawer
+
+DRAFTER = "drafter"  # where a program finds the drafter's arrays among the parameters
 
 
 class Rows(NamedTuple):
@@ -25,10 +29,15 @@ class Rows(NamedTuple):
 class Scored(NamedTuple):
   logits: jax.Array  # [B, T, V]
   finite: jax.Array  # [B, T]
+  experts: jax.Array | None  # [B, T, layers, K]
 
   @classmethod
-  def of(cls, logits: jax.Array) -> "Scored":
-    return cls(logits, jnp.isfinite(logits).all(-1))
+  def of(cls, logits: jax.Array, experts: jax.Array | None) -> "Scored":
+    return cls(logits, jnp.isfinite(logits).all(-1), experts)
+
+
+def start_step(decoder: Decoder, batch: int, capacity: int, params: Params) -> Context:
+  return _given(decoder, params).start(batch, capacity)
 
 
 def prefill_step(
@@ -42,9 +51,9 @@ def prefill_step(
   sources: jax.Array,
   images: ImageTokens | None = None,
 ) -> tuple[Context, Scored]:
-  bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
-  context, logits = bound.prefill(params, context, tokens, counts, images, not all_logits)
-  return context, Scored.of(logits)
+  bound = _given(decoder, params, functools.partial(gather, sources))
+  context, logits, trail = bound.prefill(params, context, tokens, counts, images, not all_logits)
+  return context, Scored.of(logits, trail.experts if all_logits else None)
 
 
 def round_step(
@@ -57,7 +66,7 @@ def round_step(
   sources: jax.Array,
 ) -> tuple[Context, Cursor, Emitted]:
   def run(params: Params, context: Context, cursor: Cursor, sources: jax.Array) -> Any:
-    bound = dataclasses.replace(decoder, gather=functools.partial(gather, sources))
+    bound = _given(decoder, params, functools.partial(gather, sources))
     return bound.round(params, context, cursor, depth)
 
   return decoder.model.ops.backend.joined(run)(params, context, cursor, sources)
@@ -72,10 +81,27 @@ def score_step(
   counts: jax.Array,
   sources: jax.Array,
   images: ImageTokens | None,
+  reply_start: jax.Array,
+  replay: jax.Array | None,
 ) -> tuple[State, Scored]:
   bound = functools.partial(gather, sources)
-  logits, trail = forward(model, params, state, tokens, bound, counts=counts, images=images)
-  return commit(state, trail, counts), Scored.of(logits)
+  known: dict[str, Any] = {"images": images, "reply_start": reply_start, "replay": replay}
+  logits, trail = forward(model, params, state, tokens, bound, counts=counts, **known)
+  return commit(state, trail, counts), Scored.of(logits, trail.experts)
+
+
+def sampled_step(backend: Backend, sampler: Sampler, length: jax.Array, emitted: Emitted) -> Any:
+  """The log-probabilities [B, T] of a step's draws. The `sampler` is from before it."""
+  drawer = Drawer(sampler, length + 1 - emitted.count, backend)
+  logits: Any = emitted.logits
+  return drawer.log_probabilities(logits, emitted.tokens)
+
+
+def _given(decoder: Decoder, params: Params, gather: Gather | None = None) -> Decoder:
+  """The arrays of its parts and its drafter become the program's arguments."""
+  model = decoder.model.clone(parts=decoder.model.parts.given(params))
+  drafter = split(decoder.drafter)[1].filled(params.get(DRAFTER, ()))
+  return Decoder(model, gather, drafter, decoder.strategy)
 
 
 def tower_stage(module: nn.Module, method: str, params: Params, *arguments: Any) -> Any:

@@ -8,15 +8,16 @@ from typing import Any
 
 from fnx.engine.defaults import Defaults, read_defaults
 from fnx.engine.encoding import Encoder
-from fnx.engine.settings import LARGEST, Completed, Settings
+from fnx.engine.settings import Completed, Settings
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
 from fnx.speculative import Cursor, Sampler
-from fnx.speculative.sampler import Thinking
+from fnx.speculative.sampler import LARGEST, Thinking
 from fnx.text.streaming import ReplyText
 from fnx.text.turns import Turns
 
 _MOST_TOP_LOGPROBS = 1024
+_MOST_REPLIES = 4096
 _MOST_STOP_CHARACTERS = 4096
 
 
@@ -56,7 +57,9 @@ class Validator(Encoder):
       deadline = len(prompt) + settings.thinking_budget
       thinking = Thinking(deadline, *self._thinking_marks(), self.turns.is_thinking(prompt.tokens))
     size = self._config.vocab_size
-    sampler = Sampler.of(size, prompt.tokens, thinking=thinking, **settings.sampling)
+    sampler = Sampler.of(
+      size, prompt.tokens, seed=settings.seed, thinking=thinking, **settings.sampling
+    )
     return Cursor.of(sampler, settings.max_tokens, settings.depth, settings.stop_tokens)
 
   def reply_text(self, prompt: Encoded, settings: Completed) -> ReplyText | None:
@@ -64,6 +67,13 @@ class Validator(Encoder):
       return None
     is_thinking = self.turns.is_thinking(prompt.tokens) if prompt.is_chat else None
     return ReplyText(self.tokenizer, settings.stop, is_thinking)
+
+  def check_replies(self, n: int, settings: Settings, on_tokens: Any) -> None:
+    check_integer("n", n, 1, _MOST_REPLIES)
+    if n > 1 and not self.completed(settings).temperature:
+      raise FnxError("greedy replies would all be the same, so n needs a temperature above 0")
+    if on_tokens:
+      raise FnxError("on_tokens could not tell n replies apart; call `read` on their tickets")
 
   def check_top(self, name: str, count: int) -> None:
     check_integer(name, count, 0, min(_MOST_TOP_LOGPROBS, self._config.vocab_size))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 from tqdm import tqdm
 
 from fnx.engine.steps import tower_stage
@@ -14,9 +15,10 @@ from fnx.images.processor import Resized
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import image_width_for
 from fnx.model import FlashNext, ImageTokens, Params, Patches, VisionTower
-from fnx.model.vision import VisionBlock
-from fnx.weights.tower import StoredTower, TowerSource
-from fnx.weights.tree import Weights
+from fnx.model.vision import TRACED, VisionBlock
+from fnx.programs.program import jit
+from fnx.weights.tower import StoredTower, TowerSource, tower_name
+from fnx.weights.tree import TOWER, Weights
 
 # Runs a function as a program with that name. Returns the finished `StepResult`.
 Run = Callable[..., Any]
@@ -49,6 +51,32 @@ class Tower:
   def patches(self, image: Resized) -> Patches:
     pixels = self.stored.processor.normalised(image)
     return Patches.of(self.stored.config, pixels, image_width_for(image.tokens) - image.tokens)
+
+  def activations(self, image: Resized) -> dict[str, np.ndarray]:
+    """By their names in a trace, with a row for each patch or token. It is a pass of its own."""
+    found = jax.device_get(self._capture(self.params, self.patches(image)))
+    padded = image_width_for(image.tokens)
+    return {name: rows[: len(rows) // padded * image.tokens] for name, rows in found.items()}
+
+  @property
+  def activation_names(self) -> list[str]:
+    before, in_block, after = TRACED
+    blocks = (f"blocks.{i}.{x}" for i in range(self.stored.config.depth) for x in in_block)
+    return [TOWER + name.rstrip(".") for name in (*before, *blocks, *after)]
+
+  @functools.cached_property
+  def _capture(self) -> Callable[..., Any]:
+    module = self.module
+    names = self.activation_names
+
+    def capture(params: Params, patches: Patches) -> dict[str, Any]:
+      _, sown = module.apply({"params": params}, patches, capture_intermediates=True)
+      notes = traverse_util.flatten_dict(sown["intermediates"])
+      found = {tower_name(path[:-1]): values[0][0] for path, values in notes.items() if path[:-1]}
+      found[f"{TOWER}pixel_values"] = patches.values
+      return {name: found[name] for name in names}
+
+    return jit(capture)
 
   def no_images(self, width: int) -> ImageTokens:
     vectors = np.zeros((1, width, self.stored.config.out_hidden_size), np.float32)

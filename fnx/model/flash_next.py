@@ -37,6 +37,11 @@ class FlashNext(Module):
     self.lm_head = self.embed_tokens if config.tie_word_embeddings else self.child(Vocabulary)
     self.mtp = self.child(DraftHead, config=config.of_the_draft_head, parts=STOCK)
 
+  @property
+  def unread(self) -> "FlashNext":
+    """The same model without its `Read` taps."""
+    return self.clone(parts=self.parts.with_reads({}))
+
   def __call__(self, state: State, step: Step, run: RunLayer) -> Trail:
     """The caller says how to `run` a layer, so that it can save time or memory."""
     embedded = self.named("embed_tokens", self.ops.embed(self.embed_tokens.matrix, step.tokens))

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import ArrayLike
 
 from fnx.errors import FnxError
-from fnx.model import taps
+from fnx.model import readings, taps
 from fnx.model.flash_next import FlashNext, Params
 from fnx.model.layer import DecoderLayer
 from fnx.model.parts import STOCK
 from fnx.model.positions import ImageTokens
 from fnx.model.state import LayerState, LayerTrail, State, Trail, initial_draft_state, initial_state
-from fnx.model.step import Gather, Step
+from fnx.model.step import NO_REPLY, Gather, Step
 
 
 def forward(
@@ -28,6 +29,8 @@ def forward(
   all_streams: bool = True,
   rematerialise: bool = False,
   images: ImageTokens | None = None,
+  reply_start: ArrayLike = NO_REPLY,
+  replay: ArrayLike | None = None,
 ) -> tuple[jax.Array, Trail]:
   """Runs tokens [B, T] on top of `state`. Returns logits [B, T, V] and a trail for `commit`.
 
@@ -35,13 +38,17 @@ def forward(
   With `last_only`, logits are [B, 1, V], for the last real token. They are NaN for a token past
   the state's capacity, and for a row whose gather failed. With `last_only` and without
   `all_streams`, which a drafter needs, the last layer's experts run for that token alone.
-  `images` say which tokens are an image's, and what stands in for their embeddings.
+  `images` say which tokens are an image's, and what stands in for their embeddings. Parts are told
+  that the tokens from the index reply_start [B] on are the reply's. `replay` is like the trail's
+  `experts`, and runs those in place of the router's choice.
 
   Under `jax.grad` the logits have the same bits. With `rematerialise`, the backward pass computes
   each layer again, and so holds one layer's activations at a time.
   """
-  step = Step.of(model.config, state, tokens, gather, counts, images)
-  return taps.apply(model, params, run_trunk, state, step, rematerialise, last_only, all_streams)[0]
+  step = Step.of(model.config, state, tokens, gather, counts, images, reply_start, replay)
+  wanted = rematerialise, last_only, all_streams
+  (logits, trail), notes = taps.apply(model, params, run_trunk, state, step, *wanted)
+  return logits, trail.replace(experts=readings.routed_experts(notes))
 
 
 def run_trunk(
@@ -79,6 +86,7 @@ def forward_draft(
   tokens: jax.Array,
   *,
   lm_head: jax.Array | None = None,
+  reply_start: ArrayLike = 0,
 ) -> tuple[jax.Array, Trail]:
   """Runs the draft head on streams [B, T, S, D] and the tokens [B, T] that follow them.
 
@@ -87,7 +95,7 @@ def forward_draft(
   """
   if not model.config.mtp_num_hidden_layers:
     raise FnxError("this model has no draft head")
-  step = Step.of(model.config.of_the_draft_head, state, tokens)
+  step = Step.of(model.config.of_the_draft_head, state, tokens, reply_start=reply_start)
   return taps.apply(model, params, run_head, state, step, streams, lm_head, of_head=True)[0]
 
 

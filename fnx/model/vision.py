@@ -24,6 +24,13 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
   "silu": silu,
 }
 
+# The names in a trace: before the blocks, in each ("" is its own output), and after them.
+TRACED = (
+  ["pixel_values", "patch_embed"],
+  ["norm1", "attn.qkv", "attn.proj", "norm2", "mlp.linear_fc1", "mlp.linear_fc2", ""],
+  ["merger.norm", "merger.linear_fc1", "merger"],
+)
+
 
 class _TowerModule(Module):
   config: VisionConfig  # type: ignore[assignment]

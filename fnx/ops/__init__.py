@@ -27,7 +27,7 @@ from fnx.ops.replaceable import (
   route,
   select,
 )
-from fnx.ops.sampling import draw, log_probabilities
+from fnx.ops.sampling import draw, log_probabilities, sampled_log_probabilities
 from fnx.ops.selection import block_scores, select_blocks
 from fnx.ops.streams import gated_mean, rms_norm
 from fnx.ops.tokenwise import tokenwise

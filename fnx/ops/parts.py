@@ -23,6 +23,7 @@ class Site:
   layer: int  # counted from 0, or -1 outside the layers
   position: Any = None  # the token's index in its sequence
   token: Any = None  # its id
+  is_reply: Any = None  # whether the model drew it, or else it is the prompt's
 
 
 class Router(Protocol):
@@ -128,3 +129,7 @@ class DeltaRule:
 
   def read(self, state: Any, token: Token) -> jax.Array:
     return recall(self.codec.decode(state), token.query)
+
+
+jax.tree_util.register_dataclass(Site, ("position", "token", "is_reply"), ("config", "layer"))
+jax.tree_util.register_dataclass(DeltaRule, ("codec",), ())

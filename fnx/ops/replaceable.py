@@ -30,8 +30,10 @@ from fnx.ops.parts import (
   Unencoded,
   indexer_selector,
   shares_of,
+  top_k_router,
 )
 from fnx.ops.selection import block_scores, select_blocks
+from fnx.ops.skeletons import Skeleton, split
 from fnx.ops.tokenwise import tokenwise
 from fnx.ops.xla import selection
 from fnx.ops.xla.loops import map_rows
@@ -62,7 +64,7 @@ def route(router: Router, site: Site, facts: Facts, logits: Array, *, backend: B
     return _in_range(shares.astype(jnp.float32), experts.astype(jnp.int32), len(logits))
 
   with fallbacks.part("the router"):
-    return at_sites(checked, site, facts, logits, backend=backend)
+    return at_sites(checked, site, {} if router is top_k_router else facts, logits, backend=backend)
 
 
 def reroute(
@@ -194,15 +196,17 @@ class _DeltaWrites(struct.PyTreeNode):
 
 class _TokenWrites(struct.PyTreeNode):
   tokens: Token
-  write: Callable[..., Any] = struct.field(pytree_node=False)
+  arrays: list[Array]  # the mixer's
+  mixer: Skeleton = struct.field(pytree_node=False)
   backend: Backend = struct.field(pytree_node=False)
 
   def applied(self, memory: Any, stop: Array, start: Array | int = 0) -> Any:
     def step(memory: Any, numbered: tuple[Array, Token]) -> tuple[Any, None]:
       number, token = numbered
       kept = functools.partial(jax.vmap(jnp.where), (start <= number) & (number < stop))
-      return jax.tree.map(kept, _of_rows(self.write, self.backend, memory, token), memory), None
+      return jax.tree.map(kept, _of_rows(write, self.backend, memory, token), memory), None
 
+    write = self.mixer.filled(self.arrays).write
     numbers = jnp.arange(self.tokens.key.shape[1])
     with fallbacks.part(_MIXER):
       return lax.scan(step, memory, (numbers, _swapped(self.tokens)))[0]
@@ -228,7 +232,7 @@ def recur(mixer: Mixer, memory: Any, tokens: Token, *, backend: Backend) -> tupl
 
   with fallbacks.part(_MIXER):
     outputs = _swapped(lax.scan(step, memory, _swapped(tokens))[1])
-  return outputs, _TokenWrites(tokens, mixer.write, backend)
+  return outputs, _TokenWrites(tokens, *split(mixer), backend)
 
 
 def _of_rows(fn: Callable[..., Any], backend: Backend, *args: Any) -> Any:

@@ -12,6 +12,8 @@ from fnx.ops.gradients import differentiable
 from fnx.ops.shapes import check_shapes
 from fnx.ops.tokenwise import tokenwise
 
+LARGEST_LOGIT = 3e38
+OF_EACH_TOKEN = 4  # the first fields of `Draws`
 _LEAST_NORMAL = np.finfo(np.float32).tiny
 
 
@@ -76,6 +78,38 @@ def log_probabilities(logits: Array, ids: Array, *, backend: Choice = "auto") ->
   rows = logits.reshape(-1, logits.shape[2]).astype(np.float32)
   own = ids.reshape(len(rows), -1).astype(np.int32)
   return differentiable("log_probabilities", backend)(rows, own).reshape(ids.shape)
+
+
+def sampled_log_probabilities(draws: Draws, ids: Array, *, backend: Choice = "auto") -> Array:
+  """Of ids [B, T], under the distributions that `draw` samples. It is -inf for one filtered out."""
+  drawn: Any = draw(lax.stop_gradient(draws), with_probabilities=True, backend=backend)
+  every_id = jnp.arange(draws.logits.shape[2])[None, None, None]
+  counts = draws.counts[:, None] + (draws.drafts[..., None] == every_id).sum(2)
+  of_rows = (jnp.repeat(x[:, None], ids.shape[1], 1) for x in draws[OF_EACH_TOKEN:])
+  each = Draws(draws.logits, None, None, None, *of_rows)._replace(counts=counts, seed=None)
+
+  def scores(one: Draws, probabilities: Array) -> Array:
+    logits = steered(one.logits, one.counts, one)
+    behind = logits - lax.stop_gradient(jnp.where(probabilities > 0, logits, -jnp.inf).max())
+    temperature = jnp.where(one.temperature > 0, one.temperature, 1)
+    return jnp.where(probabilities > 0, behind / temperature, -jnp.inf)
+
+  kept = tokenwise(scores, each, drawn.probabilities, backend=backend)
+  return log_probabilities(kept, ids[..., None], backend=backend)[..., 0]
+
+
+def steered(logits: Array, counts: Array, one: Draws) -> Array:
+  """One token's logits [V] after the bias and the penalties."""
+  logits += one.bias
+  factors = jnp.where(logits < 0, one.repetition[0], one.repetition[1])
+  logits = _bounded(logits * jnp.where(one.in_prompt | (counts > 0), factors, 1))
+  logits -= _bounded(counts * one.frequency_penalty)
+  return _bounded(jnp.where(counts > 0, logits - one.presence_penalty, logits))
+
+
+def _bounded(product: Array) -> Array:
+  """It also keeps XLA from fusing a product with the sum after it."""
+  return jnp.clip(product, -LARGEST_LOGIT, LARGEST_LOGIT)
 
 
 def sampling_noise(

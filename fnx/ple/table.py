@@ -12,7 +12,7 @@ from fnx.errors import FnxError
 from fnx.ple.background import Background
 from fnx.ple.counters import Counters
 from fnx.ple.formats.stored import StoredRows
-from fnx.ple.hashing import NgramHash, ngram_hashes
+from fnx.ple.hashing import NgramHash, ngram_hashes, with_blank_history
 from fnx.ple.hotness import read_hotness
 from fnx.ple.native.gather import Begun, NativeGather, is_available
 from fnx.ple.options import TableOptions
@@ -61,6 +61,14 @@ class Table:
   def with_options(self, **changes: Any) -> Self:
     """A table of the same rows, with a new cache and workers of its own."""
     return type(self)(self.config, self.stored, dataclasses.replace(self.options, **changes))
+
+  def row_ids(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The rows [T, PLE layers, heads] that the tokens [T] of a new sequence read."""
+    started = with_blank_history(self.config, np.asarray(tokens, np.int64))
+    ids = np.empty((len(tokens), len(self.hashes), self.config.ngram_heads), np.int64)
+    for layer, hash_ in enumerate(self.hashes):
+      ids[:, layer] = hash_.row_ids(started)
+    return ids
 
   def gather(self, tokens: np.ndarray, counters: Counters | None = None) -> np.ndarray:
     """Maps tokens [ngram_size - 1 + T], history first, to float32 [T, layers, ple_embed_dim]."""

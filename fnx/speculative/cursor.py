@@ -17,6 +17,7 @@ class Emitted(struct.PyTreeNode):
   drafted: jax.Array  # [B], drafts verified; count - 1 of them were accepted
   failed: jax.Array  # [B], whether the token after those met logits that are not finite
   logits: jax.Array | None = None  # [B, T, V], the model's own, that each token was drawn from
+  experts: jax.Array | None = None  # [B, T, layers, K], of the tokens that gave those logits
 
 
 class Cursor(struct.PyTreeNode):

@@ -119,6 +119,7 @@ def propose(
   return proposal.replace(tokens=drafts), request.usable(proposal.confidence), memory
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chain:
   """Uses `first`'s drafts for the rows where it has any, and asks `second` for the rest."""

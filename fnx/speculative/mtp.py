@@ -62,9 +62,8 @@ class MtpDrafter:
     streams = jnp.concatenate([memory.streams, trail.streams[-1]], axis=1)
     skipped = jnp.where(memory.started, 0, 1)  # no streams precede a sequence's first token
     slots = jnp.arange(tokens.shape[1]) + skipped[:, None]
-    _, head_trail = forward_draft(
-      self.model, params, memory.head, _pick(streams, slots), _pick(tokens, slots)
-    )
+    inputs = memory.head, _pick(streams, slots), _pick(tokens, slots)
+    _, head_trail = forward_draft(self.model, params, *inputs, reply_start=trail.reply_start - 1)
     head = commit(memory.head, head_trail, jnp.maximum(kept - skipped, 0))
     return MtpMemory(head, _pick(streams, kept[:, None]), memory.started | (kept > 0))
 
@@ -101,11 +100,12 @@ class MtpDrafter:
   def _predict(
     self, params: Params, head: State, streams: jax.Array, tokens: jax.Array
   ) -> tuple[jax.Array, Trail]:
+    model = self.model.unread  # these rows are not kept
     if DRAFT_VOCABULARY not in params:
-      return forward_draft(self.model, params, head, streams, tokens)
+      return forward_draft(model, params, head, streams, tokens)
     ids = params[DRAFT_VOCABULARY]["ids"]
     matrix = params[DRAFT_VOCABULARY]["weight"]
-    some, trail = forward_draft(self.model, params, head, streams, tokens, lm_head=matrix)
+    some, trail = forward_draft(model, params, head, streams, tokens, lm_head=matrix)
     logits = jnp.full((*tokens.shape, self.model.config.vocab_size), -jnp.inf)
     return logits.at[..., ids].set(some, unique_indices=True), trail
 

@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from fnx.model import FlashNext, Gather, ImageTokens, Params, State, commit, forward, initial_state
+from fnx.model import (
+  FlashNext,
+  Gather,
+  ImageTokens,
+  Params,
+  State,
+  Trail,
+  commit,
+  forward,
+  initial_state,
+)
 from fnx.speculative.acceptance import Acceptance, SameDraw, accept
 from fnx.speculative.cursor import Cursor, Emitted
 from fnx.speculative.drafters import Drafter, DraftRequest, NoDrafter, propose
@@ -58,7 +68,8 @@ class Decoder:
 
     kept = emitted.count
     memory = self._drafter.observe(params, memory, window, verified.trail, kept)
-    return context.advanced(self.strategy(verified, kept), memory, logits, kept), cursor, emitted
+    context = context.advanced(self.strategy(verified, kept), memory, logits, kept)
+    return context, cursor, emitted.replace(experts=verified.trail.experts)
 
   def start(self, batch: int, capacity: int) -> Context:
     """`capacity` must hold each row's prompt and reply."""
@@ -74,13 +85,14 @@ class Decoder:
     counts: jax.Array,
     images: ImageTokens | None = None,
     last_only: bool = True,
-  ) -> tuple[Context, jax.Array]:
-    """Feeds each row's first counts [B] of tokens [B, T]. Also returns `forward`'s logits."""
+  ) -> tuple[Context, jax.Array, Trail]:
+    """Feeds each row's first counts [B] of tokens [B, T]. Also returns what `forward` does."""
     wanted: dict[str, Any] = {"last_only": last_only, "all_streams": bool(self.drafter)}
     inputs = self.model, params, context.state, tokens, self.gather
     logits, trail = forward(*inputs, counts=counts, images=images, **wanted)
     memory = self._drafter.observe(params, context.memory, tokens, trail, counts)
-    return context.advanced(commit(context.state, trail, counts), memory, logits, counts), logits
+    state = commit(context.state, trail, counts)
+    return context.advanced(state, memory, logits, counts), logits, trail
 
   def begin(self, logits: jax.Array, length: jax.Array, cursor: Cursor) -> tuple[Cursor, Emitted]:
     """Emits each row's first token, from the logits [B, V] and the length that its prompt left."""

@@ -13,8 +13,28 @@ import numpy as np
 from flax import struct
 
 from fnx import ops
+from fnx.errors import check_choice, check_integer, check_number
 from fnx.ops import Backend
 from fnx.ops.sampling import Drawn, Draws, seed_words
+
+LARGEST = 1e30
+RANGES = {
+  "temperature": (0, LARGEST),
+  "top_k": (0, 2**31 - 1),
+  "top_p": (0, 1),
+  "min_p": (0, 1),
+  "presence_penalty": (-LARGEST, LARGEST),
+  "repetition_penalty": (1 / LARGEST, LARGEST),
+  "frequency_penalty": (-LARGEST, LARGEST),
+}
+
+
+def check_sampling(settings: Mapping[str, Any]) -> None:
+  """For keywords of `Sampler.of` that shape the distribution."""
+  for name, value in settings.items():
+    check_choice("a setting of the sampler", name, (*RANGES, "logit_bias"))
+    if name in RANGES:
+      (check_integer if name == "top_k" else check_number)(name, value, *RANGES[name])  # type: ignore[arg-type]
 
 
 class Thinking(NamedTuple):
@@ -103,8 +123,15 @@ class Drawer(NamedTuple):
 
   def draw(self, logits: jax.Array, drafts: jax.Array, first: Any = 0, **wanted: bool) -> Drawn:
     """From logits [B, T, V]. The first of them come after `first` of the drafts [B, depth]."""
+    return ops.draw(self._draws(logits, drafts, first), backend=self.backend, **wanted)
+
+  def log_probabilities(self, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """With which it draws tokens [B, T], each after those before it."""
+    draws = self._draws(logits, tokens, 0)
+    return ops.sampled_log_probabilities(draws, tokens, backend=self.backend)
+
+  def _draws(self, logits: jax.Array, drafts: jax.Array, first: Any) -> Draws:
     offsets = first + jnp.arange(logits.shape[1])
     is_earlier = jnp.arange(drafts.shape[1])[None] < offsets[:, None]
     earlier = jnp.where(is_earlier[None], drafts[:, None], -1)
-    draws = self.sampler.draws(logits, self.position[:, None] + offsets[None], earlier)
-    return ops.draw(draws, backend=self.backend, **wanted)
+    return self.sampler.draws(logits, self.position[:, None] + offsets[None], earlier)

@@ -43,13 +43,15 @@ def verify(
     gathered[:] = gathered or [gather(tokens, counts)]
     return gathered[0]
 
-  def run(state: State, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, Trail]:
-    return forward(model, params, state, tokens, gather_once if gather else None, counts=counts)
+  def run(model: FlashNext, state: State, tokens: jax.Array, counts: jax.Array) -> Any:
+    rows = gather_once if gather else None
+    return forward(model, params, state, tokens, rows, counts=counts, reply_start=0)
 
   def replay(state: State, kept: jax.Array) -> Trail:
-    return run(state, jnp.where(jnp.arange(window.shape[1]) < kept[:, None], window, 0), kept)[1]
+    tokens = jnp.where(jnp.arange(window.shape[1]) < kept[:, None], window, 0)
+    return run(model.unread, state, tokens, kept)[1]
 
-  logits, trail = run(state, window, counts)
+  logits, trail = run(model, state, window, counts)
   return logits, Verified(state, trail, counts, replay)
 
 

@@ -13,7 +13,7 @@ from fnx.config import Config
 from fnx.model import FlashNext, Gather, State, initial_draft_state, initial_state, taps
 from fnx.model.functions import run_trunk
 from fnx.model.step import Step
-from fnx.train.logprobs import chosen_logprobs, facts_of, in_pieces, read_out
+from fnx.train.logprobs import chosen_logprobs, facts_from_the_start, in_pieces, read_out
 
 # The head learns to read its own streams from the second step on; deeper steps work alike.
 _DRAFT_STEPS = 2
@@ -33,7 +33,7 @@ def losses(
   notes: list[tuple[tuple[str, ...], Any]] = []
 
   def run(method: Callable[..., Any], state: State, step: Step, *args: Any, **how: Any) -> Any:
-    outputs, sown = taps.apply(model, params, method, state, step, *args, noting=False, **how)
+    outputs, sown = taps.apply(model, params, method, state, step, *args, **how)
     notes.extend((path, found[0]) for path, found in sown.items())
     return outputs
 
@@ -43,7 +43,8 @@ def losses(
   rematerialise = model.exact
   _, trail = run(run_trunk, state, step, rematerialise)  # the terms take the logits in pieces
   streams = trail.streams[-1]
-  terms = {"next_token": -chosen_logprobs(model, params, streams, windows).mean()}
+  terms = {"next_token": -chosen_logprobs(model, params, trail, windows).mean()}
+  facts = facts_from_the_start(tokens, trail)
 
   def draft_loss(hidden: jax.Array, streams: jax.Array, facts: Any) -> jax.Array:
     """A draft is kept if it equals the trunk's draw, so the head imitates the trunk."""
@@ -56,7 +57,7 @@ def losses(
     state = initial_draft_state(model, batch, width)
     step = Step.of(config.of_the_draft_head, state, jnp.roll(tokens, -ahead, axis=1))
     hidden, trail = run(FlashNext.draft, state, step, trail.streams[-1], of_head=True)
-    later = jax.tree.map(lambda x, ahead=ahead: x[:, ahead:], (streams, facts_of(tokens)))
+    later = jax.tree.map(lambda x, ahead=ahead: x[:, ahead:], (streams, facts))
     drafts.append(in_pieces(draft_loss, config.vocab_size, hidden[:, :-ahead], *later).mean())
 
   attention = [found for path, found in notes if path[-2:] == ("self_attn", "queries_and_keys")]

@@ -22,7 +22,7 @@ from fnx.weights import hub, sources
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.formats.peft import names, reading, writing
 from fnx.weights.formats.peft.experts import Pair
-from fnx.weights.tree import TreePath, param_shapes
+from fnx.weights.tree import TreePath, param_shapes, published_name
 
 MIXERS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 RANK = 8
@@ -66,6 +66,18 @@ class Adapter:
       down = generator.uniform(-bound, bound, (*stack, rank, inputs)).astype(np.float32)
       factors[name] = {"down": down, "up": np.zeros((*stack, outputs, rank), np.float32)}
     return cls(jax.device_put(factors), tuple((name, alpha / rank) for name in factors))
+
+  @classmethod
+  @checked
+  def load(cls, source: str | os.PathLike[str], config: Config) -> "Adapter":
+    """From PEFT's format, in a folder or by a Hugging Face id, to apply or to train further."""
+    adapter, changes = open_adapter(source, config)
+    if others := [*map(published_name, changes.replaced), *changes.of_the_tower]:
+      raise FnxError(
+        f"{source} also changes {others[0]}, which an Adapter cannot hold;"
+        " give it to fnx.load as `adapter`"
+      )
+    return jax.device_put(adapter)
 
   def __repr__(self) -> str:
     size = sum(factor.size for factor in jax.tree.leaves(self))

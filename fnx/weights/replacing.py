@@ -19,7 +19,7 @@ def fitted(params: Mapping[str, Any], weights: Weights) -> tuple[Params, bool]:
   if odd := sorted(".".join(map(str, path)) for path in old.keys() ^ new.keys()):
     raise FnxError(f"the new parameters must have the model's own tree, but differ at {odd[0]}")
   new = {path: _cast(path, new[path], old[path]) for path in old}
-  is_alike = _form(new) == _form(old)
+  is_alike = form_of(new) == form_of(old)
   new = jax.tree.map(_placed, new, old) if is_alike else jax.device_put(new)
   return traverse_util.unflatten_dict(new), is_alike
 
@@ -32,7 +32,7 @@ def _cast(path: TreePath, new: Any, old: Any) -> Any:
   return new if new.dtype == old.dtype else new.astype(old.dtype)
 
 
-def _form(params: Any) -> Any:
+def form_of(params: Any) -> Any:
   return jax.tree.structure(params), [(x.shape, x.dtype) for x in jax.tree.leaves(params)]
 
 

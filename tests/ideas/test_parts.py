@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -11,7 +12,15 @@ import fnx
 from fnx import ops
 from fnx.cli import ideas, main
 from fnx.diagnostics import bits, check_contract, compare, record_trace
-from fnx.model import DeltaRule, Read, Unencoded, indexer_selector, initial_state, top_k_router
+from fnx.model import (
+  STOCK,
+  DeltaRule,
+  Read,
+  Unencoded,
+  indexer_selector,
+  initial_state,
+  top_k_router,
+)
 from fnx.speculative import RejectionSampling, Verification
 from fnx.weights import Checkpoint, convert, random_weights, save
 from tests.support import (
@@ -136,7 +145,7 @@ def test_the_stock_pieces_are_the_default_parts():
     cache_codec=Unencoded(),
     state_codec=None,
   )
-  assert vars(given) | {"mixers": {}} == vars(fnx.Parts())
+  assert jax.tree.structure(dataclasses.replace(given, mixers={})) == jax.tree.structure(STOCK)
   assert not given.changes_logits
   assert_same_bits(engine_with(given).score(TOKENS), tiny_engine().score(TOKENS))
 

@@ -6,24 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnx.ops.sampling import Draws, gumbel, random_bits
+from fnx.ops.sampling import LARGEST_LOGIT, OF_EACH_TOKEN, Draws, gumbel, random_bits, steered
 from fnx.ops.xla.loops import map_rows
 
 # A top-k up to this size spares sorting the whole vocabulary.
 _SHORTLIST = 64
-_LARGEST = 3e38
-_OF_EACH_TOKEN = 4  # the first fields of `Draws`
 
 
 def token_by_token(draws: Draws, with_probabilities: bool) -> Any:
   batch, tokens = draws.positions.shape
 
   def draw(row: jax.Array, *own: jax.Array) -> Any:
-    one = Draws(*own, *(x[row] for x in draws[_OF_EACH_TOKEN:]))
+    one = Draws(*own, *(x[row] for x in draws[OF_EACH_TOKEN:]))
     logits = _steered(one)
     return *_sample(logits, one), _probabilities(logits, one) if with_probabilities else None
 
-  flat = (x.reshape(batch * tokens, *x.shape[2:]) for x in draws[:_OF_EACH_TOKEN])
+  flat = (x.reshape(batch * tokens, *x.shape[2:]) for x in draws[:OF_EACH_TOKEN])
   drawn = map_rows(draw, jnp.arange(batch).repeat(tokens), *flat)
   return jax.tree.map(lambda x: x.reshape(batch, tokens, *x.shape[1:]), drawn)
 
@@ -31,17 +29,8 @@ def token_by_token(draws: Draws, with_probabilities: bool) -> Any:
 def _steered(one: Draws) -> jax.Array:
   ids = jnp.arange(len(one.logits))
   counts = one.counts + (one.drafts[:, None] == ids[None]).sum(0)
-  logits = one.logits + one.bias
-  factors = jnp.where(logits < 0, one.repetition[0], one.repetition[1])
-  logits = _rounded(logits * jnp.where(one.in_prompt | (counts > 0), factors, 1))
-  logits -= _rounded(counts * one.frequency_penalty)
-  logits = _rounded(jnp.where(counts > 0, logits - one.presence_penalty, logits))
-  return jnp.where(one.forced < 0, logits, jnp.where(ids == one.forced, 0, -_LARGEST))
-
-
-def _rounded(product: jax.Array) -> jax.Array:
-  """It bounds a product, and keeps XLA from fusing that with the sum after it."""
-  return jnp.clip(product, -_LARGEST, _LARGEST)
+  logits = steered(one.logits, counts, one)
+  return jnp.where(one.forced < 0, logits, jnp.where(ids == one.forced, 0, -LARGEST_LOGIT))
 
 
 def _sample(logits: jax.Array, one: Draws) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,97 @@
+"""Which state a batch's request begins from, and which of its states are saved for others."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from fnx.engine.chunks import Chunks
+from fnx.engine.drafting import Drafting
+from fnx.engine.prefix_cache import Prefix, PrefixCache
+from fnx.engine.programs import Programs, context_shapes
+from fnx.engine.request import Request
+from fnx.engine.validation import Validator
+from fnx.errors import one_line
+from fnx.images.prompts import Encoded
+from fnx.memory.size_classes import SCORE_CHUNK
+from fnx.speculative import Context
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumer:
+  validator: Validator
+  programs: Programs
+  prefixes: PrefixCache
+  drafting: Drafting
+  chunk: int
+
+  @property
+  def has_old_params(self) -> bool:
+    return self.drafting.source is not self.programs.params
+
+  @property
+  def saves_replies(self) -> bool:
+    """A later turn has the reply in its prompt, where a part may act otherwise."""
+    return bool(self.prefixes.budget) and not self.programs.watch.reads_is_reply
+
+  def begin(self, request: Request, capacity: int) -> tuple[Context, Chunks]:
+    """Its first state, and the chunks that are left of its prompt."""
+    decoder = self.drafting.decoder
+    if not (saved := self._saved(request)):
+      return self.programs.start(decoder, self.drafting.params, capacity), self._chunks(request, 0)
+    if (siblings := request.siblings) and siblings.prefix is saved and siblings.prefilled:
+      request.prefilled = siblings.prefilled
+    request.cached_tokens = len(saved.tokens)
+    context = saved.restored(context_shapes(decoder, 1, capacity))
+    return context, self._chunks(request, request.cached_tokens)
+
+  def next_chunks(self, request: Request) -> Chunks:
+    """If it began now."""
+    saved = self._saved(request)
+    return self._chunks(request, len(saved.tokens) if saved else 0)
+
+  def share(self, request: Request, context: Context) -> None:
+    """The state after its prompt, with any siblings."""
+    if (siblings := request.siblings) and siblings.params is not self.drafting.source:
+      siblings.prefix = self._prefix(request.prompt, context)
+      siblings.params = self.drafting.source
+      siblings.prefilled = request.prefilled
+    request.siblings = None
+
+  def save(self, request: Request, fed: Encoded, context: Context) -> None:
+    # The device runs on past a request that only the host knows to have ended.
+    is_in_step = np.asarray(context.state.length)[0] == len(fed)
+    if is_in_step and not self._is_outdated(request):
+      try:
+        prefix = self._prefix(fed, context)
+        self.prefixes.add(dataclasses.replace(prefix, salt=request.settings.cache_salt))
+      except MemoryError as error:
+        logging.getLogger("fnx").warning("A prefix was not saved: %s", one_line(error))
+
+  def _prefix(self, fed: Encoded, context: Context) -> Prefix:
+    shapes = context_shapes(self.drafting.decoder, 1, len(fed))
+    return Prefix.of(fed.tokens, self.drafting.name, context, shapes, fed.images)
+
+  def _saved(self, request: Request) -> Prefix | None:
+    if (siblings := request.siblings) and siblings.params is self.drafting.source:
+      return siblings.prefix
+    if self._is_outdated(request) or request.settings.needs_every_token:
+      return None
+    return self.prefixes.longest(request.prompt, self.drafting.name, request.settings.cache_salt)
+
+  def _is_outdated(self, request: Request) -> bool:
+    """Whether the engine has taken other weights or code, for which its prefixes now are."""
+    has_old_table = request.source.table is not self.programs.table
+    return has_old_table or self.has_old_params or self.programs.is_retired
+
+  def _chunks(self, request: Request, cached: int) -> Chunks:
+    prompt = request.prompt.tokens
+    frontiers = set()
+    if self.prefixes.budget:
+      turns = self.validator.turns
+      frontiers.update(self.prefixes.frontiers(len(prompt), cached))
+      frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
+    has_all_logits = self.programs.runs_every_token(request.settings)
+    most = min(self.chunk, SCORE_CHUNK) if has_all_logits else self.chunk
+    streams_experts = self.programs.streams_experts
+    return Chunks(prompt, request.source, most, sorted(frontiers), cached, streams_experts)

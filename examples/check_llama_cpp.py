@@ -15,16 +15,6 @@ from fnx.diagnostics import Sample, check_logprobs
 from fnx.weights import write_gguf
 
 
-def write_in_float32(engine: fnx.Engine, folder: Path) -> Path:
-  """From a narrower file, llama.cpp rounds its activations, and that noise hides small faults."""
-  write_gguf(engine.weights, folder / "BF16.gguf")
-  settings = llama.llama_model_quantize_default_params()
-  settings.ftype = llama.LLAMA_FTYPE_ALL_F32
-  if llama.llama_model_quantize(bytes(folder / "BF16.gguf"), bytes(folder / "F32.gguf"), settings):
-    raise SystemExit("llama.cpp could not convert the file")
-  return folder / "F32.gguf"
-
-
 def top_logprobs(path: Path, tokens: list[int], vocabulary: int) -> list[dict[int, float]]:
   """llama.cpp's, after each token."""
   model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
@@ -51,7 +41,9 @@ def main() -> None:
   budget = bundled.config.indexer_budget
   tokens = bundled.encode(inspect.getsource(tempfile))[: 4 * budget].tolist()
   with tempfile.TemporaryDirectory() as folder:
-    path = write_in_float32(bundled, Path(folder))
+    # From a narrower file, llama.cpp rounds its activations, and that noise hides small faults.
+    path = Path(folder, "F32.gguf")
+    write_gguf(bundled.weights, path, types={"*": "F32"})
     rows = top_logprobs(path, tokens[:-1], bundled.config.vocab_size)
     samples = [
       Sample(tokens[: budget + 1], rows[:budget], probe="while attention is dense"),

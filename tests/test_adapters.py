@@ -231,3 +231,17 @@ def test_parameters_of_another_model_are_refused():
     with pytest.raises(fnx.FnxError, match=cause):
       engine.use_params(wrong)
   assert engine.weights.params is params
+
+
+def test_a_loaded_adapter_is_the_saved_one_and_a_run_goes_on_from_it(folders, tmp_path):
+  loaded, saved = Adapter.load(folders[1], TINY), random_adapter(TINY)
+  assert dict(loaded.scales) == dict(saved.scales)
+  jax.tree.map(assert_same_bits, loaded.factors, saved.factors)
+  small = random_adapter(TINY, ["q_proj", "out_proj", "lm_head"])
+  small.save(tmp_path / "first")
+  assert jax.tree.structure(Adapter.load(tmp_path / "first", TINY)) == jax.tree.structure(small)
+  recipe = Recipe(steps=1, batch=1, window=8, learning_rate=1e-6)
+  tune(folders[0], "lora", some_tokens(400), tmp_path / "run", recipe, adapter=tmp_path / "first")
+  further = Adapter.load(tmp_path / "run/adapter", TINY)
+  moves = jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), further, small))
+  assert min(moves) > 0 and max(moves) < 2e-6

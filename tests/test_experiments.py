@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 from experiments import gpu_plan, ple_structure
 from experiments.support import offline_cards
+from experiments.support.cache_policies import POLICIES
 from fnx import ops
 from fnx.diagnostics import harness
 
@@ -69,3 +72,25 @@ def test_the_gpu_plan_finds_every_kind_of_instruction_whose_bits_are_a_cards_own
   own = ["add.f32", "div.full.f32", "ex2.approx.f32", "mma.sync.f32.bf16", "mul.rn.ftz.f32"]
   ptx = "".join(f"\t@!%p1 {name} \t%f1, %f2;\n" for name in (*exact, *own))
   assert offline_cards.inexact_instructions(ptx) == own
+
+
+def fewest_misses(steps, slots, held=frozenset()):
+  """By trying every choice of what to keep."""
+  if not steps:
+    return 0
+  at_hand = held | set(steps[0])
+  choices = itertools.combinations(at_hand, min(slots, len(at_hand)))
+  return len(at_hand - held) + min(fewest_misses(steps[1:], slots, frozenset(x)) for x in choices)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3])
+def test_the_optimum_is_the_best_that_any_cache_can_do(slots):
+  for steps in np.random.default_rng(slots).integers(5, size=(10, 6, 2)).tolist():
+    misses = {name: sum(policy(steps, slots)) for name, policy in POLICIES.items()}
+    assert misses["optimum"] == min(misses.values()) == fewest_misses(steps, slots)
+
+
+def test_each_policy_drops_what_its_name_says():
+  steps = [[item] for item in (1, 1, 1, 2, 3, 2, 4, 2, 1)]
+  misses = ["".join(map(str, policy(steps, 2))) for policy in POLICIES.values()]
+  assert misses == ["100110101", "100110111", "100111100", "100110100"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fnx
+from experiments.support.cache_policies import least_recently_used
 from fnx import ops
 from fnx.cli import main
 from fnx.engine import plan
@@ -39,25 +40,18 @@ def product(stack, ids):
   return ops.expert_matmul(VALUES[np.arange(len(ids)) % len(VALUES)], ids, stack, backend=CARD)
 
 
-def misses_of_least_recently_used(held, slots, ids):
-  """`held` lists experts from the oldest use to the newest, and is changed."""
-  used = list(dict.fromkeys(ids[::-1].tolist()))[::-1]
-  missed = sorted(set(used) - set(held))
-  kept = set(held) | set(missed[: slots - (len(used) - len(missed))])
-  ordered = [expert for expert in held if expert not in used] + [x for x in used if x in kept]
-  held[:] = ordered[max(len(ordered) - slots, 0) :]
-  return len(used) - len(missed), len(missed)
-
-
 @needs_a_card
 @pytest.mark.parametrize("slots", [0, 2, 5, EXPERTS])
 def test_cuda_evicts_the_least_recently_used_and_changes_no_bit(slots):
-  stack, held, generator = mapped(slots), [], np.random.default_rng(slots)
-  for rows in [3] * 8 + [330] + [3] * 8:  # that many take the wide kernel
-    ids = generator.integers(EXPERTS, size=rows, dtype=np.int32)
+  stack, generator = mapped(slots), np.random.default_rng(slots)
+  sizes = [3] * 8 + [330] + [3] * 8  # that many take the wide kernel
+  steps = [generator.integers(EXPERTS, size=rows, dtype=np.int32) for rows in sizes]
+  for ids, misses in zip(
+    steps, least_recently_used([x.tolist() for x in steps], slots), strict=True
+  ):
     before = stack.files.reads
     assert_same_bits(product(stack, ids), product(RESIDENT, ids))
-    hits, misses = misses_of_least_recently_used(held, slots, ids)
+    hits = len(set(ids)) - misses
     assert stack.files.reads - before == Reads(misses * EXPERT_BYTES, 0, hits, misses)
 
 

@@ -127,7 +127,7 @@ def for_gguf():
 
 @pytest.fixture
 def model(for_gguf, tmp_path):
-  write_gguf(for_gguf, tmp_path / "Flash-BF16.gguf")
+  write_gguf(dataclasses.replace(for_gguf, vision={}), tmp_path / "Flash-BF16.gguf")
   return tmp_path / "Flash-BF16.gguf"
 
 

@@ -51,7 +51,7 @@ def written(folder: Path, name: str) -> Path:
   else:
     (partial := folder / "partial").unlink(missing_ok=True)
     if name == "bf16.gguf":
-      write_gguf(Checkpoint(written(folder, "bf16")).load(), partial)
+      write_gguf(Checkpoint(written(folder, "bf16"), draft_head=False).load(), partial)
     else:
       runners.quantise_with_llama_cpp(written(folder, "bf16.gguf"), partial, *_QUANTISED[name])
     partial.rename(path)

@@ -10,7 +10,6 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,11 @@ from experiments.support.downloads import HEAD, Download
 from fnx import Config
 from fnx.ple import ngram_hashes
 from fnx.storage import gguf_blocks
-from fnx.weights.formats.gguf import export as gguf_export
 from fnx.weights.formats.gguf import names as gguf_names
-from fnx.weights.tree import TRUNK, param_shapes, published_name
+from fnx.weights.formats.gguf.writing.config_keys import add_config
+from fnx.weights.formats.gguf.writing.tensors import of_parameters
+from fnx.weights.formats.matrices import Matrix, flat_shape
+from fnx.weights.tree import param_shapes
 
 TABLE_ROWS = 2**21  # that are written, which is all those of `slice`
 _SCALE_AT = {"Q3_K": 108, "Q6_K": 208}  # in other types, a block begins with its float16 scale
@@ -33,14 +34,6 @@ _SCALE_AT = {"Q3_K": 108, "Q6_K": 208}  # in other types, a block begins with it
 _OFFSETS = {"Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
 _POOL_VALUES = 2**26
 _PIECE_VALUES = 2**24
-_HEAD_NAMES = {
-  "mtp.pre_fc_norm_embedding": "nextn.enorm",
-  "mtp.pre_fc_norm_hidden": "nextn.hnorm",
-  "mtp.fc_hidden": "nextn.eh_proj",
-  "mtp.hyper_connection_mixer.hc_norm": "nextn.hc_head_norm",
-  "mtp.hyper_connection_mixer.input_mix_weight_down": "nextn.hc_head_down",
-  "mtp.hyper_connection_mixer.input_mix_weight_up": "nextn.hc_head_up",
-}
 # Of the published head's norms, with the 1 that GGUF adds. The rest are 1.
 _MEANS = {"enorm": 0.236, "hnorm": 0.672, "hc_head_norm": 4.79, "ssm_a": -1.0, "ssm_dt": -2.0}
 
@@ -94,12 +87,11 @@ def write(folder: Path, config: Config, download: Download, experts: int, only: 
 @functools.cache
 def tensors(config: Config, download: Download) -> tuple[list[Tensor], list[Tensor]]:
   """The trunk's and the head's."""
-  trunk: dict[str, tuple[int, ...]] = {}
-  head: dict[str, tuple[int, ...]] = {}
-  for path, shape in param_shapes(config).items():
-    for name, stored in _stored_shapes(config, published_name(path).removesuffix(".weight"), shape):
-      name += ".weight" * (path[-1] not in ("A_log", "dt_bias"))
-      (head if path[0] == "mtp" else trunk)[name] = stored
+  blanks = {path: _blank(*flat_shape(shape)) for path, shape in param_shapes(config).items()}
+  trunk, head = (
+    {tensor.name: tensor.shape for tensor in of_parameters(config, blanks, of_head)}
+    for of_head in (False, True)
+  )
   trunk = dict(sorted(trunk.items(), key=lambda item: _layer(item[0])))
   trunk[gguf_names.TABLE] = ngram_hashes(config)[0].table_shape
   return _typed(trunk, download), _typed(head, HEAD)
@@ -118,16 +110,8 @@ def _typed(shapes: dict[str, tuple[int, ...]], download: Download) -> list[Tenso
   return found
 
 
-def _stored_shapes(
-  config: Config, name: str, shape: tuple[int, ...]
-) -> Iterator[tuple[str, tuple[int, ...]]]:
-  last = f"blk.{len(config.layer_types)}."
-  if name in _HEAD_NAMES:
-    yield last + _HEAD_NAMES[name], (shape[0], 2 * shape[1]) if "fc_hidden" in name else shape
-  elif name != "mtp.fc_embedding":  # it is the other half of eh_proj
-    name = name.replace("mtp.layers.0.", f"{TRUNK}layers.{len(config.layer_types)}.")
-    for stem, values in gguf_export.as_stored(config, name, np.broadcast_to(np.int8(0), shape)):
-      yield stem, values.shape
+def _blank(rows: int, columns: int) -> Matrix:
+  return Matrix(rows, columns, lambda first, stop: np.zeros((stop - first, columns), np.float32))
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -157,7 +141,7 @@ def _write_files(
 ) -> None:
   assert writer.path
   writer.path.parent.mkdir(parents=True, exist_ok=True)
-  gguf_export.add_config(writer, config)
+  add_config(writer, config)
   for tensor in listed:
     # By its number and its size, since the library does not know every type.
     number: Any = gguf_blocks.NUMBERS[tensor.gguf_type]

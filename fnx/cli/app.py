@@ -22,6 +22,7 @@ from fnx.cli import (
   inspect,
   pack,
   plan,
+  rows,
   score,
   serve,
   trace,
@@ -50,6 +51,7 @@ _COMMANDS = {
   "draft-vocab": draft_vocab,
   "table pack": pack,
   "table hotness": hotness,
+  "table rows": rows,
 }
 _HELP = ("help", "--help", "-h")
 

@@ -29,15 +29,16 @@ def check_flags(values: flags.FlagValues) -> None:
 
 
 def documents(
-  values: flags.FlagValues, files: Mapping[str, bytes], out: Path
+  values: flags.FlagValues, files: Mapping[str, bytes], out: Path | None = None
 ) -> Iterable[np.ndarray]:
-  """For a command that counts a corpus and writes a ranking. `files` are the checkpoint's."""
+  """For a command that counts a corpus, and may write a ranking. `files` are the checkpoint's."""
   if values.tokens:
     return tqdm(token_rows(values.tokens), "counting", unit="document", delay=2, leave=False)
   if "tokenizer.json" not in files:
     raise FnxError("this checkpoint has no tokenizer.json, so the corpus must be --tokens")
-  paths = text_files(values, skip=out if outputs.is_a_ranking(out) else None)
-  outputs.spare_the_corpus(out, paths)
+  paths = text_files(values, skip=out if out and outputs.is_a_ranking(out) else None)
+  if out:
+    outputs.spare_the_corpus(out, paths)
   return encoded(paths, Tokenizer(files).encode_literal)
 
 

@@ -26,7 +26,7 @@ from fnx.weights.formats.norms import DRAFT_CHOICES, TRUNK_CHOICES
 PROMPT_FLAGS = ("prompt", "prompt_file", "tokens")
 _OF_A_CHECKPOINT = (
   *("dtype", "norms", "draft_norms", "mtp_hidden_norm", "yarn"),
-  *("draft_head", "adapter", "mmproj", "ignore"),
+  *("draft_head", "adapter", "overlay", "mmproj", "ignore"),
 )
 _CONTEXT = 32_768
 
@@ -43,6 +43,7 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("dtype", None, dtypes, "Of weights and caches; else the checkpoint's.", values)
   flags.DEFINE_string("draft_head", None, "A head kept apart; else one found beside it.", values)
   flags.DEFINE_string("adapter", None, "A LoRA adapter in PEFT's format, to apply.", values)
+  flags.DEFINE_string("overlay", None, "A file of rows to lay over the n-gram table's.", values)
   flags.DEFINE_string(
     "mmproj", None, "A vision tower's GGUF file; else one found beside it.", values
   )

@@ -14,8 +14,16 @@ from fnx.storage.paths import read_npy, user_path
 from fnx.weights.formats.contents import Contents
 from fnx.weights.formats.safetensors.folders import is_trace
 
-_MODEL_FLAGS = ("model", "draft_head", "adapter", "mmproj", "table", "hotness", "idea")
-_INPUT_FLAGS = (*_MODEL_FLAGS, "tokens", "prompt_file", "data", "draft_vocab")
+_MODEL_FLAGS = ("model", "draft_head", "adapter", "overlay", "mmproj", "table", "hotness")
+_INPUT_FLAGS = (
+  *_MODEL_FLAGS,
+  "idea",
+  "idea_params",
+  "tokens",
+  "prompt_file",
+  "data",
+  "draft_vocab",
+)
 _WEIGHTS = (".safetensors", ".gguf")
 
 

@@ -39,12 +39,22 @@ class _Pass(Fields):
   reply: list[TokenId]
 
 
+class Sizes(Fields):
+  """In bytes."""
+
+  weights: int  # the draft head's and the parts' too
+  table: int
+  state: int  # of one sequence that fills the context
+
+
 class Origin(Fields):
   """What computed one side of a comparison. A baseline of version 1 does not say."""
 
   backend: str | None = None
   arithmetic: int | None = None
   in_xla: list[str] = []
+  has_parts: bool = False
+  sizes: Sizes | None = None
 
 
 class _Index(Fields):

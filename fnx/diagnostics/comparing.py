@@ -10,16 +10,20 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.diagnostics import baselines, bits, observations, speeds
-from fnx.diagnostics.baselines import Origin
+from fnx.diagnostics.baselines import Origin, Sizes
 from fnx.diagnostics.observations import Observed, Observer
 from fnx.diagnostics.quality import Tally
+from fnx.diagnostics.replies import Replies
 from fnx.diagnostics.report import Report
 from fnx.diagnostics.speeds import Settings, Speed
 from fnx.engine import Engine
 from fnx.errors import FnxError, check_integer
+from fnx.model import initial_state
 from fnx.programs import monkeypatches
+from fnx.programs.program import eval_shape
 from fnx.storage.paths import UserPath, user_path
 from fnx.validation.arguments import checked
+from fnx.weights.tree import mapped_bytes, nbytes
 
 CONTEXT = 4096  # twice the published selection budget, so that selection shows
 REPEATS = 3
@@ -62,7 +66,7 @@ def compare(
     steps = corpus.steps
     total = corpus.total
     prompt = corpus.prompt
-    origin = _origin(a)
+    origin = _origin(a, context)
   else:
     given = {"data": data, "context": context, "limit": limit, "settings_a": settings_a}
     if unused := [name for name, value in given.items() if value is not None]:
@@ -86,7 +90,9 @@ def compare(
   for step in _with_progress(steps, "comparing", total):
     tally.add(step, observe(step.rows["place"]))
   speed = Speed.of(timings[0], timings[1], alternated=not baseline) if timings else None
-  return Report.of_tally(tally, speed, origin, _origin(b))
+  judge = (a, "A") if isinstance(a, Engine) else (b, "B")
+  replies = Replies.of(timings[0], timings[1], *judge) if timings else None
+  return Report.of_tally(tally, speed, replies, origin, _origin(b, context))
 
 
 @checked
@@ -109,12 +115,27 @@ def save_baseline(
   arms = [(engine, settings or {})]
   timings = speeds.time_requests(arms, corpus.prompt, repeats)[0] if repeats else None
   steps = _with_progress(corpus.steps, "saving", corpus.total)
-  nbytes = 4 * engine.config.vocab_size * (corpus.total or 0)
-  baselines.write(target, steps, _origin(engine), context, timings, nbytes)
+  size = 4 * engine.config.vocab_size * (corpus.total or 0)
+  baselines.write(target, steps, _origin(engine, context), context, timings, size)
 
 
-def _origin(engine: Engine) -> Origin:
-  return Origin(backend=engine.backend, arithmetic=engine.arithmetic, in_xla=bits.in_xla(engine))
+def _origin(engine: Engine, context: int) -> Origin:
+  model = engine.model
+  params = engine.weights.params
+  layers = engine.weights.table.stored
+  edits = [(x.overlay.ids, x.overlay.values) for x in layers if x.overlay]
+  sizes = Sizes(
+    weights=nbytes((params, model.parts)) + mapped_bytes(params),
+    table=sum(len(layer) * layer.codec.record_bytes for layer in layers) + nbytes(edits),
+    state=nbytes(eval_shape(initial_state, model, 1, context)),
+  )
+  return Origin(
+    backend=engine.backend,
+    arithmetic=engine.arithmetic,
+    in_xla=bits.in_xla(engine),
+    has_parts=not model.parts.are_stock,
+    sizes=sizes,
+  )
 
 
 class _Corpus:

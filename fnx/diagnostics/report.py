@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import humanize
 import numpy as np
 
 from fnx.diagnostics import plots
 from fnx.diagnostics.baselines import Origin
 from fnx.diagnostics.quality import KL_EDGES, Difference, Interval, Tally
+from fnx.diagnostics.replies import Replies
 from fnx.diagnostics.speeds import Speed
 from fnx.ops.arithmetic import describe
 from fnx.storage.paths import UserPath
@@ -25,6 +27,7 @@ _ROWS = {
   "top1_agreement": ("same likeliest token", ".2%"),
   "expert_agreement": ("same routed experts", ".2%"),
 }
+_SIZES = {"weights": "weights", "table": "n-gram table", "state": "state of one window"}
 _BINS_PER_BAR = 40
 
 
@@ -35,6 +38,7 @@ class Report:
   `print` it for a table. `intervals` has each figure's 95% interval, from 49 positions on.
   """
 
+  replies: Replies | None = None  # those that were timed
   positions: int
   differing: int  # positions at which some bit of the logits differs
   first_difference: Difference | None
@@ -55,10 +59,15 @@ class Report:
   arithmetic_a: int | None = None  # None for bits of its own
   arithmetic_b: int | None = None
   in_xla: tuple[str, ...] = ()  # each part that ran outside the kernels, and why
+  has_parts: bool = False
+  bytes_a: dict[str, int] | None = None  # of the weights, the table and one sequence's state
+  bytes_b: dict[str, int] | None = None
   _tally: Tally = dataclasses.field(repr=False, compare=False)
 
   @classmethod
-  def of_tally(cls, tally: Tally, speed: Speed | None, a: Origin, b: Origin) -> "Report":
+  def of_tally(
+    cls, tally: Tally, speed: Speed | None, replies: Replies | None, a: Origin, b: Origin
+  ) -> "Report":
     figures: Any
     figures, intervals = tally.estimates()
     return cls(
@@ -69,6 +78,10 @@ class Report:
       kl_max_at=tally.worst_at,
       intervals=intervals,
       speed=speed,
+      replies=replies,
+      has_parts=a.has_parts or b.has_parts,
+      bytes_a=a.sizes.model_dump() if a.sizes else None,
+      bytes_b=b.sizes.model_dump() if b.sizes else None,
       backend_a=a.backend,
       backend_b=b.backend,
       arithmetic_a=a.arithmetic,
@@ -77,6 +90,11 @@ class Report:
       _tally=tally,
       **figures,
     )
+
+  @property
+  def same_replies(self) -> bool | None:
+    """None if nothing was timed."""
+    return not self.replies.differing if self.replies else None
 
   @property
   def same_bits(self) -> bool:
@@ -90,13 +108,23 @@ class Report:
   def as_json(self) -> dict[str, Any]:
     fields = dataclasses.asdict(dataclasses.replace(self, _tally=None))  # type: ignore[arg-type]
     del fields["_tally"]
-    return {"same_bits": self.same_bits, "arithmetic_changed": self.arithmetic_changed, **fields}
+    verdicts = {x: getattr(self, x) for x in ("same_replies", "same_bits", "arithmetic_changed")}
+    return verdicts | fields
 
   def __str__(self) -> str:
-    return "\n".join([*self._bits(), *self._arithmetic(), "", *self._quality(), *self._speed()])
+    verdicts = [*self._replies(), *self._bits(), *self._arithmetic()]
+    return "\n".join([*verdicts, "", *self._quality(), *self._sizes(), *self._speed()])
+
+  def _replies(self) -> list[str]:
+    if self.replies:
+      return self.replies.lines()
+    unknown = "Replies: none were compared, and a part may change only those. Give repeats."
+    return [unknown] * (self.has_parts and self.same_bits)
 
   def _bits(self) -> list[str]:
     if not (first := self.first_difference):
+      if self.same_replies is False:
+        return [f"Bits: only the logits of the corpus agree, at all {self.positions:,} positions."]
       return [f"Bits: the same at all {self.positions:,} positions."]
     return [
       f"Bits: they differ at {self.differing:,} of {self.positions:,} positions,"
@@ -122,6 +150,15 @@ class Report:
         lines.append(f"  {label:26}{value:>10{form}}  {spread}".rstrip())
     return lines
 
+  def _sizes(self) -> list[str]:
+    if not (self.bytes_a and self.bytes_b):
+      return []
+    lines = ["", f"{'Size':28}{'A':>10}{'B':>10}"]
+    for name, label in _SIZES.items():
+      a, b = (humanize.naturalsize(x[name], format="%.2f") for x in (self.bytes_a, self.bytes_b))
+      lines.append(f"  {label:26}{a:>10}{b:>10}")
+    return lines
+
   def _speed(self) -> list[str]:
     if not (speed := self.speed):
       return []
@@ -132,6 +169,7 @@ class Report:
       ("tokens per round", speed.tokens_per_round, ".2f", None),
     ):
       said = {"same": "no clear difference", None: ""}.get(verdict, f"B is {verdict}")
+      said += ", with other replies" * (verdict == "faster" and not speed.same_tokens)
       lines.append(f"  {label:26}{a:>10{form}}{b:>10{form}}  {said}".rstrip())
     lines.append(f"  The timed replies have {'the same' if speed.same_tokens else 'other'} tokens.")
     if not speed.decode_verdict:

@@ -84,10 +84,10 @@ def _look(
 
   def round_outputs(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     output = call(*args, **kwargs)
-    if context.method_name != "__call__":
+    if context.method_name not in ("__call__", "read_out"):
       return output
     values, *trail = output if isinstance(output, tuple) else (output,)
-    if values.dtype == jnp.float32:
+    if isinstance(values, jax.Array) and values.dtype == jnp.float32:
       values = _rounded(values, bits, grids)
     return (values, *trail) if trail else values
 

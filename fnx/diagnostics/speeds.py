@@ -82,15 +82,18 @@ def time_requests(
   return [Timings(list(prompt), *each) for each in zip(trials.values(), replies, strict=True)]
 
 
+def fitting(engine: Engine, prompt: Sequence[int]) -> Sequence[int]:
+  return prompt[: max(engine.config.context_limit // 2, 1)]
+
+
 def _request(
   engine: Engine, settings: Settings, prompt: Sequence[int], seed: int
 ) -> tuple[list[int], dict[str, float]]:
   options = {"max_tokens": REPLY_TOKENS, **settings}
-  fitting = prompt[: max(engine.config.context_limit // 2, 1)]
   prefixes = engine.prefixes
   engine.prefixes = type(prefixes)(0, prefixes.grid)  # a saved prefix would skip the prefill
   try:
-    result = engine.generate(fitting, seed=seed, stop_tokens=[], **options)
+    result = engine.generate(fitting(engine, prompt), seed=seed, stop_tokens=[], **options)
   finally:
     engine.prefixes = prefixes
   return result.tokens, {

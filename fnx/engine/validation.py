@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fnx.engine.defaults import Defaults, read_defaults
 from fnx.engine.encoding import Encoder
 from fnx.engine.settings import Completed, Settings
 from fnx.errors import FnxError, check_integer, check_number
@@ -15,6 +14,7 @@ from fnx.speculative import Cursor, Sampler
 from fnx.speculative.sampler import LARGEST, Thinking
 from fnx.text.streaming import ReplyText
 from fnx.text.turns import Turns
+from fnx.weights.defaults import Defaults, read_defaults
 
 _MOST_TOP_LOGPROBS = 1024
 _MOST_REPLIES = 4096

@@ -112,6 +112,16 @@ class Processor:
       raise FnxError(f"do_resize is off, so the sides of {label} must be multiples of {self._side}")
     return Resized(np.asarray(image), self._side)
 
+  def as_usual(self) -> tuple[list[float], list[float], int, int]:
+    """Each channel's mean and deviation, and the limits of the area, if those are all it sets."""
+    settings = self._settings
+    for name in ("do_resize", "resample", "do_rescale", "rescale_factor", "do_normalize"):
+      if getattr(settings, name) != getattr(_Settings(), name):
+        raise FnxError(f"GGUF has no key for the image processor's {name}")
+    pair = settings.image_mean, settings.image_std
+    means, deviations = (np.broadcast_to(x, 3).astype(float).tolist() for x in pair)
+    return means, deviations, settings.least_area, settings.most_area
+
   def normalised(self, image: Resized) -> np.ndarray:
     """Float32 [height, width, 3]."""
     return self.levels[image.pixels, np.arange(3)]

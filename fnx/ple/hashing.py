@@ -44,6 +44,10 @@ class NgramHash:
     """A stored table may leave out the padding, which no token reads."""
     return self.table_shape[0], int(self.sizes.sum())
 
+  def is_like(self, other: "NgramHash") -> bool:
+    pairs = (self.multipliers, other.multipliers), (self.sizes, other.sizes)
+    return type(self) is type(other) and all(np.array_equal(*pair) for pair in pairs)
+
   def row_ids(self, tokens: np.ndarray) -> np.ndarray:
     """Maps tokens [..., ngram_size - 1 + T], history first, to row ids [..., T, heads].
 

@@ -1,6 +1,7 @@
 """The n-gram table: from tokens to their rows."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,15 +9,17 @@ from typing import Any, Self
 import numpy as np
 
 from fnx.config import Config
-from fnx.errors import FnxError
+from fnx.errors import FnxError, check_integer
 from fnx.ple.background import Background
 from fnx.ple.counters import Counters
-from fnx.ple.formats.stored import StoredRows
+from fnx.ple.formats import overlays
+from fnx.ple.formats.stored import ComputedRows, StoredRows
 from fnx.ple.hashing import NgramHash, ngram_hashes, with_blank_history
 from fnx.ple.hotness import read_hotness
 from fnx.ple.native.gather import Begun, NativeGather, is_available
 from fnx.ple.options import TableOptions
 from fnx.ple.plain_gather import PlainGather
+from fnx.storage.paths import UserPath
 from fnx.system import machine
 from fnx.validation.arguments import checked
 
@@ -61,6 +64,40 @@ class Table:
   def with_options(self, **changes: Any) -> Self:
     """A table of the same rows, with a new cache and workers of its own."""
     return type(self)(self.config, self.stored, dataclasses.replace(self.options, **changes))
+
+  @checked
+  def with_rows(self, ids: Any, values: Any, *, layer: int = 0) -> Self:
+    """A table in which the rows ids [...] have these values [..., width]. No file is changed."""
+    check_integer("layer", layer, 0, len(self.stored) - 1)
+    layers = list(self.stored)
+    layers[layer] = overlays.with_rows(layers[layer], np.asarray(ids), np.asarray(values))
+    return type(self)(self.config, layers, self.options)
+
+  @checked
+  def with_overlay(self, path: UserPath) -> Self:
+    """The same, with the rows of an overlay's file."""
+    return type(self)(self.config, overlays.laid_over(self.stored, self.hashes, path), self.options)
+
+  @checked
+  def save_overlay(self, path: UserPath) -> None:
+    """Writes all the rows that lie over the stored ones."""
+    if self.to_save != self.stored:
+      raise FnxError("an overlay cannot hold what a subclass computes; give its rows to with_rows")
+    overlays.write(path, self.stored, self.hashes)
+
+  @property
+  def to_save(self) -> tuple[StoredRows, ...]:
+    """Each layer's rows as the model gets them, whatever a subclass does to them."""
+    pairs = zip(self.hashes, ngram_hashes(self.config), strict=True)
+    if not (self._is_original("gather") and all(own.is_like(usual) for own, usual in pairs)):
+      raise FnxError(
+        "this table has its own gather or hash, which no file can hold;"
+        " to save it without them, use Table(table.config, table.stored)"
+      )
+    if self._is_original("values") and self._is_original("records"):
+      return self.stored
+    readers = (functools.partial(self.values, layer=i) for i in range(len(self.stored)))
+    return tuple(map(ComputedRows, self.stored, readers))
 
   def row_ids(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
     """The rows [T, PLE layers, heads] that the tokens [T] of a new sequence read."""

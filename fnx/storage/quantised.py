@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fnx.errors import FnxError, check_choice
 from fnx.kernels.formats import table
 from fnx.storage import affine
 from fnx.storage.forms import Form, Format
@@ -37,6 +38,30 @@ class Quantised(metaclass=abc.ABCMeta):  # so that `Concatenated` can count as o
     """Affine codes with bfloat16 scales and biases. This loses precision."""
     codes, scales, biases = affine.quantise(values, bits, group)
     return cls(affine.pack(codes, bits), scales, biases, None, Format(bits, group))
+
+  @classmethod
+  def from_codes(cls, codes: Any, scales: Any, biases: Any = None, *, bits: int) -> "Quantised":
+    """The matrix code * scale + bias, from integers [..., out, in] and factors [..., out, groups].
+
+    Codes are signed without `biases`, and begin at 0 with them. Factors keep a 16-bit dtype.
+    """
+    check_choice("bits", bits, affine.WIDTHS)
+    codes = np.asarray(codes)
+    least = -(2 ** (bits - 1)) if biases is None else 0
+    most = least + 2**bits - 1
+    if codes.ndim < 2 or not codes.size or codes.shape[-1] % 8:
+      raise FnxError(f"codes must have rows of a multiple of 8, not the shape {list(codes.shape)}")
+    if not ((codes >= least) & (codes <= most) & (codes == np.rint(codes))).all():
+      raise FnxError(f"these codes must be whole numbers from {least} to {most}")
+    scales = _factors("scales", scales, codes.shape)
+    if (
+      biases is not None
+      and (biases := _factors("biases", biases, codes.shape)).shape != scales.shape
+    ):
+      raise FnxError(f"biases must have the shape of the scales, {list(scales.shape)}")
+    format_ = Format(bits, codes.shape[-1] // scales.shape[-1], "centred" if least else "unsigned")
+    packed = affine.pack((codes.astype(np.int16) - least).astype(np.uint8), bits)
+    return Quantised(packed, scales, biases, None, format_)
 
   @property
   def shape(self) -> tuple[int, ...]:
@@ -101,6 +126,16 @@ class Quantised(metaclass=abc.ABCMeta):  # so that `Concatenated` can count as o
     if biases is not None:
       values += biases.astype(np.float32)[..., None]
     return np.asarray(values.reshape(self.shape), dtype)
+
+
+def _factors(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+  factors = np.array(given)
+  if factors.shape[:-1] != shape[:-1] or not factors.size or shape[-1] % factors.shape[-1]:
+    raise FnxError(f"{name} {list(factors.shape)} must cut codes {list(shape)} into equal groups")
+  factors = factors if factors.dtype.name in table.FLOATS else factors.astype(np.float32)
+  if not np.isfinite(factors).all():
+    raise FnxError(f"{name} must be finite")
+  return factors
 
 
 Values = np.ndarray | Quantised

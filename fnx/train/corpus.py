@@ -13,6 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -22,7 +23,7 @@ from fnx.errors import FnxError
 from fnx.storage import staging
 from fnx.storage.paths import user_path
 from fnx.train.recipe import Recipe
-from fnx.validation.arguments import checked
+from fnx.validation.arguments import as_array, checked
 
 END_OF_TEXT = "<|endoftext|>"
 HELD_OUT_SHARE = 0.03
@@ -152,6 +153,14 @@ def hold_out(text: Text) -> tuple[Text, Text]:
   training = [*text.pieces[:index], spool.add(whole[:cut], True)]
   held_out = [spool.add(whole[cut:], piece.ends_document), *text.pieces[index + 1 :]]
   return Text(spool, training), Text(spool, held_out)
+
+
+def hold_out_ids(given: Any, vocab_size: int) -> list[np.ndarray]:
+  """The same for token ids."""
+  ids = as_array("data", given)
+  if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= vocab_size)).any():
+    raise FnxError(f"token ids must be integers from 0 to {vocab_size - 1}")
+  return np.split(ids.ravel().astype(np.int32), [int(ids.size * (1 - HELD_OUT_SHARE))])
 
 
 @checked

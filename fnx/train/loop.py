@@ -1,7 +1,7 @@
 """The one training loop: batches, progress, checkpoints and resuming."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,8 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.errors import FnxError
-from fnx.train import corpus, run_folder
-from fnx.train.recipe import Recipe
+from fnx.train import run_folder
 
 
 class Trainee(Protocol):
@@ -30,20 +29,20 @@ class Trainee(Protocol):
 
 
 def optimise(
-  trainee: Trainee, recipe: Recipe, tokens: np.ndarray, folder: Path, save_every: int
+  trainee: Trainee, steps: int, batch_at: Callable[[int], np.ndarray], folder: Path, save_every: int
 ) -> None:
   step = run_folder.resume(folder, trainee.restore)
   if not step:
     trainee.begin()
-  with tqdm(desc="training", initial=step, total=recipe.steps, unit="step") as bar:
-    while step < recipe.steps:
-      stop = min(step + trainee.stride, (step // save_every + 1) * save_every, recipe.steps)
-      batches = np.stack([corpus.training_batch(tokens, recipe, i) for i in range(step, stop)])
+  with tqdm(desc="training", initial=step, total=steps, unit="step") as bar:
+    while step < steps:
+      stop = min(step + trainee.stride, (step // save_every + 1) * save_every, steps)
+      batches = np.stack(list(map(batch_at, range(step, stop))))
       terms = trainee.advance(step, batches)
       if not all(map(math.isfinite, terms.values())):
         raise FnxError(f"the loss is not finite at step {stop}; lower --learning_rate")
       step = stop
       bar.set_postfix(terms, refresh=False)
       bar.update(len(batches))
-      if step % save_every == 0 or step == recipe.steps:
+      if step % save_every == 0 or step == steps:
         run_folder.save_checkpoint(folder, step, trainee.saved())

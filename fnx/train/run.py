@@ -1,6 +1,7 @@
 """A run from scratch in a folder: its text and tokenizer, the report and the finished model."""
 
 import dataclasses
+import functools
 import json
 import os
 from typing import Any
@@ -47,7 +48,8 @@ def train(
       run_folder.start(folder, run_folder.Run(settings=settings, tokenizer=stored))
 
     learner = Learner(recipe)
-    loop.optimise(learner, recipe, training, folder, save_every)
+    batch_at = functools.partial(corpus.training_batch, training, recipe)
+    loop.optimise(learner, recipe.steps, batch_at, folder, save_every)
     report = {
       "steps": recipe.steps,
       "corpus_tokens": len(training),

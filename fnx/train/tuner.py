@@ -20,8 +20,6 @@ from fnx.train.touched_rows import TouchedRows
 from fnx.weights import Adapter, Weights
 from fnx.weights.tree import on_host
 
-PARTS = ("mtp", "ple", "lora")
-
 
 class Tuner:
   """What is tuned becomes float32. The rest stays as it was loaded: quantised, or in its files."""

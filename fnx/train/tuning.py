@@ -1,5 +1,6 @@
 """A fine-tuning run in a folder: its text, resuming, the report and the tuned model."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,13 +15,15 @@ from fnx.storage.paths import user_path
 from fnx.text.tokenizer import parse_tokenizer
 from fnx.train import corpus, loop, run_folder
 from fnx.train.recipe import Recipe
-from fnx.train.tuner import PARTS, Tuner
-from fnx.validation.arguments import as_array, checked
+from fnx.train.teaching import TEACHING, teach
+from fnx.train.tuner import Tuner
+from fnx.validation.arguments import checked
 from fnx.weights import Adapter, Checkpoint, sources
 from fnx.weights.adapter import RANK
 from fnx.weights.formats import tuned
 from fnx.weights.tree import published_name
 
+PARTS = ("mtp", "ple", "lora", "rows")
 TUNING = Recipe(steps=300, learning_rate=1e-3)
 _EVALUATED_WINDOWS = 64
 
@@ -29,7 +32,7 @@ _EVALUATED_WINDOWS = 64
 def tune(
   model: str | os.PathLike[str] | None,
   only: str,
-  data: str | os.PathLike[str] | np.ndarray,
+  data: str | os.PathLike[str] | np.ndarray | Sequence[Any],
   out: str | os.PathLike[str],
   recipe: Recipe = TUNING,
   *,
@@ -37,43 +40,53 @@ def tune(
   targets: Sequence[str] | None = None,
   rank: int | None = None,
   alpha: float | None = None,
+  other_data: str | os.PathLike[str] | np.ndarray | None = None,
+  kl: float | None = None,
   weights: str = "auto",
   **options: Any,
 ) -> dict[str, Any]:
-  """Tunes the "mtp" head, the "ple" layers or a "lora" adapter on a folder of text, or on ids.
+  """Tunes the "mtp" head, the "ple" layers, a "lora" adapter or some "rows" of the table.
 
-  `out`/model holds only what changed, and loads on top of `model`, which is never written to. An
-  adapter goes to `out`/adapter, and `Adapter.new` explains its `targets`, `rank` and `alpha`.
-  The recipe's config is not used. `weights` and `options` are those of `fnx.load` and `Checkpoint`.
-  A second call resumes.
+  `data` is a folder of text, or ids. `out`/model holds only what changed, and loads on top of
+  `model`, which is never written to. An adapter goes to `out`/adapter. It starts from any `adapter`
+  that is given, and else `Adapter.new` explains its `targets`, `rank` and `alpha`. Rows go to
+  `out`/overlay.safetensors. Their `data` may list texts, and `kl` weighs their effect on
+  `other_data`. The recipe's config is not used. `weights` and `options` are those of `fnx.load` and
+  `Checkpoint`. A second call resumes.
   """
   check_choice("only", only, PARTS)
   check_integer("save_every", save_every, 1)
-  given = {"targets": targets, "rank": rank, "alpha": alpha}
-  lora: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-  if lora and only != "lora":
-    raise FnxError(f"{min(lora)} is for --only=lora")
-  if options.get("overrides") or options.get("adapter"):
+  lora = _only_for("lora", only, targets=targets, rank=rank, alpha=alpha)
+  earlier = _only_for("lora", only, adapter=options.pop("adapter", None)).get("adapter")
+  of_rows = _only_for("rows", only, other_data=other_data, kl=kl)
+  _only_for("rows", only, overlay=options.get("overlay"))
+  if options.get("overrides"):
     raise FnxError("tuning starts from a checkpoint as it is; write the changed one with `convert`")
+  if earlier and lora:
+    raise FnxError(f"the adapter to start from has its own {min(lora)}")
   checkpoint = Checkpoint(model, **options)
   folder = user_path(out).absolute()
+  if only == "rows":
+    recipe = TEACHING if recipe is TUNING else recipe
+    return teach(checkpoint, data, folder, recipe, save_every, weights, **of_rows)
   config = checkpoint.config
   check_integer(
     "window", recipe.window, max(4, config.indexer_compress_ratio), config.context_limit
   )
-  adapter = Adapter.new(config, seed=recipe.seed, **lora) if only == "lora" else None
+  adapter = Adapter.load(earlier, config) if earlier else None
+  if only == "lora" and not earlier:
+    adapter = Adapter.new(config, seed=recipe.seed, **lora)
   training, held_out = _tokens(checkpoint, data, recipe, folder)
   corpus.check_enough(training, held_out, recipe, "the data")
-  base, earlier_base = (
-    [str(checkpoint.found.path), digest, checkpoint.dtype.name]
-    for digest in tuned.known_digests(checkpoint.found)
-  )
+  base, earlier_base = tuned.identities(checkpoint.found, checkpoint.dtype)
   settings = {name: value for name, value in vars(recipe).items() if name != "config"} | {
     "only": only,
     "model": base,
     "text": digests.of_parts([training.data, held_out.data]),
   }
-  if adapter:
+  if earlier:
+    settings["adapter"] = digests.of_parts(x.tobytes() for x in jax.tree.leaves(adapter))
+  elif adapter:
     settings["targets"] = list(adapter.factors)
     settings["rank"] = rank or RANK
     settings["alpha"] = adapter.scales[0][1] * (rank or RANK)
@@ -82,7 +95,8 @@ def tune(
     if not run:
       before = _evaluate(tuner, recipe, held_out)
       run = run_folder.start(folder, run_folder.Run(settings=settings, before=before))
-    loop.optimise(tuner, recipe, training, folder, save_every)
+    batch_at = functools.partial(corpus.training_batch, training, recipe)
+    loop.optimise(tuner, recipe.steps, batch_at, folder, save_every)
 
     overlays = [layer.overlay() for layer in tuner.rows] if only == "ple" else []
     source = None if model is None else os.fspath(model)
@@ -104,6 +118,15 @@ def tune(
   return report
 
 
+def _only_for(wanted: str, only: str, **keywords: Any) -> dict[str, Any]:
+  """Those that are given."""
+  given = {name: value for name, value in keywords.items() if value is not None}
+  if given and only != wanted:
+    merged = "; `convert` merges it into a checkpoint" * (min(given) in ("adapter", "overlay"))
+    raise FnxError(f"{min(given)} is for --only={wanted}{merged}")
+  return given
+
+
 def _opened_with(checkpoint: Checkpoint, head: Any) -> dict[str, str]:
   options = dict(zip(("norms", "draft_norms"), checkpoint.norms, strict=True))
   if head:
@@ -115,10 +138,7 @@ def _tokens(checkpoint: Checkpoint, data: Any, recipe: Recipe, folder: Path) -> 
   """Those to train on, and those to hold out."""
   config = checkpoint.config
   if not isinstance(data, str | os.PathLike):
-    data = as_array("data", data)
-    if data.dtype.kind not in "iu" or ((data < 0) | (data >= config.vocab_size)).any():
-      raise FnxError(f"token ids must be integers from 0 to {config.vocab_size - 1}")
-    return np.split(data.ravel().astype(np.int32), [int(data.size * (1 - corpus.HELD_OUT_SHARE))])
+    return corpus.hold_out_ids(data, config.vocab_size)
   if "tokenizer.json" not in checkpoint.files:
     raise FnxError("this checkpoint has no tokenizer.json, so the data must be --tokens")
   tokenizer = parse_tokenizer(checkpoint.files["tokenizer.json"])

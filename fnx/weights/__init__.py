@@ -5,8 +5,7 @@ from fnx.vision_config import VisionConfig
 from fnx.weights.adapter import Adapter
 from fnx.weights.checkpoint import Checkpoint, read, read_table
 from fnx.weights.conversion import convert
-from fnx.weights.formats.gguf.export import write_gguf
-from fnx.weights.save import save
+from fnx.weights.save import save, write_gguf
 from fnx.weights.synthetic import PRESETS, random_weights
 from fnx.weights.tower import StoredTower
 from fnx.weights.tree import Weights

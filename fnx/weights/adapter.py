@@ -138,12 +138,17 @@ def merged_tower(
   return {**tensors, **{name: changed(name, change) for name, change in changes.items()}}
 
 
-def merged(adapter: Adapter, matrices: Mapping[TreePath, Matrix]) -> dict[TreePath, Matrix]:
-  changed = {
-    names.path_of(name): _merged(matrices[names.path_of(name)], scale, **adapter.factors[name])
-    for name, scale in adapter.scales
-  }
-  return {**matrices, **changed}
+def merged(
+  adapter: Adapter, matrices: Mapping[TreePath, Matrix], dtype: Any
+) -> dict[TreePath, Matrix]:
+  """The sums are rounded to `dtype`."""
+  changed = dict(matrices)
+  for name, scale in adapter.scales:
+    path = names.path_of(name)
+    changed[path] = _merged(matrices[path], scale, **adapter.factors[name]).map(
+      lambda sums: sums.astype(dtype, copy=False)
+    )
+  return changed
 
 
 def _in_order(up: np.ndarray, down: np.ndarray) -> np.ndarray:

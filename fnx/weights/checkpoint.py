@@ -15,8 +15,8 @@ from fnx.config import Config, with_overrides, with_yarn
 from fnx.errors import FnxError, check_choice, check_integer, check_number
 from fnx.model import Params
 from fnx.ops.weights import Floats
-from fnx.ple import Table, TableOptions, hotness
-from fnx.ple.formats import layouts, row_files
+from fnx.ple import Table, TableOptions, hotness, ngram_hashes
+from fnx.ple.formats import layouts, overlays, row_files
 from fnx.system import forks
 from fnx.validation.arguments import checked
 from fnx.weights import hub, residence, sharding, sources
@@ -39,6 +39,7 @@ class Checkpoint:
   or is False to load none. `norms` and `draft_norms` say whether 1 is folded in, where the weights
   leave that in doubt. `yarn` stretches the context by that factor. `overrides` change the
   config, as far as the tensors still fit it. `adapter` names a LoRA adapter in PEFT's format.
+  `overlay` names a file of rows to lay over the table's.
   `mmproj` names the GGUF file of a vision tower, in place of any that the checkpoint has.
   `ignore` names settings that fnx lacks, or "adapter", to run without them instead of refusing.
 
@@ -59,6 +60,7 @@ class Checkpoint:
     yarn: float | None = None,
     overrides: Mapping[str, Any] | None = None,
     adapter: Source = None,
+    overlay: Source = None,
     mmproj: Source = None,
     ignore: str | Sequence[str] = (),
   ) -> None:
@@ -99,6 +101,9 @@ class Checkpoint:
       self._tuned = _tuned_matrices(found, self.config)
 
     sources.from_one_save(source, open_files)  # the head's files are opened after the trunk's
+    if overlay is not None:
+      rows = overlays.laid_over(self.found.rows, ngram_hashes(self.config), overlay)
+      self.found = dataclasses.replace(self.found, rows=rows)
     self.adapter: Adapter | None = None
     if adapter is not None:
       self.adapter, changes = open_adapter(adapter, self.config)

@@ -1,9 +1,9 @@
-"""From any layout to the published one or to Orbax, a piece at a time."""
+"""From any layout to the published one, to Orbax or to GGUF, a piece at a time."""
 
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from fnx.validation.arguments import checked
 from fnx.weights import residence, sharding
 from fnx.weights.adapter import merged
 from fnx.weights.checkpoint import Checkpoint
+from fnx.weights.formats.gguf.writing import files as gguf_files
 from fnx.weights.formats.matrices import Matrix
+from fnx.weights.pruning import pruned
 from fnx.weights.save import LAYOUTS, write_checkpoint
 from fnx.weights.tower import tensors_to_save
 from fnx.weights.tree import (
@@ -47,26 +49,40 @@ def convert(
   bits: int | None = None,
   group_size: int = 64,
   table_bits: int | None = None,
+  types: Mapping[str, str] | None = None,
+  experts: Any = None,
 ) -> None:
   """Writes a checkpoint in another layout, and can quantise it.
 
   Without `bits`, "orbax" keeps quantised weights as they are, and "safetensors" decodes them.
 
   With `bits`, matrices and table become affine codes, under MLX's tensor names in "safetensors".
-  `table_bits` gives the table a width of its own, of which 16 is no quantising. The checkpoint's
-  adapter is merged into its matrices.
+  `table_bits` gives the table a width of its own, of which 16 is no quantising. "gguf" takes
+  `types` instead, as `write_gguf` does, and `out` may then name its file.
+
+  The checkpoint's adapter and overlay are merged in. `experts` [layers, N] are those to keep.
   """
   check_choice("layout", layout, LAYOUTS)
   check_choice("bits", bits, (None, 4, 8))
   check_choice("table_bits", table_bits, (None, *affine.WIDTHS, _UNQUANTISED_BITS))
   check_integer("group_size", group_size, _SMALLEST_GROUP)
+  if (bits or table_bits) if layout == "gguf" else types:
+    raise FnxError("types are for the gguf layout, and bits and table_bits for the others")
   if user_path(out).resolve() in (checkpoint.found.path, *checkpoint.found.bases):
     raise FnxError(f"{out} is the source; converting would replace it")
+  config = checkpoint.config
+  dtype = checkpoint.dtype
   matrices = checkpoint.matrices()
   if checkpoint.adapter:
-    matrices = merged(checkpoint.adapter, matrices)
-  shapes = param_shapes(checkpoint.config)
-  dtype = checkpoint.dtype
+    matrices = merged(checkpoint.adapter, matrices, dtype if layout == "gguf" else np.float32)
+  if experts is not None:
+    config, matrices = pruned(config, matrices, experts)
+  table = checkpoint.table(TableOptions(cache_bytes=0, hotness=False))
+  if layout == "gguf":
+    target = gguf_files.model_path(user_path(out))
+    return gguf_files.write(target, checkpoint, config, matrices, table, types or {})
+
+  shapes = param_shapes(config)
   for path, matrix in matrices.items():
     group = math.gcd(matrix.columns, group_size)
     is_suited = (
@@ -77,7 +93,6 @@ def convert(
     elif layout == "safetensors":
       matrices[path] = matrix.floats()
 
-  table = checkpoint.table(TableOptions(cache_bytes=0, hotness=False))
   keeps_table = layout == "orbax" and not (bits or table_bits)
   if table_bits and not table.stored:
     raise FnxError("table_bits was given, but this model has no n-gram table")
@@ -98,7 +113,7 @@ def convert(
       tensors.update(_as_tensors(path, matrices[path], shape, dtype))
   tensors.update(tensors_to_save(checkpoint))
   params = (nbytes(described), read_params) if layout == "orbax" else None
-  write_checkpoint(out, checkpoint.config, dtype, checkpoint.files, tensors, params)
+  write_checkpoint(out, config, dtype, checkpoint.files, tensors, params)
 
 
 def _table_codec(

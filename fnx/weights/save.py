@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax import traverse_util
 
 from fnx.config import Config
 from fnx.errors import FnxError, check_choice
 from fnx.model import Params
-from fnx.ops import is_encoded
+from fnx.ops import Quantised, is_encoded
+from fnx.ops.composites import Concatenated
 from fnx.storage import staging, tensor_files
 from fnx.storage.lazy import Lazy, Tensor
 from fnx.storage.paths import user_path
@@ -20,11 +23,21 @@ from fnx.system import forks
 from fnx.validation.arguments import checked
 from fnx.validation.json_files import parse_object
 from fnx.weights.formats import orbax_layout
+from fnx.weights.formats.gguf.writing import files as gguf_files
+from fnx.weights.formats.matrices import Matrix, concatenated, flat_shape, interleaved
 from fnx.weights.formats.safetensors import folders
 from fnx.weights.tower import tensors_to_save
-from fnx.weights.tree import Weights, is_adapted, mapped_bytes, nbytes, param_tensors, table_tensors
+from fnx.weights.tree import (
+  Weights,
+  is_adapted,
+  mapped_bytes,
+  nbytes,
+  on_host,
+  param_tensors,
+  table_tensors,
+)
 
-LAYOUTS = ("safetensors", "orbax")
+LAYOUTS = ("safetensors", "orbax", "gguf")
 _TENSOR_FILES = ("*.safetensors", tensor_files.INDEX, orbax_layout.MARKER, orbax_layout.PARAMS)
 # Without a vision config, transformers would build the published tower with random weights.
 _NO_VISION = {"depth": 0, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
@@ -43,12 +56,12 @@ _STORAGE_KEYS = (
 def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "safetensors") -> None:
   """Writes the published layout, which decodes quantised matrices, or "orbax", which keeps them.
 
-  An interrupted save leaves the old checkpoint.
+  An interrupted save leaves the old checkpoint. For "gguf", see `write_gguf`.
   """
   check_choice("layout", layout, LAYOUTS)
-  forks.check_jax_runs()
-  if is_adapted(weights.params):
-    raise FnxError("merging an adapter changes bits; save it apart, or merge it with `convert`")
+  if layout == "gguf":
+    return write_gguf(weights, gguf_files.model_path(user_path(folder)))
+  _check_savable(weights)
   tensors = {**table_tensors(weights.table), **tensors_to_save(weights)}
   if layout == "safetensors":
     params = param_tensors(weights.params).items()
@@ -57,6 +70,43 @@ def save(weights: Weights, folder: str | os.PathLike[str], *, layout: str = "saf
   if layout == "orbax":
     orbax_params = nbytes(weights.params) + mapped_bytes(weights.params), lambda: weights.params
   write_checkpoint(folder, weights.config, weights.dtype, weights.files, tensors, orbax_params)
+
+
+@checked
+def write_gguf(
+  weights: Weights, path: str | os.PathLike[str], *, types: Mapping[str, str] | None = None
+) -> None:
+  """Writes a file for llama.cpp, and beside it any head and tower. GGUF's blocks stay as they are.
+
+  `types` gives matrices other types, by patterns of their GGUF names: {"ffn_*_exps": "Q4_0"}.
+  """
+  _check_savable(weights)
+  matrices = {name: _as_matrix(x) for name, x in traverse_util.flatten_dict(weights.params).items()}
+  gguf_files.write(user_path(path), weights, weights.config, matrices, weights.table, types or {})
+
+
+def _check_savable(weights: Weights) -> None:
+  forks.check_jax_runs()
+  if is_adapted(weights.params):
+    raise FnxError("merging an adapter changes bits; save it apart, or merge it with `convert`")
+
+
+def _as_matrix(parameter: Any) -> Matrix:
+  held = on_host(parameter)
+  rows, columns = flat_shape(held.shape)
+  if isinstance(held, np.ndarray):
+    return Matrix.of(held, rows, columns)
+  each = rows // len(held)
+  if isinstance(held, Concatenated):
+    parts = list(map(_as_matrix, held.parts))
+    return concatenated(parts) if each == 1 else interleaved(parts, each // len(parts))
+
+  def read(first: int, stop: int) -> Any:
+    some = held[first // each : -(-stop // each)]
+    some = some if isinstance(some, Quantised) else np.asarray(some)
+    return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1])[first % each :][: stop - first], some)
+
+  return Matrix(rows, columns, read)
 
 
 def write_checkpoint(

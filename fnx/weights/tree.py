@@ -128,7 +128,7 @@ def param_tensors(params: Params) -> dict[str, Any]:
 
 def table_tensors(table: Table, codec: RowFormat | None = None) -> dict[str, Tensor]:
   """As stored, or with its values encoded anew by `codec`."""
-  layers = zip(table.stored, table.hashes, table_prefixes(table.config), strict=True)
+  layers = zip(table.to_save, table.hashes, table_prefixes(table.config), strict=True)
   return {name: x for layer in layers for name, x in layouts.as_tensors(*layer, codec).items()}
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -190,7 +191,9 @@ def test_the_command_applies_a_setting_to_b_alone_and_reuses_a(folder, capsys):
 
   run(folder, "--data={}/text.txt", "--save={}/saved", "--repeats=0")
   run(folder, "--baseline={}/saved", fewer, *timing)
-  assert json.loads(capsys.readouterr().out) == live | {"speed": None}
+  assert json.loads(capsys.readouterr().out) == live | dict.fromkeys(
+    ("speed", "replies", "same_replies")
+  )
   run(folder, "--data={}/text.txt", "--against={}/a", "--repeats=0")
   assert "the same at all" in capsys.readouterr().out
 
@@ -213,3 +216,28 @@ def test_the_command_names_what_is_wrong(folder, flags, cause, capsys):
   with pytest.raises(SystemExit, match="1"):
     run(folder, *flags.split())
   assert cause in capsys.readouterr().err
+
+
+def test_replies_that_differ_are_scored_and_come_first(tmp_path):
+  lax = fnx.Engine(tiny_weights(), parts=fnx.Parts(acceptance=lambda window: window.drafts))
+  tokens, settings = some_tokens(20), {"max_tokens": 16}
+  report = compare(tiny_engine(), lax, tokens, repeats=1, settings_a=settings, settings_b=settings)
+  assert report.same_bits and next(iter(report.as_json().items())) == ("same_replies", False)
+  for engine, loss in ((tiny_engine(), report.replies.loss_a), (lax, report.replies.loss_b)):
+    reply = engine.generate(tokens, stop_tokens=[], logprobs=0, **settings)
+    assert loss == pytest.approx(-np.mean(reply.logprobs))
+  assert report.replies.loss_b > report.replies.loss_a + 0.5
+  assert str(report).startswith("Replies: 2 of B's 2 differ from A's. Scored by A, their loss")
+  assert "Bits: the same" not in str(report)
+  save_baseline(tmp_path, tiny_engine(), tokens, repeats=1, settings=settings)
+  assert "a model favours its own" in str(compare(tmp_path, lax, settings_b=settings))
+  assert str(compare(tiny_engine(), lax, tokens, repeats=0)).startswith("Replies: none were")
+
+
+def test_sizes_are_those_of_the_arrays():
+  report = compare(tiny_engine(), tiny_engine("bfloat16"), some_tokens(20), repeats=0)
+  weights = sum(x.size for x in jax.tree.leaves(tiny_weights().params))
+  assert (report.bytes_a["weights"], report.bytes_b["weights"]) == (4 * weights, 2 * weights)
+  assert report.bytes_a["table"] == sum(x.nbytes for x in tiny_weights().table.shards[0])
+  assert report.bytes_b["state"] < report.bytes_a["state"]
+  assert "n-gram table" in str(report)

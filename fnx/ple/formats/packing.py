@@ -43,6 +43,8 @@ def pack(
   path = user_path(out)
   if not source:
     raise FnxError("this model has no n-gram table")
+  if table.to_save != source or any(x.overlay and x.overlay.is_an_edit for x in source):
+    raise FnxError("a packed table holds only a checkpoint's own rows, and this one is edited")
   targets = [_target(layer.codec, bits, group_size, pad) for layer in source]
   shapes = [
     row_files.shape_of(len(layer), codec.record_bytes, pad)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -59,10 +59,11 @@ class Strip:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Overlay:
-  """Fine-tuned rows, which stand in for stored ones."""
+  """Tuned or edited rows, which stand in for stored ones."""
 
   ids: np.ndarray  # sorted
   values: np.ndarray  # float32 [N, width]
+  is_an_edit: bool = False  # that the checkpoint's own files do not hold
 
 
 class StoredRows:
@@ -92,7 +93,8 @@ class StoredRows:
     layer = copy.copy(self)
     if overlay and self.overlay:
       ids, first = np.unique(np.concatenate([overlay.ids, self.overlay.ids]), return_index=True)
-      overlay = Overlay(ids, np.concatenate([overlay.values, self.overlay.values])[first])
+      values = np.concatenate([overlay.values, self.overlay.values])[first]
+      overlay = dataclasses.replace(overlay, ids=ids, values=values)
     layer.overlay = overlay or self.overlay
     return layer
 
@@ -147,3 +149,18 @@ class StoredRows:
       return Lazy((strip.rows, codec.width), np.float32, rows)
 
     return tuple(map(decoded, self.starts.tolist(), strips))
+
+
+class ComputedRows(StoredRows):
+  """Rows that a function gives for their ids, in float32. They can only be read in order."""
+
+  def __init__(self, like: StoredRows, values: Callable[[np.ndarray], np.ndarray]) -> None:
+    super().__init__(Floats(like.codec.width, "float32"), [])
+    self.starts = np.array([0, len(like)])
+    self._values = values
+
+  def records(self, first: int, stop: int) -> np.ndarray:
+    out = np.zeros((stop - first, self.codec.width), np.float32)
+    ids = np.arange(first, min(stop, len(self)))
+    out[: len(ids)] = self._values(ids)
+    return out.view(np.uint8)

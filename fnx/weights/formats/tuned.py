@@ -104,6 +104,11 @@ def _draft_norms(options: _Options, tuned: Mapping[str, Any]) -> str | None:
   return recorded if recorded in DRAFT_CHOICES and (had_head or recorded != "raw") else None
 
 
+def identities(base: Contents, dtype: np.dtype) -> list[list[str]]:
+  """What a run records of the model that it tunes, for each of its `known_digests`."""
+  return [[str(base.path), digest, dtype.name] for digest in known_digests(base)]
+
+
 def known_digests(base: Contents) -> list[str]:
   """Of samples of the table and of the embedding, which tell checkpoints apart at once.
 

@@ -129,7 +129,7 @@ def _published(config: Config, stored: dict[str, Blocks], of_head: bool) -> Tens
     elif name == "mtp.eh_proj.weight":
       both = tensors.pop(name)
       for half, part in enumerate(("embedding", "hidden")):
-        tensors[f"mtp.fc_{part}.weight"] = _columns(both, [half], both.columns // 2)
+        tensors[f"mtp.fc_{part}.weight"] = picked_columns(both, [half], both.columns // 2)
   return tensors
 
 
@@ -163,14 +163,14 @@ def _in_published_head_order(config: Config, name: str, matrix: Matrix) -> Matri
   size = gguf_names.head_size(config, part)
   heads = len(order)
   if part in ("A_log", "dt_bias", "out_proj"):
-    return _columns(matrix, order, size) if matrix.columns == heads * size else matrix
+    return picked_columns(matrix, order, size) if matrix.columns == heads * size else matrix
   if part == "norm" or (start := matrix.rows - heads * size) < 0:
     return matrix
   values = [matrix.cut(start + head * size, size) for head in order]
   return stacked([matrix.cut(0, start), *values] if start else values)
 
 
-def _columns(matrix: Matrix, order: list[int], size: int) -> Matrix:
+def picked_columns(matrix: Matrix, order: list[int], size: int) -> Matrix:
   """Picks runs of `size` columns. Where that would cut through groups, the values are decoded."""
   if isinstance(matrix.empty, Quantised) and size % matrix.empty.format.group:
     matrix = matrix.floats()

@@ -62,6 +62,21 @@ def published(config: Config, name: str, of_head: bool) -> str:
   return _published_stem(config, stem, of_head) + name[len(stem) :]
 
 
+def stored(config: Config, name: str) -> str:
+  """The inverse of `published`, for a name that lacks its ".weight"."""
+  last = len(config.layer_types)
+  if match := re.fullmatch(rf"({re.escape(TRUNK)}|mtp\.)layers\.(\d+)\.(.*)", name):
+    return f"blk.{match[2] if match[1] == TRUNK else last}.{_key_of(IN_LAYER, match[3])}"
+  if name.startswith("mtp."):
+    return f"blk.{last}.{_key_of(_IN_HEAD, name.removeprefix('mtp.'))}"
+  return _key_of(IN_TRUNK, name)
+
+
+def _key_of(names: Mapping[str, str], ours: str) -> str:
+  """Where there are several, the last is the usual one."""
+  return {own: theirs for theirs, own in names.items()}[ours]
+
+
 def without_trunk_copies(stored: Mapping[str, T]) -> dict[str, T]:
   """Of a head's tensors. `output_hc_*` is its mixer only where it has no name of its own for it."""
   spare = ["nextn.embed_tokens.weight", "nextn.shared_head_head.weight"]

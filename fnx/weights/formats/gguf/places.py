@@ -57,7 +57,7 @@ def heads_in(folder: Location) -> list[Location]:
 def head_beside(path: Location) -> Location | None:
   """Each quantisation of a model often has a folder of its own, with the heads one level up."""
   folder = path.parent
-  heads = listed(folder, "mtp-*.gguf")
+  heads = sorted(listed(folder, "mtp-*.gguf"), key=lambda head: head.name != f"mtp-{path.name}")
   if folder.name.lower() in path.name.lower():
     heads += listed(folder.parent, "mtp-*.gguf")
   heads += _in_head_folder(folder) + _in_head_folder(folder.parent)

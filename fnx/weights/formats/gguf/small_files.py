@@ -14,7 +14,7 @@ from fnx.errors import FnxError, one_line
 from fnx.weights.formats.gguf.metadata import Metadata
 
 _TOKENIZER = "tokenizer.json"
-_SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 # Each has an effect only through another key.
 _SAMPLING_DETAILS = ("mirostat_tau", "mirostat_eta", "xtc_threshold")
 _UNUSED = int(gguf.TokenType.UNUSED)
@@ -22,7 +22,8 @@ _CONTROL = int(gguf.TokenType.CONTROL)
 _ADDED = (_CONTROL, int(gguf.TokenType.USER_DEFINED))
 _AS_SPELT = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 # How the published tokenizer.json cuts text, by the name that GGUF has for it.
-_LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
+_LETTERS = {"qwen35": r"\p{L}\p{M}", "qwen2": r"\p{L}"}
+SPLITTERS = *_LETTERS, "gpt-2"  # the last is that of a model that fnx has trained
 _SPLIT = (
   r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}| ?[^\sLETTER\p{N}]+[\r\n]*"
   r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -39,7 +40,7 @@ class SmallFiles(Mapping[str, bytes]):
       self._texts["chat_template.jinja"] = str(metadata["tokenizer.chat_template"])
     self._names = list(self._texts)
     kind = metadata.get("tokenizer.ggml.model", "none"), str(metadata.get("tokenizer.ggml.pre"))
-    if kind[0] == "gpt2" and kind[1] in _LETTERS:
+    if kind[0] == "gpt2" and kind[1] in SPLITTERS:
       self._names.append(_TOKENIZER)
     elif kind[0] != "none":
       logging.getLogger("fnx").warning("The tokenizer %s is unknown: prompts must be ids.", kind)
@@ -74,7 +75,7 @@ def _generation_config(metadata: Metadata, config: Config) -> dict[str, Any]:
   if config.ple_layer_ids:  # without a table, the file does not give the config's id
     ends.append(config.eos_token_id)
   settings = {
-    _SAMPLING_KEYS.get(name, name): value
+    SAMPLING_KEYS.get(name, name): value
     for key, value in metadata.items()
     if (name := key.removeprefix("general.sampling.")) != key and name not in _SAMPLING_DETAILS
   }
@@ -83,18 +84,24 @@ def _generation_config(metadata: Metadata, config: Config) -> dict[str, Any]:
   return {"eos_token_id": sorted({end for end in ends if isinstance(end, int)}), **settings}
 
 
+def without_vocabulary(splitter: str) -> Tokenizer:
+  empty = Tokenizer(models.BPE())
+  empty.decoder = decoders.ByteLevel()
+  is_own = splitter in _LETTERS
+  as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_own)
+  empty.pre_tokenizer = as_bytes
+  if is_own:
+    split = pre_tokenizers.Split(Regex(_SPLIT.replace("LETTER", _LETTERS[splitter])), "isolated")
+    empty.normalizer = normalizers.NFC()
+    empty.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+  return empty
+
+
 def _tokenizer_json(metadata: Metadata) -> str:
   """The library writes all but the vocabulary, which it would take a second to build and print."""
   tokens, types, merges, name = (
     metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges", "pre")
   )
-  split = pre_tokenizers.Split(Regex(_SPLIT.replace("LETTER", _LETTERS[name])), "isolated")
-  as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-  empty = Tokenizer(models.BPE())
-  empty.normalizer = normalizers.NFC()
-  empty.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-  empty.decoder = decoders.ByteLevel()
-
   vocabulary = {}
   added = []
   for id_, (token, kind) in enumerate(zip(tokens, types, strict=True)):
@@ -102,7 +109,7 @@ def _tokenizer_json(metadata: Metadata) -> str:
       vocabulary[token] = id_
     if kind in _ADDED:
       added.append({"id": id_, "content": token, "special": kind == _CONTROL, **_AS_SPELT})
-  whole = json.loads(empty.to_str())
+  whole = json.loads(without_vocabulary(name).to_str())
   whole["added_tokens"] = added
   whole["model"].update(vocab=vocabulary, merges=merges)
   return json.dumps(whole, ensure_ascii=False, separators=(",", ":"))

@@ -27,8 +27,8 @@ from fnx.weights.formats.gguf import places
 from fnx.weights.formats.matrices import peek
 from fnx.weights.tree import TOWER
 
-_PROJECTOR = "qwen3vl_merger"
-_KEYS = {
+PROJECTOR = "qwen3vl_merger"
+KEYS = {
   "depth": "block_count",
   "hidden_size": "embedding_length",
   "intermediate_size": "feed_forward_length",
@@ -42,14 +42,14 @@ _PROCESSOR_KEYS = {
   "min_pixels": "image_min_pixels",
   "max_pixels": "image_max_pixels",
 }
-_MODULES = {
+MODULES = {
   "v.patch_embd": "patch_embed.proj",
   "v.position_embd": "pos_embed",
   "v.post_ln": "merger.norm",
   "mm.0": "merger.linear_fc1",
   "mm.2": "merger.linear_fc2",
 }
-_IN_BLOCK = {
+IN_BLOCK = {
   "ln1": "norm1",
   "ln2": "norm2",
   "attn_qkv": "attn.qkv",
@@ -57,8 +57,8 @@ _IN_BLOCK = {
   "ffn_up": "mlp.linear_fc1",
   "ffn_down": "mlp.linear_fc2",
 }
-_FRAMES = "v.patch_embd.weight", "v.patch_embd.weight.1"  # the kernel is cut in two
-_EPSILON = "attention.layer_norm_epsilon"
+FRAMES = "v.patch_embd.weight", "v.patch_embd.weight.1"  # the kernel is cut in two
+EPSILON = "attention.layer_norm_epsilon"
 
 
 def found_beside(found: Contents, path: Location) -> Contents:
@@ -91,8 +91,8 @@ def _own_keys(opened: GgufFile) -> dict[str, Any]:
 def _misfit(opened: GgufFile, found: Contents) -> str | None:
   """Why it is another model's."""
   own = _own_keys(opened)
-  if own.get("projector_type") != _PROJECTOR:
-    return f"its projector is {own.get('projector_type')!r}, not {_PROJECTOR!r}"
+  if own.get("projector_type") != PROJECTOR:
+    return f"its projector is {own.get('projector_type')!r}, not {PROJECTOR!r}"
   if np.any(own.get("is_deepstack_layers", False)):
     return "it has DeepStack layers, which Flash-Next's does not"
   if own.get("projection_dim") != found.config.hidden_size:
@@ -103,16 +103,16 @@ def _misfit(opened: GgufFile, found: Contents) -> str | None:
 def _with_tower(found: Contents, opened: GgufFile) -> Contents:
   """The tower's settings go where a published checkpoint has them."""
   own = _own_keys(opened)
-  if lacking := [key for key in _KEYS.values() if key not in own]:
+  if lacking := [key for key in KEYS.values() if key not in own]:
     raise FnxError(f"its metadata lacks clip.vision.{lacking[0]}")
   config = VisionConfig(
-    **{ours: own[theirs] for ours, theirs in _KEYS.items()},
+    **{ours: own[theirs] for ours, theirs in KEYS.items()},
     spatial_merge_size=own.get("spatial_merge_size", VisionConfig.spatial_merge_size),
     num_position_embeddings=peek(opened.tensors, "v.position_embd.weight").shape[0],
     hidden_act="silu" if own.get("use_silu") else VisionConfig.hidden_act,
   )
-  if own.get(_EPSILON, 1e-6) not in (1e-6, float(np.float32(1e-6))):
-    raise FnxError(f"fnx does not apply {_EPSILON} = {own[_EPSILON]!r}, in {opened.file.path}")
+  if own.get(EPSILON, 1e-6) not in (1e-6, float(np.float32(1e-6))):
+    raise FnxError(f"fnx does not apply {EPSILON} = {own[EPSILON]!r}, in {opened.file.path}")
   settings = {ours: own[theirs] for ours, theirs in _PROCESSOR_KEYS.items() if theirs in own}
   files = {"config.json": _config_json(found, config), processor.FILE: settings}
   written = {name: json.dumps(content).encode() for name, content in files.items()}
@@ -132,12 +132,12 @@ def _config_json(found: Contents, config: VisionConfig) -> dict[str, Any]:
 
 def _tensors(opened: GgufFile) -> dict[str, Tensor]:
   stored = {name: _floats(name, blocks) for name, blocks in opened.tensors.items()}
-  frames = [peek(stored, name) for name in _FRAMES]
+  frames = [peek(stored, name) for name in FRAMES]
   if frames[0].ndim != 4 or frames[0].shape != frames[1].shape:
-    raise FnxError(f"tensors {' and '.join(_FRAMES)} must have the same four axes")
+    raise FnxError(f"tensors {' and '.join(FRAMES)} must have the same four axes")
   outputs, channels, *sides = frames[0].shape
-  del stored[_FRAMES[1]]
-  stored[_FRAMES[0]] = Lazy(
+  del stored[FRAMES[1]]
+  stored[FRAMES[0]] = Lazy(
     (outputs, channels, len(frames), *sides),
     frames[0].dtype,
     lambda a, b: np.stack([frame[a:b] for frame in frames], axis=2),
@@ -165,5 +165,5 @@ def _published_name(name: str) -> str:
   """A name that is not known is kept, for the error about unused tensors."""
   module, _, leaf = name.rpartition(".")
   if in_block := re.fullmatch(r"v\.blk\.(\d+)\.(.*)", module):
-    return f"blocks.{in_block[1]}.{_IN_BLOCK.get(in_block[2], in_block[2])}.{leaf}"
-  return f"{_MODULES.get(module, module)}.{leaf}"
+    return f"blocks.{in_block[1]}.{IN_BLOCK.get(in_block[2], in_block[2])}.{leaf}"
+  return f"{MODULES.get(module, module)}.{leaf}"

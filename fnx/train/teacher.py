@@ -1,0 +1,172 @@
+"""The compiled steps of training only the table's rows that some texts read."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from fnx.model import FlashNext, Params, Trail, forward, initial_state
+from fnx.ple import Table
+from fnx.ple.hashing import with_blank_history
+from fnx.programs.program import jit
+from fnx.train.lessons import Lessons
+from fnx.train.logprobs import chosen_logprobs, facts_from_the_start, in_pieces, read_out
+from fnx.train.recipe import Recipe
+from fnx.weights import Weights
+
+UNTAUGHT = -1
+
+
+class Text(NamedTuple):
+  tokens: Any  # [B, T + 1]
+  rows: Any  # [B, T, PLE layers, heads, width], as they are stored
+  places: Any  # [B, T, PLE layers, heads], of those rows among the taught ones
+
+
+class Teacher:
+  """It minimises the lessons' loss, plus `kl` times KL(stored || taught) on other text."""
+
+  stride = 1
+
+  def __init__(self, weights: Weights, lessons: Lessons, recipe: Recipe, kl: float) -> None:
+    self._model = FlashNext(weights.config, weights.dtype)
+    self._params = weights.params
+    self._table = table = weights.table
+    self._lessons = lessons
+    self._recipe = recipe
+    self._kl = kl
+    texts = zip(lessons.tokens, lessons.lengths, strict=True)
+    read = np.concatenate([table.row_ids(tokens[:length]) for tokens, length in texts])
+    self._ids = [np.unique(read[:, layer]) for layer in range(len(table.hashes))]
+    stored = [table.values(ids, layer=layer) for layer, ids in enumerate(self._ids)]
+    self.tuned: Any = jnp.asarray(np.concatenate(stored))
+    self._optimiser = optax.adam(self._schedule(), b2=0.98)
+    self._compiled_step = jit(self._step)
+    self._compiled_marks = jit(self._marks)
+    self._compiled_divergence = jit(self._divergence)
+
+  def begin(self) -> None:
+    self._moments = self._optimiser.init(self.tuned)
+
+  def saved(self) -> dict[str, Any]:
+    return {f"a{i}": x for i, x in enumerate(jax.tree.leaves((self.tuned, self._moments)))}
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    structure = jax.tree.structure((self.tuned, jax.eval_shape(self._optimiser.init, self.tuned)))
+    leaves = [jnp.asarray(arrays[f"a{i}"]) for i in range(structure.num_leaves)]
+    self.tuned, self._moments = structure.unflatten(leaves)
+
+  def advance(self, step: int, batches: np.ndarray) -> dict[str, float]:
+    """`batches` are of the other text."""
+    count = len(self._lessons.tokens)
+    size = min(self._recipe.batch, count)
+    turns = (divmod(turn, count) for turn in range(step * size, (step + 1) * size))
+    seed = self._recipe.seed
+    chosen = [np.random.default_rng((seed, epoch)).permutation(count)[i] for epoch, i in turns]
+    inputs = self._params, *self._some_lessons(chosen), self._text(batches[0])
+    self.tuned, self._moments, terms = self._compiled_step(self.tuned, self._moments, *inputs)
+    return {name: float(term) for name, term in terms.items()}
+
+  def marks(self) -> dict[str, float]:
+    """The lessons' loss, and the share of them that greedy decoding gives exactly."""
+    count = len(self._lessons.tokens)
+    size = min(self._recipe.batch, count)
+    found = [
+      self._compiled_marks(self.tuned, self._params, *self._some_lessons(chosen % count))
+      for chosen in np.arange(count + -count % size).reshape(-1, size)
+    ]
+    losses, are_exact = (np.concatenate(each)[:count] for each in zip(*found, strict=True))
+    loss = losses.sum() / self._lessons.is_taught.sum()
+    return {"next_token": float(loss), "exact": float(are_exact.mean())}
+
+  def evaluate(self, windows: np.ndarray) -> dict[str, float]:
+    return {"kl": float(self._compiled_divergence(self.tuned, self._params, self._text(windows)))}
+
+  def finish(self) -> Table:
+    """Rows are rounded to bfloat16, which halves their file and lets them be merged exactly."""
+    self.tuned = self.tuned.astype(jnp.bfloat16).astype(jnp.float32)
+    table = self._table
+    by_layer = np.split(np.asarray(self.tuned), np.cumsum([len(ids) for ids in self._ids])[:-1])
+    for layer, (ids, rows) in enumerate(zip(self._ids, by_layer, strict=True)):
+      table = table.with_rows(ids, rows, layer=layer)
+    return table
+
+  def places(self, windows: np.ndarray) -> np.ndarray:
+    """As in a `Text`."""
+    started = with_blank_history(self._table.config, windows[:, :-1])
+    places = []
+    first = 0
+    for hash_, taught in zip(self._table.hashes, self._ids, strict=True):
+      ids = hash_.row_ids(started)
+      nearest = taught.searchsorted(ids).clip(max=len(taught) - 1)
+      places.append(np.where(taught[nearest] == ids, first + nearest, UNTAUGHT))
+      first += len(taught)
+    return np.stack(places, axis=2).astype(np.int32)
+
+  def _schedule(self) -> optax.Schedule:
+    """The rate is a share of the rows' own size, so one default serves any table."""
+    size = float(np.sqrt(np.square(np.asarray(self.tuned, np.float64)).mean())) or 1.0
+    return optax.cosine_decay_schedule(self._recipe.learning_rate * size, self._recipe.steps, 0.03)
+
+  def _some_lessons(self, chosen: Any) -> tuple[Text, np.ndarray]:
+    return self._text(self._lessons.tokens[chosen]), self._lessons.is_taught[chosen]
+
+  def _text(self, windows: np.ndarray) -> Text:
+    started = with_blank_history(self._table.config, windows[:, :-1])
+    places = self.places(windows)
+    rows = np.stack(list(map(self._table.gather, started))).reshape(*places.shape, -1)
+    return Text(windows, rows, places)
+
+  def _taught(self, tuned: Any, params: Params, text: Text) -> tuple[Params, jax.Array]:
+    """The parameters and the text's rows, as training has changed them."""
+    return params, jnp.where(text.places[..., None] == UNTAUGHT, text.rows, tuned[text.places])
+
+  def _run(self, params: Params, rows: jax.Array, text: Text) -> Trail:
+    fed = text.tokens[:, :-1]
+    gathered = rows.reshape(*rows.shape[:3], -1), jnp.ones(len(fed), bool)
+    state = initial_state(self._model, *fed.shape)
+    return forward(self._model, params, state, fed, lambda *_: gathered, rematerialise=True)[1]
+
+  def _marks(self, tuned: Any, params: Params, text: Text, is_taught: jax.Array) -> Any:
+    """For each lesson: its summed loss, and whether each of its tokens is the likeliest."""
+    params, rows = self._taught(tuned, params, text)
+    trail = self._run(params, rows, text)
+
+    def likeliest(streams: jax.Array, facts: Any) -> jax.Array:
+      return read_out(self._model, params, streams, facts).argmax(-1)
+
+    facts = facts_from_the_start(text.tokens[:, :-1], trail)
+    best = in_pieces(likeliest, self._model.config.vocab_size, trail.streams[-1], facts)
+    logprobs = chosen_logprobs(self._model, params, trail, text.tokens)
+    is_right = (best == text.tokens[:, 1:]) | ~is_taught
+    return -jnp.where(is_taught, logprobs, 0).sum(1), is_right.all(1)
+
+  def _divergence(self, tuned: Any, params: Params, text: Text) -> jax.Array:
+    changed, rows = self._taught(tuned, params, text)
+    before = self._run(params, text.rows, text)
+    after = self._run(changed, rows, text)
+
+    def of_piece(before: jax.Array, after: jax.Array, facts: Any) -> jax.Array:
+      wanted = lax.stop_gradient(jax.nn.log_softmax(read_out(self._model, params, before, facts)))
+      found = jax.nn.log_softmax(read_out(self._model, changed, after, facts))
+      return optax.losses.kl_divergence_with_log_targets(found, wanted)
+
+    facts = facts_from_the_start(text.tokens[:, :-1], before)
+    streams = before.streams[-1], after.streams[-1]
+    return in_pieces(of_piece, self._model.config.vocab_size, *streams, facts).mean()
+
+  def _step(
+    self, tuned: Any, moments: Any, params: Params, text: Text, is_taught: jax.Array, other: Text
+  ) -> Any:
+    def total(tuned: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+      loss = self._marks(tuned, params, text, is_taught)[0].sum() / is_taught.sum()
+      divergence = self._divergence(tuned, params, other)
+      return loss + self._kl * divergence, {"next_token": loss, "kl": divergence}
+
+    gradients, terms = jax.grad(total, has_aux=True)(tuned)
+    updates, moments = self._optimiser.update(gradients, moments, tuned)
+    return optax.apply_updates(tuned, updates), moments, terms

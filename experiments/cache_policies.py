@@ -78,7 +78,7 @@ def main() -> None:
       for policy in POLICIES:
         axes.plot([x["slots"] for x in table], [x[policy] for x in table], ".-", label=policy)
       axes.set(title=title, xlabel=size, xscale=scale, ylabel="hits, % (simulated)", ylim=(0, 102))
-    report.legend(*panels)
+    report.legend(*panels, columns=2)
 
 
 if __name__ == "__main__":

@@ -43,8 +43,9 @@ class _LoraTeacher(Teacher):
     super().__init__(*arguments)
     self.tuned = adapter
 
-  def _schedule(self) -> optax.Schedule:
-    return optax.cosine_decay_schedule(LORA_RATE.value, self._recipe.steps, 0.03)
+  def _new_optimiser(self, frequencies: np.ndarray) -> optax.GradientTransformation:
+    rate = optax.cosine_decay_schedule(LORA_RATE.value, self._recipe.steps, 0.03)
+    return optax.adam(rate, b2=0.98)
 
   def _taught(self, tuned: Adapter, params: Params, text: Text) -> tuple[Params, jax.Array]:
     return tuned.apply(params), text.rows
@@ -69,10 +70,10 @@ def with_lora(
   rank = max(round(size / _count(Adapter.new(config, rank=1))), 1)
   texts = lessons.read(facts, config, checkpoint.files, recipe, folder)
   engine = fnx.load(checkpoint)
-  teacher = _LoraTeacher(Adapter.new(config, rank=rank), engine.weights, texts, recipe, teaching.KL)
   other, _ = teaching.other_tokens(checkpoint, None, recipe, folder)
-  batch_at = teaching.other_batches(teacher, other, recipe, min(recipe.batch, len(facts)))
-  loop.optimise(teacher, recipe.steps, batch_at, folder, recipe.steps)
+  adapter = Adapter.new(config, rank=rank)
+  teacher = _LoraTeacher(adapter, engine.weights, texts, other, recipe, teaching.KL)
+  loop.optimise(teacher, recipe.steps, teacher.other_batch, folder, recipe.steps)
   engine.use_params(teacher.tuned.apply(engine.weights.params))
   return engine, _count(teacher.tuned)
 

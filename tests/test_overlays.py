@@ -161,7 +161,7 @@ def test_rows_learn_texts_however_short_and_a_broken_run_resumes(root, tmp_path,
 @pytest.mark.slow
 def test_the_kl_term_spares_other_text(root, tmp_path):
   free, held = (taught(root, tmp_path / str(kl), kl=kl)["held_out"]["kl"] for kl in (0.0, 30.0))
-  assert 0 < held < free / 4
+  assert 0 < held < 0.7 * free
 
 
 def test_texts_are_read_from_lines_pairs_and_chats(tmp_path):

@@ -35,9 +35,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-  settings = decoding.request_settings(values) | {
-    x: values[x].value for x in ("logprobs", "routing")
-  }
+  settings = decoding.request_settings(values)
+  settings.update(logprobs=values.logprobs, routing=values.routing)
   cache = values.prefix_cache
   if cache and (values.processes or 1) > 1:
     raise FnxError(

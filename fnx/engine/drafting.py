@@ -85,7 +85,7 @@ class DraftingChoices:
       check_integer("draft_vocab", draft_vocab, 1, self._model.config.vocab_size)
       draft_vocab = np.arange(draft_vocab)
     ids = as_array("draft_vocab", draft_vocab) if draft_vocab is not None and chosen else None
-    kind = name, repr(rollback), 0 if draft_vocab is None else np.size(draft_vocab)
+    kind = name, repr(rollback), 0 if ids is None else ids.size
     chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
     return Drafting(name, Decoder(self._model, None, chosen, rollback), chooser, ids, params)
 

@@ -229,7 +229,7 @@ class Engine:
   def generate(self, *arguments: Any, n: None = None, **settings: Any) -> Generation: ...
   @overload
   def generate(self, *arguments: Any, n: int, **settings: Any) -> list[Generation]: ...
-  @checked
+  @checked  # type: ignore[misc]
   def generate(
     self,
     prompt: Prompt,

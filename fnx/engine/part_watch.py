@@ -1,6 +1,6 @@
 """Noticing that something which a part closes over has changed, as compiled programs never would.
 
-Each part is traced by itself, wherever the model calls it. That takes about a millisecond a place.
+Each part is traced by itself, wherever the model calls it. That takes milliseconds for a place.
 """
 
 import dataclasses

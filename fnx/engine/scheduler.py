@@ -105,7 +105,7 @@ class Batch:
   def submit(self, *arguments: Any, n: None = None, **settings: Any) -> Ticket: ...
   @overload
   def submit(self, *arguments: Any, n: int, **settings: Any) -> list[Ticket]: ...
-  @checked
+  @checked  # type: ignore[misc]
   def submit(
     self,
     prompt: Prompt,

@@ -95,7 +95,7 @@ class Parts:
   def given(self, params: Mapping[str, Any]) -> "Parts":
     """With any of its arrays that a model's parameters hold under `PARTS`."""
     arrays = [params.get(PARTS, {}).get(name, own) for name, own in self.params.items()]
-    return jax.tree.structure(self).unflatten(arrays) if arrays else self
+    return jax.tree.unflatten(jax.tree.structure(self), arrays) if arrays else self
 
   @checked
   def save(self, path: UserPath) -> None:

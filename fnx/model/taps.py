@@ -124,7 +124,7 @@ def _deliver(
   for pattern in parts.taps.keys() - met:
     if pattern.startswith("mtp.") == of_head:
       raise FnxError(
-        f"no activation is named {pattern}, or this kind of tap cannot reach it;"
+        f"no activation is named {pattern} among those that this tap can reach here;"
         " see docs/porting.md"
       )
   for name, values in tapped.items():

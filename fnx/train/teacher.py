@@ -8,17 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from tqdm import tqdm
 
 from fnx.model import FlashNext, Params, Trail, forward, initial_state
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
+from fnx.train.corpus import held_out_windows
 from fnx.train.lessons import Lessons
 from fnx.train.logprobs import chosen_logprobs, facts_from_the_start, in_pieces, read_out
 from fnx.train.recipe import Recipe
 from fnx.weights import Weights
 
-UNTAUGHT = -1
+_UNTAUGHT = -1
+_RARE = 1e-5  # reads for each token of other text, at which a row moves half as fast
+_WINDOWS_AT_ONCE = 1024
 
 
 class Text(NamedTuple):
@@ -32,7 +36,9 @@ class Teacher:
 
   stride = 1
 
-  def __init__(self, weights: Weights, lessons: Lessons, recipe: Recipe, kl: float) -> None:
+  def __init__(
+    self, weights: Weights, lessons: Lessons, other: np.ndarray, recipe: Recipe, kl: float
+  ) -> None:
     self._model = FlashNext(weights.config, weights.dtype)
     self._params = weights.params
     self._table = table = weights.table
@@ -44,7 +50,10 @@ class Teacher:
     self._ids = [np.unique(read[:, layer]) for layer in range(len(table.hashes))]
     stored = [table.values(ids, layer=layer) for layer, ids in enumerate(self._ids)]
     self.tuned: Any = jnp.asarray(np.concatenate(stored))
-    self._optimiser = optax.adam(self._schedule(), b2=0.98)
+    self._batch = min(recipe.batch, len(lessons.tokens))
+    self._windows = held_out_windows(other, recipe.window)
+    self._hits, reads = self._survey()
+    self._optimiser = self._new_optimiser(reads / len(other))
     self._compiled_step = jit(self._step)
     self._compiled_marks = jit(self._marks)
     self._compiled_divergence = jit(self._divergence)
@@ -56,14 +65,21 @@ class Teacher:
     return {f"a{i}": x for i, x in enumerate(jax.tree.leaves((self.tuned, self._moments)))}
 
   def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-    structure = jax.tree.structure((self.tuned, jax.eval_shape(self._optimiser.init, self.tuned)))
-    leaves = [jnp.asarray(arrays[f"a{i}"]) for i in range(structure.num_leaves)]
-    self.tuned, self._moments = structure.unflatten(leaves)
+    moments = jax.eval_shape(self._optimiser.init, self.tuned)
+    current, structure = jax.tree.flatten((self.tuned, moments))
+    leaves = [jnp.asarray(arrays[f"a{i}"]) for i in range(len(current))]
+    self.tuned, self._moments = jax.tree.unflatten(structure, leaves)
+
+  def other_batch(self, step: int) -> np.ndarray:
+    """Only windows that read a taught row can change, so it favours those."""
+    chances = self._hits / self._hits.sum() if self._hits.any() else None
+    generator = np.random.default_rng((self._recipe.seed, step))
+    return self._windows[generator.choice(len(self._hits), self._batch, p=chances)]
 
   def advance(self, step: int, batches: np.ndarray) -> dict[str, float]:
     """`batches` are of the other text."""
     count = len(self._lessons.tokens)
-    size = min(self._recipe.batch, count)
+    size = self._batch
     turns = (divmod(turn, count) for turn in range(step * size, (step + 1) * size))
     seed = self._recipe.seed
     chosen = [np.random.default_rng((seed, epoch)).permutation(count)[i] for epoch, i in turns]
@@ -74,7 +90,7 @@ class Teacher:
   def marks(self) -> dict[str, float]:
     """The lessons' loss, and the share of them that greedy decoding gives exactly."""
     count = len(self._lessons.tokens)
-    size = min(self._recipe.batch, count)
+    size = self._batch
     found = [
       self._compiled_marks(self.tuned, self._params, *self._some_lessons(chosen % count))
       for chosen in np.arange(count + -count % size).reshape(-1, size)
@@ -95,7 +111,7 @@ class Teacher:
       table = table.with_rows(ids, rows, layer=layer)
     return table
 
-  def places(self, windows: np.ndarray) -> np.ndarray:
+  def _places(self, windows: np.ndarray) -> np.ndarray:
     """As in a `Text`."""
     started = with_blank_history(self._table.config, windows[:, :-1])
     places = []
@@ -103,27 +119,44 @@ class Teacher:
     for hash_, taught in zip(self._table.hashes, self._ids, strict=True):
       ids = hash_.row_ids(started)
       nearest = taught.searchsorted(ids).clip(max=len(taught) - 1)
-      places.append(np.where(taught[nearest] == ids, first + nearest, UNTAUGHT))
+      places.append(np.where(taught[nearest] == ids, first + nearest, _UNTAUGHT))
       first += len(taught)
     return np.stack(places, axis=2).astype(np.int32)
 
-  def _schedule(self) -> optax.Schedule:
-    """The rate is a share of the rows' own size, so one default serves any table."""
+  def _survey(self) -> tuple[np.ndarray, np.ndarray]:
+    """How often the other text reads a taught row: in each window, and for each row."""
+    hits = []
+    reads = np.zeros(len(self.tuned), np.int64)
+    starts = range(0, len(self._windows), _WINDOWS_AT_ONCE)
+    for start in tqdm(starts, "searching the other text", delay=2, leave=False):
+      places = self._places(self._windows[start : start + _WINDOWS_AT_ONCE])
+      hits.append((places != _UNTAUGHT).sum((1, 2, 3)))
+      reads += np.bincount(places[places != _UNTAUGHT], minlength=len(reads))
+    return np.concatenate(hits), reads
+
+  def _new_optimiser(self, frequencies: np.ndarray) -> optax.GradientTransformation:
+    """The rate is a share of the rows' own size, so one default serves any table.
+
+    Adam would move all rows alike. Slowing those that other text reads halves the harm to it.
+    """
     size = float(np.sqrt(np.square(np.asarray(self.tuned, np.float64)).mean())) or 1.0
-    return optax.cosine_decay_schedule(self._recipe.learning_rate * size, self._recipe.steps, 0.03)
+    rate = optax.cosine_decay_schedule(self._recipe.learning_rate * size, self._recipe.steps, 0.03)
+    shares = np.float32((_RARE + frequencies.min()) / (_RARE + frequencies[:, None]))
+    slowing = optax.stateless(lambda updates, _: updates * shares)
+    return optax.chain(optax.adam(rate, b2=0.98), slowing)
 
   def _some_lessons(self, chosen: Any) -> tuple[Text, np.ndarray]:
     return self._text(self._lessons.tokens[chosen]), self._lessons.is_taught[chosen]
 
   def _text(self, windows: np.ndarray) -> Text:
     started = with_blank_history(self._table.config, windows[:, :-1])
-    places = self.places(windows)
+    places = self._places(windows)
     rows = np.stack(list(map(self._table.gather, started))).reshape(*places.shape, -1)
     return Text(windows, rows, places)
 
   def _taught(self, tuned: Any, params: Params, text: Text) -> tuple[Params, jax.Array]:
     """The parameters and the text's rows, as training has changed them."""
-    return params, jnp.where(text.places[..., None] == UNTAUGHT, text.rows, tuned[text.places])
+    return params, jnp.where(text.places[..., None] == _UNTAUGHT, text.rows, tuned[text.places])
 
   def _run(self, params: Params, rows: jax.Array, text: Text) -> Trail:
     fed = text.tokens[:, :-1]

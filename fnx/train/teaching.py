@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.ple.formats import overlays
@@ -16,15 +15,14 @@ from fnx.storage.paths import read_tokens, user_path
 from fnx.text.tokenizer import parse_tokenizer
 from fnx.train import corpus, lessons, loop, run_folder
 from fnx.train.recipe import Recipe, standard_library
-from fnx.train.teacher import UNTAUGHT, Teacher
+from fnx.train.teacher import Teacher
 from fnx.weights import Checkpoint
 from fnx.weights.formats import tuned
 
-TEACHING = Recipe(steps=200, batch=32, window=32, learning_rate=0.5)
-KL = 10.0
+TEACHING = Recipe(steps=200, batch=32, window=32, learning_rate=0.7)
+KL = 30.0
 _MOST_OTHER_BYTES = 2**22
-_EVALUATED_WINDOWS = 64
-_WINDOWS_AT_ONCE = 1024
+_EVALUATED_WINDOWS = 128
 
 
 def teach(
@@ -53,11 +51,10 @@ def teach(
     "kl": kl,
   }
   with run_folder.opened(folder, settings) as run:
-    teacher = Teacher(checkpoint.load(weights=weights), texts, recipe, kl)
+    teacher = Teacher(checkpoint.load(weights=weights), texts, other, recipe, kl)
     if not run:
       run = run_folder.start(folder, run_folder.Run(settings=settings, before=teacher.marks()))
-    batch_at = other_batches(teacher, other, recipe, min(recipe.batch, len(texts.tokens)))
-    loop.optimise(teacher, recipe.steps, batch_at, folder, save_every)
+    loop.optimise(teacher, recipe.steps, teacher.other_batch, folder, save_every)
     teacher.finish().save_overlay(folder / overlays.FILE)
     report = {
       "steps": recipe.steps,
@@ -91,17 +88,3 @@ def other_tokens(checkpoint: Checkpoint, data: Any, recipe: Recipe, skip: Path) 
     parts = list(map(encode, corpus.hold_out(corpus.Text(text.spool, pieces))))
   corpus.check_enough(parts[0], parts[1], recipe, "other_data")
   return parts
-
-
-def other_batches(teacher: Teacher, tokens: np.ndarray, recipe: Recipe, size: int) -> Any:
-  """A function of the step. Only windows that read a taught row can change, so it favours those."""
-  windows = corpus.held_out_windows(tokens, recipe.window)
-  pieces = np.split(windows, range(_WINDOWS_AT_ONCE, len(windows), _WINDOWS_AT_ONCE))
-  bar = tqdm(pieces, "searching the other text", delay=2, leave=False)
-  hits = np.concatenate([(teacher.places(x) != UNTAUGHT).sum((1, 2, 3)) for x in bar])
-  chances = hits / hits.sum() if hits.any() else None
-
-  def batch_at(step: int) -> np.ndarray:
-    return windows[np.random.default_rng((recipe.seed, step)).choice(len(hits), size, p=chances)]
-
-  return batch_at

@@ -9,6 +9,7 @@ from llama_cpp import mtmd_cpp
 
 import fnx
 from experiments.support.runners import llama_api, quantise_with_llama_cpp
+from fnx.config import Rope
 from fnx.storage import gguf_files
 from fnx.weights import Checkpoint, convert, random_weights, write_gguf
 from tests.support import assert_same_bits, some_tokens, tiny
@@ -25,6 +26,8 @@ CONFIG = tiny(
   linear_value_head_dim=64,
   num_attention_heads=4,
   head_dim=64,
+  indexer_head_dim=32,
+  rope_parameters=Rope(rope_theta=5000, partial_rotary_factor=0.25),
   num_experts=4,
   moe_intermediate_size=256,
   shared_expert_intermediate_size=256,

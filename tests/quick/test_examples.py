@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,9 +20,20 @@ def test_the_notebook_runs_and_shows_its_plot():
   assert any("image/png" in output.get("data", ()) for output in outputs)
 
 
-def test_the_manuals_script_sees_the_samplers_probabilities():
-  (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
-  assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=900) == "True\n"
+@pytest.mark.parametrize("page", ["training", "parts-that-learn", "editing-the-table", "export"])
+def test_a_pages_scripts_print_what_their_comments_say(page, tmp_path):
+  text = (ROOT / f"docs/{page}.md").read_text("utf-8")
+  scripts = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+  runner = "import sys\nfor code in sys.argv[1:]: exec(code, {}); print('---')"
+  command = [sys.executable, "-c", runner, *scripts]
+  printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=900).split("---\n")
+  for script, lines in zip(scripts, printed[:-1], strict=True):
+    assert set(lines.splitlines()) == set(re.findall(r"print\(.*  # (.*)", script)), script
+  if page == "parts-that-learn":
+    idea = ROOT / "examples/ideas/learned_steering.py"
+    flags = f"--idea={idea}", "--idea_params=steering.safetensors"
+    command = [sys.executable, "-m", "fnx", "generate", *flags, "--prompt=return self", "--depth=0"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith(".file")
 
 
 def test_the_readmes_first_example_prints_what_the_readme_shows(tmp_path):

@@ -94,7 +94,8 @@ def _write_file(
     writer.write_header_to_file(path)
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    (file,) = writer.fout or ()
+    assert writer.fout
+    file = writer.fout[0]
     writer.write_padding(file, file.tell())
     for tensor in listed:
       for piece in encoding.pieces(tensor, kinds[tensor.name]):

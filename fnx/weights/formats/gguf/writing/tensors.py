@@ -40,6 +40,7 @@ def of_parameters(
     name = published_name(path).removesuffix(".weight")
     if (path[0] == "mtp") != of_head or name == "mtp.fc_embedding":
       continue
+    parts: list[tuple[str, Shape, Matrix]]
     if name == "mtp.fc_hidden":
       both = _side_by_side(matrices["mtp", "fc_embedding", "weight"], matrices[path])
       parts = [("mtp.eh_proj", (both.rows, both.columns), both)]
@@ -83,8 +84,8 @@ def _converted(
   elif part == "index_qk_proj":
     keys = config.indexer_head_dim
     halves = matrix.parts or (matrix.cut(0, shape[0] - keys), matrix.cut(shape[0] - keys, keys))
-    for own, half in zip(("q_proj", "k_proj"), halves, strict=True):
-      yield f"{module}.{own}", (half.rows, half.columns), half
+    for own, cut in zip(("q_proj", "k_proj"), halves, strict=True):
+      yield f"{module}.{own}", (cut.rows, cut.columns), cut
   else:
     shape = {"conv1d": shape[::2], "shared_expert_gate": shape[1:]}.get(part, shape)
     if module.endswith(".linear_attn") and part != "norm":

@@ -1,8 +1,9 @@
 """Teaches the model invented facts through rows of its n-gram table, and through LoRA.
 
-Both have the same loss, steps and about as many parameters. An answer is exact if greedy decoding
-gives all its tokens: from the prompt that was taught, and from that prompt after a line of other
-text. The KL divergence from the untaught model is `compare`'s, on text that neither run has seen.
+Both have the same loss and steps, and about as many parameters. The defaults for rows were chosen
+on these facts, and LoRA's rate was not tuned. An answer is exact if greedy decoding gives all its
+tokens: from the prompt that was taught, and from that prompt after a line of other text. The KL
+divergence from the untaught model is `compare`'s, on text that neither run has seen.
 """
 
 import dataclasses

@@ -33,7 +33,7 @@ class Replies:
       return []
     lines = [
       f"Replies: {self.differing} of B's {self.count} differ from A's. Scored by {self.judge},"
-      f" their loss goes from {self.loss_a:.2f} to {self.loss_b:.2f} nats a token."
+      f" their loss goes from {self.loss_a:.3f} to {self.loss_b:.3f} nats a token."
     ]
     favour = "A baseline cannot score them, and a model favours its own replies."
     return lines + [favour] * (self.judge == "B")

@@ -14,16 +14,11 @@ class Skeleton:
 
   structure: Any
   leaves: tuple[Any, ...]  # None in an array's place
+  names: tuple[str, ...]  # each array's path, with dots between the keys
 
   def filled(self, arrays: Iterable[Any]) -> Any:
     arrays = iter(arrays)
     return self.structure.unflatten(next(arrays) if x is None else x for x in self.leaves)
-
-  @property
-  def names(self) -> list[str]:
-    """Each array's path, with dots between the keys."""
-    paths = jax.tree.leaves_with_path(self.structure.unflatten(x is None for x in self.leaves))
-    return [jax.tree_util.keystr(at, simple=True, separator=".") for at, is_own in paths if is_own]
 
   def __eq__(self, other: object) -> bool:
     return isinstance(other, Skeleton) and self._key == other._key
@@ -37,9 +32,11 @@ class Skeleton:
 
 
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
-  leaves, structure = jax.tree.flatten(tree)
-  others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-  return list(filter(_is_array, leaves)), Skeleton(structure, others)
+  pairs, structure = jax.tree.flatten_with_path(tree)
+  arrays = [(path, leaf) for path, leaf in pairs if _is_array(leaf)]
+  names = tuple(jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in arrays)
+  others = tuple(None if _is_array(leaf) else leaf for _, leaf in pairs)
+  return [leaf for _, leaf in arrays], Skeleton(structure, others, names)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -21,6 +21,9 @@ class Lessons(NamedTuple):
   tokens: np.ndarray  # [N, T + 1], padded at the end
   is_taught: np.ndarray  # [N, T], of all but the first token
 
+  def some(self, chosen: Any) -> "Lessons":
+    return Lessons(self.tokens[chosen], self.is_taught[chosen])
+
   @property
   def lengths(self) -> np.ndarray:
     """[N], of the tokens that the model runs."""

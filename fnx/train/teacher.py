@@ -22,6 +22,7 @@ from fnx.weights import Weights
 
 _UNTAUGHT = -1
 _RARE = 1e-5  # reads for each token of other text, at which a row moves half as fast
+_LEAD = 8  # tokens
 _WINDOWS_AT_ONCE = 1024
 
 
@@ -83,7 +84,8 @@ class Teacher:
     turns = (divmod(turn, count) for turn in range(step * size, (step + 1) * size))
     seed = self._recipe.seed
     chosen = [np.random.default_rng((seed, epoch)).permutation(count)[i] for epoch, i in turns]
-    inputs = self._params, *self._some_lessons(chosen), self._text(batches[0])
+    tokens, is_taught = _half_led_in(self._lessons.some(chosen), batches[0], step)
+    inputs = self._params, self._text(tokens), is_taught, self._text(batches[0])
     self.tuned, self._moments, terms = self._compiled_step(self.tuned, self._moments, *inputs)
     return {name: float(term) for name, term in terms.items()}
 
@@ -91,10 +93,8 @@ class Teacher:
     """The lessons' loss, and the share of them that greedy decoding gives exactly."""
     count = len(self._lessons.tokens)
     size = self._batch
-    found = [
-      self._compiled_marks(self.tuned, self._params, *self._some_lessons(chosen % count))
-      for chosen in np.arange(count + -count % size).reshape(-1, size)
-    ]
+    groups = map(self._lessons.some, np.arange(count + -count % size).reshape(-1, size) % count)
+    found = [self._compiled_marks(self.tuned, self._params, self._text(x), y) for x, y in groups]
     losses, are_exact = (np.concatenate(each)[:count] for each in zip(*found, strict=True))
     loss = losses.sum() / self._lessons.is_taught.sum()
     return {"next_token": float(loss), "exact": float(are_exact.mean())}
@@ -144,9 +144,6 @@ class Teacher:
     shares = np.float32((_RARE + frequencies.min()) / (_RARE + frequencies[:, None]))
     slowing = optax.stateless(lambda updates, _: updates * shares)
     return optax.chain(optax.adam(rate, b2=0.98), slowing)
-
-  def _some_lessons(self, chosen: Any) -> tuple[Text, np.ndarray]:
-    return self._text(self._lessons.tokens[chosen]), self._lessons.is_taught[chosen]
 
   def _text(self, windows: np.ndarray) -> Text:
     started = with_blank_history(self._table.config, windows[:, :-1])
@@ -203,3 +200,13 @@ class Teacher:
     gradients, terms = jax.grad(total, has_aux=True)(tuned)
     updates, moments = self._optimiser.update(gradients, moments, tuned)
     return optax.apply_updates(tuned, updates), moments, terms
+
+
+def _half_led_in(lessons: Lessons, other: np.ndarray, step: int) -> Lessons:
+  """Every second one follows some other text, or it would be learnt only for a text's start."""
+  leads = other[:, :_LEAD]
+  tokens, is_taught = (np.pad(x, [(0, 0), (0, leads.shape[1])]) for x in lessons)
+  led = slice(step % 2, None, 2)
+  tokens[led] = np.concatenate([leads, lessons.tokens], axis=1)[led]
+  is_taught[led] = np.roll(is_taught[led], leads.shape[1], axis=1)
+  return Lessons(tokens, is_taught)

@@ -19,7 +19,7 @@ from fnx.train.teacher import Teacher
 from fnx.weights import Checkpoint
 from fnx.weights.formats import tuned
 
-TEACHING = Recipe(steps=200, batch=32, window=32, learning_rate=0.7)
+TEACHING = Recipe(steps=300, batch=32, window=32, learning_rate=0.7)
 KL = 30.0
 _MOST_OTHER_BYTES = 2**22
 _EVALUATED_WINDOWS = 128

@@ -129,7 +129,7 @@ def test_parameters_get_gradients_under_the_bits_of_decoding():
   (before, found), gradients = step(learnable(), engine.weights.params)
   assert found.tolist() == reply.logprobs
   for name, gradient in gradients.params.items():
-    nudge = 1e-3 * gradient / np.linalg.norm(gradient)
+    nudge = 4e-3 * gradient / np.linalg.norm(gradient)
     moved = learnable().given({"parts": {name: learnable().params[name] + nudge}})
     gain = float(step(moved, engine.weights.params)[0][0] - before)
     assert gain == pytest.approx(float((nudge * gradient).sum()), rel=0.1), name

@@ -41,8 +41,11 @@ Fact = dict[str, str]
 
 class _LoraTeacher(Teacher):
   def __init__(self, adapter: Adapter, *arguments: Any) -> None:
+    self._adapter = adapter
     super().__init__(*arguments)
-    self.tuned = adapter
+
+  def _untrained(self) -> Adapter:
+    return self._adapter
 
   def _new_optimiser(self, frequencies: np.ndarray) -> optax.GradientTransformation:
     rate = optax.cosine_decay_schedule(LORA_RATE.value, self._recipe.steps, 0.03)

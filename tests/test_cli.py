@@ -60,7 +60,7 @@ def test_json_is_one_object_with_the_result_of_the_same_call(capsys):
   assert printed == {**expected, **timings}
   assert list(printed) == [
     *("tokens", "text", "finish_reason", "prompt_tokens", "cached_tokens", "prefilled_tokens"),
-    *("rounds", "drafted", "accepted", "ngram_rows"),
+    *("rounds", "drafted", "accepted", "drafted_by_depth", "accepted_by_depth", "ngram_rows"),
     *("ngram_dedup_rows", "ngram_cache_hits", "ngram_disk_reads", "ngram_pages"),
     *("ngram_prefetch_unused", "ngram_blocked_s", "expert_bytes", "expert_blocked_s"),
     *(

@@ -127,7 +127,7 @@ def test_a_bad_edit_is_refused(root, tmp_path):
 
 
 def taught(root, out, **options):
-  settings = {"other_data": some_tokens(900), "kl": 0.1, "save_every": 10, "weights": "mapped"}
+  settings = {"other_data": some_tokens(1500), "kl": 0.1, "save_every": 10, "weights": "mapped"}
   return tune(root / "plain", "rows", FACTS, out, RECIPE, **settings | options)
 
 

@@ -398,7 +398,6 @@ class Engine:
 
     An interrupted save leaves the folder's previous contents.
     """
-    self._follow_patches()
     with self._programs.turn:
       prefixes.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
 

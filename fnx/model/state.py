@@ -91,7 +91,7 @@ class Trail(struct.PyTreeNode):
   streams: tuple[jax.Array, ...]  # [B, T, S, D] after each layer; the draft head reads the last
   gathered: jax.Array  # [B], False where the table could not be read
   shifts: jax.Array  # [B, block + T, 3]
-  reply_start: jax.Array  # [B], as `forward` was told
+  reply_start: Any = 0  # [B], as `forward` was told
   experts: jax.Array | None = None  # [B, T, layers, K], if `forward` ran them for every token
 
 

@@ -16,6 +16,8 @@ from fnx.train.recipe import Recipe
 from fnx.validation.arguments import as_array
 from fnx.validation.json_files import parse_object
 
+LEAD = 8  # tokens of other text that may come before a lesson
+
 
 class Lessons(NamedTuple):
   tokens: np.ndarray  # [N, T + 1], padded at the end
@@ -23,6 +25,20 @@ class Lessons(NamedTuple):
 
   def some(self, chosen: Any) -> "Lessons":
     return Lessons(self.tokens[chosen], self.is_taught[chosen])
+
+  def width_for(self, window: int) -> int:
+    """The tokens in each row of a step."""
+    return max(window, LEAD + self.is_taught.shape[1])
+
+  def padded(self, width: int) -> "Lessons":
+    return Lessons(*(np.pad(x, [(0, 0), (0, width - self.is_taught.shape[1])]) for x in self))
+
+  def half_led_in(self, leads: np.ndarray, step: int) -> "Lessons":
+    """Every second one follows its lead, or it would be learnt only for a text's start."""
+    is_led = (np.arange(len(leads))[:, None] + step) % 2 == 0
+    tokens, is_taught = (np.where(is_led, np.roll(x, LEAD, axis=1), x) for x in self)
+    tokens[:, :LEAD] = np.where(is_led, leads, tokens[:, :LEAD])
+    return Lessons(tokens, is_taught)
 
   @property
   def lengths(self) -> np.ndarray:
@@ -79,7 +95,7 @@ def _encoded(item: Any, config: Config, tokenizer: Tokenizer | None) -> tuple[np
     start = len(prompt)
   else:
     raise FnxError(f"it must have a prompt and an answer, or a text, and has {sorted(item)}")
-  check_integer("its number of tokens", len(tokens), 2, config.context_limit)
+  check_integer("its number of tokens", len(tokens), 2, config.context_limit - LEAD)
   if tokens.dtype.kind not in "iu" or ((tokens < 0) | (tokens >= config.vocab_size)).any():
     raise FnxError(f"token ids must be integers from 0 to {config.vocab_size - 1}")
   return tokens, start

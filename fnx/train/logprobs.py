@@ -76,7 +76,8 @@ def facts_from_the_start(tokens: jax.Array, trail: Trail) -> dict[str, jax.Array
   return facts_of(tokens, lax.broadcasted_iota(jnp.int32, tokens.shape, 1), trail.reply_start)
 
 
-def read_out(model: FlashNext, params: Params, streams: jax.Array, facts: Any) -> jax.Array:
+def read_out(model: FlashNext, params: Params, streams: jax.Array, facts: Any = None) -> jax.Array:
+  """Only taps need the `facts`."""
   with taps.installed(model.parts, lambda _: facts):
     return model.bind({"params": params}).read_out(streams)
 

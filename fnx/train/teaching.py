@@ -22,7 +22,6 @@ from fnx.weights.formats import tuned
 TEACHING = Recipe(steps=300, batch=32, window=32, learning_rate=0.7)
 KL = 30.0
 _MOST_OTHER_BYTES = 2**22
-_EVALUATED_WINDOWS = 128
 
 
 def teach(
@@ -41,6 +40,11 @@ def teach(
     raise FnxError("this model has no n-gram table")
   texts = lessons.read(data, checkpoint.config, checkpoint.files, recipe, folder)
   other, held_out = other_tokens(checkpoint, other_data, recipe, folder)
+  if len(held_out) <= (width := texts.width_for(recipe.window)):
+    raise FnxError(
+      f"other_data holds too little text: 3% of it are held out, which are {len(held_out)} tokens"
+      f" and must fill a window of {width + 1}"
+    )
   earlier = [x.overlay.values.data for x in checkpoint.found.rows if x.overlay]
   settings = {name: value for name, value in vars(recipe).items() if name != "config"} | {
     "only": "rows",
@@ -63,7 +67,7 @@ def teach(
       "overlay_bytes": (folder / overlays.FILE).stat().st_size,
       "texts_before": run.before,
       "texts_after": teacher.marks(),
-      "held_out": corpus.mean_terms(teacher.evaluate, held_out, recipe.window, _EVALUATED_WINDOWS),
+      "held_out": {"kl": teacher.divergence(held_out)},
     }
     run_folder.write_report(folder, report)
   return report
@@ -86,5 +90,4 @@ def other_tokens(checkpoint: Checkpoint, data: Any, recipe: Recipe, skip: Path) 
     tokenizer = parse_tokenizer(checkpoint.files["tokenizer.json"])
     encode = functools.partial(corpus.encode, tokenizer, end=checkpoint.config.eos_token_id)
     parts = list(map(encode, corpus.hold_out(corpus.Text(text.spool, pieces))))
-  corpus.check_enough(parts[0], parts[1], recipe, "other_data")
   return parts

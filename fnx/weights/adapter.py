@@ -38,7 +38,7 @@ class Adapter:
 
   # By module: `down` [rank, in] and `up` [out, rank]. A stack has such a pair for each expert.
   factors: dict[str, dict[str, Any]]
-  scales: tuple[tuple[str, float], ...]  # by module: alpha / rank
+  scales: tuple[tuple[str, float], ...]  # by module, in the order of their names: alpha / rank
 
   @classmethod
   @checked
@@ -65,7 +65,7 @@ class Adapter:
       bound = 1 / math.sqrt(inputs)
       down = generator.uniform(-bound, bound, (*stack, rank, inputs)).astype(np.float32)
       factors[name] = {"down": down, "up": np.zeros((*stack, outputs, rank), np.float32)}
-    return cls(jax.device_put(factors), tuple((name, alpha / rank) for name in factors))
+    return cls(jax.device_put(factors), tuple((name, alpha / rank) for name in sorted(factors)))
 
   @classmethod
   @checked
@@ -117,7 +117,8 @@ def open_adapter(source: sources.Source, config: Config) -> tuple[Adapter, readi
   else:
     changes = reading.read(user_path(source or ""), config)
   factors = {name: {"down": pair.down, "up": pair.up} for name, pair in changes.pairs.items()}
-  return Adapter(factors, tuple((name, x.scale) for name, x in changes.pairs.items())), changes
+  scales = tuple((name, changes.pairs[name].scale) for name in sorted(factors))
+  return Adapter(factors, scales), changes
 
 
 def merged_tower(

@@ -181,6 +181,7 @@ def test_texts_are_read_from_lines_pairs_and_chats(tmp_path):
   found = read("facts.jsonl", "\n".join(map(json.dumps, pairs)))
   assert found.is_taught.sum(1).tolist() == [2, 1, 2]
   assert found.tokens[0, :-2].tolist() == engine.encode(messages).tolist()
+  assert_same_bits(read("facts.json", json.dumps(pairs, indent=2)).tokens, found.tokens)
   for name, content, cause in (
     ("a.txt", "ab\nc", "line 2: its number of tokens"),
     ("a.txt", " \n", "no text"),

@@ -77,6 +77,8 @@ class Parts:
     pieces |= {name: getattr(Parts, name) for name in _OF_ALL_LAYERS if pieces[name] is None}
     pieces |= {"mixers": dict(self.mixers), "taps": collections.OrderedDict(self.taps)}
     arrays, skeleton = split(pieces)
+    if repeated := [name for name, n in collections.Counter(skeleton.names).items() if n > 1]:
+      raise FnxError(f"two of the parts' arrays have the path {repeated[0]}; rename one")
     _fill(self, skeleton, (jnp.array(x) if isinstance(x, np.ndarray) else x for x in arrays))
     for pattern, tap in self.taps.items():
       if not isinstance(pattern, str) or not (callable(tap) or isinstance(tap, Read)):

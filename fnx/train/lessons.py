@@ -14,7 +14,7 @@ from fnx.text.tokenizer import Tokenizer
 from fnx.train import corpus
 from fnx.train.recipe import Recipe
 from fnx.validation.arguments import as_array
-from fnx.validation.json_files import parse_object
+from fnx.validation.json_files import parse_object, read_json
 
 LEAD = 8  # tokens of other text that may come before a lesson
 
@@ -73,11 +73,16 @@ def _items(data: Any, recipe: Recipe, skip: Path) -> Iterator[tuple[str, Any]]:
     yield from ((f"text {i}", item) for i, item in enumerate([data] if is_one_row else data, 1))
     return
   for path in corpus.list_files(user_path(data), recipe, skip):
-    lines = [x for x in enumerate(read_text(str(path)).split("\n"), 1) if x[1].strip()]
+    text = read_text(str(path))
     is_json = path.suffix in (".jsonl", ".ndjson", ".json")
-    for number, line in lines:
-      place = f"{path}, line {number}"
-      yield place, parse_object(line, place) if is_json else line
+    if is_json and text.lstrip().startswith("["):
+      items = read_json(list[Any], text.encode(), path)
+      yield from ((f"{path}, item {i}", item) for i, item in enumerate(items, 1))
+      continue
+    for number, line in enumerate(text.split("\n"), 1):
+      if line.strip():
+        place = f"{path}, line {number}"
+        yield place, parse_object(line, place) if is_json else line
 
 
 def _encoded(item: Any, config: Config, tokenizer: Tokenizer | None) -> tuple[np.ndarray, int]:

@@ -14,7 +14,7 @@ from fnx.text.tokenizer import Tokenizer
 from fnx.train import corpus
 from fnx.train.recipe import Recipe
 from fnx.validation.arguments import as_array
-from fnx.validation.json_files import parse_object, read_json
+from fnx.validation.json_files import parse_json, parse_object
 
 LEAD = 8  # tokens of other text that may come before a lesson
 
@@ -76,7 +76,7 @@ def _items(data: Any, recipe: Recipe, skip: Path) -> Iterator[tuple[str, Any]]:
     text = read_text(str(path))
     is_json = path.suffix in (".jsonl", ".ndjson", ".json")
     if is_json and text.lstrip().startswith("["):
-      items = read_json(list[Any], text.encode(), path)
+      items = parse_json(text, path)
       yield from ((f"{path}, item {i}", item) for i, item in enumerate(items, 1))
       continue
     for number, line in enumerate(text.split("\n"), 1):

@@ -123,15 +123,15 @@ def test_parameters_get_gradients_under_the_bits_of_decoding():
 
   def total(parts, params):
     found = token_logprobs(model.clone(parts=parts), params, tokens, gather, reply_start=30)
-    return found.sum(), found[0, 29:]
+    return found.sum(), found[0]
 
-  step = fnx.jit(jax.value_and_grad(total, has_aux=True))
-  (before, found), gradients = step(learnable(), engine.weights.params)
-  assert found.tolist() == reply.logprobs
+  step = fnx.jit(jax.grad(total, has_aux=True))
+  gradients, found = step(learnable(), engine.weights.params)
+  assert found[29:].tolist() == reply.logprobs
   for name, gradient in gradients.params.items():
     nudge = 4e-3 * gradient / np.linalg.norm(gradient)
     moved = learnable().given({"parts": {name: learnable().params[name] + nudge}})
-    gain = float(step(moved, engine.weights.params)[0][0] - before)
+    gain = float((step(moved, engine.weights.params)[1] - found).sum())
     assert gain == pytest.approx(float((nudge * gradient).sum()), rel=0.1), name
 
 

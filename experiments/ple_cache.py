@@ -89,7 +89,7 @@ def guessing(engine: fnx.Engine) -> list[dict[str, Any]]:
   needed = hits = new = new_hits = 0
   prompts = held_out_prompts(engine, 2 if report.QUICK.value else 24, _PROMPT)
   for seed, prompt in enumerate(tqdm(prompts, "guessing", leave=False)):
-    context, _ = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
+    context, *_ = prefill(params, decoder.start(1, 512), prompt[None], np.array([_PROMPT]))
     seen = rows_of(context)
     guess = None
     cursor = Cursor.of(

@@ -67,14 +67,18 @@ def invented_facts(count: int) -> list[Fact]:
 
 
 def with_lora(
-  checkpoint: Checkpoint, facts: list[Fact], recipe: Recipe, size: int, folder: Path
+  checkpoint: Checkpoint,
+  facts: list[Fact],
+  other: np.ndarray,
+  recipe: Recipe,
+  size: int,
+  folder: Path,
 ) -> tuple[fnx.Engine, int]:
   """Its rank is the one that comes nearest to `size` parameters. Also returns their number."""
   config = checkpoint.config
   rank = max(round(size / _count(Adapter.new(config, rank=1))), 1)
   texts = lessons.read(facts, config, checkpoint.files, recipe, folder)
   engine = fnx.load(checkpoint)
-  other, _ = teaching.other_tokens(checkpoint, None, recipe, folder)
   adapter = Adapter.new(config, rank=rank)
   teacher = _LoraTeacher(adapter, engine.weights, texts, other, recipe, teaching.KL)
   loop.optimise(teacher, recipe.steps, teacher.other_batch, folder, recipe.steps)
@@ -103,15 +107,17 @@ def main() -> None:
   recipe = dataclasses.replace(teaching.TEACHING, steps=2) if quick else teaching.TEACHING
   with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
-    taught = tune(report.MODEL.value, "rows", facts, folder / "rows", recipe, draft_head=False)
+    source = np.arange(4000) % checkpoint.config.vocab_size if quick else None
+    other, held_out = teaching.other_tokens(checkpoint, source, recipe, folder)
+    options: dict[str, Any] = {"other_data": source, "draft_head": False}
+    taught = tune(report.MODEL.value, "rows", facts, folder / "rows", recipe, **options)
     size = taught["tuned_rows"] * checkpoint.found.rows[0].codec.width
     with_rows = fnx.load(report.MODEL.value, overlay=folder / "rows", draft_head=False)
     arms = {
       "untaught": (untaught := fnx.load(checkpoint), 0),
       "table rows": (with_rows, size),
-      "LoRA": with_lora(checkpoint, facts, recipe, size, folder / "lora"),
+      "LoRA": with_lora(checkpoint, facts, other, recipe, size, folder / "lora"),
     }
-    _, held_out = teaching.other_tokens(checkpoint, None, recipe, folder)
   limit = 64 if quick else _COMPARED_TOKENS
   rows = []
   for name, (engine, parameters) in arms.items():

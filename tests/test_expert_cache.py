@@ -119,7 +119,7 @@ def test_a_prompt_streams_the_experts_once_and_drafts_are_counted_once(tmp_path,
   monkeypatch.setattr(Programs, "prefill", lambda *x: widths.append(x[3].shape[1]) or prefill(*x))
   result = engine.generate(some_tokens(20), 9, 2, 2.0, stop_tokens=[])
   assert result.tokens == expected.tokens
-  assert widths == [64] and engine.batch()._chunk == 2048
+  assert widths == [64] and engine.batch()._resumer.chunk == 2048
   (files,) = files_of(engine.weights.params)
   assert Reads(result.expert_bytes, 0, result.expert_hits, result.expert_misses) == files.reads
 

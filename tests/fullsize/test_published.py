@@ -79,9 +79,8 @@ def test_the_programs_lower_for_cuda(program, tmp_path):
     """A host callback cannot be lowered without a GPU, so the table's rows are passed in."""
     decoder = Decoder(model, lambda *_: (rows, np.ones(1, bool)), MtpDrafter(model))
     if program == "prefill":
-      return decoder.prefill(
-        params, context, jax.numpy.tile(cursor.token, (1, width)), cursor.depth
-      )
+      tokens = jax.numpy.tile(cursor.token, (1, width))
+      return decoder.prefill(params, context, tokens, cursor.depth)[0]
     return decoder.round(params, context, cursor, width - 1)[0]
 
   context = jax.eval_shape(lambda: Decoder(model, drafter=MtpDrafter(model)).start(1, 2**18))

@@ -4,6 +4,7 @@ The kernels change the slots without JAX's knowledge. No result depends on what 
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import weakref
 from typing import Any
@@ -38,10 +39,15 @@ def open_for(files: ExpertFiles, library: Library, is_emulated: bool) -> None:
       cache = ExpertCache(files.number, library, device, is_emulated)
       cache.fill(files)
       files.caches[library] = cache
-      weakref.finalize(files, _keeper.submit, cache.close).atexit = False
+      weakref.finalize(files, _close_later, cache).atexit = False
 
   if library not in files.caches:
     _keeper.submit(open_once, default_device()).result()
+
+
+def _close_later(cache: "ExpertCache") -> None:
+  with contextlib.suppress(RuntimeError):  # the process is ending, which frees it too
+    _keeper.submit(cache.close)
 
 
 class ExpertCache:

@@ -182,6 +182,8 @@ def test_texts_are_read_from_lines_pairs_and_chats(tmp_path):
   assert found.is_taught.sum(1).tolist() == [2, 1, 2]
   assert found.tokens[0, :-2].tolist() == engine.encode(messages).tolist()
   assert_same_bits(read("facts.json", json.dumps(pairs, indent=2)).tokens, found.tokens)
+  for name in ("FACTS.JSONL", "piped"):
+    assert_same_bits(read(name, "\n".join(map(json.dumps, pairs))).tokens, found.tokens)
   for name, content, cause in (
     ("a.txt", "ab\nc", "line 2: its number of tokens"),
     ("a.txt", " \n", "no text"),

@@ -1,6 +1,7 @@
 """The texts that `--only=rows` teaches, each of which stands by itself."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fnx.validation.arguments import as_array
 from fnx.validation.json_files import parse_json, parse_object
 
 LEAD = 8  # tokens of other text that may come before a lesson
+_BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(prompt|answer|text)"')  # a pipe has no suffix
 
 
 class Lessons(NamedTuple):
@@ -74,7 +76,7 @@ def _items(data: Any, recipe: Recipe, skip: Path) -> Iterator[tuple[str, Any]]:
     return
   for path in corpus.list_files(user_path(data), recipe, skip):
     text = read_text(str(path))
-    is_json = path.suffix in (".jsonl", ".ndjson", ".json")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _BEGINS_AS_JSON.match(text)
     if is_json and text.lstrip().startswith("["):
       items = parse_json(text, path)
       yield from ((f"{path}, item {i}", item) for i, item in enumerate(items, 1))

@@ -70,8 +70,9 @@ def record_trace(
   rows = table.gather(with_blank_history(model.config, tokens))
   feed = engine.image_feed(encoded)
   found = _trace_images(feed.tower, encoded, patterns)
+  row_ids = table.row_ids(tokens)
   for i, prefix in enumerate(table_prefixes(model.config)):
-    found[prefix + "row_ids"] = table.row_ids(tokens)[:, i]
+    found[prefix + "row_ids"] = row_ids[:, i]
     found[prefix.rstrip(".")] = rows[:, i]
 
   step = jit(functools.partial(_step, model, patterns), donate_argnums=1)

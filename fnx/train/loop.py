@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -26,6 +28,16 @@ class Trainee(Protocol):
 
   def advance(self, step: int, batches: np.ndarray) -> dict[str, float]:
     """Takes a step for each of batches [N, B, T + 1], and returns the last one's losses."""
+
+
+def numbered(tree: Any) -> dict[str, Any]:
+  """Its leaves, for `Trainee.saved`. An optimiser's state has no names that last."""
+  return {f"a{i}": leaf for i, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+def from_numbered(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+  leaves = [jnp.asarray(arrays[prefix + name]) for name in numbered(like)]
+  return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def optimise(

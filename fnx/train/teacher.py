@@ -20,6 +20,7 @@ from fnx.programs.program import jit
 from fnx.train.corpus import held_out_windows
 from fnx.train.lessons import LEAD, Lessons
 from fnx.train.logprobs import in_pieces, read_out
+from fnx.train.loop import from_numbered, numbered
 from fnx.train.recipe import Recipe
 from fnx.train.taught_rows import UNTAUGHT, TaughtRows
 from fnx.weights import Weights
@@ -64,13 +65,11 @@ class Teacher:
     self._moments = self._optimiser.init(self.tuned)
 
   def saved(self) -> dict[str, Any]:
-    return {f"a{i}": x for i, x in enumerate(jax.tree.leaves((self.tuned, self._moments)))}
+    return numbered((self.tuned, self._moments))
 
   def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
     moments = jax.eval_shape(self._optimiser.init, self.tuned)
-    current, structure = jax.tree.flatten((self.tuned, moments))
-    leaves = [jnp.asarray(arrays[f"a{i}"]) for i in range(len(current))]
-    self.tuned, self._moments = jax.tree.unflatten(structure, leaves)
+    self.tuned, self._moments = from_numbered((self.tuned, moments), arrays)
 
   def other_batch(self, step: int) -> np.ndarray:
     """Only windows that read a taught row can change, so it favours those."""

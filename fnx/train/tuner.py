@@ -14,6 +14,7 @@ from fnx.model import FlashNext
 from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
 from fnx.train.logprobs import token_logprobs
+from fnx.train.loop import from_numbered, numbered
 from fnx.train.losses import gather_from, losses
 from fnx.train.recipe import Recipe
 from fnx.train.touched_rows import TouchedRows
@@ -71,21 +72,16 @@ class Tuner:
     return {name: float(term) for name, term in terms.items()}
 
   def saved(self) -> dict[str, Any]:
-    arrays = jax.tree.leaves((self.tuned, self._moments))
     rows = {f"rows{i}": layer.saved() for i, layer in enumerate(self.rows) if self._only == "ple"}
-    return {
-      "arrays": {f"a{i}": x for i, x in enumerate(arrays)},
-      **rows,
-    }
+    return {"arrays": numbered((self.tuned, self._moments)), **rows}
 
   def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
     """`arrays` are those of `saved`, by their dotted names. If one is lacking, nothing changes."""
     moments = jax.eval_shape(self._optimiser.init, self.tuned)
-    current, structure = jax.tree.flatten((self.tuned, moments))
-    leaves = [jnp.asarray(arrays[f"arrays.a{i}"]) for i in range(len(current))]
+    restored = from_numbered((self.tuned, moments), arrays, "arrays.")
     layers = self.rows if self._only == "ple" else []
     rows = [{name: arrays[f"rows{i}.{name}"] for name in x.saved()} for i, x in enumerate(layers)]
-    self.tuned, self._moments = jax.tree.unflatten(structure, leaves)
+    self.tuned, self._moments = restored
     for layer, saved in zip(layers, rows, strict=True):
       layer.restore(saved)
 

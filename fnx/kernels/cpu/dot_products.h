@@ -5,15 +5,19 @@
 template <class Weight>
 constexpr bool kIsByParity = kLanes == 8 && std::is_same_v<Weight, Bf16>;
 
-template <class Weight>
-FNX_INLINE Vec load_part(const Weight* sixteen, int part) {
+template <int O, class Weight>
+FNX_INLINE void load_parts(const Weight* const (&rows)[O], Index k, int part, Vec (&weights)[O]) {
   if constexpr (kIsByParity<Weight>) {
-    static const Words kUpper = Words{} + 0xffff0000;
-    Words pairs = read<Words>(sixteen);
-    if (part) asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kUpper));  // no register is left for it
-    return Vec(part ? pairs : pairs << 16);
+    // It is read anew each time, since no register is left to keep it in.
+    static const volatile Words kUpper = Words{} + 0xffff0000;
+    const Words upper = part ? Words(kUpper) : Words{};
+    for (int o = 0; o < O; ++o) {
+      const Words pairs = read<Words>(rows[o] + k);
+      weights[o] = Vec(part ? pairs & upper : pairs << 16);
+    }
+  } else {
+    for (int o = 0; o < O; ++o) weights[o] = load(rows[o] + k + part * kLanes);
   }
-  return load(sixteen + part * kLanes);
 }
 
 inline void sort_by_parity(float* x, Index count) {
@@ -40,8 +44,13 @@ class DotProducts {
     first ? pass<true, 0>(rows, x, first, stop, ahead) : pass<false, 0>(rows, x, 0, stop, ahead);
   }
 
-  FNX_INLINE float sum(int token, int row) const {
-    return total(chains_[token * O + row], kIsByParity<Weight>);
+  FNX_INLINE void sum(float (&out)[T][O]) const {
+    FNX_UNROLLED
+    for (int i = 0; i < T * O; i += 4) {
+      const auto chains = [&](int j) { return chains_[std::min(i + j, T * O - 1)]; };
+      const Four sums = totals({chains(0), chains(1), chains(2), chains(3)}, kIsByParity<Weight>);
+      std::memcpy(reinterpret_cast<float*>(out) + i, &sums, 4 * std::min(4, T * O - i));
+    }
   }
 
  private:
@@ -59,7 +68,7 @@ class DotProducts {
       FNX_UNROLLED
       for (int part = 0; part < kTogether; ++part) {
         Vec weights[O];
-        for (int o = 0; o < O; ++o) weights[o] = load_part(rows[o] + k, Lowest + part);
+        load_parts(rows, k, Lowest + part, weights);
         for (int t = 0; t < T; ++t) {
           const Vec inputs = load(x[t] + k + (Lowest + part) * kLanes);
           for (int o = 0; o < O; ++o)
@@ -85,6 +94,5 @@ FNX_INLINE void dot_products(const float* const (&rows)[O], const float* x, Inde
   for (int t = 0; t < T; ++t) tokens[t] = x + t * count;
   DotProducts<O, T, float> products;
   products.add(rows, tokens, 0, count, 0);
-  FNX_UNROLLED
-  for (int i = 0; i < T * O; ++i) out[i / O][i % O] = products.sum(i / O, i % O);
+  products.sum(out);
 }

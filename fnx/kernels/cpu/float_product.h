@@ -62,6 +62,8 @@ struct FloatProduct {
     in_tiles<kTokens>(0, task.tokens, [&](Index token, auto size) {
       const float* x[size];
       for (int t = 0; t < size; ++t) x[t] = task.input<float>(token + t);
+      float* out[size];
+      for (int t = 0; t < size; ++t) out[t] = task.outputs(token + t) + first;
       // Several passes need their columns in the first cache, so tiles then share a stretch of x.
       using Products = DotProducts<kRows, size, Weight>;
       const bool shares = Products::kTakesPasses && task.tokens > kTokens;
@@ -81,9 +83,10 @@ struct FloatProduct {
           }
         }
         for (Index i = 0; i < some; ++i) {
-          for (int t = 0; t < size; ++t) {
-            for (int o = 0; o < kRows; ++o)
-              task.outputs(token + t)[first + row(lowest + i, o)] = products[i].sum(t, o);
+          float sums[size][kRows];
+          products[i].sum(sums);
+          for (int o = 0; o < kRows; ++o) {
+            for (int t = 0; t < size; ++t) out[t][row(lowest + i, o)] = sums[t][o];
           }
         }
       }

@@ -24,8 +24,11 @@ FNX_INLINE void add_step(const Codes* codes, const Step* const (&steps)[Tokens],
 // For many tokens: a run of steps is unpacked into the first cache, and the tokens pass in groups.
 template <int kLargest, bool HasBias, bool HasCentre, bool IsSplit>
 struct ManyTokens {
-  static constexpr int kTiles = kLanes == 16 ? 2 : 1, kTokens = 4;  // which fill the registers
-  static constexpr int kExtra = takes_magnitudes(kLargest);         // `Codes` in each step
+  // AVX-512 has two ports to compute on, so there the magnitudes are worth a `Codes` of their own.
+  static constexpr int kExtra = kLanes == 16 && takes_magnitudes(kLargest);
+  // These fill the registers.
+  static constexpr int kTiles = kExtra || (kLanes < 16 && !kSumsPairs) ? 1 : 2;
+  static constexpr int kTokens = kExtra ? 8 : kSumsPairs && kLanes == 8 && kLargest < 64 ? 3 : 4;
 
   static void sum_tiles(const AnyFormat& format, const Task& task, const Tile* tiles, Index count,
                         Sums* sums) {
@@ -85,9 +88,9 @@ struct IntegerProduct {
   static void run(const Form& form, const Task& task) {
     const AnyFormat format = any_format(form);
     const auto many = centre(form) ? many_for<kMayHaveCentre>(form) : many_for<kHasCentre>(form);
-    const auto few = task.tokens == 1 ? sum_few<true> : sum_few<false>;
+    const SumFew few = few_for(task.tokens);
     for_each_tile(form, task, [&](const Tile* tiles, Index count, Sums* sums) {
-      if (task.tokens > kFewTokens) return many(format, task, tiles, count, sums);
+      if (!few) return many(format, task, tiles, count, sums);
       for (Index i = 0; i < count; ++i) few(tiles[i], task, sums[i]);
     });
   }
@@ -108,45 +111,56 @@ struct IntegerProduct {
                : ManyTokens<kClass, Format::kHasBias, HasCentre, Format::kIsSplit>::sum_tiles;
   }
 
-  // For a few tokens the codes stay in registers, so that the arithmetic overlaps the reading. So
-  // does a lone token's chain.
-  template <bool IsAlone>
+  using SumFew = void (*)(const Tile&, const Task&, Vec*);
+
+  // Null where it is faster to unpack first.
+  static SumFew few_for(Index tokens) {
+    if (tokens == 1) return sum_few<1>;
+    if constexpr (!takes_magnitudes(Format::kLargest) || kLanes == 16) {
+      return tokens <= kFewTokens ? sum_few<0> : nullptr;
+    } else if constexpr (Format::kValues ==
+                         kStep) {  // larger blocks would outgrow the code's cache
+      return tokens == 2   ? sum_few<2>
+             : tokens == 3 ? sum_few<3>
+             : tokens == 4 ? sum_few<4>
+                           : nullptr;
+    }
+    return nullptr;
+  }
+
+  // For a few tokens the codes stay in registers, so that the arithmetic overlaps the reading. If
+  // their number is given, so do their chains.
+  template <int Tokens>
   [[gnu::noinline]] static void sum_few(const Tile& tile, const Task& task, Vec* sums) {
-    // Signed codes cost AVX2 some work that tokens can share.
-    constexpr int kTogether = kLanes == 8 && Format::kLargest == kSigned ? 4 : 1;
-    const auto traits =
-        [ has_halves = is_split<Format>(tile.form), has_centre = centre(tile.form) != 0 ]()
-            __attribute__((always_inline)) {
+    const auto traits = [has_halves = is_split<Format>(tile.form),
+                         has_centre = centre(tile.form) != 0]() __attribute__((always_inline)) {
       return Format::kIsPacked ? Traits{true, has_halves, has_centre}
                                : Traits{Format::kHasBias, Format::kIsSplit, kHasCentre};
     };
-    Vec only_chain[1][1] = {}, chains[kFewTokens] = {};
-    const Index tokens = task.tokens;
-    const char* const* inputs = task.inputs;
-    const Step* only[] = {after_unit<Step>(task, 0)};
+    Vec chains[1][Tokens ? Tokens : kFewTokens] = {};
+    const Index tokens = Tokens ? Tokens : task.tokens;
+    const Step* steps[Tokens ? Tokens : kFewTokens];
+    for (Index t = 0; t < tokens; ++t) steps[t] = after_unit<Step>(task, t);
     std::fill_n(sums, tokens, Vec{});
-    Index at = kUnitBytes;
+    Index at = 0;
     auto add = [&](Codes codes) __attribute__((always_inline)) {
       FNX_UNROLLED
       for (int i = 0; i < 8; ++i) codes.quads[i] = for_dots<Format::kLargest>(codes.quads[i]);
-      if constexpr (IsAlone) {
-        add_step<Format::kLargest>(&codes, only, traits(), only_chain);
-        ++only[0];
+      if constexpr (Tokens) {
+        add_step<Format::kLargest>(&codes, steps, traits(), chains);
+        for (const Step*& step : steps) ++step;
       } else {
-        in_tiles<kTogether>(
-            0, tokens, [&](Index first, auto size) __attribute__((always_inline)) {
-              const Step* steps[size];
-              for (int t = 0; t < size; ++t)
-                steps[t] = reinterpret_cast<const Step*>(inputs[first + t] + at);
-              add_step<Format::kLargest>(&codes, steps, traits(),
-                                         *reinterpret_cast<Vec(*)[1][size]>(chains + first));
-            });
-        at += sizeof(Step);
+#pragma GCC unroll 1  // or a large block's code outgrows its cache
+        for (Index t = 0; t < tokens; ++t) {
+          const Step* own[] = {steps[t] + at};
+          add_step<Format::kLargest>(&codes, own, traits(),
+                                     *reinterpret_cast<Vec(*)[1][1]>(*chains + t));
+        }
+        ++at;
       }
     };
     const auto end_run = [&]() __attribute__((always_inline)) {
-      if (IsAlone) *sums += std::exchange(only_chain[0][0], Vec{});
-      for (Index t = 0; !IsAlone && t < tokens; ++t) sums[t] += std::exchange(chains[t], Vec{});
+      for (Index t = 0; t < tokens; ++t) sums[t] += std::exchange(chains[0][t], Vec{});
     };
     for_each_step<Format>(tile, 0, tile.form.inputs / kStep, add, end_run);
   }

@@ -37,6 +37,21 @@ FNX_INLINE Lanes gather(const Rows& rows, Index offset) {
   return gather<Lanes, Item>(rows, offset, std::make_index_sequence<kLanes>{});
 }
 
+// Two bytes of each row. A blend costs less than an insertion, so AVX2 reads each amid its
+// neighbours, none of which lies before the first row's or past the last one's.
+FNX_INLINE Halves load_halves(const EvenRows& rows, Index offset) {
+#if FNX_AVX2 && !FNX_AVX512
+  const auto around = [&](int lane) { return read<__m128i>(rows[lane] + offset - 2 * lane); };
+  __m128i low = _mm_blend_epi16(around(0), around(1), 1 << 1);
+  __m128i high = _mm_blend_epi16(around(4), around(5), 1 << 5);
+  low = _mm_blend_epi16(_mm_blend_epi16(low, around(2), 1 << 2), around(3), 1 << 3);
+  high = _mm_blend_epi16(_mm_blend_epi16(high, around(6), 1 << 6), around(7), 1 << 7);
+  return Halves(_mm_blend_epi32(low, high, 0b1100));
+#else
+  return gather<Halves, uint16_t>(rows, offset);
+#endif
+}
+
 template <class Rows>
 FNX_INLINE Words load_word(const Rows& rows, Index offset) {
   return gather<Words, uint32_t>(rows, offset);

@@ -60,8 +60,10 @@ const char* prepare(const Product& p, const Method& method) {
   static thread_local Scratch scratch;
   char* prepared = scratch.of<char>(rows * size);
   parallel((rows + kTogether - 1) / kTogether, 8 * rows * p.form.inputs, [&](Index number) {
-    for (Index row = number * kTogether; row < std::min(rows, (number + 1) * kTogether); ++row)
-      method.prepare(p.form, p.x + row * p.form.inputs, prepared + row * size);
+    for (Index row = number * kTogether; row < std::min(rows, (number + 1) * kTogether); ++row) {
+      const float* x = p.x + row * p.form.inputs;
+      if (!is_blank(x)) method.prepare(p.form, x, prepared + row * size);
+    }
   });
   return prepared;
 }
@@ -101,6 +103,6 @@ void multiply(const Product& p, const Method& method, const char* prepared,
 void matmul(const Product& p) {
   const Method method = method_for(p.form);
   const char* prepared = prepare(p, method);
-  for_each_arrival(p, p.form.outputs, method.most_tokens,
+  for_each_arrival(p, p.form.inputs, p.form.outputs, method.most_tokens,
                    [&](std::vector<Pass>& passes) { multiply(p, method, prepared, passes); });
 }

@@ -2,11 +2,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels.h"
 #include "scratch.h"
 
 namespace fnx {
+
+// A row that begins with NaN gives NaN whatever the weights, so none are read for it. That is how a
+// round leaves out the drafts that it does not verify.
+inline bool is_blank(const float* x) { return std::isnan(*x); }
 
 // Tokens that go through one matrix together.
 struct Pass {
@@ -15,16 +20,19 @@ struct Pass {
 };
 
 // Calls run(passes) for each group of matrices that is in memory, while the others arrive. The
-// result's rows are `width` long.
+// rows of x are `inputs` long, and the result's `width`.
 template <class Run>
-void for_each_arrival(const Product& p, Index width, Index most_tokens, const Run& run) {
+void for_each_arrival(const Product& p, Index inputs, Index width, Index most_tokens,
+                      const Run& run) {
   const auto matrix_of = [&](Index row) -> Index { return p.ids ? p.ids[row] : 0; };
   std::vector<Index> order;
   for (Index row = 0; row < p.rows; ++row) {
-    if (matrix_of(row) >= 0 && matrix_of(row) < p.form.count) {
-      order.push_back(row);
-    } else {  // another device's expert
+    if (matrix_of(row) < 0 || matrix_of(row) >= p.form.count) {  // another device's expert
       std::fill_n(p.out + row * width, width, 0.f);
+    } else if (is_blank(p.x + row / p.uses * inputs)) {
+      std::fill_n(p.out + row * width, width, NAN);
+    } else {
+      order.push_back(row);
     }
   }
   const auto is_before = [&](Index a, Index b) { return matrix_of(a) < matrix_of(b); };

@@ -40,20 +40,21 @@ void multiply(const Product& p, const Weigh& weigh) {
   const Form& form = p.form;
   const Index height = form.outputs / form.parts;
   const Index tasks = (form.outputs + kRowsPerTask - 1) / kRowsPerTask;
-  for_each_arrival(p, form.outputs, kTokensPerPass, [&](const std::vector<Pass>& passes) {
-    for (const Pass& pass : passes) {
-      std::vector<MatrixRows> parts;
-      for (Index i = 0; i < form.parts; ++i) parts.push_back(p.source.part(pass.matrix, i));
-      parallel(tasks, 8 * pass.tokens * form.outputs * form.inputs, [&](Index task) {
-        const Index stop = std::min(form.outputs, (task + 1) * kRowsPerTask);
-        for (Index output = task * kRowsPerTask; output < stop; ++output) {
-          const auto times = weigh(parts[output / height], output % height);
-          for (const Index* row = pass.origins; row < pass.origins + pass.tokens; ++row)
-            p.out[*row * form.outputs + output] = times(*row / p.uses);
+  for_each_arrival(
+      p, form.inputs, form.outputs, kTokensPerPass, [&](const std::vector<Pass>& passes) {
+        for (const Pass& pass : passes) {
+          std::vector<MatrixRows> parts;
+          for (Index i = 0; i < form.parts; ++i) parts.push_back(p.source.part(pass.matrix, i));
+          parallel(tasks, 8 * pass.tokens * form.outputs * form.inputs, [&](Index task) {
+            const Index stop = std::min(form.outputs, (task + 1) * kRowsPerTask);
+            for (Index output = task * kRowsPerTask; output < stop; ++output) {
+              const auto times = weigh(parts[output / height], output % height);
+              for (const Index* row = pass.origins; row < pass.origins + pass.tokens; ++row)
+                p.out[*row * form.outputs + output] = times(*row / p.uses);
+            }
+          });
         }
       });
-    }
-  });
 }
 
 void matmul(const Product& p) {
@@ -86,21 +87,22 @@ void transposed_matmul(const Product& p) {
   const Form& form = p.form;
   const Index height = form.outputs / form.parts;
   std::fill_n(p.out, p.rows * form.inputs, 0.f);
-  for_each_arrival(p, form.inputs, kTokensPerPass, [&](const std::vector<Pass>& passes) {
-    parallel(passes.size(), 8 * p.rows * form.outputs * form.inputs, [&](Index number) {
-      const Pass& pass = passes[number];
-      for (Index output = 0; output < form.outputs; ++output) {
-        const MatrixRows part = p.source.part(pass.matrix, output / height);
-        const Floats values = values_of(form, part, output % height);
-        for (const Index* row = pass.origins; row < pass.origins + pass.tokens; ++row) {
-          const float gradient = p.x[*row * form.outputs + output];
-          float* const sums = p.out + *row * form.inputs;
-          for (Index k = 0; k < form.inputs; ++k)
-            sums[k] = spec::fused(values[k], gradient, sums[k]);
-        }
-      }
-    });
-  });
+  for_each_arrival(
+      p, form.outputs, form.inputs, kTokensPerPass, [&](const std::vector<Pass>& passes) {
+        parallel(passes.size(), 8 * p.rows * form.outputs * form.inputs, [&](Index number) {
+          const Pass& pass = passes[number];
+          for (Index output = 0; output < form.outputs; ++output) {
+            const MatrixRows part = p.source.part(pass.matrix, output / height);
+            const Floats values = values_of(form, part, output % height);
+            for (const Index* row = pass.origins; row < pass.origins + pass.tokens; ++row) {
+              const float gradient = p.x[*row * form.outputs + output];
+              float* const sums = p.out + *row * form.inputs;
+              for (Index k = 0; k < form.inputs; ++k)
+                sums[k] = spec::fused(values[k], gradient, sums[k]);
+            }
+          }
+        });
+      });
 }
 
 void biased_product(const BiasedProduct& a) {
@@ -120,8 +122,7 @@ void for_each_memory(const Delta& d, const Run& run) {
   const Index size = d.key_width * d.value_width;
   parallel(d.batch * d.heads, 32 * d.batch * d.heads * d.tokens * size, [&](Index task) {
     const Index row = task / d.heads;
-    run(
-        row, [&](Index t) { return (row * d.tokens + t) * d.heads + task % d.heads; }, task * size);
+    run(row, [&](Index t) { return (row * d.tokens + t) * d.heads + task % d.heads; }, task * size);
   });
 }
 

@@ -17,7 +17,7 @@ class Block {
     }
     constexpr int kRestAt = kFirst ? 0 : 4 * kWords;
     if (Format::kBytes % 4 == 1) rest_ = gather<Halves, uint8_t>(rows, kRestAt);
-    if (Format::kBytes % 4 == 2) rest_ = gather<Halves, uint16_t>(rows, kRestAt);
+    if (Format::kBytes % 4 == 2) rest_ = load_halves(rows, kRestAt);
   }
 
   template <int Count>

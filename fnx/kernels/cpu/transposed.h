@@ -125,7 +125,7 @@ void transposed_matmul(const Product& p) {
   const AnyFormat format = any_format(p.form);
   // A pass is one thread's, and decodes the whole matrix.
   const Index most_tokens = std::clamp<Index>(round_up(p.rows / thread_count(), 12), 12, 132);
-  for_each_arrival(p, p.form.inputs, most_tokens, [&](std::vector<Pass>& passes) {
+  for_each_arrival(p, p.form.outputs, p.form.inputs, most_tokens, [&](std::vector<Pass>& passes) {
     parallel(passes.size(), p.rows * p.form.outputs * p.form.inputs,
              [&](Index number) { transpose_pass(p, passes[number], format); });
   });

@@ -77,19 +77,38 @@ inline Halves load_bytes(const uint8_t* at) {
 
 constexpr int kParts = spec::kChains / kLanes;  // vectors that hold an interleaved sum's chains
 
-// `spec::folded`, for chains that lie across the lanes of `kParts` vectors: in order, or else the
-// even ones first.
-FNX_INLINE float total(const Vec* parts, bool is_by_parity = false) {
-  using Four = float __attribute__((vector_size(16)));
-  Four fours[4];
-  std::memcpy(fours, parts, sizeof fours);
-  if (is_by_parity) {
-    const Four even = fours[0] + fours[1], odd = fours[2] + fours[3];
-    fours[0] = Four{even[0], odd[0], even[1], odd[1]} + Four{even[2], odd[2], even[3], odd[3]};
-  }
-  Four sum = is_by_parity ? fours[0] : (fours[0] + fours[2]) + (fours[1] + fours[3]);
+using Four = float __attribute__((vector_size(16)));
+
+// `spec::folded`, for chains that lie in order across the lanes of `kParts` vectors. This leaves
+// the last four sums to be folded.
+FNX_INLINE Four folded_to_four(const Vec* parts) {
+  const Four* fours = reinterpret_cast<const Four*>(parts);
+  return (fours[0] + fours[2]) + (fours[1] + fours[3]);
+}
+
+FNX_INLINE float total(const Vec* parts) {
+  Four sum = folded_to_four(parts);
   sum += Four{sum[2], sum[3], sum[2], sum[3]};
   return sum[0] + sum[1] + 0.f;
+}
+
+// Four totals at once, which share their shuffles. The even chains may lie before the odd ones.
+FNX_INLINE Four totals(const Vec* const (&each)[4], bool is_by_parity) {
+  const auto halved = [](Four a, Four b) {
+    return Four{a[0], a[1], b[0], b[1]} + Four{a[2], a[3], b[2], b[3]};
+  };
+  const auto folded = [&](const auto& four) {
+    const Four a = halved(four(each[0]), four(each[1])), b = halved(four(each[2]), four(each[3]));
+    return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]};
+  };
+  const auto in_order = [](const Vec* parts) { return folded_to_four(parts); };
+  const auto of_parity = [](int odd) {
+    return [odd](const Vec* parts) {
+      const Four* fours = reinterpret_cast<const Four*>(parts) + 2 * odd;
+      return fours[0] + fours[1];
+    };
+  };
+  return (is_by_parity ? folded(of_parity(0)) + folded(of_parity(1)) : folded(in_order)) + 0.f;
 }
 
 // `a(k, count)` and `b(k, count)` give up to `count` factors from k on, and then zeros.

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fnx.engine.depth import DepthChooser, Misses
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.engine.depth import DepthChooser, Misses
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
 from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, with_draft_vocabulary

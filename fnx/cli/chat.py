@@ -53,7 +53,7 @@ def run(values: flags.FlagValues) -> None:
       if len(prompt) >= context:
         raise FnxError(f"the conversation is past --context={context}; /reset starts a new one")
       most = {"max_tokens": min(values.max_tokens, context - len(prompt))}
-      chosen = settings | most | decoding.batch_settings(values, engine)
+      chosen = settings | most | decoding.batch_settings(values)
       messages = [*asked, _reply(engine, validator.turns, prompt, chosen)]
     except FnxError as error:
       print(f"fnx: {error}", file=sys.stderr)

@@ -19,8 +19,7 @@ _FLOATS = {
   "repetition_penalty": "Shrinks ids of the prompt and the reply; 1 is off.",
 }
 _OF_A_REQUEST = (*_FLOATS, "top_k", "seed", "thinking_budget", "stop", "max_tokens", "depth")
-OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
-_OF_DRAFTS = ("depth", "drafter", "rollback", "adaptive", "draft_vocab")
+OF_A_BATCH = ("drafter", "rollback", "draft_vocab", "chunk")
 
 
 class _NumberOrFile(flags.ArgumentParser):
@@ -29,10 +28,10 @@ class _NumberOrFile(flags.ArgumentParser):
 
 
 def define_draft_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_integer("depth", 3, "Drafts per round, up to 15; 0 is off.", 0, DEEPEST, values)
+  meaning = "Drafts in each round, up to 15; 0 is off. By default, those that are likely to pay."
+  flags.DEFINE_integer("depth", None, meaning, 0, DEEPEST, values)
   flags.DEFINE_enum("drafter", "mtp", DRAFTERS, "Where drafts come from.", values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
-  flags.DEFINE_bool("adaptive", False, "Choose each round's depth, up to --depth.", values)
   meaning = "The head drafts only the ids in this file, or those below this number."
   flags.DEFINE(_NumberOrFile(), "draft_vocab", None, meaning, values, flags.ArgumentSerializer())
   flags.DEFINE_enum("mtp_hidden_norm", None, ["joint", "stream"], "The head's input norm.", values)
@@ -79,13 +78,10 @@ def template_options(values: flags.FlagValues) -> dict[str, Any]:
   return parse_object(values.template_options or "{}", "--template_options")
 
 
-def batch_settings(values: flags.FlagValues, engine: fnx.Engine) -> dict[str, Any]:
+def batch_settings(values: flags.FlagValues) -> dict[str, Any]:
   """Keywords of `Engine.batch`."""
   settings = {name: values[name].value for name in OF_A_BATCH}
-  # Many downloads have no head. Only one who asks for drafts is warned of that.
-  asks_for_drafts = any(values[name].present for name in _OF_DRAFTS)
-  drafts = values.depth and (can_draft(engine) or asks_for_drafts)
-  return settings if drafts else settings | {"drafter": None, "rollback": "trail"}
+  return settings | {"drafter": None, "rollback": "trail"} if values.depth == 0 else settings
 
 
 def can_draft(engine: fnx.Engine) -> bool:
@@ -98,4 +94,4 @@ def prefix_settings(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def needs_head(values: flags.FlagValues) -> bool:
-  return bool(values.depth and "mtp" in values.drafter)
+  return values.depth != 0 and "mtp" in values.drafter

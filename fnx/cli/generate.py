@@ -65,7 +65,7 @@ def run(values: flags.FlagValues) -> None:
   if resumes:
     engine.load_prefixes(cache)
   failures = 0
-  of_the_batch = decoding.batch_settings(values, engine)
+  of_the_batch = decoding.batch_settings(values)
   if prompt is None:
     failures = request_files.run(engine.batch(width, **of_the_batch), requests)
   elif values.n:

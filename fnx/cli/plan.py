@@ -28,7 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("preset", None, PRESETS, "A shape, in place of --model.", values)
   flags.DEFINE_integer("context", 4096, "Tokens in each sequence.", 1, None, values)
   flags.DEFINE_integer("batch", 1, "Sequences at once.", 1, None, values)
-  flags.DEFINE_integer("depth", 3, "Drafts per round.", 0, None, values)
+  flags.DEFINE_integer("depth", None, "Drafts in each round, if that is fixed.", 0, None, values)
   inputs.define_chunk_flag(values)
   flags.DEFINE_integer("image_tokens", 0, "Of the largest image; 0 is no tower.", 0, None, values)
   flags.DEFINE_enum("rollback", "trail", STRATEGIES, "How drafts are undone.", values)
@@ -103,4 +103,4 @@ def _model(values: flags.FlagValues) -> Checkpoint | Config:
     path /= "config.json"
   if values.config or path.suffix == ".json":
     return Config.from_dict(parse_object(read_input(path), path))
-  return inputs.open_checkpoint(values, needs_head=bool(values.depth))
+  return inputs.open_checkpoint(values, needs_head=values.depth != 0)

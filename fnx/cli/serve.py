@@ -64,7 +64,7 @@ def run(values: flags.FlagValues) -> None:
       most_held_bytes=values.max_held_mib * 2**20,
       hosts=(values.host, *values.allowed_hosts),
     )
-    batch = engine.batch(values.batch, **decoding.batch_settings(values, engine))
+    batch = engine.batch(values.batch, **decoding.batch_settings(values))
     batch.prepare(values.depth, context)
     app = make_app(engine, batch, options)
     logging.basicConfig(format="%(asctime)s %(message)s")

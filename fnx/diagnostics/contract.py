@@ -14,7 +14,7 @@ from fnx.errors import FnxError
 from fnx.images.processor import Resized
 from fnx.images.prompts import Encoded, Placed
 from fnx.model import Parts
-from fnx.speculative import STRATEGIES, SameDraw
+from fnx.speculative import STRATEGIES, USUAL_DEPTH, SameDraw
 from fnx.validation.arguments import checked
 from fnx.weights import StoredTower, Weights
 from fnx.weights.tower import vision_tokens
@@ -74,7 +74,7 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
 
   has_head = engine.config.mtp_num_hidden_layers or engine.model.parts.drafter is not None
   drafter = "mtp" if has_head else "lookup"
-  drafted: Callable[..., Any] = functools.partial(cold, drafter=drafter)
+  drafted: Callable[..., Any] = functools.partial(cold, drafter=drafter, depth=USUAL_DEPTH)
   result, seen = drafted(prompt, temperature=0.0)
   same = seen == cold(prompt, depth=0, temperature=0.0)[1]
   yield Outcome(2, "drafted = serial, greedy", same, _drafts(result))
@@ -86,7 +86,7 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
     yield Outcome(2, f"{claim}, sampled, {rollback} rollback", seen == serial, _drafts(result))
 
   shorter = companion.cut(len(companion) - 5)
-  common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED, **watched}
+  common = {"max_tokens": _NEW_TOKENS, "depth": USUAL_DEPTH, "stop_tokens": []} | _SAMPLED | watched
   _, solo = drafted(shorter, **_SAMPLED)
   engine.prefixes.clear()
   batch = engine.batch(2, drafter=drafter)

@@ -3,20 +3,22 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnx.engine.depth import DepthChooser
 from fnx.engine.prefix_cache import NO_DRAFTER
 from fnx.engine.steps import DRAFTER
-from fnx.errors import FnxError, check_choice, check_integer
+from fnx.errors import check_choice, check_integer
+from fnx.gain import Chooser
 from fnx.model import FlashNext, Params, Parts
 from fnx.ops.skeletons import split
 from fnx.speculative import (
   DRAFTERS,
   STRATEGIES,
+  USUAL_DEPTH,
   Chain,
   Decoder,
   Drafter,
@@ -24,10 +26,12 @@ from fnx.speculative import (
   MtpDrafter,
   SameDraw,
   Strategy,
-  with_draft_vocabulary,
 )
+from fnx.speculative.mtp import SHORTLIST
+from fnx.speculative.shortlists import TwoPasses, Vocabulary
 from fnx.storage import digests
 from fnx.storage.paths import read_tokens
+from fnx.storage.quantised import Quantised
 from fnx.validation.arguments import as_array
 
 # Ahead of the head, lookup should speak only when it has a long match.
@@ -40,16 +44,19 @@ DraftVocab = int | str | os.PathLike[str] | Sequence[int] | np.ndarray | None
 class Drafting:
   name: str  # under which saved prefixes file the drafter's memory
   decoder: Decoder
-  chooser: DepthChooser | None
-  vocabulary: np.ndarray | None  # the ids that the head may draft
   source: Params  # the engine's parameters
-  params: Params = dataclasses.field(init=False)  # with the vocabulary's rows and the drafter's own
+  params: Params  # with the head's shortlist, and the drafter's own
+  chooser: Chooser | None  # None if timings may not decide
+  rests: bool  # whether rounds without drafts leave the drafter out
+  warn: Callable[[], None]  # of a head that was asked for, but is not there
 
-  def __post_init__(self) -> None:
-    ids = self.vocabulary
-    params = self.source if ids is None else with_draft_vocabulary(self.source, ids)
-    own = [jnp.array(np.asarray(array)) for array in split(self.decoder.drafter)[0]]
-    object.__setattr__(self, "params", {**params, DRAFTER: own} if own else params)
+  def depth_for(self, asked: int | None) -> int | None:
+    if asked is None and self.chooser:
+      return None
+    if asked:
+      self.warn()
+    depth = USUAL_DEPTH if asked is None else asked
+    return depth if self.decoder.drafter else 0
 
 
 def read_vocab(given: DraftVocab) -> DraftVocab:
@@ -57,26 +64,24 @@ def read_vocab(given: DraftVocab) -> DraftVocab:
 
 
 class DraftingChoices:
-  """One engine's. Measured costs outlast a batch, so that each need not measure them anew."""
+  """One engine's. What it has measured and prepared outlasts a batch."""
 
-  def __init__(self, model: FlashNext) -> None:
+  def __init__(self, model: FlashNext, is_spread: bool) -> None:
     self._model = model
-    self._choosers: dict[tuple[str, str, int], DepthChooser] = {}
+    self._is_spread = is_spread
+    self._choosers: dict[tuple[str, str, int], Chooser] = {}
+    self._two_passes: TwoPasses | None = None
     self._has_warned = False
+    self.keeps_serial_tokens = model.parts.acceptance in (None, SameDraw())
 
   def choose(
     self,
     drafter: str | Drafter | None,
     rollback: str | Strategy,
-    adaptive: bool,
     draft_vocab: DraftVocab,
     params: Params,
     parts: Parts,
   ) -> Drafting:
-    if adaptive and self._model.parts.acceptance not in (None, SameDraw()):
-      raise FnxError(
-        "adaptive depth follows timings, on which this acceptance rule's tokens would then depend"
-      )
     name, chosen = self._drafter(drafter, parts.drafter)
     if isinstance(rollback, str):
       check_choice("rollback", rollback, tuple(STRATEGIES))
@@ -85,9 +90,40 @@ class DraftingChoices:
       check_integer("draft_vocab", draft_vocab, 1, self._model.config.vocab_size)
       draft_vocab = np.arange(draft_vocab)
     ids = as_array("draft_vocab", draft_vocab) if draft_vocab is not None and chosen else None
-    kind = name, repr(rollback), 0 if ids is None else ids.size
-    chooser = self._choosers.setdefault(kind, DepthChooser()) if adaptive else None
-    return Drafting(name, Decoder(self._model, None, chosen, rollback), chooser, ids, params)
+    own = {
+      SHORTLIST: self._shortlist(params, ids) if chosen and name != "lookup" else None,
+      DRAFTER: [jnp.array(np.asarray(array)) for array in split(chosen)[0]],
+    }
+
+    # Processes would disagree on timings, and drafts that are left out run as NaN.
+    may_time = jax.process_count() == 1 and not jax.config.values["jax_debug_nans"]
+    chooser = None
+    if drafter is not None and may_time and self.keeps_serial_tokens:
+      kind = repr(drafter if isinstance(drafter, str) else name), repr(rollback), np.size(ids)
+      chooser = self._choosers.setdefault(kind, Chooser(bool(chosen), looks_up=drafter == "mtp"))
+    lacks_head = isinstance(drafter, str) and "mtp" in drafter and name in (NO_DRAFTER, "lookup")
+    return Drafting(
+      name,
+      Decoder(self._model, None, chosen, rollback),
+      source=params,
+      params=params | {key: value for key, value in own.items() if value},
+      chooser=chooser,
+      rests=bool(chooser) and name == "mtp" and not parts.reads,
+      warn=self._warn if lacks_head else lambda: None,
+    )
+
+  def _shortlist(self, params: Params, ids: np.ndarray | None) -> Vocabulary | TwoPasses | None:
+    matrix = params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
+    if ids is not None:
+      return Vocabulary.of(matrix, ids)
+    is_plain = isinstance(matrix, jax.Array | Quantised) and not self._is_spread
+    has_head = self._model.config.mtp_num_hidden_layers
+    if not (is_plain and has_head and TwoPasses.bytes_for(*matrix.shape)):
+      return None
+    held = self._two_passes and jax.tree.leaves(self._two_passes.matrix)[0]
+    if held is not jax.tree.leaves(matrix)[0]:
+      self._two_passes = TwoPasses.of(matrix, self._model.ops.backend)
+    return self._two_passes
 
   def _drafter(
     self, choice: str | Drafter | None, own: Drafter | None
@@ -100,14 +136,15 @@ class DraftingChoices:
     check_choice("drafter", choice, DRAFTERS)
     if choice == "lookup":
       return choice, LookupDrafter()
-    if own is not None or self._model.config.mtp_num_hidden_layers:
-      head = MtpDrafter(self._model) if own is None else own
-      chosen = head if choice == "mtp" else Chain(LookupDrafter(shortest=_LONG_MATCH), head)
-      return (choice, chosen) if own is None else self._drafter(chosen, None)
+    if own is None and not self._model.config.mtp_num_hidden_layers:
+      return self._drafter(None if choice == "mtp" else "lookup", None)
+    head = MtpDrafter(self._model) if own is None else own
+    chosen = head if choice == "mtp" else Chain(LookupDrafter(shortest=_LONG_MATCH), head)
+    return (choice, chosen) if own is None else self._drafter(chosen, None)
+
+  def _warn(self) -> None:
     if not self._has_warned:
       self._has_warned = True
-      instead = "without drafts" if choice == "mtp" else "with lookup drafts alone"
       logging.getLogger("fnx").warning(
-        "This checkpoint has no draft head: decoding %s. draft_head names one kept apart.", instead
+        "This checkpoint has no draft head, so none drafts. draft_head names one kept apart."
       )
-    return self._drafter(None if choice == "mtp" else "lookup", None)

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
-import jax
 import numpy as np
 from tqdm import tqdm
 
@@ -40,7 +39,7 @@ from fnx.validation.arguments import check_call, checked
 from fnx.weights import Weights, replacing, save
 from fnx.weights.tree import param_shapes
 
-_OF_A_BATCH = ("drafter", "rollback", "adaptive", "draft_vocab", "chunk")
+_OF_A_BATCH = ("drafter", "rollback", "draft_vocab", "chunk")
 _MOST_REPLIES_AT_ONCE = 8
 
 
@@ -79,7 +78,7 @@ class Engine:
     self._model = model
     self._weights = weights
     self.validator = Validator(weights)
-    self._drafting = DraftingChoices(self._programs.model)
+    self._drafting = DraftingChoices(self._programs.model, bool(weights.mesh))
     self._code = monkeypatches.current()
     self._forget_states()
 
@@ -120,6 +119,7 @@ class Engine:
   def _numerics(self) -> prefixes.Numerics:
     model = self._model
     changes = self._parts_mark + monkeypatches.fingerprint() + "inexact" * (not model.exact)
+    changes += "another rule" * (not self._drafting.keeps_serial_tokens)  # its head may not rest
     text = prefixes.numerics_digest(self.weights, self._programs.backend, changes)
     return lambda has_images: text + (self.validator.tower.digest if has_images else "")
 
@@ -234,7 +234,7 @@ class Engine:
     self,
     prompt: Prompt,
     max_tokens: int = 64,
-    depth: int = 3,
+    depth: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
     *,
@@ -274,7 +274,7 @@ class Engine:
     self,
     prompt: Prompt,
     max_tokens: int = 64,
-    depth: int = 3,
+    depth: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
     **settings: Any,
@@ -293,12 +293,12 @@ class Engine:
 
     return deltas()  # only this is lazy, so that a bad request is refused by the call itself
 
-  def _batch_for(self, depth: int, settings: dict[str, Any], width: int = 1) -> Batch:
+  def _batch_for(self, depth: int | None, settings: dict[str, Any], width: int = 1) -> Batch:
     """It takes the batch's own keywords out of the `settings`."""
     own = {name: settings.pop(name) for name in _OF_A_BATCH if name in settings}
     check_call(Engine.batch, self, **own)
     # Without drafts, one set of programs serves every drafter and strategy.
-    return self.batch(width, **own if depth else own | {"drafter": None, "rollback": "trail"})
+    return self.batch(width, **own | {"drafter": None, "rollback": "trail"} if depth == 0 else own)
 
   @checked
   def batch(
@@ -307,25 +307,22 @@ class Engine:
     *,
     drafter: str | Drafter | None = "mtp",
     rollback: str | Strategy = "trail",
-    adaptive: bool = False,
     draft_vocab: DraftVocab = None,
     chunk: int | None = None,
   ) -> Batch:
     """Room for `width` requests at once. The keywords change the speed, and never a token.
 
-    `adaptive` makes a request's depth an upper limit. `draft_vocab` is the ids that the head may
-    draft, a file of them, or a count of the lowest ids. `chunk` is the most tokens in a prefill
-    step: by default 512, or 2,048 on a card with mapped experts.
+    `draft_vocab` is the ids that the head may draft, a file of them, or a count of the lowest ids.
+    `chunk` is the most tokens in a prefill step: by default 512, or 2,048 on a card with mapped
+    experts.
     """
     self._follow_patches()
     check_integer("width", width, 1)
     if chunk is None:
       chunk = STREAMED_CHUNK if self._programs.streams_experts else CHUNK
     check_integer("chunk", chunk, 1)
-    if adaptive and self.weights.mesh and jax.process_count() > 1:
-      raise FnxError("adaptive depth follows timings, on which several processes would disagree")
     programs = self._programs
-    choices = drafter, rollback, adaptive, read_vocab(draft_vocab)
+    choices = drafter, rollback, read_vocab(draft_vocab)
     drafting = self._drafting
 
     def choose() -> Drafting:

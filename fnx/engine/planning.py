@@ -11,6 +11,7 @@ import numpy as np
 
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_choice, check_integer
+from fnx.gain import window_for
 from fnx.memory.size_classes import (
   CHUNK,
   STREAMED_CHUNK,
@@ -22,6 +23,7 @@ from fnx.model import STOCK, FlashNext, Parts
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.programs.program import eval_shape
 from fnx.speculative import STRATEGIES, Decoder, MtpDrafter
+from fnx.speculative.shortlists import TwoPasses
 from fnx.validation.arguments import checked
 from fnx.vision_config import VisionConfig
 from fnx.weights import Checkpoint, residence, sharding
@@ -108,7 +110,7 @@ def plan(
   context: int,
   batch: int = 1,
   *,
-  depth: int = 3,
+  depth: int | None = None,
   chunk: int | None = None,
   rollback: str = "trail",
   mesh: int = 1,
@@ -136,7 +138,7 @@ def plan(
   check_integer("context", context, 1, config.context_limit)
   for name, value, low in (
     ("batch", batch, 1),
-    ("depth", depth, 0),
+    ("depth", depth or 0, 0),
     ("chunk", CHUNK if chunk is None else chunk, 1),
     ("mesh", mesh, 1),
     ("image_tokens", image_tokens, 0),
@@ -159,15 +161,16 @@ def plan(
     sizes = model.sizes
     dtype = model.dtype.name
 
+  is_on_a_card = residence.is_on_a_card(backend)
+  depth = window_for(batch, is_on_a_card) if depth is None else depth
+  has_head = bool(depth and config.mtp_num_hidden_layers)
+  coarse = TwoPasses.bytes_for(config.vocab_size, config.hidden_size) * (has_head and mesh == 1)
   network = FlashNext(config, np.dtype(dtype), parts=parts or STOCK)
-  decoder = Decoder(
-    network, drafter=MtpDrafter(network) if depth and config.mtp_num_hidden_layers else None
-  )
+  decoder = Decoder(network, drafter=MtpDrafter(network) if has_head else None)
   one_row = nbytes(eval_shape(Decoder.start, decoder, 1, capacity_for(context)))
   recurrent = _recurrent_bytes(config)
   window = batch * (depth + 1)
   copies = _SAVED_STATES[rollback] if depth else 0
-  is_on_a_card = residence.is_on_a_card(backend)
   device = device_bytes or residence.device_size()
 
   def scratch(chunk: int, for_a_token: int) -> int:
@@ -180,7 +183,7 @@ def plan(
     )
 
   resident = Plan(
-    weights=sizes("resident", mesh)[0],
+    weights=sizes("resident", mesh)[0] + coarse,
     state=batch * one_row,
     rollback=window * _trail_bytes(config) + copies * batch * recurrent,
     scratch=scratch(chunk or CHUNK, _trail_bytes(config) + _activation_bytes(config)),
@@ -194,7 +197,7 @@ def plan(
   if residence.choose(weights, resident.total <= device, mesh) == "resident":
     return resident
   held, left = sizes("mapped", mesh)
-  mapped = dataclasses.replace(resident, weights=held, mapped=left)
+  mapped = dataclasses.replace(resident, weights=held + coarse, mapped=left)
   if not is_on_a_card:
     return mapped
   # On one card XLA holds no trail and under half the activations, as `make gpu-plan` checks.

@@ -35,12 +35,13 @@ from fnx.ple.callback import RowSource, SourceGather
 from fnx.programs.program import Program
 from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.logprobs import Logprobs, log_probabilities
-from fnx.speculative.mtp import DRAFT_VOCABULARY
+from fnx.speculative.mtp import BACKLOG, SHORTLIST
+from fnx.speculative.offers import Offer
 from fnx.system import forks
 from fnx.weights.tree import Weights
 
 _USUAL_TOP = 32
-_VARYING = DRAFT_VOCABULARY, DRAFTER  # an engine's other parameters keep their shapes
+_VARYING = SHORTLIST, DRAFTER  # an engine's other parameters keep their shapes
 
 
 class StepResult:
@@ -100,6 +101,7 @@ class Programs:
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
     self.round_widths: set[int] = set()  # for which a round has been compiled
+    self.round_s: dict[tuple[int, int], float] = {}  # the latest round's, by width and depth
     self._gather = SourceGather.of(weights.config, weights.mesh, self.backend)
     self._experts = ExpertMeter(files_of(weights.params))
     for files in self._experts.files:
@@ -129,6 +131,11 @@ class Programs:
     """Threads take turns."""
     forks.check_jax_runs()
     return self._lock
+
+  @property
+  def may_join_rounds(self) -> bool:
+    """Into one call. Several processes would disagree on how many."""
+    return not (self.runs_ahead or self.readers or self.recorder) and jax.process_count() == 1
 
   def runs_every_token(self, settings: Settings) -> bool:
     """Otherwise a prefill step runs the model's end only for its last token."""
@@ -184,15 +191,37 @@ class Programs:
     result.wait()
     return cursor, result
 
-  def round(self, drafting: Drafting, rows: Rows, depth: int) -> tuple[Rows, StepResult]:
-    """It does not wait. The result's output is an `Emitted`."""
+  def rounds(
+    self, drafting: Drafting, rows: Rows, depth: int, offer: Offer | None = None, most: int = 1
+  ) -> tuple[Rows, StepResult]:
+    """It does not wait. The result's output is a `Ran`."""
     decoder = drafting.decoder
+    params = drafting.params
+    context = rows.context
+    if rests := drafting.rests and not depth:  # then it is the program of a batch with no drafter
+      decoder = Decoder(self.model)
+      params = drafting.source
+      context = context.replace(memory=None)
     name = "round", _skeleton(decoder.drafter), identity(decoder.strategy), depth
-    step = functools.partial(steps.round_step, decoder, self._gather, depth)
+    step = functools.partial(steps.rounds_step, decoder, self._gather, depth)
     self.watch.note_round(depth)
-    (context, cursor, _), result = self._enqueue(name, step, drafting.params, *rows, donate=1)
+    arguments = params, context, rows.cursor, rows.sources, offer, np.int32(most)
+    (context, cursor, _), result = self._enqueue(name, step, *arguments, donate=1)
     self.round_widths.add(len(rows.sources))
+    context = context.replace(memory=rows.context.memory) if rests else context
     return Rows(context, cursor, rows.sources), result
+
+  def no_backlog(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Tokens, the trunk's streams after each, and their counts, for `catch_up`."""
+    config = self.model.config
+    streams = np.zeros((width, BACKLOG, config.hc_count, config.hidden_size), np.float32)
+    return np.zeros((width, BACKLOG), np.int32), streams, np.zeros(width, np.int32)
+
+  def catch_up(self, drafting: Drafting, rows: Rows, *backlog: Any) -> tuple[Rows, StepResult]:
+    step = functools.partial(steps.catch_up_step, drafting.decoder)
+    arguments = drafting.source, rows.context.memory, *backlog
+    result = self.run_whole(("the head's backlog",), step, *arguments, donate=1)
+    return rows._replace(context=rows.context.replace(memory=result.output)), result
 
   def score(
     self,

@@ -12,16 +12,17 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.engine.chunks import Chunks, padded
-from fnx.engine.depth import depths_up_to
 from fnx.engine.drafting import Drafting
 from fnx.engine.programs import Programs, top_for
 from fnx.engine.request import Request
 from fnx.engine.settings import Settings
 from fnx.engine.slots import rows_shapes, widths_up_to
 from fnx.engine.steps import Rows
+from fnx.gain import window_for
 from fnx.images.processor import Resized
 from fnx.memory.size_classes import capacity_for, image_width_for, step_widths
 from fnx.speculative import Cursor, Sampler
+from fnx.speculative.offers import Offer
 from fnx.system import machine
 
 # Most requests fit this capacity, so they share one set of programs.
@@ -44,7 +45,7 @@ class _Prefill:
 class _Round:
   capacity: int
   width: int
-  depth: int
+  depth: int | None  # None for the drafts of an `Offer`
   top: int | None = None
   has_sampled_logprobs: bool = False
 
@@ -114,8 +115,7 @@ class Rehearsals:
 
   def _rounds(self, capacity: int, settings: Settings) -> list[_Round]:
     """A request may come to share a round with any number of others."""
-    depth = settings.depth if self._drafting.decoder.drafter else 0
-    depths = depths_up_to(depth) if self._drafting.chooser else [depth]
+    depths = [0, None] if settings.depth is None else [settings.depth]
     top = None if settings.logprobs is None else top_for(settings.logprobs)
     wanted = top, settings.sampled_logprobs
     return [_Round(capacity, width, depth, *wanted) for width in self._widths for depth in depths]
@@ -164,10 +164,16 @@ class Rehearsals:
       while capacity >= self._least_capacity:
         programs.write_row(rows, rows_shapes(row, decoder, 1, capacity), 0)
         capacity //= 2
-    _, step = programs.round(self._drafting, rows, task.depth)
+    if task.depth is None:
+      window = window_for(task.width, programs.backend.is_remote)
+      _, step = programs.rounds(self._drafting, rows, window, Offer.of_nothing(task.width))
+    else:
+      _, step = programs.rounds(self._drafting, rows, task.depth)
+    if self._drafting.rests and task.depth != 0:
+      programs.catch_up(self._drafting, rows, *programs.no_backlog(task.width))
     if task.top is not None:
-      for emitted in (first.output, step.output):
+      for emitted in (first.output, step.output.last):
         programs.logprobs(emitted.logits, emitted.tokens, task.top)
     if task.has_sampled_logprobs:
-      for before, emitted in ((row, first.output), (rows, step.output)):
+      for before, emitted in ((row, first.output), (rows, step.output.last)):
         programs.sampled_logprobs(before.cursor, before.context.state.length, emitted)

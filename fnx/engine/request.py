@@ -8,21 +8,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fnx.engine.depth import Misses
 from fnx.engine.prefix_cache import Prefix
 from fnx.engine.programs import Programs, StepResult
 from fnx.engine.results import Delta, Generation, routing_of
 from fnx.engine.settings import Completed
 from fnx.errors import FnxError, one_line
+from fnx.gain import Repeats
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
-from fnx.speculative import Emitted
+from fnx.speculative import DEEPEST, Emitted
 from fnx.speculative.logprobs import Logprobs, TopLogprobs
+from fnx.speculative.mtp import BACKLOG
 from fnx.text.streaming import ReplyText
 
 OnTokens = Callable[[list[int]], None]
@@ -38,10 +38,7 @@ class Drawn(NamedTuple):
   emitted: Emitted
   logprobs: Logprobs | None
   sampled_logprobs: Any  # [B, T], if a request wants them
-
-  @classmethod
-  def of(cls, step: StepResult, *found: Any) -> "Drawn":
-    return cls(step, *jax.device_get((step.wait().replace(logits=None), *found)))
+  is_paid: bool = False  # with an earlier round of the same call
 
 
 @dataclasses.dataclass
@@ -97,7 +94,8 @@ class Request:
     self.cached_tokens = 0
     self.prefilled_tokens = 0
     self.least_capacity = 0
-    self.misses = Misses()
+    # The trunk's streams after the tokens that a resting head has not seen.
+    self.backlog: collections.deque[np.ndarray] = collections.deque(maxlen=BACKLOG)
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[Callable[[], None]] = collections.deque()
     self._on_tokens = on_tokens
@@ -107,8 +105,8 @@ class Request:
     self._experts: list[np.ndarray] = []
     self._read = 0  # tokens that `read` has given out
     self._rounds = 0
-    self._drafted = np.zeros(settings.depth, int)  # by depth, as is the next
-    self._accepted = np.zeros(settings.depth, int)
+    self._drafted = np.zeros(DEEPEST, int)  # by depth, as is the next
+    self._accepted = np.zeros(DEEPEST, int)
     self._seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
     self._expert_reads = Reads()
     self._is_reporting = False
@@ -122,6 +120,10 @@ class Request:
   def fed(self) -> Encoded:
     """What its state holds while it decodes: the latest token is drawn, but not fed yet."""
     return self.prompt.followed_by(self.tokens[:-1])
+
+  @functools.cached_property
+  def repeats(self) -> Repeats:
+    return Repeats(self.prompt.tokens)
 
   def capacity(self, ahead: int | None = None) -> int:
     """Of caches that hold its tokens and `ahead` more."""
@@ -154,7 +156,10 @@ class Request:
     self._record_tokens(drawn, 0)
 
   def record_round(self, drawn: Drawn, row: int) -> None:
-    self._charge("decode_s", drawn.step)
+    if not drawn.is_paid:
+      self._charge("decode_s", drawn.step)
+    if drawn.emitted.streams is not None:
+      self.backlog.append(np.array(drawn.emitted.streams[row]))
     self._rounds += 1
     before = len(self.tokens)
     self._record_tokens(drawn, row)
@@ -193,6 +198,7 @@ class Request:
       self._is_closed = True
       self.source.close()
       self.siblings = None
+      self.backlog.clear()
       logging.getLogger("fnx").info(
         "request done (%s): prompt_tokens=%d cached_tokens=%d new_tokens=%d %s",
         f"error: {one_line(self.error)}" if self.error else self.finish_reason,

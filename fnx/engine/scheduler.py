@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
 import jax
@@ -20,10 +20,11 @@ from tqdm import tqdm
 from fnx.engine.chunks import Chunks, padded
 from fnx.engine.drafting import Drafting
 from fnx.engine.prefix_cache import PrefixCache
-from fnx.engine.programs import Programs, StepResult
+from fnx.engine.programs import Programs
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
 from fnx.engine.resuming import Resumer
+from fnx.engine.rounds import Rounds, about_tokens, logprobs
 from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
@@ -32,8 +33,7 @@ from fnx.engine.vision import ImageFeed
 from fnx.errors import FnxError, check_integer, one_line
 from fnx.images.prompts import Pictures, Prompt
 from fnx.programs.progress import token_bar
-from fnx.speculative import Context, Cursor, Emitted
-from fnx.speculative.logprobs import Logprobs
+from fnx.speculative import Context
 from fnx.system import interrupts
 from fnx.validation.arguments import checked
 
@@ -56,14 +56,6 @@ class _Prefill:
   @property
   def is_finished(self) -> bool:
     return self.position == len(self.chunks.prompt)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Round:
-  step: StepResult
-  found: tuple[Any, Any]  # by `_about_tokens`
-  depth: int
-  requests: dict[int, Request]  # by the rows that they had then
 
 
 class Batch:
@@ -89,7 +81,7 @@ class Batch:
     self._waiting: collections.deque[Request] = collections.deque()
     self._prefill: _Prefill | None = None
     self._slots = Slots(programs, self._drafting.decoder, width)
-    self._ahead: _Round | None = None  # queued, with its tokens still unread
+    self._rounds = Rounds(programs, self._slots)
     self._to_report: dict[Request, None] = {}
     self._rehearsals: Rehearsals | None = None
 
@@ -110,7 +102,7 @@ class Batch:
     self,
     prompt: Prompt,
     max_tokens: int = 64,
-    depth: int = 3,
+    depth: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
     *,
@@ -156,7 +148,7 @@ class Batch:
     settings = dataclasses.replace(
       settings,
       max_tokens=self._validator.positions(prompt, settings) - len(prompt) + 1,
-      depth=settings.depth if self._drafting.decoder.drafter else 0,
+      depth=self._drafting.depth_for(settings.depth),
     )
     text = self._validator.reply_text(prompt, settings)
     with self._programs.turn, interrupts.held():
@@ -167,7 +159,7 @@ class Batch:
     return Ticket(request, self._finish, lambda: self._programs.turn)
 
   @checked
-  def prepare(self, depth: int = 3, context: int | None = None) -> None:
+  def prepare(self, depth: int | None = None, context: int | None = None) -> None:
     """Compiles now what the usual text requests of this `depth` need. None will exceed `context`.
 
     From then on any other program is compiled beside the steps. Only requests that need it wait.
@@ -177,7 +169,9 @@ class Batch:
     if jax.process_count() > 1:
       raise FnxError("several processes would disagree on when a program is ready")
     self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context)
-    self._rehearsals.run_the_usual(self._resumer.chunk, Settings(depth=depth))
+    self._rehearsals.run_the_usual(
+      self._resumer.chunk, Settings(depth=self._drafting.depth_for(depth))
+    )
 
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
@@ -191,7 +185,9 @@ class Batch:
       self._report_and_retire()
       if self._slots.requests:
         with self._all_or_nothing(*self._slots.requests.values()):
-          self._round()
+          if self._rehearsals:
+            self._rehearsals.anticipate(self._slots.requests.values())
+          self._rounds.advance(self._drafting, len(self._waiting) + bool(self._prefill))
       self._report_and_retire()
       return bool(self._waiting or self._prefill or self._slots.requests)
 
@@ -274,8 +270,7 @@ class Batch:
     if not (prefill := self._prefill):
       return
     with self._all_or_nothing(prefill.request):
-      if self._ahead:
-        self._ahead.step.wait()  # or its time would count as the prompt's
+      self._rounds.wait()  # or its time would count as the prompt's
       if not prefill.is_finished:
         self._feed_chunk(prefill)
       if prefill.is_finished and not prefill.request.done:
@@ -295,14 +290,14 @@ class Batch:
     prefill.context, step = self._programs.prefill(
       self._drafting, prefill.context, *padded(tokens, width), request.source, all_logits, images
     )
-    logprobs = None
+    found = None
     if request.settings.echo:
       following, _ = padded(chunks.prompt[start + 1 :][: len(tokens)], width)
-      logprobs = jax.device_get(self._logprobs(step.output.logits, following, [request]))
+      found = jax.device_get(logprobs(self._programs, step.output.logits, following, [request]))
     if prefill.bar is None:  # only now, so that compiling does not count as a wait
       prefill.bar = token_bar("prefill", len(chunks.prompt) - start)
     prefill.bar.update(len(tokens))
-    request.record_chunk(len(tokens), step, logprobs)
+    request.record_chunk(len(tokens), step, found)
     if prefill.position in chunks.frontiers and not request.error:
       self._resumer.save(request, request.prompt.cut(prefill.position), prefill.context)
 
@@ -311,8 +306,9 @@ class Batch:
     self._resumer.share(request, prefill.context)
     before = self._validator.cursor(request.prompt, request.settings)
     cursor, step = self._programs.begin(prefill.context, before)
-    found = self._about_tokens(step.output, before, prefill.context, [request])
-    request.record_first_token(Drawn.of(step, *found))
+    found = about_tokens(self._programs, step.output, before, prefill.context, [request])
+    fetched = jax.device_get((step.output.replace(logits=None), *found))
+    request.record_first_token(Drawn(step, *fetched))
     if not request.done:
       row = Rows(prefill.context, cursor, self._programs.numbers([request.source]))
       self._slots.join(request, row, prefill.capacity, expected=len(self._waiting))
@@ -322,58 +318,6 @@ class Batch:
     if self._prefill and self._prefill.bar is not None:
       self._prefill.bar.close()
     self._prefill = None
-
-  def _round(self) -> None:
-    current = self._ahead or self._queue_round()
-    self._ahead = None
-    if self._may_run_ahead(current):
-      self._ahead = self._queue_round(unread=current.depth + 1)
-    drawn = Drawn.of(current.step, *current.found)
-    if chooser := self._drafting.chooser:
-      chooser.record_time(self._slots.width, current.depth, current.step.seconds)
-    for row, request in current.requests.items():
-      if request.done:  # it was cancelled, or ended in the round before
-        continue
-      request.record_round(drawn, row)
-      if chooser and not request.done:  # a reply's end is no miss
-        depth = min(current.depth, request.settings.depth)
-        chooser.record_drafts(request.misses, int(drawn.emitted.count[row]) - 1, depth)
-
-  def _queue_round(self, unread: int = 0) -> _Round:
-    """A row may hold up to `unread` tokens that its request has not seen yet."""
-    slots = self._slots
-    wishes = [(each.misses, each.settings.depth) for each in slots.requests.values()]
-    depth = max(limit for _, limit in wishes)
-    if chooser := self._drafting.chooser:
-      depth = chooser.choose(slots.width, wishes)
-    slots.make_room(unread + depth, expected=len(self._waiting) + bool(self._prefill))
-    if self._rehearsals:
-      self._rehearsals.anticipate(slots.requests.values())
-    before = slots.rows.cursor
-    slots.rows, step = self._programs.round(self._drafting, slots.rows, depth)
-    found = self._about_tokens(step.output, before, slots.rows.context, slots.requests.values())
-    return _Round(step, found, depth, dict(slots.requests))
-
-  def _about_tokens(
-    self, emitted: Emitted, before: Cursor, after: Context, requests: Collection[Request]
-  ) -> tuple[Any, Any]:
-    """The model's log-probabilities and the sampler's, each only if some request wants them."""
-    sampled = None
-    if any(request.settings.sampled_logprobs for request in requests):
-      sampled = self._programs.sampled_logprobs(before, after.state.length, emitted)
-    return self._logprobs(emitted.logits, emitted.tokens, requests), sampled
-
-  def _logprobs(self, logits: Any, tokens: Any, requests: Iterable[Request]) -> Logprobs | None:
-    """A program of their own, so that a step costs nothing more unless someone asks for them."""
-    tops = [each.settings.logprobs for each in requests if each.settings.logprobs is not None]
-    return self._programs.logprobs(logits, tokens, max(tops)) if tops else None
-
-  def _may_run_ahead(self, current: _Round) -> bool:
-    """Adaptive depth and traces need each round's tokens before the next."""
-    if not self._programs.runs_ahead or self._drafting.chooser or self._programs.recorder:
-      return False
-    left = (each.settings.max_tokens - len(each.tokens) for each in self._slots.requests.values())
-    return max(left) > current.depth + 1
 
   def _report_and_retire(self) -> None:
     """Callbacks run only here, where nothing is half done. So they may raise, cancel or wait."""
@@ -392,10 +336,7 @@ class Batch:
   def _leave(self, row: int) -> None:
     request = self._slots.requests[row]
     try:
-      if ahead := self._ahead:
-        if all(each.done for each in ahead.requests.values()):
-          self._ahead = None
-        ahead.step.wait()  # it may still read this request's rows of the table
+      self._rounds.wait()  # a round may still read this request's rows of the table
       if self._resumer.saves_replies and not request.error:
         self._resumer.save(request, request.fed, self._slots.context_of(row))
     finally:

@@ -20,10 +20,10 @@ _INTEGERS = {
 @checked_fields
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-  """What a request asks for. A setting that is left at None is the checkpoint's."""
+  """What a request asks for. A setting of the sampler that is left at None is the checkpoint's."""
 
   max_tokens: int = 64
-  depth: int = 3  # the most drafts in a round
+  depth: int | None = None  # the drafts in each round. None takes those that are likely to pay.
   temperature: float | None = None  # 0 is greedy
   seed: int = 0
   top_k: int | None = None  # 0 is off
@@ -54,6 +54,11 @@ class Settings:
   def needs_every_token(self) -> bool:
     """Whether the whole model must run for all of the prompt."""
     return bool(self.echo or self.routing)
+
+  @property
+  def needs_every_round(self) -> bool:
+    """Whether the host must see a round's tokens or logits before the next round runs."""
+    return bool(self.stop or self.sampled_logprobs) or self.logprobs is not None
 
   @property
   def sampling(self) -> dict[str, Any]:

@@ -66,23 +66,26 @@ class Slots:
   def context_of(self, row: int) -> Context:
     return self.rows.context if self.width == 1 else self._programs.read_row(self.rows, row).context
 
-  def make_room(self, depth: int, expected: int) -> None:
-    """Before a round: grows to the size class that it could need, or gives up unused rows."""
+  def make_room(self, tokens: int) -> None:
+    """Grows to the size class that each row needs for so many more `tokens`."""
+    needed = max(request.capacity(ahead=tokens) for request in self.requests.values())
+    self._resize(self.width, max(needed, self._capacity))
+
+  def narrow(self, rounds: int, expected: int) -> None:
+    """After so many more `rounds`, gives up the rows that have long been unused."""
     requests = self.requests.values()
-    needed = max(request.capacity(ahead=depth) for request in requests)
     narrowest = self._width_for(len(requests) + expected)
-    self._roomy_rounds = self._roomy_rounds + 1 if narrowest < self.width else 0
+    self._roomy_rounds = self._roomy_rounds + rounds if narrowest < self.width else 0
     is_compiled = narrowest in self._programs.round_widths
     if self._roomy_rounds <= (
       _ROUNDS_BEFORE_NARROWING if is_compiled else _ROUNDS_BEFORE_COMPILING
     ):
-      self._resize(self.width, max(needed, self._capacity))
       return
     for row in [row for row in self.requests if row >= narrowest]:
       free = self._first_free()
       self.rows = self._programs.write_row(self.rows, self._programs.read_row(self.rows, row), free)
       self.requests[free] = self.requests.pop(row)
-    self._resize(narrowest, max(needed, *(request.capacity() for request in requests)))
+    self._resize(narrowest, max(request.capacity() for request in requests))
 
   def _width_for(self, count: int) -> int:
     return min(power_of_two(count), self._limit)

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
 
-from fnx.model import FlashNext, Gather, ImageTokens, Params, State, commit, forward
+from fnx.model import FlashNext, Gather, ImageTokens, Params, State, Trail, commit, forward
 from fnx.ops import Backend
 from fnx.ops.skeletons import split
 from fnx.ple.callback import SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted, Sampler
+from fnx.speculative.offers import Offer
 from fnx.speculative.sampler import Drawer
 
 DRAFTER = "drafter"  # where a program finds the drafter's arrays among the parameters
+MOST_ROUNDS = 16  # in a call
 
 
 class Rows(NamedTuple):
@@ -24,6 +26,14 @@ class Rows(NamedTuple):
   context: Context
   cursor: Cursor
   sources: jax.Array  # [B], the number of each row's `RowSource`
+
+
+class Ran(NamedTuple):
+  """The rounds of one call. On a card that is the `last` alone."""
+
+  last: Emitted
+  each: Any  # the same without logits, and with a first axis of `MOST_ROUNDS`
+  ran: Any  # how many of those
 
 
 class Scored(NamedTuple):
@@ -56,7 +66,7 @@ def prefill_step(
   return context, Scored.of(logits, trail.experts if all_logits else None)
 
 
-def round_step(
+def rounds_step(
   decoder: Decoder,
   gather: SourceGather,
   depth: int,
@@ -64,12 +74,47 @@ def round_step(
   context: Context,
   cursor: Cursor,
   sources: jax.Array,
-) -> tuple[Context, Cursor, Emitted]:
-  def run(params: Params, context: Context, cursor: Cursor, sources: jax.Array) -> Any:
-    bound = _given(decoder, params, functools.partial(gather, sources))
-    return bound.round(params, context, cursor, depth)
+  offer: Offer | None,
+  most: jax.Array,
+) -> tuple[Context, Cursor, Ran]:
+  """Up to `most` rounds. It stops early once a row ends or parts from lookup's copy."""
 
-  return decoder.model.ops.backend.joined(run)(params, context, cursor, sources)
+  def run(params: Params, sources: jax.Array, offer: Any, context: Context, cursor: Cursor) -> Any:
+    bound = _given(decoder, params, functools.partial(gather, sources))
+    return bound.round(params, context, cursor, depth, offer)
+
+  backend = decoder.model.ops.backend
+  if backend.is_remote:  # where a loop would wait for the host
+    context, cursor, last = backend.joined(run)(params, sources, offer, context, cursor)
+    return context, cursor, Ran(last, None, None)
+  traced_once = functools.partial(jax.jit(run), params, sources, offer)
+  was_running = cursor.remaining > 0
+
+  def goes_on(carry: tuple[Context, Cursor, Ran]) -> jax.Array:
+    _, cursor, (last, _, count) = carry
+    is_over = (was_running & (cursor.remaining == 0)).any()
+    is_over |= offer.is_spent(last.count) if offer else False
+    return (count == 0) | ((count < most) & ~is_over)
+
+  def another(carry: tuple[Context, Cursor, Ran]) -> tuple[Context, Cursor, Ran]:
+    context, cursor, (_, each, count) = carry
+    context, cursor, last = traced_once(context, cursor)
+    each = jax.tree.map(lambda held, x: held.at[count].set(x), each, last.replace(logits=None))
+    return context, cursor, Ran(last, each, count + 1)
+
+  shapes = jax.eval_shape(traced_once, context, cursor)[2]
+  last = jax.tree.map(jnp.zeros_like, shapes)
+  each = jax.tree.map(lambda x: jnp.zeros((MOST_ROUNDS, *x.shape), x.dtype), shapes)
+  start = Ran(last, each.replace(logits=None), jnp.int32(0))
+  return lax.while_loop(goes_on, another, (context, cursor, start))
+
+
+def catch_up_step(
+  decoder: Decoder, params: Params, memory: Any, tokens: Any, streams: Any, counts: Any
+) -> Any:
+  head: Any = _given(decoder, params).drafter
+  unread: Any = None  # the head needs only the streams
+  return head.observe(params, memory, tokens, Trail(unread, (), (streams,), unread, unread), counts)
 
 
 def score_step(

@@ -10,7 +10,7 @@ from fnx.engine.encoding import Encoder
 from fnx.engine.settings import Completed, Settings
 from fnx.errors import FnxError, check_integer, check_number
 from fnx.images.prompts import Encoded
-from fnx.speculative import Cursor, Sampler
+from fnx.speculative import USUAL_DEPTH, Cursor, Sampler
 from fnx.speculative.sampler import LARGEST, Thinking
 from fnx.text.streaming import ReplyText
 from fnx.text.turns import Turns
@@ -60,7 +60,8 @@ class Validator(Encoder):
     sampler = Sampler.of(
       size, prompt.tokens, seed=settings.seed, thinking=thinking, **settings.sampling
     )
-    return Cursor.of(sampler, settings.max_tokens, settings.depth, settings.stop_tokens)
+    depth = USUAL_DEPTH if settings.depth is None else settings.depth  # beside one that is named
+    return Cursor.of(sampler, settings.max_tokens, depth, settings.stop_tokens)
 
   def reply_text(self, prompt: Encoded, settings: Completed) -> ReplyText | None:
     if not (self.tokenizer and self.turns):

@@ -9,7 +9,7 @@ class Options:
   api_key: str | None
   context: int  # the most tokens of a prompt and its reply
   max_tokens: int  # of a chat that names no limit
-  depth: int
+  depth: int | None
   most_requests: int  # running or waiting; each prompt and each of `n` counts
   most_body_bytes: int
   most_pixels: int  # of one request's pictures, as they were sent

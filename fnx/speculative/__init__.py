@@ -8,9 +8,9 @@ from fnx.ops.sampling import sampling_noise
 from fnx.speculative.acceptance import Acceptance, RejectionSampling, SameDraw, Verification
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.cursor import Cursor, Emitted
-from fnx.speculative.drafters import DEEPEST, Chain, Drafter, DraftRequest, Proposal
+from fnx.speculative.drafters import DEEPEST, USUAL_DEPTH, Chain, Drafter, DraftRequest, Proposal
 from fnx.speculative.lookup import LookupDrafter
-from fnx.speculative.mtp import MtpDrafter, with_draft_vocabulary
+from fnx.speculative.mtp import MtpDrafter
 from fnx.speculative.rounds import Context, Decoder
 from fnx.speculative.sampler import Sampler
 from fnx.speculative.strategies import (

@@ -18,14 +18,17 @@ class Emitted(struct.PyTreeNode):
   failed: jax.Array  # [B], whether the token after those met logits that are not finite
   logits: jax.Array | None = None  # [B, T, V], the model's own, that each token was drawn from
   experts: jax.Array | None = None  # [B, T, layers, K], of the tokens that gave those logits
+  # With an `Offer`, the drafts [B, T - 1], verified or not, and the drafter's confidence in them.
+  drafts: jax.Array | None = None
+  confidence: jax.Array | None = None
+  streams: jax.Array | None = None  # [B, S, D], the trunk's in a round that had no drafter
 
 
 class Cursor(struct.PyTreeNode):
   sampler: Sampler
   stops: Any  # [B, V], a mask
   remaining: Any  # [B], tokens that may still be emitted; 0 once a row has finished
-  depth: Any  # [B], the most drafts to verify in a round
-  min_confidence: Any  # [B], a draft with no better chance than this is not verified
+  depth: Any  # [B], the most drafts to verify in a round without an `Offer`
   token: Any  # [B], the latest emitted; the state does not hold it yet
 
   @classmethod
@@ -34,7 +37,7 @@ class Cursor(struct.PyTreeNode):
     is_stop = np.zeros_like(sampler.in_prompt)
     is_stop[0, list(stops)] = True
     remaining, depths, token = np.array([[max_tokens], [depth], [0]], np.int32)
-    return cls(sampler, is_stop, remaining, depths, np.zeros(1, np.float32), token)
+    return cls(sampler, is_stop, remaining, depths, token)
 
   def emit(
     self, logits: jax.Array, tokens: jax.Array, drafts: jax.Array, drafted: jax.Array
@@ -44,8 +47,8 @@ class Cursor(struct.PyTreeNode):
     leads_on = (drafts == tokens[:, :-1]) & ~jnp.take_along_axis(self.stops, drafts, axis=1)
     wanted = jnp.pad(leads_on, [(0, 0), (1, 0)], constant_values=True)
     wanted &= offsets < jnp.minimum(self.remaining, drafted + 1)[:, None]
-    count = _leading(wanted & jnp.isfinite(logits).all(-1))
-    failed = count < _leading(wanted)
+    count = leading(wanted & jnp.isfinite(logits).all(-1))
+    failed = count < leading(wanted)
 
     rows = jnp.arange(len(tokens))
     token = jnp.where(count > 0, tokens[rows, count - 1], self.token)
@@ -55,8 +58,10 @@ class Cursor(struct.PyTreeNode):
       remaining=jnp.where(finished, 0, self.remaining - count),
       sampler=self.sampler.after(tokens, offsets < count[:, None]),
     )
-    return cursor, Emitted(tokens, count, drafted, failed, logits)
+    verified = jnp.clip(self.remaining - 1, 0, drafted)
+    return cursor, Emitted(tokens, count, verified, failed, logits)
 
 
-def _leading(flags: jax.Array) -> jax.Array:
+def leading(flags: jax.Array) -> jax.Array:
+  """How many [B] of each row's flags [B, T] come before its first that is false."""
   return jnp.cumprod(flags, axis=1, dtype=jnp.int32).sum(1, dtype=jnp.int32)

@@ -1,7 +1,6 @@
 """What a drafter is. It changes the speed of decoding and never its result."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
@@ -11,10 +10,12 @@ from flax import struct
 
 from fnx import ops
 from fnx.model import Params, Trail
-from fnx.speculative.cursor import Cursor
+from fnx.speculative.cursor import Cursor, leading
+from fnx.speculative.offers import Offer
 from fnx.speculative.sampler import Drawer
 
 DEEPEST = 15  # the most drafts in a round
+USUAL_DEPTH = 3  # where none is named, and none may be chosen by timings
 
 
 class Proposal(struct.PyTreeNode):
@@ -38,17 +39,18 @@ class DraftRequest:
   token: jax.Array  # [B], the latest token; it has not been observed yet
   depth: int
   limit: jax.Array  # [B], the most drafts that each row can use
-  min_confidence: jax.Array  # [B]
   # draw(logits [B, V], drafts [B, depth], step) samples drafts[:, step] with the target's noise.
   # It returns the tokens [B] and a confidence [B] in them.
   draw: Callable[[jax.Array, jax.Array, jax.Array | int], tuple[jax.Array, jax.Array]]
   # With the same arguments, the distribution [B, V] that `draw` samples. None if no rule needs it.
   distribution: Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array] | None = None
-  backend: ops.Choice = "auto"
+  offer: Offer | None = None  # without one, every draft is verified
   vocab_size: int = 2**31 - 1
 
   @classmethod
-  def of(cls, cursor: Cursor, depth: int, drawer: Drawer, needs_distribution: bool) -> Self:
+  def of(
+    cls, cursor: Cursor, depth: int, drawer: Drawer, offer: Offer | None, needs_distribution: bool
+  ) -> Self:
     def drawn(logits: jax.Array, drafts: jax.Array, step: Any, **wanted: bool) -> Any:
       return jax.tree.map(lambda x: x[:, 0], drawer.draw(logits[:, None], drafts, step, **wanted))
 
@@ -58,23 +60,29 @@ class DraftRequest:
     return cls(
       token=cursor.token,
       depth=depth,
-      limit=jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth)),
-      min_confidence=cursor.min_confidence,
+      limit=jnp.clip(
+        cursor.remaining - 1, 0, jnp.minimum(offer.limit if offer else cursor.depth, depth)
+      ),
       draw=lambda logits, drafts, step: drawn(logits, drafts, step)[:2],
       distribution=distribution if needs_distribution else None,
-      backend=drawer.backend,
+      offer=offer,
       vocab_size=cursor.stops.shape[1],
     )
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
+    if offer := self.offer:
+      return self._leading(offer.survivals(confidence) > offer.least_to_verify)
+    return self._leading(confidence > 0)
 
-    def of_row(confidence: jax.Array, least: jax.Array, limit: jax.Array) -> jax.Array:
-      chances = itertools.accumulate(jnp.unstack(jnp.clip(confidence, 0, 1)), jnp.multiply)
-      return jnp.minimum(sum((chance > least).astype(jnp.int32) for chance in chances), limit)
+  def wants_more(self, confidence: jax.Array, made: jax.Array) -> jax.Array:
+    """Whether any row could use another draft, after the first `made` with this confidence."""
+    offer = self.offer
+    leads_on = offer.survivals(confidence) > offer.least_to_go_on if offer else confidence > 0
+    return ((self._leading(leads_on) == made) & (made < self.limit)).any()
 
-    rows = (jnp.asarray(x)[None] for x in (confidence, self.min_confidence, self.limit))
-    return ops.tokenwise(of_row, *rows, backend=self.backend)[0]
+  def _leading(self, flags: jax.Array) -> jax.Array:
+    return jnp.minimum(leading(flags), self.limit)
 
 
 class Drafter(Protocol):
@@ -107,16 +115,19 @@ class NoDrafter:
 
 
 def propose(
-  drafter: Any, params: Params, memory: Any, request: DraftRequest
+  drafter: Any, params: Params, memory: Any, request: DraftRequest, position: jax.Array
 ) -> tuple[Proposal, jax.Array, Any]:
-  """The drafts, how many [B] of them to verify, and the drafter's memory."""
-  if isinstance(drafter, NoDrafter) or not request.depth:
-    nothing = jnp.zeros((len(request.token), 0), jnp.int32)
-    return Proposal(nothing, nothing), jnp.zeros_like(request.limit), memory
-  with ops.fallbacks.part("the drafter"):
-    proposal, memory = drafter.propose(params, memory, request)
-  drafts = jnp.clip(proposal.tokens, 0, request.vocab_size - 1).astype(jnp.int32)
-  return proposal.replace(tokens=drafts), request.usable(proposal.confidence), memory
+  """The drafts from `position` [B] on, how many [B] of them to verify, and the drafter's memory."""
+  nothing = jnp.zeros((len(request.token), request.depth))
+  proposal = Proposal(nothing, nothing)
+  if request.depth and not isinstance(drafter, NoDrafter):
+    with ops.fallbacks.part("the drafter"):
+      proposal, memory = drafter.propose(params, memory, request)
+  drafts = jnp.clip(proposal.tokens.astype(jnp.int32), 0, request.vocab_size - 1)
+  drafted = request.usable(proposal.confidence)
+  if request.offer:
+    drafts, drafted = request.offer.with_copies(position, drafts, drafted)
+  return proposal.replace(tokens=drafts), drafted, memory
 
 
 @jax.tree_util.register_dataclass

@@ -6,33 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import lax
 
-from fnx import ops
-from fnx.errors import FnxError
 from fnx.model import FlashNext, Params, State, Trail, commit, forward_draft, initial_draft_state
 from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import DraftRequest, Proposal
-from fnx.storage.quantised import Quantised
 
-DRAFT_VOCABULARY = "draft_vocabulary"
-
-_rows_of = jax.jit(functools.partial(ops.embed, backend="xla"))
-
-
-def with_draft_vocabulary(params: Params, ids: np.ndarray) -> Params:
-  """Parameters with which `MtpDrafter` scores only `ids`, and so reads less of `lm_head`."""
-  matrix = params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
-  ids = np.unique(ids)
-  if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
-    raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
-  if isinstance(matrix, Quantised):  # decoded rows would be up to four times as much to read
-    rows = jax.tree.map(lambda leaf: leaf[ids], matrix)
-  else:
-    rows = _rows_of(matrix, ids).astype(matrix.dtype)
-  return {**params, DRAFT_VOCABULARY: {"ids": jnp.asarray(ids, jnp.int32), "weight": rows}}
+SHORTLIST = "shortlist"  # where the parameters may hold a cheaper stand-in for `lm_head`
+BACKLOG = 64  # the latest tokens that a head which has rested catches up on
 
 
 class MtpMemory(struct.PyTreeNode):
@@ -72,11 +54,13 @@ class MtpDrafter:
   ) -> tuple[Proposal, MtpMemory]:
     def wanted(carry: tuple[Any, ...]) -> jax.Array:
       i, *_, proposal = carry
-      return ((request.usable(proposal.confidence) == i) & (i < request.limit)).any()
+      return request.wants_more(proposal.confidence, i)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
       i, head, streams, token, proposal = carry
-      logits, trail = self._predict(params, head, streams, token[:, None])
+      inputs = params, head, streams, token[:, None]
+      # It runs without `Read` taps, since these rows are not kept.
+      logits, trail = forward_draft(self.model.unread, *inputs, lm_head=params.get(SHORTLIST))
       token, chance = request.draw(logits[:, 0], proposal.tokens, i)
       drawn_from = request.distribution and request.distribution(logits[:, 0], proposal.tokens, i)
       new = Proposal(token, chance, drawn_from)
@@ -96,18 +80,6 @@ class MtpDrafter:
     _, head, _, _, proposal = end
     # Rows made from the head's own streams are dropped even if their tokens are accepted.
     return proposal, memory.replace(head=rollback(head, saved))
-
-  def _predict(
-    self, params: Params, head: State, streams: jax.Array, tokens: jax.Array
-  ) -> tuple[jax.Array, Trail]:
-    model = self.model.unread  # these rows are not kept
-    if DRAFT_VOCABULARY not in params:
-      return forward_draft(model, params, head, streams, tokens)
-    ids = params[DRAFT_VOCABULARY]["ids"]
-    matrix = params[DRAFT_VOCABULARY]["weight"]
-    some, trail = forward_draft(model, params, head, streams, tokens, lm_head=matrix)
-    logits = jnp.full((*tokens.shape, self.model.config.vocab_size), -jnp.inf)
-    return logits.at[..., ids].set(some, unique_indices=True), trail
 
 
 def _pick(rows: jax.Array, slots: jax.Array) -> jax.Array:

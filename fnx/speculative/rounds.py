@@ -21,6 +21,7 @@ from fnx.model import (
 from fnx.speculative.acceptance import Acceptance, SameDraw, accept
 from fnx.speculative.cursor import Cursor, Emitted
 from fnx.speculative.drafters import Drafter, DraftRequest, NoDrafter, propose
+from fnx.speculative.offers import Offer, blanked
 from fnx.speculative.sampler import Drawer
 from fnx.speculative.strategies import Strategy, TrailCommit, verify
 
@@ -51,16 +52,19 @@ class Decoder:
   strategy: Strategy = TrailCommit()  # noqa: RUF009 (frozen)
 
   def round(
-    self, params: Params, context: Context, cursor: Cursor, depth: int
+    self, params: Params, context: Context, cursor: Cursor, depth: int, offer: Offer | None = None
   ) -> tuple[Context, Cursor, Emitted]:
     """Emits 1 to depth + 1 tokens for each unfinished row: the ones that depth 0 would."""
     drawer = Drawer(cursor.sampler, context.state.length + 1, self.model.ops.backend)
-    request = DraftRequest.of(cursor, depth, drawer, needs_distribution=self._rule != SameDraw())
-    proposal, drafted, memory = propose(self._drafter, params, context.memory, request)
+    request = DraftRequest.of(cursor, depth, drawer, offer, self._rule != SameDraw())
+    proposal, drafted, memory = propose(
+      self._drafter, params, context.memory, request, drawer.position
+    )
 
     window = jnp.concatenate([cursor.token[:, None], proposal.tokens], axis=1)
     counts = jnp.minimum(cursor.remaining, drafted + 1)
-    logits, verified = verify(self.model, self.gather, params, context.state, window, counts)
+    fed = blanked(window, counts) if offer else window
+    logits, verified = verify(self.model, self.gather, params, context.state, fed, counts)
 
     draws = drawer.draw(logits, proposal.tokens).tokens
     tokens = accept(self._rule, proposal, drafted, logits, draws, drawer)
@@ -69,7 +73,7 @@ class Decoder:
     kept = emitted.count
     memory = self._drafter.observe(params, memory, window, verified.trail, kept)
     context = context.advanced(self.strategy(verified, kept), memory, logits, kept)
-    return context, cursor, emitted.replace(experts=verified.trail.experts)
+    return context, cursor, self._annotated(emitted, verified.trail, offer and proposal)
 
   def start(self, batch: int, capacity: int) -> Context:
     """`capacity` must hold each row's prompt and reply."""
@@ -99,6 +103,13 @@ class Decoder:
     no_drafts = jnp.zeros((len(length), 0), jnp.int32)
     drawn = Drawer(cursor.sampler, length, self.model.ops.backend).draw(logits[:, None], no_drafts)
     return cursor.emit(logits[:, None], drawn.tokens, no_drafts, jnp.zeros_like(length))
+
+  def _annotated(self, emitted: Emitted, trail: Trail, proposal: Any) -> Emitted:
+    if proposal:
+      emitted = emitted.replace(drafts=proposal.tokens, confidence=proposal.confidence)
+    elif not self.drafter:
+      emitted = emitted.replace(streams=trail.streams[-1][:, 0])
+    return emitted.replace(experts=trail.experts)
 
   @property
   def _drafter(self) -> Any:

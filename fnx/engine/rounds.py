@@ -1,0 +1,161 @@
+"""A batch's rounds. The device runs ahead, and the requests learn of one round at a time.
+
+Python takes longer than a small model's round. So on the CPU one call runs several rounds, and a
+card gets its next call before the last one's tokens are read.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import jax
+
+from fnx.engine.drafting import Drafting
+from fnx.engine.programs import Programs, StepResult
+from fnx.engine.request import Drawn, Request
+from fnx.engine.slots import Slots
+from fnx.engine.steps import MOST_ROUNDS
+from fnx.gain import Choice, window_for
+from fnx.speculative import Context, Cursor, Emitted
+from fnx.speculative.logprobs import Logprobs
+
+_CALL_S = 0.05  # so that streams stay smooth, and Ctrl-C is prompt
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+  step: StepResult
+  found: tuple[Any, Any]  # by `about_tokens`
+  requests: dict[int, Request]  # by the rows that they had then
+  width: int
+  depth: int
+  choice: Choice | None  # None for a depth that was named
+  waking_s: float  # that the head took to catch up before it
+
+
+class Rounds:
+  def __init__(self, programs: Programs, slots: Slots) -> None:
+    self._programs = programs
+    self._slots = slots
+    self._ahead: _Call | None = None
+    self._latest_rounds = 1  # in a call
+    self._unread: collections.deque[tuple[dict[int, Request], Drawn]] = collections.deque()
+
+  def advance(self, drafting: Drafting, expected: int) -> None:
+    """Gives each request its next round. `expected` more requests are on their way to a slot."""
+    while self._unread and all(each.done for each in self._unread[0][0].values()):
+      self._unread.popleft()
+    if not self._unread:
+      call = self._ahead or self._queue(drafting, expected)
+      self._ahead = None
+      assert call
+      if self._may_run_ahead(call):
+        self._ahead = self._queue(drafting, expected, call)
+      self._read(drafting, call)
+    requests, drawn = self._unread.popleft()
+    for row, request in requests.items():
+      if not request.done:  # it was cancelled, or ended in the round before
+        request.record_round(drawn, row)
+
+  def wait(self) -> None:
+    """Until the device is idle."""
+    if ahead := self._ahead:
+      if all(each.done for each in ahead.requests.values()):
+        self._ahead = None
+      ahead.step.wait()
+
+  def _queue(self, drafting: Drafting, expected: int, unread: _Call | None = None) -> _Call | None:
+    """None if it would need the tokens of the `unread` call."""
+    programs = self._programs
+    slots = self._slots
+    slots.narrow(self._latest_rounds, expected)
+    depth, choice = self._choose(drafting)
+    if unread and ((choice and choice.copies) or (depth and drafting.rests and not unread.depth)):
+      return None
+    count = 1 if expected else self._rounds_in_a_call(depth, choice)
+    slots.make_room(count * (depth + 1) - 1 + (unread.depth + 1 if unread else 0))
+    waking_s = self._catch_up(drafting) if depth else 0.0
+    before = slots.rows.cursor
+    slots.rows, step = programs.rounds(drafting, slots.rows, depth, choice and choice.offer, count)
+    requests = dict(slots.requests)
+    found = about_tokens(programs, step.output.last, before, slots.rows.context, requests.values())
+    return _Call(step, found, requests, slots.width, depth, choice, waking_s)
+
+  def _choose(self, drafting: Drafting) -> tuple[int, Choice | None]:
+    """A depth that any request names is the round's."""
+    requests = self._slots.requests
+    named = max(each.settings.depth or 0 for each in requests.values())
+    free = {row: each for row, each in requests.items() if each.settings.depth is None}
+    if named or not free or not (chooser := drafting.chooser):
+      return named, None
+    for request in free.values():
+      chooser.follow(request.repeats, request.tokens)
+    window = window_for(self._slots.width, self._programs.backend.is_remote)
+    choice = chooser.choose(self._slots.width, window, {row: x.repeats for row, x in free.items()})
+    return (window if choice.offer else 0), choice
+
+  def _rounds_in_a_call(self, depth: int, choice: Choice | None) -> int:
+    needs_each = any(each.settings.needs_every_round for each in self._slots.requests.values())
+    if needs_each or not self._programs.may_join_rounds:
+      return 1
+    fitting = int(_CALL_S / self._programs.round_s.get((self._slots.width, depth), _CALL_S))
+    return max(min(fitting, MOST_ROUNDS, choice.most_rounds if choice else fitting), 1)
+
+  def _catch_up(self, drafting: Drafting) -> float:
+    """Shows the head what it has missed while it rested. Returns the time that took."""
+    slots = self._slots
+    if not (behind := {row: each for row, each in slots.requests.items() if each.backlog}):
+      return 0.0
+    tokens, streams, counts = self._programs.no_backlog(slots.width)
+    for row, request in behind.items():
+      counts[row] = count = len(request.backlog)
+      tokens[row, :count] = request.tokens[-count - 1 : -1]
+      streams[row, :count] = request.backlog
+      request.backlog.clear()
+    slots.rows, step = self._programs.catch_up(drafting, slots.rows, tokens, streams, counts)
+    return step.seconds
+
+  def _read(self, drafting: Drafting, call: _Call) -> None:
+    last, each, count = call.step.wait()
+    each = each or last.replace(logits=None)
+    each, count, *found = jax.device_get((each, count, *call.found))
+    each = jax.tree.map(lambda x: x[None] if count is None else x[:count], each)
+    if not drafting.rests:
+      each = each.replace(streams=None)
+    fields = vars(each).values()
+    self._latest_rounds = len(each.count)
+    for i in range(len(each.count)):
+      emitted = Emitted(*(x if x is None else x[i] for x in fields))
+      self._unread.append((call.requests, Drawn(call.step, emitted, *found, is_paid=i > 0)))
+
+    program = call.width, call.depth
+    is_warm = program in self._programs.round_s  # a first call also waits for its memory
+    self._programs.round_s[program] = call.step.seconds / len(each.count)
+    if call.choice and drafting.chooser and is_warm:
+      drafting.chooser.record(call.width, call.choice, each, call.step.seconds, call.waking_s)
+
+  def _may_run_ahead(self, current: _Call) -> bool:
+    """A trace of memory needs each round's tokens before the next."""
+    if not self._programs.runs_ahead or self._programs.recorder:
+      return False
+    left = (each.settings.max_tokens - len(each.tokens) for each in self._slots.requests.values())
+    return max(left) > current.depth + 1
+
+
+def about_tokens(
+  programs: Programs, emitted: Emitted, before: Cursor, after: Context, of: Collection[Request]
+) -> tuple[Any, Any]:
+  """The model's log-probabilities and the sampler's, each only if some request wants them."""
+  sampled = None
+  if any(request.settings.sampled_logprobs for request in of):
+    sampled = programs.sampled_logprobs(before, after.state.length, emitted)
+  return logprobs(programs, emitted.logits, emitted.tokens, of), sampled
+
+
+def logprobs(
+  programs: Programs, logits: Any, tokens: Any, of: Iterable[Request]
+) -> Logprobs | None:
+  """A program of their own, so that a step costs nothing more unless someone asks for them."""
+  tops = [each.settings.logprobs for each in of if each.settings.logprobs is not None]
+  return programs.logprobs(logits, tokens, max(tops)) if tops else None

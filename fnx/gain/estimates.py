@@ -1,0 +1,74 @@
+"""What is learnt while decoding: how often drafts hold, and what a round costs."""
+
+import collections
+import statistics
+
+import numpy as np
+
+_PRIOR_TRIES = 4  # what a guess counts for
+_FADE = 0.998  # of a count, with each later draft
+_NOISE = 0.1  # of one round's time, as a share of it
+_DRIFT = 0.02  # of each cost in a round, as a share of its first uncertainty
+
+
+class Chances:
+  """That a draft holds if those before it do, for each grade of the evidence for it."""
+
+  def __init__(self, guesses: np.ndarray) -> None:
+    self._guesses = guesses
+    self._tried = np.zeros(len(guesses))
+    self._held = np.zeros(len(guesses))
+    self.by_grade = guesses
+
+  def record(self, grades: np.ndarray, held: np.ndarray) -> None:
+    fade = _FADE ** len(grades)
+    self._tried = fade * self._tried + np.bincount(grades, minlength=len(self._tried))
+    self._held = fade * self._held + np.bincount(grades, held, len(self._held))
+    self.by_grade = (self._held + _PRIOR_TRIES * self._guesses) / (self._tried + _PRIOR_TRIES)
+
+
+class Costs:
+  """Of a round with drafts at one batch width, in rounds without any.
+
+  It has a fixed part, a part for each draft that it verifies, and one for each of the drafter's
+  steps. A Kalman filter fits the three to the rounds' times. They begin as a large model's.
+  """
+
+  def __init__(self, width: int) -> None:
+    for_a_column = min(0.25, 0.7 / width)
+    self._parts = np.array([1.1, for_a_column, 0.1])
+    self._first_doubt = np.diag([1.0, for_a_column / 2, 0.1]) ** 2
+    self._doubt = self._first_doubt
+    self._serial_s: collections.deque[float] = collections.deque(maxlen=3)
+    self.is_fitted = False
+
+  @property
+  def serial_s(self) -> float:
+    """The time of a round without drafts, or 0 before there has been one."""
+    return statistics.median_low(self._serial_s or [0.0])
+
+  @property
+  def column(self) -> float:
+    return self._parts[1]
+
+  @property
+  def step(self) -> float:
+    return self._parts[2]
+
+  def of(self, columns: float, steps: float) -> float:
+    return self._parts @ (1, columns, steps)
+
+  def record_serial(self, seconds: float) -> None:
+    self._serial_s.append(seconds)
+
+  def record(self, columns: float, steps: float, seconds: float) -> None:
+    counts = np.array([1, columns, steps])
+    expected = self.of(columns, steps)
+    doubt = self._doubt + _DRIFT**2 * self._first_doubt
+    variance = counts @ doubt @ counts + (_NOISE * expected) ** 2
+    # A machine that stalls for a moment must not end the drafts.
+    surprise = min(seconds / self.serial_s - expected, 2 * variance**0.5)
+    weights = doubt @ counts / variance
+    self._parts = np.maximum(self._parts + weights * surprise, 0.001)
+    self._doubt = doubt - variance * np.outer(weights, weights)
+    self.is_fitted = True

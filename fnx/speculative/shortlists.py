@@ -1,0 +1,129 @@
+"""Stand-ins for `lm_head` that score only some ids, so that a draft reads less of it."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from tqdm import tqdm
+
+from fnx import ops
+from fnx.errors import FnxError
+from fnx.ops.weights import Weight
+from fnx.storage.forms import Format
+from fnx.storage.quantised import Quantised
+
+CANDIDATES = 1024
+_LEAST_ROWS = 32 * CANDIDATES  # with fewer, the second pass costs what the first has saved
+_GROUP = 128
+_ROWS_AT_ONCE = 4096
+
+
+class _Shortlist(Weight):
+  """Its product is that of `lm_head` for the ids on the list, and minus infinity for the others."""
+
+  def astype(self, dtype: Any) -> Self:
+    raise NotImplementedError
+
+  def routed(self, *_: Any) -> jax.Array:
+    raise NotImplementedError
+
+  def _spread(self, ids: jax.Array, logits: jax.Array) -> jax.Array:
+    nothing = jnp.full((len(logits), self.shape[0]), -jnp.inf)
+    return nothing.at[jnp.arange(len(logits))[:, None], ids].set(logits, unique_indices=True)
+
+
+@functools.partial(
+  jax.tree_util.register_dataclass, data_fields=("ids", "listed"), meta_fields=("shape",)
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vocabulary(_Shortlist):
+  """The same ids for every draft."""
+
+  ids: Any
+  listed: Any  # their rows
+  shape: tuple[int, ...]
+
+  @classmethod
+  def of(cls, matrix: Any, ids: np.ndarray) -> Self:
+    ids = np.unique(ids)
+    if not len(ids) or ids.dtype.kind not in "iu" or ids[0] < 0 or ids[-1] >= matrix.shape[0]:
+      raise FnxError(f"the draft vocabulary must hold token ids from 0 to {matrix.shape[0] - 1}")
+    if isinstance(matrix, Quantised):  # decoded rows would be up to four times as much to read
+      listed = matrix[ids]
+    else:
+      listed = _rows(matrix, ids, ops.find_backend("xla")).astype(matrix.dtype)
+    return cls(jnp.asarray(ids, jnp.int32), listed, matrix.shape)
+
+  def product(self, x: jax.Array, backend: ops.Backend) -> jax.Array:
+    return self._spread(self.ids[None], ops.matmul(x, self.listed, backend=backend))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TwoPasses(_Shortlist):
+  """A copy in 2 bits chooses each draft's candidates, and the matrix itself scores those."""
+
+  coarse: Quantised
+  matrix: Any
+
+  shape = property(lambda self: self.matrix.shape)
+
+  @staticmethod
+  def bytes_for(rows: int, columns: int) -> int:
+    """Of the copy, or 0 if such a matrix gets none."""
+    is_worth_it = rows >= _LEAST_ROWS and not columns % _GROUP
+    return is_worth_it * rows * (columns // 4 + 4 * columns // _GROUP)
+
+  @classmethod
+  def of(cls, matrix: Any, backend: ops.Backend) -> Self:
+    size = matrix.shape[0]
+    # What all rows share changes no ranking, and would only use up the four levels.
+    sample = np.linspace(0, size - 1, _ROWS_AT_ONCE).astype(np.int32)
+    mean = np.asarray(_rows(matrix, sample, backend)).mean(0, np.float64).astype(np.float32)
+    starts = tqdm(range(0, size, _ROWS_AT_ONCE), "preparing drafts", delay=2, leave=False)
+    ids = (np.minimum(start + np.arange(_ROWS_AT_ONCE), size - 1) for start in starts)
+    pieces = [jax.device_get(_in_two_bits(matrix, each, mean, backend)) for each in ids]
+    codes, scales, biases = (np.concatenate(each)[:size] for each in zip(*pieces, strict=True))
+    coarse = Quantised(codes, scales, biases, None, Format(2, _GROUP), np.dtype(jnp.bfloat16))
+    return cls(jax.device_put(coarse), matrix)
+
+  def product(self, x: jax.Array, backend: ops.Backend) -> jax.Array:
+    ids = _best_of_each_class(ops.matmul(x, self.coarse, backend=backend))
+    # Tied to the ids, or XLA hoists a float32 copy of the whole matrix out of the head's loop.
+    matrix, ids = lax.optimization_barrier((self.matrix, ids))
+    listed = jax.tree.map(lambda leaf: jnp.take(leaf, ids, 0, mode="clip"), matrix)
+    logits = ops.expert_matmul(x, jnp.arange(len(x)), listed, backend=backend)
+    return self._spread(ids, logits)
+
+
+def _best_of_each_class(logits: jax.Array) -> jax.Array:
+  """Of the ids with each remainder. That takes one pass, where the best of all take a sort."""
+  padding = -logits.shape[1] % CANDIDATES
+  padded = jnp.pad(logits, [(0, 0), (0, padding)], constant_values=-jnp.inf)
+  turns = padded.reshape(len(logits), -1, CANDIDATES).argmax(1)
+  return turns * CANDIDATES + jnp.arange(CANDIDATES)[None]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rows(matrix: Any, ids: jax.Array, backend: ops.Backend) -> jax.Array:
+  return ops.embed(matrix, ids, backend=backend)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _in_two_bits(matrix: Any, ids: jax.Array, mean: jax.Array, backend: ops.Backend) -> Any:
+  """Four even levels suit normal values best when they lie one deviation apart."""
+
+  def quantise(row: jax.Array) -> tuple[jax.Array, ...]:
+    groups = (row - mean).reshape(-1, _GROUP)
+    scales = jnp.sqrt((groups * groups).sum(-1) / _GROUP) + 1e-30
+    codes = jnp.clip(jnp.round(groups / scales[:, None] + 1.5), 0, 3)
+    return codes.astype(jnp.int32), scales, -1.5 * scales
+
+  codes, *factors = ops.tokenwise(quantise, _rows(matrix, ids, backend)[None], backend=backend)
+  fours = jnp.unstack(codes.reshape(len(ids), -1, 4), axis=2)
+  packed = sum(code << 2 * i for i, code in enumerate(fours))
+  return jnp.asarray(packed, jnp.uint8), *(each[0].astype(jnp.bfloat16) for each in factors)

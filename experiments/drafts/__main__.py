@@ -5,7 +5,7 @@ from absl import flags
 from experiments.drafts import depth, work
 from experiments.support import report
 
-_PARTS = ["depth", "fresh", "edit", "deep"]
+_PARTS = ["depth", "fresh", "batch", "edit", "deep"]
 _CHOSEN = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "Those to run.")
 
 

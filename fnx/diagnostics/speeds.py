@@ -8,6 +8,7 @@ from typing import Any
 from fnx.diagnostics import harness
 from fnx.engine import Engine
 from fnx.errors import FnxError
+from fnx.speculative import USUAL_DEPTH
 
 PROMPT_TOKENS = 512
 REPLY_TOKENS = 64
@@ -90,6 +91,8 @@ def _request(
   engine: Engine, settings: Settings, prompt: Sequence[int], seed: int
 ) -> tuple[list[int], dict[str, float]]:
   options = {"max_tokens": REPLY_TOKENS, **settings}
+  if options.get("depth") is None:  # drafts that follow timings would differ between A and B
+    options["depth"] = USUAL_DEPTH
   prefixes = engine.prefixes
   engine.prefixes = type(prefixes)(0, prefixes.grid)  # a saved prefix would skip the prefill
   try:

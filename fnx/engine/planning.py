@@ -11,7 +11,7 @@ import numpy as np
 
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_choice, check_integer
-from fnx.gain import window_for
+from fnx.gain import depth_of_copies
 from fnx.memory.size_classes import (
   CHUNK,
   STREAMED_CHUNK,
@@ -162,7 +162,7 @@ def plan(
     dtype = model.dtype.name
 
   is_on_a_card = residence.is_on_a_card(backend)
-  depth = window_for(batch, is_on_a_card) if depth is None else depth
+  depth = depth_of_copies(batch) if depth is None else depth
   has_head = bool(depth and config.mtp_num_hidden_layers)
   coarse = TwoPasses.bytes_for(config.vocab_size, config.hidden_size) * (has_head and mesh == 1)
   network = FlashNext(config, np.dtype(dtype), parts=parts or STOCK)

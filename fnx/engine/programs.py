@@ -23,6 +23,7 @@ from fnx.engine.settings import Settings
 from fnx.engine.steps import DRAFTER, Rows
 from fnx.engine.vision import ImageFeed, Tower
 from fnx.errors import FnxError, one_line
+from fnx.gain import Choice
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import power_of_two
 from fnx.model import FlashNext, ImageTokens, Params, Parts, State
@@ -36,7 +37,6 @@ from fnx.programs.program import Program
 from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.logprobs import Logprobs, log_probabilities
 from fnx.speculative.mtp import BACKLOG, SHORTLIST
-from fnx.speculative.offers import Offer
 from fnx.system import forks
 from fnx.weights.tree import Weights
 
@@ -101,7 +101,7 @@ class Programs:
     self.is_retired = False  # the engine has gone on to another model
     self.recorder: Recorder | None = None
     self.round_widths: set[int] = set()  # for which a round has been compiled
-    self.round_s: dict[tuple[int, int], float] = {}  # the latest round's, by width and depth
+    self.round_s: dict[Hashable, float] = {}  # the time of the latest round of each kind
     self._gather = SourceGather.of(weights.config, weights.mesh, self.backend)
     self._experts = ExpertMeter(files_of(weights.params))
     for files in self._experts.files:
@@ -192,20 +192,21 @@ class Programs:
     return cursor, result
 
   def rounds(
-    self, drafting: Drafting, rows: Rows, depth: int, offer: Offer | None = None, most: int = 1
+    self, drafting: Drafting, rows: Rows, choice: Choice, most: int = 1
   ) -> tuple[Rows, StepResult]:
     """It does not wait. The result's output is a `Ran`."""
     decoder = drafting.decoder
     params = drafting.params
     context = rows.context
-    if rests := drafting.rests and not depth:  # then it is the program of a batch with no drafter
+    depth = choice.depth
+    if rests := drafting.rests and not choice.uses_drafter:  # as in a batch that has none
       decoder = Decoder(self.model)
       params = drafting.source
       context = context.replace(memory=None)
     name = "round", _skeleton(decoder.drafter), identity(decoder.strategy), depth
     step = functools.partial(steps.rounds_step, decoder, self._gather, depth)
     self.watch.note_round(depth)
-    arguments = params, context, rows.cursor, rows.sources, offer, np.int32(most)
+    arguments = params, context, rows.cursor, rows.sources, choice.offer, np.int32(most)
     (context, cursor, _), result = self._enqueue(name, step, *arguments, donate=1)
     self.round_widths.add(len(rows.sources))
     context = context.replace(memory=rows.context.memory) if rests else context

@@ -18,11 +18,10 @@ from fnx.engine.request import Request
 from fnx.engine.settings import Settings
 from fnx.engine.slots import rows_shapes, widths_up_to
 from fnx.engine.steps import Rows
-from fnx.gain import window_for
+from fnx.gain import Choice
 from fnx.images.processor import Resized
 from fnx.memory.size_classes import capacity_for, image_width_for, step_widths
 from fnx.speculative import Cursor, Sampler
-from fnx.speculative.offers import Offer
 from fnx.system import machine
 
 # Most requests fit this capacity, so they share one set of programs.
@@ -45,7 +44,8 @@ class _Prefill:
 class _Round:
   capacity: int
   width: int
-  depth: int | None  # None for the drafts of an `Offer`
+  depth: int | None
+  choice: int  # without a depth, which of the chooser's programs
   top: int | None = None
   has_sampled_logprobs: bool = False
 
@@ -115,10 +115,12 @@ class Rehearsals:
 
   def _rounds(self, capacity: int, settings: Settings) -> list[_Round]:
     """A request may come to share a round with any number of others."""
-    depths = [0, None] if settings.depth is None else [settings.depth]
+    kinds = [(settings.depth, 0)]
+    if settings.depth is None and (chooser := self._drafting.chooser):
+      kinds = [(None, i) for i, _ in enumerate(chooser.choices(1))]
     top = None if settings.logprobs is None else top_for(settings.logprobs)
     wanted = top, settings.sampled_logprobs
-    return [_Round(capacity, width, depth, *wanted) for width in self._widths for depth in depths]
+    return [_Round(capacity, width, *kind, *wanted) for width in self._widths for kind in kinds]
 
   def _begin(self, tasks: Iterable[_Task]) -> Futures:
     """In threads of their own, or a small program could queue behind another's large ones."""
@@ -164,12 +166,11 @@ class Rehearsals:
       while capacity >= self._least_capacity:
         programs.write_row(rows, rows_shapes(row, decoder, 1, capacity), 0)
         capacity //= 2
-    if task.depth is None:
-      window = window_for(task.width, programs.backend.is_remote)
-      _, step = programs.rounds(self._drafting, rows, window, Offer.of_nothing(task.width))
-    else:
-      _, step = programs.rounds(self._drafting, rows, task.depth)
-    if self._drafting.rests and task.depth != 0:
+    choice = Choice.named(task.depth or 0)
+    if task.depth is None and (chooser := self._drafting.chooser):
+      choice = chooser.choices(task.width)[task.choice]
+    _, step = programs.rounds(self._drafting, rows, choice)
+    if self._drafting.rests and choice.uses_drafter:
       programs.catch_up(self._drafting, rows, *programs.no_backlog(task.width))
     if task.top is not None:
       for emitted in (first.output, step.output.last):

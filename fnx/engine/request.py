@@ -158,14 +158,14 @@ class Request:
   def record_round(self, drawn: Drawn, row: int) -> None:
     if not drawn.is_paid:
       self._charge("decode_s", drawn.step)
-    if drawn.emitted.streams is not None:
-      self.backlog.append(np.array(drawn.emitted.streams[row]))
     self._rounds += 1
     before = len(self.tokens)
     self._record_tokens(drawn, row)
     kept = len(self.tokens) - before
     self._drafted[: drawn.emitted.drafted[row]] += 1
     self._accepted[: max(kept - 1, 0)] += 1
+    if drawn.emitted.streams is not None:
+      self.backlog.extend(drawn.emitted.streams[row, i] for i in range(kept))
     if self.settings.routing:
       self._experts.append(np.asarray(drawn.emitted.experts)[row, :kept])
     start = len(self.prompt) + before - 1

@@ -6,7 +6,7 @@ card gets its next call before the last one's tokens are read.
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from fnx.engine.programs import Programs, StepResult
 from fnx.engine.request import Drawn, Request
 from fnx.engine.slots import Slots
 from fnx.engine.steps import MOST_ROUNDS
-from fnx.gain import Choice, window_for
+from fnx.gain import Choice
 from fnx.speculative import Context, Cursor, Emitted
 from fnx.speculative.logprobs import Logprobs
 
@@ -29,8 +29,8 @@ class _Call:
   found: tuple[Any, Any]  # by `about_tokens`
   requests: dict[int, Request]  # by the rows that they had then
   width: int
-  depth: int
-  choice: Choice | None  # None for a depth that was named
+  choice: Choice
+  is_chosen: bool  # or else its depth was named
   waking_s: float  # that the head took to catch up before it
 
 
@@ -70,37 +70,37 @@ class Rounds:
     programs = self._programs
     slots = self._slots
     slots.narrow(self._latest_rounds, expected)
-    depth, choice = self._choose(drafting)
-    if unread and ((choice and choice.copies) or (depth and drafting.rests and not unread.depth)):
+    chosen = self._choose(drafting)
+    named = max(each.settings.depth or 0 for each in slots.requests.values())
+    choice = chosen or Choice.named(named)
+    wakes = drafting.rests and choice.uses_drafter
+    if unread and (choice.copies or (wakes and not unread.choice.uses_drafter)):
       return None
-    count = 1 if expected else self._rounds_in_a_call(depth, choice)
-    slots.make_room(count * (depth + 1) - 1 + (unread.depth + 1 if unread else 0))
-    waking_s = self._catch_up(drafting) if depth else 0.0
+    count = 1 if expected else self._rounds_in_a_call(choice)
+    slots.make_room(count * (choice.depth + 1) - 1 + (unread.choice.depth + 1 if unread else 0))
+    waking_s = self._catch_up(drafting) if wakes else 0.0
     before = slots.rows.cursor
-    slots.rows, step = programs.rounds(drafting, slots.rows, depth, choice and choice.offer, count)
+    slots.rows, step = programs.rounds(drafting, slots.rows, choice, count)
     requests = dict(slots.requests)
     found = about_tokens(programs, step.output.last, before, slots.rows.context, requests.values())
-    return _Call(step, found, requests, slots.width, depth, choice, waking_s)
+    return _Call(step, found, requests, slots.width, choice, bool(chosen), waking_s)
 
-  def _choose(self, drafting: Drafting) -> tuple[int, Choice | None]:
-    """A depth that any request names is the round's."""
+  def _choose(self, drafting: Drafting) -> Choice | None:
+    """None if a request names a depth, which is then the round's."""
     requests = self._slots.requests
-    named = max(each.settings.depth or 0 for each in requests.values())
     free = {row: each for row, each in requests.items() if each.settings.depth is None}
-    if named or not free or not (chooser := drafting.chooser):
-      return named, None
+    if not (free and drafting.chooser) or any(each.settings.depth for each in requests.values()):
+      return None
     for request in free.values():
-      chooser.follow(request.repeats, request.tokens)
-    window = window_for(self._slots.width, self._programs.backend.is_remote)
-    choice = chooser.choose(self._slots.width, window, {row: x.repeats for row, x in free.items()})
-    return (window if choice.offer else 0), choice
+      drafting.chooser.follow(request.repeats, request.tokens)
+    return drafting.chooser.choose(self._slots.width, {row: x.repeats for row, x in free.items()})
 
-  def _rounds_in_a_call(self, depth: int, choice: Choice | None) -> int:
+  def _rounds_in_a_call(self, choice: Choice) -> int:
     needs_each = any(each.settings.needs_every_round for each in self._slots.requests.values())
     if needs_each or not self._programs.may_join_rounds:
       return 1
-    fitting = int(_CALL_S / self._programs.round_s.get((self._slots.width, depth), _CALL_S))
-    return max(min(fitting, MOST_ROUNDS, choice.most_rounds if choice else fitting), 1)
+    round_s = self._programs.round_s.get(_kind(self._slots.width, choice), _CALL_S)
+    return max(min(int(_CALL_S / round_s), MOST_ROUNDS, choice.most_rounds), 1)
 
   def _catch_up(self, drafting: Drafting) -> float:
     """Shows the head what it has missed while it rested. Returns the time that took."""
@@ -119,20 +119,19 @@ class Rounds:
   def _read(self, drafting: Drafting, call: _Call) -> None:
     last, each, count = call.step.wait()
     each = each or last.replace(logits=None)
+    each = each if drafting.rests else each.replace(streams=None)
     each, count, *found = jax.device_get((each, count, *call.found))
-    each = jax.tree.map(lambda x: x[None] if count is None else x[:count], each)
-    if not drafting.rests:
-      each = each.replace(streams=None)
+    each = jax.tree.map(lambda x: x[None] if count is None else x[:count].copy(), each)
     fields = vars(each).values()
     self._latest_rounds = len(each.count)
     for i in range(len(each.count)):
       emitted = Emitted(*(x if x is None else x[i] for x in fields))
       self._unread.append((call.requests, Drawn(call.step, emitted, *found, is_paid=i > 0)))
 
-    program = call.width, call.depth
-    is_warm = program in self._programs.round_s  # a first call also waits for its memory
-    self._programs.round_s[program] = call.step.seconds / len(each.count)
-    if call.choice and drafting.chooser and is_warm:
+    kind = _kind(call.width, call.choice)
+    is_warm = kind in self._programs.round_s  # a program's first call also waits for its memory
+    self._programs.round_s[kind] = call.step.seconds / len(each.count)
+    if call.is_chosen and drafting.chooser and is_warm:
       drafting.chooser.record(call.width, call.choice, each, call.step.seconds, call.waking_s)
 
   def _may_run_ahead(self, current: _Call) -> bool:
@@ -140,7 +139,11 @@ class Rounds:
     if not self._programs.runs_ahead or self._programs.recorder:
       return False
     left = (each.settings.max_tokens - len(each.tokens) for each in self._slots.requests.values())
-    return max(left) > current.depth + 1
+    return max(left) > current.choice.depth + 1
+
+
+def _kind(width: int, choice: Choice) -> Hashable:
+  return width, choice.depth, choice.uses_drafter, choice.offer is None
 
 
 def about_tokens(

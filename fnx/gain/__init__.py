@@ -3,7 +3,7 @@
 It follows timings, and so may only change how many rounds the same tokens take.
 """
 
-from fnx.gain.chooser import Choice, Chooser, window_for
+from fnx.gain.chooser import Choice, Chooser, depth_of_copies
 from fnx.gain.repeats import Repeats
 
-__all__ = ["Choice", "Chooser", "Repeats", "window_for"]
+__all__ = ["Choice", "Chooser", "Repeats", "depth_of_copies"]

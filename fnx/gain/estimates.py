@@ -1,14 +1,14 @@
 """What is learnt while decoding: how often drafts hold, and what a round costs."""
 
-import collections
-import statistics
-
 import numpy as np
 
 _PRIOR_TRIES = 4  # what a guess counts for
 _FADE = 0.998  # of a count, with each later draft
 _NOISE = 0.1  # of one round's time, as a share of it
 _DRIFT = 0.02  # of each cost in a round, as a share of its first uncertainty
+_LEAST_PARTS = 1.0, 0.001, 0.001
+_MARGIN = 1.05  # on the cost of drafts, for the host's own work
+_KEPT_ROUNDS = 48  # over which a drafter's yield is averaged
 
 
 class Chances:
@@ -39,13 +39,7 @@ class Costs:
     self._parts = np.array([1.1, for_a_column, 0.1])
     self._first_doubt = np.diag([1.0, for_a_column / 2, 0.1]) ** 2
     self._doubt = self._first_doubt
-    self._serial_s: collections.deque[float] = collections.deque(maxlen=3)
     self.is_fitted = False
-
-  @property
-  def serial_s(self) -> float:
-    """The time of a round without drafts, or 0 before there has been one."""
-    return statistics.median_low(self._serial_s or [0.0])
 
   @property
   def column(self) -> float:
@@ -56,19 +50,41 @@ class Costs:
     return self._parts[2]
 
   def of(self, columns: float, steps: float) -> float:
-    return self._parts @ (1, columns, steps)
+    return _MARGIN * (self._parts[0] + columns * self.column + steps * self.step)
 
-  def record_serial(self, seconds: float) -> None:
-    self._serial_s.append(seconds)
-
-  def record(self, columns: float, steps: float, seconds: float) -> None:
+  def record(self, columns: float, steps: float, cost: float) -> None:
     counts = np.array([1, columns, steps])
-    expected = self.of(columns, steps)
+    expected = self._parts @ counts
     doubt = self._doubt + _DRIFT**2 * self._first_doubt
     variance = counts @ doubt @ counts + (_NOISE * expected) ** 2
     # A machine that stalls for a moment must not end the drafts.
-    surprise = min(seconds / self.serial_s - expected, 2 * variance**0.5)
+    surprise = min(cost - expected, 2 * variance**0.5)
     weights = doubt @ counts / variance
-    self._parts = np.maximum(self._parts + weights * surprise, 0.001)
+    self._parts = np.maximum(self._parts + weights * surprise, _LEAST_PARTS)
     self._doubt = doubt - variance * np.outer(weights, weights)
     self.is_fitted = True
+
+
+class Yields:
+  """A drafter's, in a round: a row's accepted and verified drafts, and its own steps.
+
+  They begin with hope, since only drafts can mend them.
+  """
+
+  def __init__(self) -> None:
+    self.accepted = 1.2
+    self.verified = 2.0
+    self.steps = 2.5
+    self._rounds = 2  # that they stand on
+
+  @property
+  def usual_chance(self) -> float:
+    """Of a draft that is not made yet. Drafts that all had it would yield about as much."""
+    return (self.accepted + 0.5) / (self.accepted + 1.5)
+
+  def record(self, rounds: int, accepted: float, verified: float, steps: float) -> None:
+    self._rounds = min(self._rounds + rounds, max(_KEPT_ROUNDS, rounds))
+    share = rounds / self._rounds
+    self.accepted += share * (accepted - self.accepted)
+    self.verified += share * (verified - self.verified)
+    self.steps += share * (steps - self.steps)

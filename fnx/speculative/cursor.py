@@ -21,7 +21,7 @@ class Emitted(struct.PyTreeNode):
   # With an `Offer`, the drafts [B, T - 1], verified or not, and the drafter's confidence in them.
   drafts: jax.Array | None = None
   confidence: jax.Array | None = None
-  streams: jax.Array | None = None  # [B, S, D], the trunk's in a round that had no drafter
+  streams: jax.Array | None = None  # [B, T, S, D], the trunk's in a round that had no drafter
 
 
 class Cursor(struct.PyTreeNode):

@@ -105,10 +105,10 @@ class Decoder:
     return cursor.emit(logits[:, None], drawn.tokens, no_drafts, jnp.zeros_like(length))
 
   def _annotated(self, emitted: Emitted, trail: Trail, proposal: Any) -> Emitted:
-    if proposal:
+    if not self.drafter:
+      emitted = emitted.replace(streams=trail.streams[-1])
+    elif proposal:
       emitted = emitted.replace(drafts=proposal.tokens, confidence=proposal.confidence)
-    elif not self.drafter:
-      emitted = emitted.replace(streams=trail.streams[-1][:, 0])
     return emitted.replace(experts=trail.experts)
 
   @property

@@ -85,7 +85,7 @@ def test_junk_in_any_argument_raises_nothing_but_an_fnx_error(tmp_path, monkeypa
     (lambda e: e.generate([1], temprature=1), "temprature; did you mean temperature"),
     (lambda e: e.generate([1], stop_tokens=5), "stop_tokens must be a list or None, not 5"),
     (lambda e: e.generate([1], drafter=5), "drafter must be a string or a Drafter or None"),
-    (lambda e: e.generate([1], adaptive="no"), "adaptive must be True or False"),
+    (lambda e: e.generate([1], echo="no"), "echo must be True or False"),
     (lambda e: e.generate([1], on_tokens=[]), "on_tokens must be a function"),
     (lambda e: e.generate(), "missing a required argument: 'prompt'"),
     (lambda e: e.score([1], chunk="7"), "chunk must be an integer"),

@@ -4,13 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fnx.engine.depth import DepthChooser, Misses
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fnx import ops
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
-from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, with_draft_vocabulary
+from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, shortlists
+from fnx.speculative.mtp import SHORTLIST
+from fnx.speculative.offers import GRADES, Offer
+from fnx.speculative.shortlists import TwoPasses, Vocabulary
+from fnx.storage.quantised import Quantised
 from tests.support import TINY, assert_same_state, some_tokens, tiny_weights
 
 TOKENS, HEAD = some_tokens(40), MtpDrafter(FlashNext(TINY))
@@ -21,12 +25,10 @@ def greedy(logits, drafts, step):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def observe_and_propose(drafter, params, memory, window, streams, kept, min_confidence=0.0):
+def observe_and_propose(drafter, params, memory, window, streams, kept, offer=None):
   memory = drafter.observe(params, memory, window, Trail(None, (), (streams,), None, None), kept)
   token = jnp.take_along_axis(window, kept[:, None], axis=1)[:, 0]
-  request = DraftRequest(
-    token, 3, jnp.full(len(kept), 3), jnp.full(len(kept), min_confidence), greedy
-  )
+  request = DraftRequest(token, 3, jnp.full(len(kept), 3), greedy, offer=offer)
   proposal, memory = drafter.propose(params, memory, request)
   return memory, proposal, request.usable(proposal.confidence)
 
@@ -46,12 +48,12 @@ def reference_drafts(length, allowed=slice(None)):
   return drafts, chances, np.array(streams, np.float32)
 
 
-def feed_head(plan, params=None, min_confidence=0.0):
+def feed_head(plan, params=None, offer=None):
   streams, memory, end = reference_drafts(30)[2], HEAD.start(1, 64), 0
   for kept in plan:
     window = TOKENS[None, end : end + 6], streams[None, end : end + 6], np.array([kept])
     memory, proposal, count = observe_and_propose(
-      HEAD, params or tiny_weights().params, memory, *window, min_confidence
+      HEAD, params or tiny_weights().params, memory, *window, offer
     )
     end += kept
     yield end, memory, proposal, count
@@ -69,18 +71,44 @@ def test_the_head_drafts_what_the_reference_head_does_however_its_rows_arrived()
   assert_same_state(*heads)
 
 
-def test_the_head_stops_at_the_first_draft_that_is_too_unlikely():
-  _, chances, _ = reference_drafts(5)
-  threshold = float(chances[0] * (1 + chances[1]) / 2)
-  ((_, _, proposal, count),) = feed_head([5], min_confidence=threshold)
-  assert count[0] == 1
-  assert (proposal.confidence[0] > 0).tolist() == [True, True, False]
+@pytest.mark.parametrize(
+  ("to_verify", "to_go_on", "made", "verified"),
+  [(0.1, 0.1, 3, 3), (0.3, 0.3, 2, 1), (0.2, 0.3, 2, 2), (0.2, 0.6, 1, 1), (0.6, 0.6, 1, 0)],
+)
+def test_the_head_stops_where_another_draft_would_not_pay(to_verify, to_go_on, made, verified):
+  offer = Offer.of_nothing(1).replace(
+    chances=np.full(GRADES, 0.5, np.float32),
+    least_to_verify=np.float32(to_verify),
+    least_to_go_on=np.float32(to_go_on),
+  )
+  ((_, _, proposal, count),) = feed_head([5], offer=offer)
+  assert (np.count_nonzero(proposal.confidence), count[0]) == (made, verified)
 
 
 def test_a_reduced_vocabulary_drafts_the_best_of_its_ids():
-  ids = np.arange(3, 60, 7)
-  ((_, _, proposal, _),) = feed_head([5], with_draft_vocabulary(tiny_weights().params, ids))
+  ids, params = np.arange(3, 60, 7), tiny_weights().params
+  listed = Vocabulary.of(params["lm_head"]["weight"], ids)
+  ((_, _, proposal, _),) = feed_head([5], params | {SHORTLIST: listed})
   assert proposal.tokens[0].tolist() == reference_drafts(5, ids)[0] != reference_drafts(5)[0]
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_two_passes_find_the_best_ids_and_give_them_their_own_bits(is_quantised, monkeypatch):
+  """The rows share a large part, as trained ones do, and do not fill their last turn."""
+  monkeypatch.setattr(shortlists, "CANDIDATES", 256)
+  generator = np.random.default_rng(0)
+  values = generator.standard_normal((4000, 128), np.float32)
+  best = generator.integers(3800, 4000, 24)
+  x = values[best] + generator.standard_normal((24, 128), np.float32)
+  values += 20 * generator.standard_normal(128, np.float32)
+  matrix = Quantised.of(values, 8, 32) if is_quantised else values
+  two_passes = TwoPasses.of(jax.device_put(matrix), ops.find_backend("auto"))
+  found, whole = np.asarray(ops.matmul(x, two_passes)), np.asarray(ops.matmul(x, matrix))
+  is_listed = np.isfinite(found)
+  assert (is_listed.sum(1) == 256).all()
+  assert (found[is_listed] == whole[is_listed]).all()
+  assert found.argmax(1).tolist() == whole.argmax(1).tolist() == best.tolist()
+  assert (np.asarray(ops.matmul(x[3:4], two_passes)) == found[3]).all()
 
 
 def lookup(drafter, *texts):
@@ -111,51 +139,3 @@ def test_a_chain_asks_its_second_drafter_only_where_the_first_has_nothing():
     [5, 6, 7],
     [],
   ]
-
-
-@pytest.mark.parametrize("chance", [0.0, 0.3, 0.6, 0.8, 0.97])
-@pytest.mark.parametrize("draft_cost", [0.03, 0.15, 0.4, 1.0])
-def test_adaptive_depth_comes_near_the_best_fixed_depth(chance, draft_cost):
-  """Simulated costs, in serial steps, on a machine that is noisy and drifts."""
-  chooser, generator = DepthChooser(), np.random.default_rng(0)
-  for depth in (0, 0, 1, 1, 2, 2, 3, 3) * 9:
-    chooser.record_time(64, depth, 1 + 100.0 * depth)  # another width's costs must not count
-  chosen = []
-  for _ in range(20):
-    misses = Misses()
-    for _ in range(50):
-      depth = chooser.choose(1, [(misses, 7)])
-      slowness = (1.5 + np.sin(len(chosen) / 60)) * generator.lognormal(0, 0.05)
-      chooser.record_time(1, depth, (1 + depth * draft_cost) * slowness)
-      chooser.record_drafts(misses, int(np.cumprod(generator.random(depth) < chance).sum()), depth)
-      chosen.append(depth)
-  tokens = np.cumsum(chance ** np.arange(8))
-  costs = 1 + draft_cost * np.arange(8)
-  assert tokens[chosen].sum() / costs[chosen].sum() > 0.96 * max(tokens / costs)
-  assert len(set(chosen[-200:])) > 1  # it keeps probing
-
-
-def test_adaptive_depth_finds_that_no_drafts_are_best_although_two_beat_one():
-  """The first round at a depth is slow, as it is on a processor, which must not mislead it."""
-  chooser, misses, generator = DepthChooser(), Misses(), np.random.default_rng(0)
-  chosen = [0]
-  for _ in range(1000):
-    depth = chooser.choose(1, [(misses, 7)])
-    chooser.record_time(1, depth, (2.4 + 0.2 * depth if depth else 1) + 2 * (depth != chosen[-1]))
-    chooser.record_drafts(misses, int(np.cumprod(generator.random(depth) < 0.6).sum()), depth)
-    chosen.append(depth)
-  assert chosen[-800:].count(0) > 780
-
-
-def test_adaptive_depth_stops_drafting_and_starts_again_when_drafts_come_to_pay():
-  chooser, misses = DepthChooser(), Misses()
-
-  def depths(rounds, are_right):
-    for _ in range(rounds):
-      depth = chooser.choose(1, [(misses, 7)])
-      chooser.record_time(1, depth, 1 + 0.4 * depth)
-      chooser.record_drafts(misses, depth * are_right, depth)
-      yield depth
-
-  assert np.count_nonzero(list(depths(1000, False))[-384:]) == 4  # only the probes
-  assert list(depths(1000, True))[-192:].count(7) >= 188

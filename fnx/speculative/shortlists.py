@@ -13,12 +13,13 @@ from tqdm import tqdm
 from fnx import ops
 from fnx.errors import FnxError
 from fnx.ops.weights import Weight
-from fnx.storage.forms import Format
+from fnx.storage.gguf_blocks import BlockQuantised, block_size
 from fnx.storage.quantised import Quantised
 
-CANDIDATES = 1024
-_LEAST_ROWS = 32 * CANDIDATES  # with fewer, the second pass costs what the first has saved
-_GROUP = 128
+CANDIDATES = 4096
+_LEAST_ROWS = 16 * CANDIDATES  # with fewer, the second pass costs what the first has saved
+_COARSE = "Q2_0"  # the fastest type to multiply. Its levels are -1, 0, 1 and 2.
+_BLOCK, _BLOCK_BYTES = block_size(_COARSE)
 _ROWS_AT_ONCE = 4096
 
 
@@ -75,8 +76,8 @@ class TwoPasses(_Shortlist):
   @staticmethod
   def bytes_for(rows: int, columns: int) -> int:
     """Of the copy, or 0 if such a matrix gets none."""
-    is_worth_it = rows >= _LEAST_ROWS and not columns % _GROUP
-    return is_worth_it * rows * (columns // 4 + 4 * columns // _GROUP)
+    is_worth_it = rows >= _LEAST_ROWS and not columns % _BLOCK
+    return is_worth_it * rows * columns // _BLOCK * _BLOCK_BYTES
 
   @classmethod
   def of(cls, matrix: Any, backend: ops.Backend) -> Self:
@@ -86,10 +87,9 @@ class TwoPasses(_Shortlist):
     mean = np.asarray(_rows(matrix, sample, backend)).mean(0, np.float64).astype(np.float32)
     starts = tqdm(range(0, size, _ROWS_AT_ONCE), "preparing drafts", delay=2, leave=False)
     ids = (np.minimum(start + np.arange(_ROWS_AT_ONCE), size - 1) for start in starts)
-    pieces = [jax.device_get(_in_two_bits(matrix, each, mean, backend)) for each in ids]
-    codes, scales, biases = (np.concatenate(each)[:size] for each in zip(*pieces, strict=True))
-    coarse = Quantised(codes, scales, biases, None, Format(2, _GROUP), np.dtype(jnp.bfloat16))
-    return cls(jax.device_put(coarse), matrix)
+    blocks = np.concatenate([_in_two_bits(matrix, each, mean, backend) for each in ids])[:size]
+    coarse = BlockQuantised(blocks, _COARSE, dtype=jnp.bfloat16)
+    return cls(jax.device_put(coarse, may_alias=True), matrix)
 
   def product(self, x: jax.Array, backend: ops.Backend) -> jax.Array:
     ids = _best_of_each_class(ops.matmul(x, self.coarse, backend=backend))
@@ -115,15 +115,17 @@ def _rows(matrix: Any, ids: jax.Array, backend: ops.Backend) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _in_two_bits(matrix: Any, ids: jax.Array, mean: jax.Array, backend: ops.Backend) -> Any:
-  """Four even levels suit normal values best when they lie one deviation apart."""
+  """Those rows' blocks. A block's scale has the sign of its longer tail, which gets the level 2."""
 
-  def quantise(row: jax.Array) -> tuple[jax.Array, ...]:
-    groups = (row - mean).reshape(-1, _GROUP)
-    scales = jnp.sqrt((groups * groups).sum(-1) / _GROUP) + 1e-30
-    codes = jnp.clip(jnp.round(groups / scales[:, None] + 1.5), 0, 3)
-    return codes.astype(jnp.int32), scales, -1.5 * scales
+  def quantise(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+    blocks = (row - mean).reshape(-1, _BLOCK)
+    deviations = jnp.sqrt((blocks * blocks).sum(-1) / _BLOCK) + 1e-30
+    scales = jnp.where((blocks * blocks * blocks).sum(-1) < 0, -deviations, deviations)
+    levels = jnp.clip(jnp.round(blocks / scales[:, None]), -1, 2)
+    return (levels + 1).astype(jnp.int32), scales
 
-  codes, *factors = ops.tokenwise(quantise, _rows(matrix, ids, backend)[None], backend=backend)
-  fours = jnp.unstack(codes.reshape(len(ids), -1, 4), axis=2)
+  codes, scales = ops.tokenwise(quantise, _rows(matrix, ids, backend)[None], backend=backend)
+  fours = jnp.unstack(codes.reshape(len(ids), -1, _BLOCK // 4, 4), axis=3)
   packed = sum(code << 2 * i for i, code in enumerate(fours))
-  return jnp.asarray(packed, jnp.uint8), *(each[0].astype(jnp.bfloat16) for each in factors)
+  halves = lax.bitcast_convert_type(scales[0].astype(jnp.float16), jnp.uint8)
+  return jnp.concatenate([halves, jnp.asarray(packed, jnp.uint8)], 2).reshape(len(ids), -1)

@@ -13,7 +13,7 @@ struct Packed : Format<PackedSizes<Bits>, Bits == 8 || Kind == Levels::kIQ4 ? kS
                                                                             : (1 << Bits) - 1> {
   static constexpr bool kIsPacked = true;
   static constexpr bool kHasBias = true;
-  static constexpr Order kOrder = Bits == 4 ? kByTwos : kInOrder;
+  static constexpr Order kOrder = Bits == 4 ? kByTwos : Bits == 2 ? kByFours : kInOrder;
 
   FNX_INLINE static float centre(const Form& form) {
     if (Kind == Levels::kFP4) return kFP4Centre;
@@ -36,8 +36,8 @@ struct Packed : Format<PackedSizes<Bits>, Bits == 8 || Kind == Levels::kIQ4 ? kS
   FNX_INLINE static Words quad(const Words (&words)[Bits], int i) {
     if constexpr (Bits == 8) {
       return words[i] ^ 128 * kEachByte;
-    } else if constexpr (Bits == 4) {
-      return field(words[i / 2], i % 2 * 4, 4);
+    } else if constexpr (Bits == 4 || Bits == 2) {
+      return field(words[i * Bits / 8], i * Bits % 8, Bits);
     } else {
       constexpr uint32_t kTwo = (1 << 2 * Bits) - 1, kOneOfEachTwo = ((1 << Bits) - 1) * kEachHalf;
       const int word = 4 * Bits * i / 32, shift = 4 * Bits * i % 32;

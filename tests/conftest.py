@@ -28,6 +28,7 @@ _OPTIMISED = "fullsize", "parity"
 # Files that use the same programs run in the same worker, or both would compile them at once.
 _TOGETHER = {
   "test_batches": "test_engine",
+  "test_default_drafts": "test_engine",
   "test_growth": "test_engine",
   "test_interrupts": "test_engine",
   "test_logprobs": "test_engine",
@@ -63,6 +64,21 @@ def _is_optimised(item):
 @pytest.fixture(autouse=True)
 def compiler_effort(request):
   compiler.optimise(_is_optimised(request.node))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fixed_drafts():
+  """A request without a depth gets 3 drafts, as in several processes, so that tests repeat."""
+  from fnx.engine import drafting
+
+  real, drafting.may_follow_timings = drafting.may_follow_timings, lambda: False
+  return real
+
+
+@pytest.fixture
+def drafts_by_timings(fixed_drafts, monkeypatch):
+  """What users get."""
+  monkeypatch.setattr("fnx.engine.drafting.may_follow_timings", fixed_drafts)
 
 
 @pytest.fixture(autouse=True, scope="module")

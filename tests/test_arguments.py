@@ -100,8 +100,10 @@ def test_the_error_names_the_argument(call, cause):
 
 
 def test_numpys_numbers_and_any_sequence_are_as_good_as_pythons():
-  batch = tiny_engine().batch(np.int64(2), adaptive=np.False_)
+  batch = tiny_engine().batch(np.int64(2))
   assert isinstance(batch, Batch)
-  ticket = batch.submit(range(1, 4), np.int32(3), temperature=np.float32(1), stop_tokens=iter([2]))
+  ticket = batch.submit(
+    range(1, 4), np.int32(3), temperature=np.float32(1), stop_tokens=iter([2]), echo=np.False_
+  )
   assert not ticket.done
   assert weights.read(MODEL, dtype=np.dtype("float32")).dtype == np.float32

@@ -51,12 +51,12 @@ def test_drafted_equals_serial_and_the_counters_add_up(temperature):
     assert result.ngram_rows == result.ngram_dedup_rows + result.ngram_disk_reads
 
 
-def test_chained_drafts_at_an_adaptive_depth_from_a_few_ids_equal_serial():
+def test_chained_drafts_from_a_few_ids_equal_serial():
   settings = {"max_tokens": 80, "temperature": 3.0, "stop_tokens": [], "chunk": 16}
-  options = {"drafter": "lookup+mtp", "adaptive": True, "depth": 1, "draft_vocab": 50}
+  options = {"drafter": "lookup+mtp", "depth": 1, "draft_vocab": 50}
   drafted = tiny_engine().generate(PROMPT, **settings, **options)
   assert drafted.tokens == tiny_engine().generate(PROMPT, depth=0, **settings).tokens
-  assert 0 < drafted.accepted <= drafted.drafted < drafted.rounds
+  assert 0 < drafted.accepted <= drafted.drafted <= drafted.rounds
 
 
 def test_a_stop_token_ends_the_reply_and_is_part_of_it():
@@ -96,7 +96,7 @@ def test_without_sampling_or_stops_in_the_generation_config(off):
 
 def test_a_model_with_no_head_or_table_decodes_without_drafts_and_says_so(caplog):
   config = tiny(mtp_num_hidden_layers=0, ple_layer_ids=(), layer_types=("linear_attention",))
-  result = fnx.Engine(random_weights(config)).generate(PROMPT, 5, stop_tokens=[])
+  result = fnx.Engine(random_weights(config)).generate(PROMPT, 5, 3, stop_tokens=[])
   assert (len(result.tokens), result.drafted, result.ngram_rows) == (5, 0, 0)
   assert "no draft head" in caplog.text
 

@@ -59,6 +59,11 @@ class Drafting:
     return depth if self.decoder.drafter else 0
 
 
+def may_follow_timings() -> bool:
+  """Several processes would disagree on them. And the drafts that they leave out run as NaN."""
+  return jax.process_count() == 1 and not jax.config.values["jax_debug_nans"]
+
+
 def read_vocab(given: DraftVocab) -> DraftVocab:
   return read_tokens(given) if isinstance(given, str | os.PathLike) else given
 
@@ -95,10 +100,8 @@ class DraftingChoices:
       DRAFTER: [jnp.array(np.asarray(array)) for array in split(chosen)[0]],
     }
 
-    # Processes would disagree on timings, and drafts that are left out run as NaN.
-    may_time = jax.process_count() == 1 and not jax.config.values["jax_debug_nans"]
     chooser = None
-    if drafter is not None and may_time and self.keeps_serial_tokens:
+    if drafter is not None and may_follow_timings() and self.keeps_serial_tokens:
       kind = repr(drafter if isinstance(drafter, str) else name), repr(rollback), np.size(ids)
       chooser = self._choosers.setdefault(kind, Chooser(bool(chosen), looks_up=drafter == "mtp"))
     lacks_head = isinstance(drafter, str) and "mtp" in drafter and name in (NO_DRAFTER, "lookup")

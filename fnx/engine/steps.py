@@ -66,6 +66,23 @@ def prefill_step(
   return context, Scored.of(logits, trail.experts if all_logits else None)
 
 
+def round_step(
+  decoder: Decoder,
+  gather: SourceGather,
+  depth: int,
+  params: Params,
+  context: Context,
+  cursor: Cursor,
+  sources: jax.Array,
+  offer: Offer | None = None,
+) -> tuple[Context, Cursor, Emitted]:
+  def run(params: Params, context: Context, cursor: Cursor, sources: jax.Array, offer: Any) -> Any:
+    bound = _given(decoder, params, functools.partial(gather, sources))
+    return bound.round(params, context, cursor, depth, offer)
+
+  return decoder.model.ops.backend.joined(run)(params, context, cursor, sources, offer)
+
+
 def rounds_step(
   decoder: Decoder,
   gather: SourceGather,
@@ -78,16 +95,11 @@ def rounds_step(
   most: jax.Array,
 ) -> tuple[Context, Cursor, Ran]:
   """Up to `most` rounds. It stops early once a row ends or parts from lookup's copy."""
-
-  def run(params: Params, sources: jax.Array, offer: Any, context: Context, cursor: Cursor) -> Any:
-    bound = _given(decoder, params, functools.partial(gather, sources))
-    return bound.round(params, context, cursor, depth, offer)
-
-  backend = decoder.model.ops.backend
-  if backend.is_remote:  # where a loop would wait for the host
-    context, cursor, last = backend.joined(run)(params, sources, offer, context, cursor)
+  step = functools.partial(round_step, decoder, gather, depth)
+  if decoder.model.ops.backend.is_remote:  # where a loop would wait for the host
+    context, cursor, last = step(params, context, cursor, sources, offer)
     return context, cursor, Ran(last, None, None)
-  traced_once = functools.partial(jax.jit(run), params, sources, offer)
+  traced_once = jax.jit(step)
   was_running = cursor.remaining > 0
 
   def goes_on(carry: tuple[Context, Cursor, Ran]) -> jax.Array:
@@ -98,11 +110,11 @@ def rounds_step(
 
   def another(carry: tuple[Context, Cursor, Ran]) -> tuple[Context, Cursor, Ran]:
     context, cursor, (_, each, count) = carry
-    context, cursor, last = traced_once(context, cursor)
+    context, cursor, last = traced_once(params, context, cursor, sources, offer)
     each = jax.tree.map(lambda held, x: held.at[count].set(x), each, last.replace(logits=None))
     return context, cursor, Ran(last, each, count + 1)
 
-  shapes = jax.eval_shape(traced_once, context, cursor)[2]
+  shapes = jax.eval_shape(traced_once, params, context, cursor, sources, offer)[2]
   last = jax.tree.map(jnp.zeros_like, shapes)
   each = jax.tree.map(lambda x: jnp.zeros((MOST_ROUNDS, *x.shape), x.dtype), shapes)
   start = Ran(last, each.replace(logits=None), jnp.int32(0))

@@ -122,6 +122,8 @@ class Chooser:
     count = len(rounds.count)
     if not choice.offer:
       known.serial_s.append(seconds / count)
+      known.yields.age(count)
+      self._of_drafts.age(count)
     serial_s = statistics.median_low(known.serial_s)
     columns = rounds.drafted.sum() / count
     if choice.offer and choice.uses_drafter:
@@ -145,14 +147,17 @@ class Chooser:
     return {row: x for row, x in zip(matches, copies, strict=True) if x.gain > least_gain}
 
   def _drafts(self, width: int, texts: Mapping[int, Repeats], speed: float) -> Choice:
-    known = self._known[width]
-    costs = known.with_drafter
+    costs = self._known[width].with_drafter
     price = speed * costs.column
-    price_of_another = price + speed * costs.step / len(texts)
+    # What one more draft would gain, after drafts that survive with each of these chances.
+    survivals = np.linspace(0, 1, 33)
+    drafts = self._of_drafts
+    gains = np.maximum(np.outer(survivals, drafts.by_grade) - price, 0) @ drafts.shares
+    too_low = survivals[gains <= speed * costs.step / len(texts)]
     offer = Offer.of_nothing(width).replace(
-      chances=self._of_drafts.by_grade.astype(np.float32),
+      chances=drafts.by_grade.astype(np.float32),
       least_to_verify=np.float32(price),
-      least_to_go_on=np.float32(price_of_another / known.yields.usual_chance),
+      least_to_go_on=np.float32(too_low.max()),
     )
     offer.limit[list(texts)] = USUAL_DEPTH
     return Choice(USUAL_DEPTH, True, offer)

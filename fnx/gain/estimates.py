@@ -3,11 +3,12 @@
 import numpy as np
 
 _PRIOR_TRIES = 4  # what a guess counts for
-_FADE = 0.998  # of a count, with each later draft
+_FADE = 0.995  # of the evidence, with each later draft or round without drafts
 _NOISE = 0.1  # of one round's time, as a share of it
 _DRIFT = 0.02  # of each cost in a round, as a share of its first uncertainty
 _LEAST_PARTS = 1.0, 0.001, 0.001
 _MARGIN = 1.05  # on the cost of drafts, for the host's own work
+_LEAST_ROUNDS = 4.0
 _KEPT_ROUNDS = 48  # over which a drafter's yield is averaged
 
 
@@ -20,10 +21,20 @@ class Chances:
     self._held = np.zeros(len(guesses))
     self.by_grade = guesses
 
+  @property
+  def shares(self) -> np.ndarray:
+    """Of the drafts, in each grade."""
+    tried = self._tried + _PRIOR_TRIES / len(self._tried)
+    return tried / tried.sum()
+
+  def age(self, rounds: int) -> None:
+    self._tried *= _FADE**rounds
+    self._held *= _FADE**rounds
+
   def record(self, grades: np.ndarray, held: np.ndarray) -> None:
-    fade = _FADE ** len(grades)
-    self._tried = fade * self._tried + np.bincount(grades, minlength=len(self._tried))
-    self._held = fade * self._held + np.bincount(grades, held, len(self._held))
+    self.age(len(grades))
+    self._tried += np.bincount(grades, minlength=len(self._tried))
+    self._held += np.bincount(grades, held, len(self._held))
     self.by_grade = (self._held + _PRIOR_TRIES * self._guesses) / (self._tried + _PRIOR_TRIES)
 
 
@@ -75,12 +86,10 @@ class Yields:
     self.accepted = 1.2
     self.verified = 2.0
     self.steps = 2.5
-    self._rounds = 2  # that they stand on
+    self._rounds = _LEAST_ROUNDS  # that they stand on
 
-  @property
-  def usual_chance(self) -> float:
-    """Of a draft that is not made yet. Drafts that all had it would yield about as much."""
-    return (self.accepted + 0.5) / (self.accepted + 1.5)
+  def age(self, rounds: int) -> None:
+    self._rounds = max(self._rounds * _FADE**rounds, _LEAST_ROUNDS)
 
   def record(self, rounds: int, accepted: float, verified: float, steps: float) -> None:
     self._rounds = min(self._rounds + rounds, max(_KEPT_ROUNDS, rounds))

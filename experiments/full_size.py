@@ -94,9 +94,9 @@ def checks(path: Path) -> list[dict[str, Any]]:
 
 
 def command(path: Path, flags_: list[str]) -> list[dict[str, Any]]:
-  """`fnx generate` as users run it, and then without drafts."""
+  """`fnx generate` with drafts, and then without."""
   rows = []
-  for extra in ([], ["--depth=0"]):
+  for extra in (["--depth=3"], ["--depth=0"]):
     line = ["generate", f"--model={path}", "--prompt=Why is the sky blue?", "--json", *flags_]
     began = time.perf_counter()
     done = subprocess.run([sys.executable, "-m", "fnx", *line, *extra], stdout=subprocess.PIPE)
@@ -136,7 +136,8 @@ def memory(path: Path, context: int, weights: str) -> list[dict[str, Any]]:
   with watched_memory() as peak:
     checkpoint = Checkpoint(path)
     engine = fnx.load(checkpoint, weights=weights)
-    result = engine.generate(_tokens(engine.config.vocab_size, context - 8, 0), 8, stop_tokens=[])
+    prompt = _tokens(engine.config.vocab_size, context - 8, 0)
+    result = engine.generate(prompt, 8, depth=3, stop_tokens=[])
   planned = plan(checkpoint, context, weights=weights)
   return [
     {

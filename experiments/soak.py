@@ -20,10 +20,11 @@ from fnx.engine import Batch, Ticket
 from fnx.memory.size_classes import CHUNK
 
 _TOKENS = flags.DEFINE_integer("tokens", 1_000_000, "To generate with drafts.", 1)
-_MODES: list[dict[str, Any]] = [
-  {"drafter": "mtp", "rollback": "trail"},
-  {"drafter": "lookup+mtp", "rollback": "slots"},
-  {"drafter": "lookup", "rollback": "replay"},
+_MODES: list[tuple[int | None, dict[str, Any]]] = [  # a depth, and the batch's keywords
+  (None, {}),
+  (3, {"drafter": "mtp", "rollback": "trail"}),
+  (3, {"drafter": "lookup+mtp", "rollback": "slots"}),
+  (3, {"drafter": "lookup", "rollback": "replay"}),
 ]
 _WIDTH = 4
 _REQUESTS_PER_WAVE = 24
@@ -79,7 +80,6 @@ def differs(result: fnx.Generation, serial: fnx.Generation) -> bool:
 def main() -> None:
   quick = report.QUICK.value
   goal = 1000 if quick and not _TOKENS.present else _TOKENS.value
-  depth = 2 if quick else 3
   width = 2 if quick else _WIDTH
   chunk = _GRID if quick else CHUNK  # the narrowest makes one prefill program serve all prompts
   checkpoint = report.checkpoint(tokenizer=True, draft_head=True)
@@ -96,10 +96,11 @@ def main() -> None:
   counts = "requests", "cancelled", "tokens", "accepted", "cached", "differing", "stalls"
   totals = dict.fromkeys(counts, 0)
   memory = []
-  modes = itertools.cycle(_MODES[:1] if quick else _MODES)
+  modes = itertools.cycle(_MODES[1:2] if quick else _MODES)
   with tqdm(desc="soak", total=goal, unit="token", leave=False) as bar:
     while totals["tokens"] < goal:
-      batch = engine.batch(width, chunk=chunk, **next(modes))
+      depth, keywords = next(modes)
+      batch = engine.batch(width, chunk=chunk, **keywords)
       drawn = generator.integers(distinct, size=min(distinct, _REQUESTS_PER_WAVE))
       tickets = [batch.submit(**requests[number], depth=depth) for number in drawn]
       is_cancelled = generator.random(len(drawn)) < _CANCELLED

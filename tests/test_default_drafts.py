@@ -122,6 +122,12 @@ def test_a_call_runs_several_rounds_but_a_caller_sees_each(monkeypatch):
     batch.step()
   ticket.cancel()
   assert ticket.result().tokens == whole.tokens[:7]
+  batch = tiny_engine().batch(2, chunk=16)
+  for steps_before in (3, 0):
+    late = batch.submit(PROMPT, 60, 0, 3.0, stop_tokens=[])
+    for _ in range(1 + steps_before):
+      batch.step()
+  assert late.tokens == whole.tokens[:2]  # it does not wait for the rounds that ran before it
 
 
 def test_a_call_is_kept_short(monkeypatch):

@@ -133,8 +133,8 @@ class Programs:
     return self._lock
 
   @property
-  def may_join_rounds(self) -> bool:
-    """Into one call. Several processes would disagree on how many."""
+  def may_loop(self) -> bool:
+    """Whether a call may run more than one round. Several processes would disagree on how many."""
     return not (self.runs_ahead or self.readers or self.recorder) and jax.process_count() == 1
 
   def runs_every_token(self, settings: Settings) -> bool:

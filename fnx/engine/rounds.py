@@ -42,30 +42,38 @@ class Rounds:
     self._latest_rounds = 1  # in a call
     self._unread: collections.deque[tuple[dict[int, Request], Drawn]] = collections.deque()
 
-  def advance(self, drafting: Drafting, expected: int) -> None:
-    """Gives each request its next round. `expected` more requests are on their way to a slot."""
-    while self._unread and all(each.done for each in self._unread[0][0].values()):
-      self._unread.popleft()
-    if not self._unread:
-      call = self._ahead or self._queue(drafting, expected)
-      self._ahead = None
-      assert call
-      if self._may_run_ahead(call):
-        self._ahead = self._queue(drafting, expected, call)
-      self._read(drafting, call)
-    requests, drawn = self._unread.popleft()
-    for row, request in requests.items():
-      if not request.done:  # it was cancelled, or ended in the round before
-        request.record_round(drawn, row)
+  def advance(self, drafting: Drafting, expected: int, may_loop: bool) -> None:
+    """Gives each request its next round. `expected` more requests are on their way to a slot.
+
+    Those that the device ran before the latest request came are all given now.
+    """
+    unserved = set(self._slots.requests.values())
+    while any(not request.done for request in unserved):
+      if not self._unread:
+        call = self._ahead or self._queue(drafting, expected, may_loop)
+        self._ahead = None
+        assert call
+        if self._may_run_ahead(call):
+          self._ahead = self._queue(drafting, expected, may_loop, unread=call)
+        self._read(drafting, call)
+      requests, drawn = self._unread.popleft()
+      for row, request in requests.items():
+        unserved.discard(request)
+        if not request.done:  # it was cancelled, or ended in the round before
+          request.record_round(drawn, row)
 
   def wait(self) -> None:
-    """Until the device is idle."""
+    """Until the device is idle. Rounds that nobody waits for are dropped."""
+    if self._unread and all(each.done for each in self._unread[0][0].values()):
+      self._unread.clear()
     if ahead := self._ahead:
       if all(each.done for each in ahead.requests.values()):
         self._ahead = None
       ahead.step.wait()
 
-  def _queue(self, drafting: Drafting, expected: int, unread: _Call | None = None) -> _Call | None:
+  def _queue(
+    self, drafting: Drafting, expected: int, may_loop: bool, unread: _Call | None = None
+  ) -> _Call | None:
     """None if it would need the tokens of the `unread` call."""
     programs = self._programs
     slots = self._slots
@@ -76,7 +84,7 @@ class Rounds:
     wakes = drafting.rests and choice.uses_drafter
     if unread and (choice.copies or (wakes and not unread.choice.uses_drafter)):
       return None
-    count = 1 if expected else self._rounds_in_a_call(choice)
+    count = self._rounds_in_a_call(choice) if may_loop else 1
     slots.make_room(count * (choice.depth + 1) - 1 + (unread.choice.depth + 1 if unread else 0))
     waking_s = self._catch_up(drafting) if wakes else 0.0
     before = slots.rows.cursor
@@ -97,7 +105,7 @@ class Rounds:
 
   def _rounds_in_a_call(self, choice: Choice) -> int:
     needs_each = any(each.settings.needs_every_round for each in self._slots.requests.values())
-    if needs_each or not self._programs.may_join_rounds:
+    if needs_each or not self._programs.may_loop:
       return 1
     round_s = self._programs.round_s.get(_kind(self._slots.width, choice), _CALL_S)
     return max(min(int(_CALL_S / round_s), MOST_ROUNDS, choice.most_rounds), 1)

@@ -187,7 +187,8 @@ class Batch:
         with self._all_or_nothing(*self._slots.requests.values()):
           if self._rehearsals:
             self._rehearsals.anticipate(self._slots.requests.values())
-          self._rounds.advance(self._drafting, len(self._waiting) + bool(self._prefill))
+          expected = len(self._waiting) + bool(self._prefill)
+          self._rounds.advance(self._drafting, expected, may_loop=not self._prefill)
       self._report_and_retire()
       return bool(self._waiting or self._prefill or self._slots.requests)
 

@@ -12,10 +12,10 @@ from fnx.cli import main
 from fnx.diagnostics import bits, check_bits, read_trace
 from fnx.engine import prefixes
 from fnx.engine.prefix_cache import Prefix
-from fnx.engine.weight_digests import weights_digest
 from fnx.ops import arithmetic, probes
 from fnx.ple import HostGather
 from fnx.train import token_logprobs
+from fnx.weights.digests import weights_digest
 from fnx.weights.formats.gguf import layout
 from tests.pictures import noise
 from tests.support import CPU_KERNELS_HERE, FIXTURES, KERNELS_HERE, some_tokens, tiny_engine

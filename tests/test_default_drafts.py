@@ -13,7 +13,7 @@ from fnx.engine.programs import Programs
 from fnx.gain import Chooser
 from fnx.speculative import RejectionSampling
 from fnx.speculative.offers import COPIED
-from tests.support import assert_same_bits, some_tokens, tiny_engine, tiny_weights
+from tests.support import TINY, assert_same_bits, some_tokens, tiny_engine, tiny_weights
 
 pytestmark = pytest.mark.usefixtures("drafts_by_timings")
 PROMPT = some_tokens(13)
@@ -136,6 +136,16 @@ def test_a_call_is_kept_short(monkeypatch):
   monkeypatch.setattr("fnx.engine.rounds._CALL_S", 1e-9)
   tiny_engine().generate(PROMPT, depth=0, **HOT)
   assert counts == [1] * 59
+
+
+@pytest.mark.optimised
+def test_the_loop_of_rounds_copies_no_cache(monkeypatch):
+  monkeypatch.setattr("fnx.engine.request.capacity_for", lambda _: 2**16)
+  dictate(monkeypatch, [HEAD])
+  engine = fnx.Engine(tiny_weights())
+  engine.generate(PROMPT, 3, chunk=16, stop_tokens=[])
+  (program,) = (x for key, (x, _) in engine._programs._compiled.items() if key[0][0] == "round")
+  assert program.scratch_bytes < 2**16 * TINY.num_key_value_heads * TINY.head_dim * 4
 
 
 def test_a_named_depth_and_another_rule_never_ask_the_chooser(monkeypatch):

@@ -9,11 +9,11 @@ import pytest
 import fnx
 from fnx import FnxError, ops
 from fnx.cli import main
-from fnx.engine.weight_digests import weights_digest
 from fnx.kernels.formats.gguf_types import TYPES
 from fnx.ops.composites import Adapted
 from fnx.storage import gguf_files
 from fnx.weights import Checkpoint, read, save
+from fnx.weights.digests import weights_digest
 from fnx.weights.tree import nbytes
 from tests import gguf_packs
 from tests.gguf_packs import LOW_BIT_TYPES

@@ -19,7 +19,6 @@ import fnx
 from fnx import FnxError, ops
 from fnx.cli import main
 from fnx.engine import plan
-from fnx.engine.weight_digests import weights_digest
 from fnx.model import FlashNext, forward, initial_state
 from fnx.ops.mapped import files_of
 from fnx.ple import HostGather
@@ -28,6 +27,7 @@ from fnx.storage.extents import spans
 from fnx.storage.files import CAN_ADVISE, OpenFile
 from fnx.storage.lazy import FileTensor
 from fnx.weights import Checkpoint, random_weights, read, residence, save, write_gguf
+from fnx.weights.digests import weights_digest
 from fnx.weights.formats.matrices import Matrix
 from fnx.weights.tree import nbytes
 from tests import gguf_packs

@@ -8,9 +8,9 @@ import pytest
 
 import fnx
 from fnx.engine import prefixes
-from fnx.engine.weight_digests import weights_digest
 from fnx.train import Recipe, tune
 from fnx.weights import read
+from fnx.weights.digests import weights_digest
 from tests import gguf_packs
 from tests.support import FIXTURES
 

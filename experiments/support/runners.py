@@ -143,7 +143,7 @@ class Fnx(Steps):
     result = self.engine.generate(tokens, count + 1, depth, 0.0, stop_tokens=[], on_tokens=note)
     self.compile_s += result.compile_s
     first, *later = (b - a for a, b in itertools.pairwise(times))
-    return first, statistics.median(later)
+    return first, statistics.fmean(later)  # the rounds of one call arrive together
 
 
 class Drafts(Fnx):

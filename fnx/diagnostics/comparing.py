@@ -126,7 +126,7 @@ def _origin(engine: Engine, context: int) -> Origin:
   edits = [(x.overlay.ids, x.overlay.values) for x in layers if x.overlay]
   sizes = Sizes(
     weights=nbytes((params, model.parts)) + mapped_bytes(params),
-    table=sum(len(layer) * layer.codec.record_bytes for layer in layers) + nbytes(edits),
+    table=sum(layer.nbytes for layer in layers) + nbytes(edits),
     state=nbytes(eval_shape(initial_state, model, 1, context)),
   )
   return Origin(

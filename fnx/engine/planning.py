@@ -157,7 +157,7 @@ def plan(
     table = sum(2 * math.prod(hash_.table_shape) for hash_ in ngram_hashes(config))
     sizes: Callable[[str, int], tuple[int, int]] = functools.partial(_plain_sizes, config, dtype)
   else:
-    table = sum(len(layer) * layer.codec.record_bytes for layer in model.found.rows)
+    table = sum(layer.nbytes for layer in model.found.rows)
     sizes = model.sizes
     dtype = model.dtype.name
 

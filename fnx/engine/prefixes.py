@@ -22,7 +22,6 @@ import pydantic
 from PIL import Image
 
 from fnx.engine.prefix_cache import Prefix
-from fnx.engine.weight_digests import known_digests, weights_digest
 from fnx.errors import FnxError
 from fnx.images.opening import read_rgb
 from fnx.images.processor import Resized
@@ -33,6 +32,7 @@ from fnx.ple.hashing import with_blank_history
 from fnx.storage import digests, staging
 from fnx.validation.json_files import Fields, Size, TokenId, read_versioned
 from fnx.weights import Weights
+from fnx.weights.digests import known_digests, weights_digest
 from fnx.weights.formats import orbax_tree
 
 _INDEX = "prefixes.json"

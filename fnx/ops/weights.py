@@ -56,9 +56,9 @@ class Weight(abc.ABC):
     """Maps x [N, in] through it."""
     raise FnxError(f"a {type(self).__name__} weight has no dense product")
 
-  @abc.abstractmethod
   def routed(self, x: Array, ids: Array, next_stack: "Weight | None", backend: Backend) -> Array:
     """Maps x [N, in] through its matrices ids [N, K], giving [N * K, out]."""
+    raise FnxError(f"a {type(self).__name__} weight is no stack of experts")
 
   def rows(self, ids: Array, backend: Backend) -> Array:
     """Rows ids [N] in float32. An id outside it may give any row."""

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -76,6 +76,15 @@ def with_blank_history(config: Config, tokens: np.ndarray) -> np.ndarray:
   """Puts the history of a new sequence before tokens [..., T]."""
   history = np.full((*tokens.shape[:-1], config.ngram_size - 1), config.eos_token_id)
   return np.concatenate([history, tokens], axis=-1)
+
+
+def rows_read(config: Config, hashes: Sequence[NgramHash], tokens: np.ndarray) -> np.ndarray:
+  """The ids [..., T, PLE layers, heads] that the tokens [..., T] of new sequences read."""
+  started = with_blank_history(config, tokens)
+  ids = np.empty((*tokens.shape, len(hashes), config.ngram_heads), np.int64)
+  for layer, hash_ in enumerate(hashes):
+    ids[..., layer, :] = hash_.row_ids(started)
+  return ids
 
 
 def ngram_hashes(config: Config) -> tuple[NgramHash, ...]:

@@ -14,7 +14,7 @@ from fnx.ple.background import Background
 from fnx.ple.counters import Counters
 from fnx.ple.formats import overlays
 from fnx.ple.formats.stored import ComputedRows, StoredRows
-from fnx.ple.hashing import NgramHash, ngram_hashes, with_blank_history
+from fnx.ple.hashing import NgramHash, ngram_hashes, rows_read
 from fnx.ple.hotness import read_hotness
 from fnx.ple.native.gather import Begun, NativeGather, is_available
 from fnx.ple.options import TableOptions
@@ -100,12 +100,8 @@ class Table:
     return tuple(map(ComputedRows, self.stored, readers))
 
   def row_ids(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
-    """The rows [T, PLE layers, heads] that the tokens [T] of a new sequence read."""
-    started = with_blank_history(self.config, np.asarray(tokens, np.int64))
-    ids = np.empty((len(tokens), len(self.hashes), self.config.ngram_heads), np.int64)
-    for layer, hash_ in enumerate(self.hashes):
-      ids[:, layer] = hash_.row_ids(started)
-    return ids
+    """The rows [..., T, PLE layers, heads] that the tokens [..., T] of new sequences read."""
+    return rows_read(self.config, self.hashes, np.asarray(tokens, np.int64))
 
   def gather(self, tokens: np.ndarray, counters: Counters | None = None) -> np.ndarray:
     """Maps tokens [ngram_size - 1 + T], history first, to float32 [T, layers, ple_embed_dim]."""
@@ -150,7 +146,7 @@ class Table:
 
   def prewarm(self) -> None:
     """Pages the whole table in."""
-    size = sum(len(layer) * layer.codec.record_bytes for layer in self.stored if layer.files)
+    size = sum(layer.nbytes for layer in self.stored if layer.files)
     memory = machine.memory_bytes()
     if size > memory:
       raise FnxError(f"cannot prewarm a table of {size / 1e9:.1f} GB in {memory / 1e9:.1f} GB")

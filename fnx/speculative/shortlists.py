@@ -1,4 +1,7 @@
-"""Stand-ins for `lm_head` that score only some ids, so that a draft reads less of it."""
+"""Stand-ins for `lm_head` that score only some ids, so that a draft reads less of it.
+
+Their products give minus infinity for the other ids.
+"""
 
 import dataclasses
 import functools
@@ -23,30 +26,19 @@ _BLOCK, _BLOCK_BYTES = block_size(_COARSE)
 _ROWS_AT_ONCE = 4096
 
 
-class _Shortlist(Weight):
-  """Its product is that of `lm_head` for the ids on the list, and minus infinity for the others."""
-
-  def astype(self, dtype: Any) -> Self:
-    raise NotImplementedError
-
-  def routed(self, *_: Any) -> jax.Array:
-    raise NotImplementedError
-
-  def _spread(self, ids: jax.Array, logits: jax.Array) -> jax.Array:
-    nothing = jnp.full((len(logits), self.shape[0]), -jnp.inf)
-    return nothing.at[jnp.arange(len(logits))[:, None], ids].set(logits, unique_indices=True)
-
-
 @functools.partial(
   jax.tree_util.register_dataclass, data_fields=("ids", "listed"), meta_fields=("shape",)
 )
 @dataclasses.dataclass(frozen=True, eq=False)
-class Vocabulary(_Shortlist):
+class Vocabulary(Weight):
   """The same ids for every draft."""
 
   ids: Any
   listed: Any  # their rows
   shape: tuple[int, ...]
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, listed=self.listed.astype(dtype))
 
   @classmethod
   def of(cls, matrix: Any, ids: np.ndarray) -> Self:
@@ -60,18 +52,21 @@ class Vocabulary(_Shortlist):
     return cls(jnp.asarray(ids, jnp.int32), listed, matrix.shape)
 
   def product(self, x: jax.Array, backend: ops.Backend) -> jax.Array:
-    return self._spread(self.ids[None], ops.matmul(x, self.listed, backend=backend))
+    return _spread(self.ids[None], ops.matmul(x, self.listed, backend=backend), len(self))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class TwoPasses(_Shortlist):
+class TwoPasses(Weight):
   """A copy in 2 bits chooses each draft's candidates, and the matrix itself scores those."""
 
   coarse: Quantised
   matrix: Any
 
   shape = property(lambda self: self.matrix.shape)
+
+  def astype(self, dtype: Any) -> Self:
+    return dataclasses.replace(self, matrix=self.matrix.astype(dtype))
 
   @staticmethod
   def bytes_for(rows: int, columns: int) -> int:
@@ -97,7 +92,12 @@ class TwoPasses(_Shortlist):
     matrix, ids = lax.optimization_barrier((self.matrix, ids))
     listed = jax.tree.map(lambda leaf: jnp.take(leaf, ids, 0, mode="clip"), matrix)
     logits = ops.expert_matmul(x, jnp.arange(len(x)), listed, backend=backend)
-    return self._spread(ids, logits)
+    return _spread(ids, logits, len(self))
+
+
+def _spread(ids: jax.Array, logits: jax.Array, size: int) -> jax.Array:
+  nothing = jnp.full((len(logits), size), -jnp.inf)
+  return nothing.at[jnp.arange(len(logits))[:, None], ids].set(logits, unique_indices=True)
 
 
 def _best_of_each_class(logits: jax.Array) -> jax.Array:

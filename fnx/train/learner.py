@@ -13,7 +13,7 @@ import optax
 from fnx.errors import FnxError
 from fnx.model import FlashNext, initial_params
 from fnx.ple import Table, ngram_hashes
-from fnx.ple.hashing import with_blank_history
+from fnx.ple.hashing import rows_read
 from fnx.programs.program import jit
 from fnx.train.losses import SHARES, Trainable, losses
 from fnx.train.recipe import Recipe
@@ -95,13 +95,7 @@ class Learner:
     return jax.lax.fori_loop(0, count, step, (progress, dict.fromkeys(SHARES, jnp.float32(0))))
 
   def _row_ids(self, windows: np.ndarray) -> np.ndarray:
-    config = self.config
-    tokens = windows[..., :-1]
-    started = with_blank_history(config, tokens)
-    ids = np.empty((*tokens.shape, len(self._hashes), config.ngram_heads), np.int32)
-    for i, hash_ in enumerate(self._hashes):
-      ids[..., i, :] = hash_.row_ids(started)
-    return ids
+    return rows_read(self.config, self._hashes, windows[..., :-1]).astype(np.int32)
 
 
 def _matrices(trainable: Trainable) -> Any:

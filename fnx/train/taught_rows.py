@@ -4,7 +4,6 @@ import numpy as np
 from tqdm import tqdm
 
 from fnx.ple import Table
-from fnx.ple.hashing import with_blank_history
 from fnx.train.lessons import Lessons
 
 UNTAUGHT = -1
@@ -22,10 +21,9 @@ class TaughtRows:
 
   def places(self, windows: np.ndarray) -> np.ndarray:
     """The numbers [B, T, PLE layers, heads] of the rows that windows [B, T + 1] read."""
-    started = with_blank_history(self._table.config, windows[:, :-1])
+    by_layer = np.moveaxis(self._table.row_ids(windows[:, :-1]), 2, 0)
     places = []
-    for hash_, taught, first in zip(self._table.hashes, self._ids, self._firsts, strict=True):
-      ids = hash_.row_ids(started)
+    for ids, taught, first in zip(by_layer, self._ids, self._firsts, strict=True):
       nearest = taught.searchsorted(ids).clip(max=len(taught) - 1)
       places.append(np.where(taught[nearest] == ids, first + nearest, UNTAUGHT))
     return np.stack(places, axis=2).astype(np.int32)

@@ -11,7 +11,6 @@ from flax import traverse_util
 
 from fnx.errors import FnxError
 from fnx.model import FlashNext
-from fnx.ple.hashing import with_blank_history
 from fnx.programs.program import jit
 from fnx.train.logprobs import token_logprobs
 from fnx.train.loop import from_numbered, numbered
@@ -87,13 +86,12 @@ class Tuner:
 
   def _gather(self, windows: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
     """Each layer's distinct ids, their rows padded to one count, and each token's among them."""
-    config = self._table.config
-    tokens = windows[:, :-1]
+    read = self._table.row_ids(windows[:, :-1])
     ids = []
     tables = []
-    places = np.empty((*tokens.shape, len(self.rows), config.ngram_heads), np.int32)
-    for i, (hash_, layer) in enumerate(zip(self._table.hashes, self.rows, strict=True)):
-      wanted = hash_.row_ids(with_blank_history(config, tokens))
+    places = np.empty(read.shape, np.int32)
+    for i, layer in enumerate(self.rows):
+      wanted = read[:, :, i]
       distinct, places[:, :, i] = np.unique(wanted, return_inverse=True)
       ids.append(distinct)
       tables.append(np.pad(layer.values(distinct), [(0, wanted.size - len(distinct)), (0, 0)]))

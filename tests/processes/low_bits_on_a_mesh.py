@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 from fnx import ops
-from fnx.engine.weight_digests import weights_digest
 from fnx.weights import read
+from fnx.weights.digests import weights_digest
 from fnx.weights.tree import nbytes
 
 

@@ -56,7 +56,7 @@ def is_current(
   recorded: Stamps,
   expected_digest: Callable[[], str],
 ) -> bool:
-  size = sum(len(layer) * layer.codec.record_bytes for layer in source)
+  size = sum(layer.nbytes for layer in source)
   if size <= _ALWAYS_READ_BYTES or not stamps(source):
     return full_digest(source) == expected_digest()
   path: Path = packed[0].files[0].path

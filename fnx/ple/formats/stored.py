@@ -88,6 +88,10 @@ class StoredRows:
   def __len__(self) -> int:
     return int(self.starts[-1])
 
+  @property
+  def nbytes(self) -> int:
+    return len(self) * self.codec.record_bytes
+
   def overlaid(self, overlay: Overlay | None) -> Self:
     """A copy with these rows laid over any that were there before."""
     layer = copy.copy(self)

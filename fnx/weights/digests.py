@@ -13,9 +13,8 @@ from fnx.ops.composites import Concatenated
 from fnx.ops.mapped import files_of
 from fnx.storage import digests
 from fnx.storage.quantised import Quantised, joined, unifier
-from fnx.weights import Weights
 from fnx.weights.formats.gguf.earlier import as_held_earlier
-from fnx.weights.tree import param_tensors
+from fnx.weights.tree import Weights, param_tensors
 
 _VALUES_PER_PIECE = 2**24
 

@@ -86,7 +86,8 @@ def _outcomes(engine: Engine, prompt: Encoded, companion: Encoded) -> Iterator[O
     yield Outcome(2, f"{claim}, sampled, {rollback} rollback", seen == serial, _drafts(result))
 
   shorter = companion.cut(len(companion) - 5)
-  common = {"max_tokens": _NEW_TOKENS, "depth": USUAL_DEPTH, "stop_tokens": []} | _SAMPLED | watched
+  common = {"max_tokens": _NEW_TOKENS, "stop_tokens": [], **_SAMPLED, **watched}
+  common["depth"] = USUAL_DEPTH
   _, solo = drafted(shorter, **_SAMPLED)
   engine.prefixes.clear()
   batch = engine.batch(2, drafter=drafter)

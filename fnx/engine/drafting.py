@@ -102,7 +102,8 @@ class DraftingChoices:
 
     chooser = None
     if drafter is not None and may_follow_timings() and self.keeps_serial_tokens:
-      kind = repr(drafter if isinstance(drafter, str) else name), repr(rollback), np.size(ids)
+      asked = drafter if isinstance(drafter, str) else name
+      kind = asked, repr(rollback), 0 if ids is None else ids.size
       chooser = self._choosers.setdefault(kind, Chooser(bool(chosen), looks_up=drafter == "mtp"))
     lacks_head = isinstance(drafter, str) and "mtp" in drafter and name in (NO_DRAFTER, "lookup")
     return Drafting(

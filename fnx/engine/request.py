@@ -165,7 +165,7 @@ class Request:
     self._drafted[: drawn.emitted.drafted[row]] += 1
     self._accepted[: max(kept - 1, 0)] += 1
     if drawn.emitted.streams is not None:
-      self.backlog.extend(drawn.emitted.streams[row, i] for i in range(kept))
+      self.backlog.extend(np.asarray(drawn.emitted.streams)[row, :kept])
     if self.settings.routing:
       self._experts.append(np.asarray(drawn.emitted.experts)[row, :kept])
     start = len(self.prompt) + before - 1

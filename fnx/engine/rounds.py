@@ -128,13 +128,13 @@ class Rounds:
     last, each, count = call.step.wait()
     each = each or last.replace(logits=None)
     each = each if drafting.rests else each.replace(streams=None)
-    each, count, *found = jax.device_get((each, count, *call.found))
+    each, count, logprobs, sampled = jax.device_get((each, count, *call.found))
     each = jax.tree.map(lambda x: x[None] if count is None else x[:count].copy(), each)
-    fields = vars(each).values()
     self._latest_rounds = len(each.count)
     for i in range(len(each.count)):
-      emitted = Emitted(*(x if x is None else x[i] for x in fields))
-      self._unread.append((call.requests, Drawn(call.step, emitted, *found, is_paid=i > 0)))
+      emitted = each.replace(**{name: x[i] for name, x in vars(each).items() if x is not None})
+      drawn = Drawn(call.step, emitted, logprobs, sampled, is_paid=i > 0)
+      self._unread.append((call.requests, drawn))
 
     kind = _kind(call.width, call.choice)
     is_warm = kind in self._programs.round_s  # a program's first call also waits for its memory
@@ -161,10 +161,10 @@ def about_tokens(
   sampled = None
   if any(request.settings.sampled_logprobs for request in of):
     sampled = programs.sampled_logprobs(before, after.state.length, emitted)
-  return logprobs(programs, emitted.logits, emitted.tokens, of), sampled
+  return listed_logprobs(programs, emitted.logits, emitted.tokens, of), sampled
 
 
-def logprobs(
+def listed_logprobs(
   programs: Programs, logits: Any, tokens: Any, of: Iterable[Request]
 ) -> Logprobs | None:
   """A program of their own, so that a step costs nothing more unless someone asks for them."""

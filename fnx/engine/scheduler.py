@@ -24,7 +24,7 @@ from fnx.engine.programs import Programs
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
 from fnx.engine.resuming import Resumer
-from fnx.engine.rounds import Rounds, about_tokens, logprobs
+from fnx.engine.rounds import Rounds, about_tokens, listed_logprobs
 from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
@@ -294,7 +294,9 @@ class Batch:
     found = None
     if request.settings.echo:
       following, _ = padded(chunks.prompt[start + 1 :][: len(tokens)], width)
-      found = jax.device_get(logprobs(self._programs, step.output.logits, following, [request]))
+      found = jax.device_get(
+        listed_logprobs(self._programs, step.output.logits, following, [request])
+      )
     if prefill.bar is None:  # only now, so that compiling does not count as a wait
       prefill.bar = token_bar("prefill", len(chunks.prompt) - start)
     prefill.bar.update(len(tokens))

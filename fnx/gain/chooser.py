@@ -44,7 +44,7 @@ def depth_of_copies(width: int) -> int:
 
 
 class _Copy(NamedTuple):
-  count: int  # of its drafts that repay their columns
+  drafts: int  # those that repay their columns
   gain: float
 
 
@@ -125,7 +125,7 @@ class Chooser:
       known.yields.age(count)
       self._of_drafts.age(count)
     serial_s = statistics.median_low(known.serial_s)
-    columns = rounds.drafted.sum() / count
+    columns = int(rounds.drafted.sum()) / count
     if choice.offer and choice.uses_drafter:
       steps = self._record_drafts(known.yields, choice.offer, rounds)
       known.with_drafter.record(columns, steps, seconds / count / serial_s)
@@ -167,12 +167,12 @@ class Chooser:
     is_asked = (offer.limit > 0) & (rounds.count > 0)
     if not (asked := int(is_asked.sum())):
       return 0.0
-    assert rounds.confidence is not None
-    is_made = is_asked[..., None] & (rounds.confidence > 0)
+    confidence = np.asarray(rounds.confidence)
+    is_made = is_asked[..., None] & (confidence > 0)
     places = np.arange(is_made.shape[2])
-    grades = grade_of(np.where(is_made, rounds.confidence, 0))
+    grades = grade_of(np.where(is_made, confidence, 0))
     is_judged = is_made & (places < rounds.count[..., None])
-    held = rounds.drafts == rounds.tokens[..., :-1]
+    held = np.equal(np.asarray(rounds.drafts), rounds.tokens[..., :-1])
     self._of_drafts.record(grades[is_judged], held[is_judged])
 
     # How many drafts were likely to be accepted varies less than how many were.
@@ -196,5 +196,5 @@ def _with_copies(
     offer.limit[row] = 0
     offer.copied[row] = texts[row].guess
     offer.copied_at[row] = len(texts[row])
-    offer.copied_limit[row] = copy.count
+    offer.copied_limit[row] = copy.drafts
   return choice._replace(most_rounds=COPIED // int(offer.copied_limit.max() + 1))

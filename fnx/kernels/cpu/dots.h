@@ -115,8 +115,10 @@ template <int kLargest, int Tiles, int Tokens>
 FNX_INLINE void add_dots(const Codes* codes, const Step* const (&steps)[Tokens], int half,
                          Traits traits, Ints (&sums)[Tiles][Tokens]) {
   constexpr int kTogether = kLargest < 32 ? 4 : kLargest < 64 ? 2 : 1;  // quads that fit 16 bits
-  const auto keep = [](auto& value) __attribute__((always_inline)) {
+  const auto keep = []([[maybe_unused]] auto& value) __attribute__((always_inline)) {
+#if !FNX_AVX512 || defined(__AVX512F__)  // an emulated vector fits no register
     if (Tokens > 1) asm volatile("" : "+v"(value));
+#endif
   };
   add_corrections(steps, half, traits, sums);
   Register pairs[Tiles][Tokens];

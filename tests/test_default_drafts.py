@@ -49,7 +49,12 @@ def reply_and_state(engine, monkeypatch, **settings):
 
 @pytest.mark.parametrize(
   ("backend", "rollback"),
-  [("auto", "trail"), ("auto", "slots"), ("xla", "trail"), ("cuda-emulated", "trail")],
+  [
+    ("auto", "trail"),
+    ("auto", "slots"),
+    pytest.param("xla", "trail", marks=pytest.mark.slow),
+    ("cuda-emulated", "trail"),
+  ],
 )
 def test_any_order_of_programs_gives_serials_bits(backend, rollback, monkeypatch):
   engine = tiny_engine() if backend == "auto" else fnx.Engine(tiny_weights(), backend=backend)

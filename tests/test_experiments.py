@@ -7,8 +7,20 @@ import pytest
 from experiments import gpu_plan, ple_structure
 from experiments.support import offline_cards
 from experiments.support.cache_policies import POLICIES
+from experiments.support.scripted import sliding_router
 from fnx import ops
 from fnx.diagnostics import harness
+from fnx.model import Site
+from fnx.weights import PRESETS
+
+
+def test_four_simulated_tokens_touch_as_many_experts_as_real_ones():
+  def route(logits, position):
+    return sliding_router(logits, Site(PRESETS["slice"], 0, position))[1]
+
+  logits = np.random.default_rng(0).standard_normal((100, 64), np.float32)
+  experts = np.asarray(jax.vmap(route)(logits, np.arange(100)))
+  assert {len(np.unique(experts[i : i + 4])) for i in range(97)} == {26, 27}
 
 
 def test_arms_alternate_and_share_the_number_of_each_pass():

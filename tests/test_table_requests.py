@@ -109,7 +109,8 @@ def test_a_long_queue_prefetches_only_for_those_next_in_line(engine):
 
 
 @pytest.mark.parametrize("steps", [1, 5], ids=["in prefill", "in decoding"])
-def test_a_file_that_shrinks_fails_the_running_request(steps, engine, tmp_path):
+def test_a_file_that_shrinks_fails_the_running_request(steps, engine, tmp_path, monkeypatch):
+  monkeypatch.setattr("fnx.engine.rounds._CALL_S", 1e-9)  # or the reply is done before the cut
   save(tiny_weights(), tmp_path)
   engine.use_table(read_table(tmp_path, table_options=TableOptions(cache_bytes=0)))
   batch = engine.batch(1, chunk=16)

@@ -150,7 +150,7 @@ def compare(work: str, replies: Replies, arms: Arms, passes: int) -> list[dict[s
 def measure(chosen: list[str]) -> report.Tables:
   kinds: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "fresh": functools.partial(fresh_text, 1),
-    "batch": functools.partial(fresh_text, 2 if report.QUICK.value else _WIDTH),
+    "batch": functools.partial(fresh_text, 1 if report.QUICK.value else _WIDTH),
     "edit": copying_edit,
     "deep": deep_model,
   }

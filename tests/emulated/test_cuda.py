@@ -198,8 +198,10 @@ def test_the_contract_holds_on_odd_shapes():
 
 def test_the_next_round_is_queued_before_tokens_are_read_and_nothing_else_changes(monkeypatch):
   engine = fnx.Engine(tiny_weights(), backend="cuda-emulated", prefix_budget=2**30)
-  prompt, events, queue_round = some_tokens(9), [], Programs.round
-  monkeypatch.setattr(Programs, "round", lambda *args: events.append("round") or queue_round(*args))
+  prompt, events, queue_round = some_tokens(9), [], Programs.rounds
+  monkeypatch.setattr(
+    Programs, "rounds", lambda *args: events.append("round") or queue_round(*args)
+  )
 
   def generate(**settings):
     engine.prefixes.clear()

@@ -1,5 +1,5 @@
-// Runs a block's threads as fibres. They start by `ucontext`, but switch by `_longjmp`, which makes
-// no system call. A fortified `_longjmp` would refuse to change stacks.
+// Runs a block's threads as fibres. They start by `ucontext`, but switch by a long jump, which
+// makes no system call. A fortified `_longjmp` would refuse to change stacks.
 #undef _FORTIFY_SOURCE
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 600
@@ -26,10 +26,23 @@ namespace {
 constexpr unsigned kLanes = 32, kMostThreads = 1024;
 constexpr size_t kStackBytes = 128 * 1024;
 
+// The compiler's own jumps are faster, above all under the sanitiser, which intercepts the
+// library's.
+#ifdef __x86_64__
+using Saved = void* [5];
+#define FNX_SAVE __builtin_setjmp
+// Through a pointer, or the compiler would see which registers it uses, and trust the others.
+void (*const volatile jump_to)(Saved) = [](Saved saved) { __builtin_longjmp(saved, 1); };
+#else
+using Saved = jmp_buf;
+#define FNX_SAVE _setjmp
+void jump_to(Saved saved) { _longjmp(saved, 1); }
+#endif
+
 enum class Waits { kNothing, kWarp, kBlock, kEnd };
 
 struct Fibre {
-  jmp_buf saved;
+  Saved saved;
   std::unique_ptr<char[]> stack;
   bool has_started;
   Waits waits;
@@ -38,7 +51,7 @@ struct Fibre {
 
 Fibre fibres[kMostThreads];
 Offer offered[2][kMostThreads];  // exchanges alternate, so that one wait serves each
-jmp_buf scheduler;
+Saved scheduler;
 std::function<void()> body;
 const char* fault;
 bool is_reversed, votes, any_voted;
@@ -46,7 +59,7 @@ bool is_reversed, votes, any_voted;
 void wait(Waits what) {
   Fibre& own = fibres[thread.x];
   own.waits = what;
-  if (!_setjmp(own.saved)) _longjmp(scheduler, 1);
+  if (!FNX_SAVE(own.saved)) jump_to(scheduler);
 }
 
 void live() {
@@ -59,8 +72,8 @@ void live() {
 [[gnu::noinline]] void resume(unsigned number) {
   Fibre& fibre = fibres[number];
   thread.x = number;
-  if (_setjmp(scheduler)) return;
-  if (fibre.has_started) _longjmp(fibre.saved, 1);
+  if (FNX_SAVE(scheduler)) return;
+  if (fibre.has_started) jump_to(fibre.saved);
   fibre.has_started = true;
   if (!fibre.stack) fibre.stack.reset(new char[kStackBytes + 4096]);
   static ucontext_t start;
@@ -127,7 +140,8 @@ std::string run(unsigned blocks, unsigned threads, size_t shared_bytes,
 
 void fail(const char* what) {
   fault = what;
-  _longjmp(scheduler, 1);
+  jump_to(scheduler);
+  std::abort();
 }
 
 bool wait_for_block(bool vote) {

@@ -115,6 +115,13 @@ def test_lookup_joins_in_by_itself_when_the_text_repeats():
   assert len(result.accepted_by_depth) == 7  # which the head does not reach
 
 
+def test_timings_do_not_decide_which_programs_run(monkeypatch):
+  kinds, real = set(), Programs.rounds
+  monkeypatch.setattr(Programs, "rounds", lambda *x: kinds.add(x[3][:2]) or real(*x))
+  fnx.Engine(tiny_weights()).generate(PROMPT, **HOT | {"max_tokens": 24})
+  assert kinds == {(0, False), (3, True), (7, False)}
+
+
 def test_a_call_runs_several_rounds_but_a_caller_sees_each(monkeypatch):
   calls, real, steps = [], Programs.rounds, []
   monkeypatch.setattr(Programs, "rounds", lambda *x: calls.append(1) or real(*x))

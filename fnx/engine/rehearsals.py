@@ -115,12 +115,13 @@ class Rehearsals:
 
   def _rounds(self, capacity: int, settings: Settings) -> list[_Round]:
     """A request may come to share a round with any number of others."""
-    kinds = [(settings.depth, 0)]
-    if settings.depth is None and (chooser := self._drafting.chooser):
-      kinds = [(None, i) for i, _ in enumerate(chooser.choices(1))]
+    chooser = self._drafting.chooser if settings.depth is None else None
     top = None if settings.logprobs is None else top_for(settings.logprobs)
-    wanted = top, settings.sampled_logprobs
-    return [_Round(capacity, width, *kind, *wanted) for width in self._widths for kind in kinds]
+    return [
+      _Round(capacity, width, settings.depth, choice, top, settings.sampled_logprobs)
+      for width in self._widths
+      for choice in range(len(chooser.choices(width)) if chooser else 1)
+    ]
 
   def _begin(self, tasks: Iterable[_Task]) -> Futures:
     """In threads of their own, or a small program could queue behind another's large ones."""

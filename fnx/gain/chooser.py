@@ -19,7 +19,7 @@ from fnx.speculative.offers import COPIED, GRADES, Offer, grade_of
 _TRYING = 0.004  # the share of the time that may be lost on timing what seems to be slower
 _LEAST_LOSS = 0.02  # that a round of such a try counts for
 _SHORT_CALL = 4  # rounds
-_WORTH_A_PROGRAM = 12  # the size of a match
+_NARROW = 2  # rows. In a wider batch, few of them copy at once.
 
 
 class Choice(NamedTuple):
@@ -39,8 +39,8 @@ class Choice(NamedTuple):
 
 
 def depth_of_copies(width: int) -> int:
-  """Columns that are left out still cost something, and few rows of a wide batch copy at once."""
-  return 7 if width <= 2 else USUAL_DEPTH
+  """Columns that are left out still cost something."""
+  return 7 if width <= _NARROW else USUAL_DEPTH
 
 
 class _Copy(NamedTuple):
@@ -56,6 +56,7 @@ class _Known:
     self.with_drafter = Costs(width)
     self.with_lookup = Costs(width)
     self.yields = Yields()
+    self.has_run_lookup = False
     self.credit = 0.0  # the time that tries may lose
 
 
@@ -72,7 +73,8 @@ class Chooser:
   def choices(self, width: int) -> list[Choice]:
     """One for each program that it may choose."""
     with_drafter = Choice(USUAL_DEPTH, True, Offer.of_nothing(width))
-    return [Choice(), *[with_drafter] * self._has_drafter, *[_lookup_alone(width)] * self._looks_up]
+    alone = [_lookup_alone(width)] * self._has_lookup_alone(width)
+    return [Choice(), *[with_drafter] * self._has_drafter, *alone]
 
   def follow(self, text: Repeats, reply: Sequence[int]) -> None:
     """Lookup is judged by the tokens that come, whether or not it drafted them."""
@@ -80,11 +82,20 @@ class Chooser:
       self._of_copies.record(*outcome)
 
   def choose(self, width: int, texts: Mapping[int, Repeats]) -> Choice:
-    """For the rows that have `texts`."""
+    """For the rows that have `texts`.
+
+    Each program runs at the start, so that timings do not decide which of them are compiled.
+    """
     known = self._known.get(width) or self._known.setdefault(width, _Known(width))
     if not known.serial_s:
       return Choice(most_rounds=_SHORT_CALL)
     rows = len(texts)
+    if self._has_drafter and not known.with_drafter.is_fitted:
+      return self._drafts(width, texts, rows)._replace(most_rounds=2, loss=_LEAST_LOSS)
+    if self._has_lookup_alone(width) and not known.has_run_lookup:
+      known.has_run_lookup = True
+      return _lookup_alone(width)._replace(most_rounds=1)
+
     yields = known.yields
     costs = known.with_drafter
     drafted = rows * (1 + yields.accepted) / costs.of(rows * yields.verified, yields.steps)
@@ -96,19 +107,18 @@ class Chooser:
     better = self._copies(matches, USUAL_DEPTH, speed * costs.column, max(of_a_row, 0))
     if_drafted = rows * (1 + of_a_row) - speed * costs.of(0, yields.steps)
     if_drafted += sum(copy.gain - of_a_row for copy in better.values())
-    if not known.with_lookup.is_fitted:
-      matches = {row: match for row, match in matches.items() if match.size >= _WORTH_A_PROGRAM}
+    matches = matches if self._has_lookup_alone(width) else {}
     copies = self._copies(matches, depth_of_copies(width), speed * known.with_lookup.column, 0)
     if_copied = rows - speed * known.with_lookup.of(0, 0) + sum(x.gain for x in copies.values())
 
     is_due = known.credit >= 0
     if copies and if_copied > max(if_serial, if_drafted if self._has_drafter else if_serial):
       return _with_copies(_lookup_alone(width), texts, copies)
-    if self._has_drafter and costs.is_fitted and if_drafted > if_serial:
+    if self._has_drafter and if_drafted > if_serial:
       if is_due and not better:
         return Choice(loss=max(-if_serial / speed, _LEAST_LOSS))
       return _with_copies(self._drafts(width, texts, speed), texts, better)
-    if self._has_drafter and (is_due or not costs.is_fitted):
+    if self._has_drafter and is_due:
       loss = max((if_serial - if_drafted) / speed, _LEAST_LOSS)
       return self._drafts(width, texts, speed)._replace(most_rounds=2, loss=loss)
     may_resume = rows == 1 and all(text.has_just_copied for text in texts.values())
@@ -134,6 +144,10 @@ class Chooser:
     known.credit = min(known.credit + _TRYING * seconds / serial_s, 0)
     if choice.loss:
       known.credit -= count * choice.loss + waking_s / serial_s
+
+  def _has_lookup_alone(self, width: int) -> bool:
+    """Otherwise copies only ride in the drafter's rounds, which spares a program."""
+    return self._looks_up and (width <= _NARROW or not self._has_drafter)
 
   def _copies(
     self, matches: Mapping[int, Match], depth: int, price: float, least_gain: float

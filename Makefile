@@ -5,6 +5,8 @@ LAYERS ?= 48
 PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 DIGEST = $(BIN)/python fnx/system/sources.py
 VOUCHED = fnx/system/sources.sha256
+# Packages are compiled on first use. Without their bytecode, each process would take 3 s longer.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint vouch bits docs processes ideas quick emulated fuzz parity full-size speed gpu-plan gpu-check bundled
 

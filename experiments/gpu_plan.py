@@ -30,7 +30,7 @@ from experiments.support import offline_cards, published, published_gguf, report
 from experiments.support.downloads import DOWNLOADS
 from experiments.support.offline_cards import H100, RTX_4070, Card
 from fnx.engine import plan
-from fnx.engine.steps import prefill_step, round_step
+from fnx.engine.steps import Fed, prefill_step, rounds_step
 from fnx.memory.size_classes import CHUNK, STREAMED_CHUNK
 from fnx.model import FlashNext, Params
 from fnx.ops import Backend, Split
@@ -101,12 +101,12 @@ def traced(program: str, setup: Setup, backend: Backend) -> jax.stages.Traced:
   model = FlashNext(setup.config, published.BFLOAT16, backend=backend)
   gather = SourceGather.of(setup.config, mesh if setup.cards > 1 else None, backend)
   decoder = Decoder(model, drafter=None if program == "decode" else MtpDrafter(model))
-  step: Any = functools.partial(round_step, decoder, gather, _DEPTH if decoder.drafter else 0)
+  step: Any = functools.partial(rounds_step, decoder, gather, _DEPTH if decoder.drafter else 0)
   inputs: Any = [published.cursor(setup.config, _DEPTH)]
   if program == "prefill":
     step = functools.partial(prefill_step, decoder, gather, False)
     chunk = CHUNK if setup.cache_bytes is None else STREAMED_CHUNK
-    inputs = [np.zeros((1, chunk), np.int32), np.zeros(1, np.int32)]
+    inputs = [Fed(np.zeros((1, chunk), np.int32), np.zeros(1, np.int32))]
   inputs.append(np.zeros(1, np.int32))  # the row's source
   context = jax.eval_shape(functools.partial(decoder.start, 1, _CONTEXT))
   jitted = jax.jit(step, donate_argnums=1, out_shardings=NamedSharding(mesh, PartitionSpec()))

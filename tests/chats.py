@@ -68,7 +68,7 @@ def chat_engine():
 @contextlib.contextmanager
 def reciting(text):
   """The random model's tokens are replaced on the host."""
-  engine, record = chat_engine(), Request._record_tokens
+  engine, record = chat_engine(), Request.record_tokens
   script = engine.tokenizer.encode(f"{text}<|im_end|>")
 
   def scripted(request, drawn, row):
@@ -78,7 +78,7 @@ def reciting(text):
     record(request, drawn._replace(emitted=one_each), row)
 
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(Request, "_record_tokens", scripted)
+    patch.setattr(Request, "record_tokens", scripted)
     patch.setattr(engine.prefixes, "budget", 0)
     yield
 

@@ -24,9 +24,10 @@ from tqdm import tqdm
 import fnx
 from fnx.diagnostics import baselines, compare_traces, read_samples, read_trace
 from fnx.diagnostics.verdicts import check_samples
-from fnx.engine import Settings, Validator, plan, prefixes
+from fnx.engine import Settings, Validator, plan
 from fnx.memory import Trace
 from fnx.ple import pack
+from fnx.prefixes import files as prefixes
 from fnx.storage.paths import read_npy
 from fnx.train import run_folder
 from fnx.weights import Adapter, Checkpoint, StoredTower, read, read_table, save

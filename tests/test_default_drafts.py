@@ -8,11 +8,11 @@ import pytest
 
 import fnx
 from fnx import ops
-from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs
 from fnx.gain import Chooser
-from fnx.speculative import RejectionSampling
-from fnx.speculative.offers import COPIED
+from fnx.gain.offers import COPIED
+from fnx.prefixes.cache import PrefixCache
+from fnx.speculative import RejectionSampling, TrailCommit
 from tests.support import TINY, assert_same_bits, some_tokens, tiny_engine, tiny_weights
 
 pytestmark = pytest.mark.usefixtures("drafts_by_timings")
@@ -106,6 +106,18 @@ def test_a_resting_head_does_nothing_and_then_catches_up_to_the_bit(monkeypatch)
   assert_same_bits(arrays["memory-streams"], expected["memory-streams"])
 
 
+def test_lookups_rounds_are_undone_by_the_strategy_that_was_asked_for(monkeypatch):
+  widths = []
+
+  def strategy(verified, kept):
+    widths.append(verified.trail.streams[0].shape[1])
+    return TrailCommit()(verified, kept)
+
+  dictate(monkeypatch, [SERIAL, LOOKUP], PROMPT)
+  tiny_engine().generate(PROMPT, **HOT | {"max_tokens": 9}, rollback=strategy)
+  assert set(widths) == {8}
+
+
 def test_lookup_joins_in_by_itself_when_the_text_repeats():
   """The bias makes the reply repeat one token, for which no cost could be too high."""
   engine = fnx.Engine(tiny_weights())
@@ -156,7 +168,7 @@ def test_the_loop_of_rounds_copies_no_cache(monkeypatch):
   dictate(monkeypatch, [HEAD])
   engine = fnx.Engine(tiny_weights())
   engine.generate(PROMPT, 3, chunk=16, stop_tokens=[])
-  (program,) = (x for key, (x, _) in engine._programs._compiled.items() if key[0][0] == "round")
+  (program,) = (x for key, (x, _) in engine._programs._compiled.items() if key[0] == "round")
   assert program.scratch_bytes < 2**16 * TINY.num_key_value_heads * TINY.head_dim * 4
 
 
@@ -169,8 +181,8 @@ def test_a_named_depth_and_another_rule_never_ask_the_chooser(monkeypatch):
 
 
 def test_a_head_with_a_coarse_pass_drafts_and_changes_no_token(monkeypatch):
-  monkeypatch.setattr("fnx.speculative.shortlists.CANDIDATES", 32)
-  monkeypatch.setattr("fnx.speculative.shortlists._LEAST_ROWS", 1)
+  monkeypatch.setattr("fnx.gain.shortlists.CANDIDATES", 32)
+  monkeypatch.setattr("fnx.gain.shortlists._LEAST_ROWS", 1)
   engine = fnx.Engine(fnx.weights.random_weights(fnx.weights.PRESETS["tiny"]))
   settings = HOT | {"temperature": 1.0, "top_k": 1}
   drafted = engine.generate(PROMPT, depth=1, **settings)
@@ -180,6 +192,9 @@ def test_a_head_with_a_coarse_pass_drafts_and_changes_no_token(monkeypatch):
   assert planned[1] - planned[0] == coarse.blocks.nbytes
   engine.batch()
   assert engine._drafting._two_passes.coarse is coarse
+  engine.use_params(jax.tree.map(np.negative, engine.weights.params))
+  engine.batch()
+  assert engine._drafting._two_passes.coarse is not coarse
 
 
 def test_a_product_gives_nan_for_a_blank_row_and_the_same_bits_for_the_others():

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnx import ops
+from fnx.gain import shortlists
+from fnx.gain.offers import GRADES, ChoosyRequest, Offer
+from fnx.gain.shortlists import TwoPasses, Vocabulary
 from fnx.model import FlashNext, Trail
 from fnx.reference import ReferenceDecoder
-from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter, shortlists
+from fnx.speculative import Chain, DraftRequest, LookupDrafter, MtpDrafter
 from fnx.speculative.mtp import SHORTLIST
-from fnx.speculative.offers import GRADES, Offer
-from fnx.speculative.shortlists import TwoPasses, Vocabulary
 from fnx.storage.quantised import Quantised
 from tests.support import TINY, assert_same_state, some_tokens, tiny_weights
 
@@ -28,7 +29,8 @@ def greedy(logits, drafts, step):
 def observe_and_propose(drafter, params, memory, window, streams, kept, offer=None):
   memory = drafter.observe(params, memory, window, Trail(None, (), (streams,), None, None), kept)
   token = jnp.take_along_axis(window, kept[:, None], axis=1)[:, 0]
-  request = DraftRequest(token, 3, jnp.full(len(kept), 3), greedy, offer=offer)
+  request = DraftRequest(token, 3, jnp.full(len(kept), 3), greedy)
+  request = ChoosyRequest(**vars(request), offer=offer) if offer else request
   proposal, memory = drafter.propose(params, memory, request)
   return memory, proposal, request.usable(proposal.confidence)
 

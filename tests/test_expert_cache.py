@@ -116,7 +116,9 @@ def test_a_prompt_streams_the_experts_once_and_drafts_are_counted_once(tmp_path,
   expected = fnx.load(tmp_path).generate(some_tokens(20), 9, 0, 2.0, stop_tokens=[])
   engine = fnx.load(tmp_path, backend=CARD, weights="mapped", expert_cache_bytes=0)
   widths, prefill = [], Programs.prefill
-  monkeypatch.setattr(Programs, "prefill", lambda *x: widths.append(x[3].shape[1]) or prefill(*x))
+  monkeypatch.setattr(
+    Programs, "prefill", lambda *x: widths.append(x[3].tokens.shape[1]) or prefill(*x)
+  )
   result = engine.generate(some_tokens(20), 9, 2, 2.0, stop_tokens=[])
   assert result.tokens == expected.tokens
   assert widths == [64] and engine.batch()._resumer.chunk == 2048

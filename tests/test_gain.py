@@ -1,14 +1,15 @@
 """The host's choice of drafts, on simulated rounds. Their costs are in rounds without drafts."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.gain import Chooser, Repeats
+from fnx.gain import Chooser, Noted, Repeats
+from fnx.gain.offers import grade_of
 from fnx.gain.repeats import SIZES
-from fnx.speculative import DraftRequest, Emitted
-from fnx.speculative.offers import grade_of
+from fnx.speculative import DraftRequest, Proposal
 
 PLACES = np.arange(3)
 
@@ -35,8 +36,9 @@ class Machine:
     self.clock += 1
     slowness = (1 + 0.2 * np.sin(self.clock / 300)) * self.generator.lognormal(0, 0.05)
     seconds = cost * slowness * (5 if self.clock % 97 == 0 else 1)
-    fields = np.ones(4), count, verified, False, None, None, holds, stated * (made > PLACES)
-    emitted = Emitted(*(x if x is None else np.array([[x]]) for x in fields))
+    proposal = Proposal(holds, stated * (made > PLACES))
+    noted = Noted(np.ones(4), count, verified, False, proposal=proposal)
+    emitted = jax.tree.map(lambda x: np.array([[x]]), noted)
     self.chooser.record(1, choice, emitted, seconds, 0.0)
     return count, cost, bool(offer)
 

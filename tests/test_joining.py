@@ -9,7 +9,7 @@ import pytest
 
 from experiments.support import published
 from fnx import ops
-from fnx.engine.steps import round_step
+from fnx.engine.steps import rounds_step
 from fnx.model import FlashNext
 from fnx.ops.cuda import joining
 from fnx.ops.cuda.launches import LAUNCH
@@ -98,7 +98,7 @@ def test_a_step_waits_for_just_those_whose_buffers_it_touches(monkeypatch):
 def test_the_launches_of_a_round_are_joined():
   weights, backend = tiny_weights(), ops.find_backend(CARD)
   decoder = Decoder(FlashNext(weights.config, weights.dtype, backend=backend))
-  step = functools.partial(round_step, decoder, SourceGather.of(weights.config, None, backend), 0)
+  step = functools.partial(rounds_step, decoder, SourceGather.of(weights.config, None, backend), 0)
   context = jax.eval_shape(functools.partial(decoder.start, 1, 16))
   cursor = published.cursor(weights.config, 0)
   launched = kernels(step, weights.params, context, cursor, np.zeros(1, np.int32))

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
-from fnx.engine import prefixes
-from fnx.engine.prefix_cache import Prefix, PrefixCache
 from fnx.ple import Table
+from fnx.prefixes import files as prefixes
+from fnx.prefixes.cache import Prefix, PrefixCache
 from fnx.weights import read
 from tests.pictures import noise
 from tests.support import (

@@ -192,7 +192,7 @@ assert fnx.jit(lambda x: x + 1)(np.ones(1)) == 2 and before.items() <= jax.confi
 
 
 def name_of_a_step(model=None):
-  return names.before_tracing(steps.score_step, model or tiny_engine().model)
+  return names.before_tracing(steps.prefill_step, model or tiny_engine().model)
 
 
 def test_every_setting_of_a_model_is_in_its_programs_name():

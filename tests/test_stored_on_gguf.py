@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fnx
-from fnx.engine import prefixes
+from fnx.prefixes import files as prefixes
 from fnx.train import Recipe, tune
 from fnx.weights import read
 from fnx.weights.digests import weights_digest

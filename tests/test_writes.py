@@ -17,8 +17,8 @@ import pytest
 import fnx
 from fnx.cli import main
 from fnx.diagnostics import write_trace
-from fnx.engine.prefix_cache import Prefix
 from fnx.ple import pack
+from fnx.prefixes.cache import Prefix
 from fnx.storage import staging, tensor_files
 from fnx.weights import Checkpoint, convert, random_weights, read, save, write_gguf
 from tests.support import FIXTURES, TINY, tiny_weights

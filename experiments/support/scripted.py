@@ -1,6 +1,7 @@
 """Stand-ins that simulate what only a large trained model would do, at the real parts' cost."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ import numpy as np
 
 import fnx
 from experiments.support.prompts import held_out_prompts
+from fnx.gain import Offer, offered_round
 from fnx.model import Params, Parts, Site, Trail, top_k_router
 from fnx.ple import HostGather
 from fnx.speculative import Cursor, Decoder, DraftRequest, MtpDrafter, Proposal, Sampler
-from fnx.speculative.offers import Offer
 
 # The share of rounds that accept each draft of the published head, and from there a steady decline.
 SURVIVAL = (0.80, 0.59, 0.41, *(0.41 * 0.7**step for step in range(1, 13)))
@@ -47,7 +48,7 @@ def bundled_confidences(prompts: int, **sampling: Any) -> tuple[tuple[float, ...
   params = engine.weights.params
   decoder = Decoder(engine.model, HostGather(engine.weights.table), MtpDrafter(engine.model))
   prefill = jax.jit(decoder.prefill)
-  one_round = jax.jit(decoder.round, static_argnums=3)
+  one_round = jax.jit(functools.partial(offered_round, decoder), static_argnums=3)
   depth = 3
   offer = Offer.of_nothing(1).replace(limit=np.array([depth]))
   every_draft = offer.replace(chances=np.ones_like(offer.chances))
@@ -59,7 +60,7 @@ def bundled_confidences(prompts: int, **sampling: Any) -> tuple[tuple[float, ...
     for _ in range(40):
       context, cursor, emitted = one_round(params, context, cursor, depth, every_draft)
       right = int(emitted.count[0]) - 1
-      parts = np.split(np.asarray(emitted.confidence[0]), [right, right + 1])
+      parts = np.split(np.asarray(emitted.proposal.confidence[0]), [right, right + 1])
       for values, part in zip(seen, parts, strict=True):
         values += part.tolist()
   return tuple(tuple(np.quantile(values, _QUANTILES).tolist()) for values in seen)

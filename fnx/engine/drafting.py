@@ -1,6 +1,7 @@
 """How a batch drafts: its drafter and rollback strategy, and the ids that its head may draft."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -9,26 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnx.engine.prefix_cache import NO_DRAFTER
+from fnx import speculative
 from fnx.engine.steps import DRAFTER
 from fnx.errors import check_choice, check_integer
-from fnx.gain import Chooser
+from fnx.gain import Choice, Chooser
+from fnx.gain.shortlists import TwoPasses, Vocabulary
 from fnx.model import FlashNext, Params, Parts
 from fnx.ops.skeletons import split
-from fnx.speculative import (
-  DRAFTERS,
-  STRATEGIES,
-  USUAL_DEPTH,
-  Chain,
-  Decoder,
-  Drafter,
-  LookupDrafter,
-  MtpDrafter,
-  SameDraw,
-  Strategy,
-)
+from fnx.prefixes.cache import NO_DRAFTER
+from fnx.speculative import STRATEGIES, Decoder, Drafter, LookupDrafter, MtpDrafter, Strategy
 from fnx.speculative.mtp import SHORTLIST
-from fnx.speculative.shortlists import TwoPasses, Vocabulary
 from fnx.storage import digests
 from fnx.storage.paths import read_tokens
 from fnx.storage.quantised import Quantised
@@ -36,27 +27,37 @@ from fnx.validation.arguments import as_array
 
 # Ahead of the head, lookup should speak only when it has a long match.
 _LONG_MATCH = 5
+_NO_HEAD = "This checkpoint has no draft head, so none drafts. draft_head names one kept apart."
 
 DraftVocab = int | str | os.PathLike[str] | Sequence[int] | np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Drafting:
-  name: str  # under which saved prefixes file the drafter's memory
   decoder: Decoder
   source: Params  # the engine's parameters
   params: Params  # with the head's shortlist, and the drafter's own
-  chooser: Chooser | None  # None if timings may not decide
-  rests: bool  # whether rounds without drafts leave the drafter out
-  warn: Callable[[], None]  # of a head that was asked for, but is not there
+  name: str = NO_DRAFTER  # under which saved prefixes file the drafter's memory
+  strategy: Strategy = STRATEGIES["trail"]
+  chooser: Chooser | None = None  # None if timings may not decide
+  rests: bool = False  # whether rounds without drafts leave the drafter out
+  warn: Callable[[], None] | None = None  # of a head that was asked for, but is not there
 
   def depth_for(self, asked: int | None) -> int | None:
     if asked is None and self.chooser:
       return None
-    if asked:
+    if asked and self.warn:
       self.warn()
-    depth = USUAL_DEPTH if asked is None else asked
+    depth = speculative.USUAL_DEPTH if asked is None else asked
     return depth if self.decoder.drafter else 0
+
+  def of_a_round(self, choice: Choice) -> tuple[Decoder, Params]:
+    """Without drafts there is nothing to undo, so all strategies share that program."""
+    decoder = self.decoder
+    decoder = dataclasses.replace(decoder, strategy=self.strategy) if choice.depth else decoder
+    if self.rests and not choice.uses_drafter:
+      return dataclasses.replace(decoder, drafter=None), self.source
+    return decoder, self.params
 
 
 def may_follow_timings() -> bool:
@@ -71,13 +72,13 @@ def read_vocab(given: DraftVocab) -> DraftVocab:
 class DraftingChoices:
   """One engine's. What it has measured and prepared outlasts a batch."""
 
-  def __init__(self, model: FlashNext, is_spread: bool) -> None:
+  def __init__(self, model: FlashNext, devices: int) -> None:
     self._model = model
-    self._is_spread = is_spread
+    self._has_two_passes = bool(TwoPasses.bytes_for(model.config, devices))
     self._choosers: dict[tuple[str, str, int], Chooser] = {}
     self._two_passes: TwoPasses | None = None
-    self._has_warned = False
-    self.keeps_serial_tokens = model.parts.acceptance in (None, SameDraw())
+    self._warn = functools.cache(lambda: logging.getLogger("fnx").warning(_NO_HEAD))
+    self.keeps_serial_tokens = model.parts.acceptance in (None, speculative.SameDraw())
 
   def choose(
     self,
@@ -107,25 +108,23 @@ class DraftingChoices:
       chooser = self._choosers.setdefault(kind, Chooser(bool(chosen), looks_up=drafter == "mtp"))
     lacks_head = isinstance(drafter, str) and "mtp" in drafter and name in (NO_DRAFTER, "lookup")
     return Drafting(
-      name,
-      Decoder(self._model, None, chosen, rollback),
+      Decoder(self._model, drafter=chosen),
       source=params,
       params=params | {key: value for key, value in own.items() if value},
+      name=name,
+      strategy=rollback,
       chooser=chooser,
       rests=bool(chooser) and name == "mtp" and not parts.reads,
-      warn=self._warn if lacks_head else lambda: None,
+      warn=self._warn if lacks_head else None,
     )
 
   def _shortlist(self, params: Params, ids: np.ndarray | None) -> Vocabulary | TwoPasses | None:
     matrix = params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
     if ids is not None:
       return Vocabulary.of(matrix, ids)
-    is_plain = isinstance(matrix, jax.Array | Quantised) and not self._is_spread
-    has_head = self._model.config.mtp_num_hidden_layers
-    if not (is_plain and has_head and TwoPasses.bytes_for(*matrix.shape)):
+    if not (self._has_two_passes and isinstance(matrix, jax.Array | Quantised)):
       return None
-    held = self._two_passes and jax.tree.leaves(self._two_passes.matrix)[0]
-    if held is not jax.tree.leaves(matrix)[0]:
+    if not (self._two_passes and self._two_passes.stands_for(matrix)):
       self._two_passes = TwoPasses.of(matrix, self._model.ops.backend)
     return self._two_passes
 
@@ -137,18 +136,11 @@ class DraftingChoices:
       return NO_DRAFTER, None
     if not isinstance(choice, str):
       return repr(choice) + "".join(map(digests.of_array, split(choice)[0])), choice
-    check_choice("drafter", choice, DRAFTERS)
+    check_choice("drafter", choice, speculative.DRAFTERS)
     if choice == "lookup":
       return choice, LookupDrafter()
     if own is None and not self._model.config.mtp_num_hidden_layers:
       return self._drafter(None if choice == "mtp" else "lookup", None)
     head = MtpDrafter(self._model) if own is None else own
-    chosen = head if choice == "mtp" else Chain(LookupDrafter(shortest=_LONG_MATCH), head)
+    chosen = head if choice == "mtp" else speculative.Chain(LookupDrafter(_LONG_MATCH), head)
     return (choice, chosen) if own is None else self._drafter(chosen, None)
-
-  def _warn(self) -> None:
-    if not self._has_warned:
-      self._has_warned = True
-      logging.getLogger("fnx").warning(
-        "This checkpoint has no draft head, so none drafts. draft_head names one kept apart."
-      )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_choice, check_integer
 from fnx.gain import depth_of_copies
+from fnx.gain.shortlists import TwoPasses
 from fnx.memory.size_classes import (
   CHUNK,
   STREAMED_CHUNK,
@@ -23,8 +24,7 @@ from fnx.model import STOCK, FlashNext, Parts
 from fnx.ple import TableOptions, ngram_hashes
 from fnx.programs.program import eval_shape
 from fnx.speculative import STRATEGIES, Decoder, MtpDrafter
-from fnx.speculative.shortlists import TwoPasses
-from fnx.validation.arguments import checked
+from fnx.validation.arguments import Natural, Positive, Within, checked
 from fnx.vision_config import VisionConfig
 from fnx.weights import Checkpoint, residence, sharding
 from fnx.weights.tower import StoredTower, tower_shapes
@@ -35,6 +35,8 @@ _RUNTIME_BYTES = 500 * 2**20
 _FLOAT = 4
 _SAVED_STATES = {"trail": 0, "replay": 1, "slots": 5}  # slots falls back on replay
 _ON_THE_HOST = "row_cache", "runtime", "output"
+_Count = Annotated[int, Within(1, 2**20)]
+_CountOrZero = Annotated[int, Within(0, 2**20)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,22 +110,22 @@ def _listed(parts: dict[str, int]) -> str:
 def plan(
   model: Checkpoint | Config,
   context: int,
-  batch: int = 1,
+  batch: _Count = 1,
   *,
-  depth: int | None = None,
-  chunk: int | None = None,
+  depth: _CountOrZero | None = None,
+  chunk: _Count | None = None,
   rollback: str = "trail",
-  mesh: int = 1,
+  mesh: _Count = 1,
   dtype: str | np.dtype = "bfloat16",
-  device_bytes: int | None = None,
+  device_bytes: Positive | None = None,
   table_options: TableOptions | None = None,
   weights: str = "auto",
   score: bool = False,
   parts: Parts | None = None,
-  image_tokens: int = 0,
+  image_tokens: _CountOrZero = 0,
   backend: str = "auto",
-  expert_cache_bytes: int | None = None,
-  host_bytes: int | None = None,
+  expert_cache_bytes: Natural | None = None,
+  host_bytes: Positive | None = None,
 ) -> Plan:
   """The memory that a run would need, without allocating any.
 
@@ -136,22 +138,8 @@ def plan(
   """
   config = model if isinstance(model, Config) else model.config
   check_integer("context", context, 1, config.context_limit)
-  for name, value, low in (
-    ("batch", batch, 1),
-    ("depth", depth or 0, 0),
-    ("chunk", CHUNK if chunk is None else chunk, 1),
-    ("mesh", mesh, 1),
-    ("image_tokens", image_tokens, 0),
-  ):
-    check_integer(name, value, low, 2**20)
   check_choice("rollback", rollback, tuple(STRATEGIES))
   check_choice("dtype", dtype, ("float32", "bfloat16"))
-  for name, size, low in (
-    ("device_bytes", device_bytes, 1),
-    ("host_bytes", host_bytes, 1),
-    ("expert_cache_bytes", expert_cache_bytes, 0),
-  ):
-    check_integer(name, low if size is None else size, low)
 
   if isinstance(model, Config):
     table = sum(2 * math.prod(hash_.table_shape) for hash_ in ngram_hashes(config))
@@ -164,7 +152,7 @@ def plan(
   is_on_a_card = residence.is_on_a_card(backend)
   depth = depth_of_copies(batch) if depth is None else depth
   has_head = bool(depth and config.mtp_num_hidden_layers)
-  coarse = TwoPasses.bytes_for(config.vocab_size, config.hidden_size) * (has_head and mesh == 1)
+  coarse = TwoPasses.bytes_for(config, mesh) * has_head
   network = FlashNext(config, np.dtype(dtype), parts=parts or STOCK)
   decoder = Decoder(network, drafter=MtpDrafter(network) if has_head else None)
   one_row = nbytes(eval_shape(Decoder.start, decoder, 1, capacity_for(context)))

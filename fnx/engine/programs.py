@@ -1,12 +1,12 @@
 """An engine's programs, kept by shape. Compiling ahead of the call keeps it out of the timings."""
 
 import copy
-import functools
 import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -19,14 +19,14 @@ from fnx.engine.expert_meter import ExpertMeter
 from fnx.engine.part_watch import PartWatch
 from fnx.engine.readers import Readers, Reading
 from fnx.engine.recorder import Recorder
-from fnx.engine.settings import Settings
-from fnx.engine.steps import DRAFTER, Rows
+from fnx.engine.steps import DRAFTER, Fed, Rows
 from fnx.engine.vision import ImageFeed, Tower
 from fnx.errors import FnxError, one_line
 from fnx.gain import Choice
+from fnx.gain.resting import Backlog
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import power_of_two
-from fnx.model import FlashNext, ImageTokens, Params, Parts, State
+from fnx.model import FlashNext, Params, Parts
 from fnx.model.parts import PARTS
 from fnx.ops import find_backend
 from fnx.ops.backend import compiler_options
@@ -36,7 +36,7 @@ from fnx.ple.callback import RowSource, SourceGather
 from fnx.programs.program import Program
 from fnx.speculative import Context, Cursor, Decoder, Emitted
 from fnx.speculative.logprobs import Logprobs, log_probabilities
-from fnx.speculative.mtp import BACKLOG, SHORTLIST
+from fnx.speculative.mtp import SHORTLIST
 from fnx.system import forks
 from fnx.weights.tree import Weights
 
@@ -48,14 +48,14 @@ class StepResult:
   """A step that the device may still be running. Later steps can be queued behind it."""
 
   def __init__(self, output: Any, seconds: float, experts: ExpertMeter, before: Reads):
-    self.output = output  # what no later step consumes
+    self.output = output
     self.seconds = seconds
     self.expert_reads = Reads()
     self.readings: list[Reading] = []
     self._experts = experts
     self._reads_before: Reads | None = before
 
-  def wait(self) -> Any:
+  def wait(self) -> Self:
     if self._reads_before is not None:
       began = time.perf_counter()
       with self._experts.explaining_a_full_card():
@@ -63,10 +63,12 @@ class StepResult:
       self.seconds += time.perf_counter() - began
       self.expert_reads = self._experts.take_since(self._reads_before)
       self._reads_before = None
-    return self.output
+    return self
 
-  def readings_of(self, row: int) -> list[Reading]:
-    return [reading for reading in self.readings if reading.row == row]
+  def split(self) -> tuple[Any, Self]:
+    """Takes the first of a pair of outputs away, since a later step will consume it."""
+    state, self.output = self.output
+    return state, self
 
   def failure(self, position: int, source: RowSource) -> FnxError:
     """Why the logits at `position` of the row that reads from `source` are not finite."""
@@ -137,17 +139,10 @@ class Programs:
     """Whether a call may run more than one round. Several processes would disagree on how many."""
     return not (self.runs_ahead or self.readers or self.recorder) and jax.process_count() == 1
 
-  def runs_every_token(self, settings: Settings) -> bool:
-    """Otherwise a prefill step runs the model's end only for its last token."""
-    return settings.needs_every_token or bool(self.readers)
-
-  def new_source(self) -> RowSource:
-    return RowSource(self.table)
-
   def new_feed(self, prompt: Encoded) -> ImageFeed:
     def run(*arguments: Any) -> StepResult:
       with self.turn:
-        return self.run_whole(*arguments)
+        return self.run(*arguments)
 
     return ImageFeed(self.tower, run, prompt)
 
@@ -161,135 +156,75 @@ class Programs:
     return jax.device_put(array, may_alias=False)
 
   def start(self, decoder: Decoder, params: Params, capacity: int, batch: int = 1) -> Context:
-    start = functools.partial(steps.start_step, decoder, batch, capacity)
     own = {name: params[name] for name in (PARTS, DRAFTER) if name in params}
-    return self._call(("start", _skeleton(decoder.drafter), batch, capacity), start, own)
+    return self.run("start", partial(steps.start_step, decoder, batch, capacity), own).output
 
   def prefill(
-    self,
-    drafting: Drafting,
-    context: Context,
-    tokens: np.ndarray,
-    counts: np.ndarray,
-    source: RowSource,
-    all_logits: bool,
-    images: ImageTokens | None,
+    self, drafting: Drafting, context: Context, fed: Fed, sources: jax.Array, all_logits: bool
   ) -> tuple[Context, StepResult]:
     """The result's output is a `Scored`, of every token or of the last."""
-    name = "prefill", _skeleton(drafting.decoder.drafter), all_logits
-    step = functools.partial(steps.prefill_step, drafting.decoder, self._gather, all_logits)
-    arguments = drafting.params, context, tokens, counts, self.numbers([source]), images
-    (context, _), result = self._enqueue(name, step, *arguments, donate=1)
-    result.wait()
-    return context, result
+    step = partial(steps.prefill_step, drafting.decoder, self._gather, all_logits)
+    return self.run("prefill", step, drafting.params, context, fed, sources, donate=1).split()
 
   def begin(self, context: Context, cursor: Cursor) -> tuple[Cursor, StepResult]:
     """Draws the first token. The result's output is an `Emitted`."""
-    step = functools.partial(Decoder.begin, Decoder(self.model))
-    arguments = context.logits, context.state.length, cursor
-    (cursor, _), result = self._enqueue(("sampling",), step, *arguments)
-    result.wait()
-    return cursor, result
+    step = partial(Decoder.begin, Decoder(self.model))
+    return self.run("sampling", step, context.logits, context.state.length, cursor).split()
 
   def rounds(
     self, drafting: Drafting, rows: Rows, choice: Choice, most: int = 1
   ) -> tuple[Rows, StepResult]:
     """It does not wait. The result's output is a `Ran`."""
-    decoder = drafting.decoder
-    params = drafting.params
-    context = rows.context
-    depth = choice.depth
-    if rests := drafting.rests and not choice.uses_drafter:  # as in a batch that has none
-      decoder = Decoder(self.model)
-      params = drafting.source
-      context = context.replace(memory=None)
-    name = "round", _skeleton(decoder.drafter), identity(decoder.strategy), depth
-    step = functools.partial(steps.rounds_step, decoder, self._gather, depth)
-    self.watch.note_round(depth)
+    decoder, params = drafting.of_a_round(choice)
+    context = rows.context if decoder.drafter else rows.context.replace(memory=None)
+    self.watch.note_round(choice.depth)
+    step = partial(steps.rounds_step, decoder, self._gather, choice.depth)
     arguments = params, context, rows.cursor, rows.sources, choice.offer, np.int32(most)
-    (context, cursor, _), result = self._enqueue(name, step, *arguments, donate=1)
+    (context, cursor), result = self._enqueue("round", step, *arguments, donate=1).split()
     self.round_widths.add(len(rows.sources))
-    context = context.replace(memory=rows.context.memory) if rests else context
+    context = context if decoder.drafter else context.replace(memory=rows.context.memory)
     return Rows(context, cursor, rows.sources), result
 
-  def no_backlog(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Tokens, the trunk's streams after each, and their counts, for `catch_up`."""
-    config = self.model.config
-    streams = np.zeros((width, BACKLOG, config.hc_count, config.hidden_size), np.float32)
-    return np.zeros((width, BACKLOG), np.int32), streams, np.zeros(width, np.int32)
-
-  def catch_up(self, drafting: Drafting, rows: Rows, *backlog: Any) -> tuple[Rows, StepResult]:
-    step = functools.partial(steps.catch_up_step, drafting.decoder)
-    arguments = drafting.source, rows.context.memory, *backlog
-    result = self.run_whole(("the head's backlog",), step, *arguments, donate=1)
+  def catch_up(self, drafting: Drafting, rows: Rows, backlog: Backlog) -> tuple[Rows, StepResult]:
+    step = partial(steps.catch_up_step, drafting.decoder)
+    arguments = drafting.source, rows.context.memory, backlog
+    result = self.run("the head's backlog", step, *arguments, donate=1)
     return rows._replace(context=rows.context.replace(memory=result.output)), result
 
-  def score(
-    self,
-    params: Params,
-    state: State,
-    tokens: np.ndarray,
-    counts: np.ndarray,
-    sources: Sequence[RowSource],
-    images: ImageTokens | None,
-    reply_starts: np.ndarray,
-    replay: np.ndarray | None,
-  ) -> tuple[State, StepResult]:
-    """The result's output is a `Scored`."""
-    step = functools.partial(steps.score_step, self.model, self._gather)
-    arguments = params, state, tokens, counts, self.numbers(sources), images, reply_starts, replay
-    (state, _), result = self._enqueue(("score",), step, *arguments, donate=1)
-    result.wait()
-    return state, result
-
-  def logprobs(self, logits: jax.Array, tokens: Any, top: int) -> Logprobs:
+  def logprobs(self, logits: Any, tokens: Any, top: int) -> Logprobs:
     """With at least `top` alternatives. It does not wait."""
-    top = min(top_for(top), logits.shape[2])
-    step = functools.partial(log_probabilities, top=top, backend=self.backend)
-    return self._enqueue(("log-probabilities", top), step, logits, tokens, output=lambda x: x)[0]
+    step = partial(log_probabilities, self.backend, min(top_for(top), logits.shape[2]))
+    return self._enqueue("log-probabilities", step, logits, tokens).output
 
   def sampled_logprobs(self, before: Cursor, length: jax.Array, emitted: Emitted) -> jax.Array:
     """`length` [B] is the state's once it holds what led to the last draw. It does not wait."""
-    step = functools.partial(steps.sampled_step, self.backend)
-    arguments = before.sampler, length, emitted
-    return self._enqueue(("the draws' chances",), step, *arguments, output=lambda x: x)[0]
+    step = partial(steps.sampled_step, self.backend)
+    return self._enqueue("the draws' chances", step, before.sampler, length, emitted).output
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
     """In place."""
-    name = "join", jax.tree.structure(row)
-    return self._call(name, steps.write_row, rows, row, np.int32(index), donate=0)
+    return self.run("join", partial(steps.write_row), rows, row, np.int32(index), donate=0).output
 
   def read_row(self, rows: Rows, index: int) -> Rows:
-    return self._call(("row", jax.tree.structure(rows)), steps.read_row, rows, np.int32(index))
+    return self.run("row", partial(steps.read_row), rows, np.int32(index)).output
 
-  def run_whole(self, *arguments: Any, donate: int | None = None) -> StepResult:
-    """Takes a name, a function and its arguments, and waits for all the outputs."""
-    _, result = self._enqueue(*arguments, donate=donate, output=lambda x: x)
-    result.wait()
-    return result
-
-  def _call(self, *arguments: Any, donate: int | None = None) -> Any:
-    return self.run_whole(*arguments, donate=donate).output
+  def run(self, label: str, step: partial[Any], *arguments: Any, **donate: int) -> StepResult:
+    return self._enqueue(label, step, *arguments, **donate).wait()
 
   def _enqueue(
-    self,
-    name: tuple[Any, ...],
-    function: Callable[..., Any],
-    *arguments: Any,
-    donate: int | None = None,
-    output: Callable[[Any], Any] = lambda outputs: outputs[-1],
-  ) -> tuple[Any, StepResult]:
-    """Returns all the function's outputs. `output` picks those that the result waits for."""
+    self, label: str, step: partial[Any], *arguments: Any, donate: int | None = None
+  ) -> StepResult:
+    """What the `step` is given already is fixed in its program."""
     if self._everywhere:
       arguments = jax.tree.map(self._on_every_device, arguments)
     varying = [[*map(x.get, _VARYING)] if isinstance(x, dict) else x for x in arguments]
-    key = name, tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(varying))
+    leaves, structure = jax.tree.flatten(varying)
+    key = label, *map(_fixed, step.args), structure, *((x.shape, x.dtype) for x in leaves)
     if key not in self._compiled:
-      self._compiled[key] = self._compile(name[0], function, arguments, donate), function
+      self._compiled[key] = self._compile(label, step, arguments, donate), step
     program, _ = self._compiled[key]
     if self._is_rehearsal:
-      shapes = program.output_shapes
-      return shapes, StepResult(output(shapes), 0.0, ExpertMeter([]), Reads())
+      return StepResult(program.output_shapes, 0.0, ExpertMeter([]), Reads())
     if self.recorder:
       self.recorder.before()
     reads_before = self._experts.total
@@ -297,7 +232,7 @@ class Programs:
     began = time.perf_counter()
     with self._experts.explaining_a_full_card():
       outputs = program(*arguments)
-    result = StepResult(output(outputs), time.perf_counter() - began, self._experts, reads_before)
+    result = StepResult(outputs, time.perf_counter() - began, self._experts, reads_before)
     if self.readers:
       result.wait()
       jax.effects_barrier()
@@ -305,7 +240,7 @@ class Programs:
     if self.recorder:
       result.wait()
       self.recorder.after(program.scratch_bytes, outputs)
-    return outputs, result
+    return result
 
   def _compile(
     self, name: str, function: Callable[..., Any], arguments: Any, donate: int | None
@@ -340,9 +275,10 @@ def top_for(top: int) -> int:
 
 
 def context_shapes(decoder: Decoder, batch: int, capacity: int) -> Context:
-  return jax.eval_shape(functools.partial(decoder.start, batch, capacity))
+  return jax.eval_shape(partial(decoder.start, batch, capacity))
 
 
-def _skeleton(drafter: object) -> Hashable:
+def _fixed(value: Any) -> Hashable:
   """Drafters share programs if they differ at most in their arrays."""
-  return split(drafter)[1]
+  is_decoder = isinstance(value, Decoder)
+  return (split(value.drafter)[1], identity(value.strategy)) if is_decoder else value

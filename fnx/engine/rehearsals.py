@@ -4,21 +4,22 @@ A rehearsal makes the calls that the scheduler will, with shapes in place of arr
 """
 
 import concurrent.futures
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from fnx.engine.chunks import Chunks, padded
 from fnx.engine.drafting import Drafting
+from fnx.engine.prefill import Prefill
 from fnx.engine.programs import Programs, top_for
 from fnx.engine.request import Request
 from fnx.engine.settings import Settings
 from fnx.engine.slots import rows_shapes, widths_up_to
-from fnx.engine.steps import Rows
+from fnx.engine.steps import Fed, Rows
 from fnx.gain import Choice
+from fnx.gain.resting import Backlog
 from fnx.images.processor import Resized
 from fnx.memory.size_classes import capacity_for, image_width_for, step_widths
 from fnx.speculative import Cursor, Sampler
@@ -30,33 +31,7 @@ _USUAL_CAPACITY = 8192
 _HEADROOM = 4096
 
 Futures = list[concurrent.futures.Future[None]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Prefill:
-  capacity: int
-  width: int
-  echoed_top: int | None = None
-  has_images: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class _Round:
-  capacity: int
-  width: int
-  depth: int | None
-  choice: int  # without a depth, which of the chooser's programs
-  top: int | None = None
-  has_sampled_logprobs: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tower:
-  width: int
-  image: Resized = dataclasses.field(compare=False)
-
-
-_Task = _Prefill | _Round | _Tower
+_Task = tuple[Any, ...]  # the name of a method that rehearses, and its arguments
 
 
 class Rehearsals:
@@ -71,9 +46,8 @@ class Rehearsals:
     self._awaited: weakref.WeakKeyDictionary[Request, Futures] = weakref.WeakKeyDictionary()
 
   def run_the_usual(self, chunk: int, usual: Settings) -> None:
-    tasks: list[_Task] = [*self._rounds(self._least_capacity, usual)]
-    tasks += [_Prefill(self._least_capacity, width) for width in step_widths(chunk)]
-    futures = self._begin(tasks)
+    prefills = [("_prefill", self._least_capacity, x, None, False) for x in step_widths(chunk)]
+    futures = self._begin([*self._rounds(self._least_capacity, usual), *prefills])
     try:
       done = concurrent.futures.as_completed(futures)
       for future in tqdm(done, "compiling", len(futures), leave=False, unit="program", delay=1):
@@ -82,13 +56,13 @@ class Rehearsals:
       for future in futures:
         future.cancel()
 
-  def is_ready(self, request: Request, chunks_of: Callable[[Request], Chunks]) -> bool:
+  def is_ready(self, request: Request, preview: Callable[[Request], Prefill]) -> bool:
     """If it is not, what it lacks is being compiled."""
     if not all(future.done() for future in self._awaited.get(request, ())):
       return False
     # Asked anew, since the saved prefixes, and so its chunks, may have changed meanwhile.
     request.least_capacity = max(request.capacity(ahead=_HEADROOM), self._least_capacity)
-    tasks = self._of_the_prompt(request, chunks_of(request))
+    tasks = self._of_the_prompt(preview(request))
     tasks += self._rounds(request.least_capacity, request.settings)
     self._awaited[request] = self._begin(tasks)
     return all(future.done() for future in self._awaited[request])
@@ -99,83 +73,74 @@ class Rehearsals:
       if len(request.prompt) + request.settings.max_tokens - 1 > (capacity := request.capacity()):
         self._begin(self._rounds(2 * capacity, request.settings))
 
-  def _of_the_prompt(self, request: Request, chunks: Chunks) -> list[_Task]:
-    settings = request.settings
-    has_all_logits = self._programs.runs_every_token(settings)
-    echoed_top = top_for(settings.logprobs or 0) if has_all_logits else None
+  def _of_the_prompt(self, prefill: Prefill) -> list[_Task]:
+    request = prefill.request
+    top = top_for(request.settings.logprobs or 0) if request.needs_all_logits else None
     tasks: list[_Task] = []
-    start = chunks.cached or 0
-    while start < len(chunks.prompt):
-      stop = chunks.stop(start)
-      images = [x.image for x in request.prompt.images if x.start < stop and x.stop > start]
-      tasks += [_Tower(image_width_for(image.tokens), image) for image in images]
-      tasks.append(_Prefill(request.least_capacity, chunks.width(start), echoed_top, bool(images)))
+    start = prefill.cached or 0
+    while start < prefill.length:
+      stop = prefill.stop(start)
+      images = prefill.images.between(start, stop)
+      tasks += [("_tower", image_width_for(each.image.tokens)) for each in images]
+      tasks.append(("_prefill", request.least_capacity, prefill.width(start), top, bool(images)))
       start = stop
     return tasks
 
-  def _rounds(self, capacity: int, settings: Settings) -> list[_Round]:
+  def _rounds(self, capacity: int, settings: Settings) -> list[_Task]:
     """A request may come to share a round with any number of others."""
-    chooser = self._drafting.chooser if settings.depth is None else None
     top = None if settings.logprobs is None else top_for(settings.logprobs)
-    return [
-      _Round(capacity, width, settings.depth, choice, top, settings.sampled_logprobs)
-      for width in self._widths
-      for choice in range(len(chooser.choices(width)) if chooser else 1)
-    ]
+    wishes = settings.depth, top, settings.sampled_logprobs
+    return [("_round", capacity, width, *wishes) for width in self._widths]
 
   def _begin(self, tasks: Iterable[_Task]) -> Futures:
     """In threads of their own, or a small program could queue behind another's large ones."""
     tasks = list(dict.fromkeys(tasks))
     if new := [task for task in tasks if task not in self._begun]:
       threads = concurrent.futures.ThreadPoolExecutor(min(machine.cores(), 4), "fnx-compile")
-      self._begun |= {task: threads.submit(self._rehearse, task) for task in new}
+      self._begun |= {task: threads.submit(self._rehearse, *task) for task in new}
       threads.shutdown(wait=False)
     return [self._begun[task] for task in tasks]
 
-  def _rehearse(self, task: _Task) -> None:
-    match task:
-      case _Prefill():
-        self._prefill(task)
-      case _Round():
-        self._round(task)
-      case _Tower():
-        list(self._programs.tower.stages(task.image, self._programs.run_whole))
+  def _rehearse(self, method: str, *arguments: Any) -> None:
+    getattr(self, method)(*arguments)
 
-  def _prefill(self, task: _Prefill) -> None:
-    programs = self._programs
-    context = programs.start(self._drafting.decoder, self._drafting.params, task.capacity)
-    tokens, counts = padded(np.zeros(1, np.int32), task.width)
-    images = programs.tower.no_images(task.width) if task.has_images else None
-    echoes = task.echoed_top is not None
-    source = programs.new_source()
-    _, step = programs.prefill(self._drafting, context, tokens, counts, source, echoes, images)
-    if task.echoed_top is not None:
-      programs.logprobs(step.output.logits, tokens, task.echoed_top)
+  def _tower(self, tokens: int) -> None:
+    side = self._programs.tower.stored.config.token_side
+    image = Resized(np.zeros((side, tokens * side, 3), np.uint8), side)
+    list(self._programs.tower.stages(image, self._programs.run))
 
-  def _round(self, task: _Round) -> None:
+  def _prefill(self, capacity: int, width: int, top: int | None, has_images: bool) -> None:
     programs = self._programs
-    decoder = self._drafting.decoder
-    context = programs.start(decoder, self._drafting.params, task.capacity)
-    cursor, first = programs.begin(
-      context, Cursor.of(Sampler.of(programs.model.config.vocab_size), 1, 0)
-    )
-    row = Rows(context, cursor, programs.numbers([programs.new_source()]))
-    rows = rows_shapes(row, decoder, task.width, task.capacity)
-    if task.width > 1:
+    context = programs.start(self._drafting.decoder, self._drafting.params, capacity)
+    one = np.zeros(1, np.int32)
+    images = programs.tower.no_images(width) if has_images else None
+    fed = Fed(np.zeros((1, width), np.int32), one, images)
+    _, step = programs.prefill(self._drafting, context, fed, programs.placed(one), top is not None)
+    if top is not None:
+      programs.logprobs(step.output.logits, fed.tokens, top)
+
+  def _round(
+    self, capacity: int, width: int, depth: int | None, top: int | None, has_sampled: bool
+  ) -> None:
+    programs = self._programs
+    drafting = self._drafting
+    config = programs.model.config
+    context = programs.start(drafting.decoder, drafting.params, capacity)
+    cursor, first = programs.begin(context, Cursor.of(Sampler.of(config.vocab_size), 1, 0))
+    row = Rows(context, cursor, programs.placed(np.zeros(1, np.int32)))
+    rows = rows_shapes(row, drafting.decoder, width, capacity)
+    if width > 1:
       programs.read_row(rows, 0)
-      capacity = task.capacity
       while capacity >= self._least_capacity:
-        programs.write_row(rows, rows_shapes(row, decoder, 1, capacity), 0)
+        programs.write_row(rows, rows_shapes(row, drafting.decoder, 1, capacity), 0)
         capacity //= 2
-    choice = Choice.named(task.depth or 0)
-    if task.depth is None and (chooser := self._drafting.chooser):
-      choice = chooser.choices(task.width)[task.choice]
-    _, step = programs.rounds(self._drafting, rows, choice)
-    if self._drafting.rests and choice.uses_drafter:
-      programs.catch_up(self._drafting, rows, *programs.no_backlog(task.width))
-    if task.top is not None:
-      for emitted in (first.output, step.output.last):
-        programs.logprobs(emitted.logits, emitted.tokens, task.top)
-    if task.has_sampled_logprobs:
-      for before, emitted in ((row, first.output), (rows, step.output.last)):
+    if drafting.rests and depth != 0:
+      programs.catch_up(drafting, rows, Backlog.of(config, width, {}))
+    chooser = drafting.chooser if depth is None else None
+    choices = chooser.choices(width) if chooser else [Choice.named(depth or 0)]
+    rounds = [(rows, programs.rounds(drafting, rows, each)[1].output.last) for each in choices]
+    for before, emitted in [(row, first.output), *rounds]:
+      if top is not None:
+        programs.logprobs(emitted.logits, emitted.tokens, top)
+      if has_sampled:
         programs.sampled_logprobs(before.cursor, before.context.state.length, emitted)

@@ -5,24 +5,24 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnx.engine.prefix_cache import Prefix
 from fnx.engine.programs import Programs, StepResult
-from fnx.engine.results import Delta, Generation, routing_of
+from fnx.engine.results import Delta, Found, Generation
 from fnx.engine.settings import Completed
 from fnx.errors import FnxError, one_line
 from fnx.gain import Repeats
+from fnx.gain.resting import BACKLOG
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import capacity_for
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
-from fnx.speculative import DEEPEST, Emitted
-from fnx.speculative.logprobs import Logprobs, TopLogprobs
-from fnx.speculative.mtp import BACKLOG
+from fnx.ple.callback import RowSource
+from fnx.prefixes.cache import Prefix
+from fnx.speculative import DEEPEST
+from fnx.speculative.logprobs import Logprobs
 from fnx.text.streaming import ReplyText
 
 OnTokens = Callable[[list[int]], None]
@@ -35,28 +35,9 @@ class Drawn(NamedTuple):
   """A step's tokens, on the host."""
 
   step: StepResult
-  emitted: Emitted
+  emitted: Any  # an `Emitted`, and of a round a `Noted`
   logprobs: Logprobs | None
   sampled_logprobs: Any  # [B, T], if a request wants them
-  is_paid: bool = False  # with an earlier round of the same call
-
-
-@dataclasses.dataclass
-class _Listed:
-  chosen: list[float] = dataclasses.field(default_factory=list)
-  top: list[TopLogprobs] = dataclasses.field(default_factory=list)
-
-  def add(self, found: Logprobs | None, row: int, count: int, top: int | None) -> None:
-    if found is not None and top is not None:
-      chosen, likeliest = found.listed(row, count, top)
-      self.chosen += chosen
-      self.top += likeliest
-
-
-@dataclasses.dataclass
-class _Prefilled:
-  logprobs: _Listed = dataclasses.field(default_factory=_Listed)
-  experts: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -65,7 +46,7 @@ class Siblings:
 
   prefix: Prefix | None = None
   params: Any = None  # that it holds for
-  prefilled: _Prefilled | None = None
+  of_prompt: Found = dataclasses.field(default_factory=Found)
 
 
 class Request:
@@ -73,19 +54,20 @@ class Request:
 
   def __init__(
     self,
+    programs: Programs,
     prompt: Encoded,
     settings: Completed,
-    programs: Programs,
-    text: ReplyText | None,
-    on_tokens: OnTokens | None,
-    siblings: Siblings | None,
+    text: ReplyText | None = None,
+    on_tokens: OnTokens | None = None,
   ) -> None:
     self.id = programs.new_request_id()
     self.prompt = prompt
     self.settings = settings
-    self.source = programs.new_source()
-    self.siblings = siblings
-    self.prefilled = _Prefilled()
+    self.source = RowSource(programs.table)
+    self.siblings: Siblings | None = None
+    self.of_prompt = Found()
+    # Otherwise a prefill step runs the model's end only for its last token.
+    self.needs_all_logits = settings.needs_every_token or bool(programs.readers)
     self._backend = programs.backend
     self._readers = programs.readers or None  # or a ticket would keep the tower alive
     self.tokens: list[int] = []
@@ -94,20 +76,19 @@ class Request:
     self.cached_tokens = 0
     self.prefilled_tokens = 0
     self.least_capacity = 0
-    # The trunk's streams after the tokens that a resting head has not seen.
-    self.backlog: collections.deque[np.ndarray] = collections.deque(maxlen=BACKLOG)
+    self.seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
+    # The tokens that a resting head has not seen, each with the trunk's streams.
+    self.backlog: collections.deque[tuple[int, np.ndarray]] = collections.deque(maxlen=BACKLOG)
     self.is_announced = False  # whether its first rows are being gathered
     self.unreported: collections.deque[Callable[[], None]] = collections.deque()
     self._on_tokens = on_tokens
     self._text = text
-    self._logprobs = _Listed()
+    self._of_reply = Found()
     self._sampled_logprobs: list[float] = []
-    self._experts: list[np.ndarray] = []
     self._read = 0  # tokens that `read` has given out
     self._rounds = 0
     self._drafted = np.zeros(DEEPEST, int)  # by depth, as is the next
     self._accepted = np.zeros(DEEPEST, int)
-    self._seconds = {"compile_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
     self._expert_reads = Reads()
     self._is_reporting = False
     self._is_closed = False
@@ -131,45 +112,56 @@ class Request:
     held = len(self.prompt) + min(reply, self.settings.max_tokens - 1)
     return max(capacity_for(held), self.least_capacity)
 
-  def charge_compiling(self, seconds: float) -> None:
-    self._seconds["compile_s"] += seconds
+  def charge(self, phase: str, step: StepResult) -> None:
+    """Each request in a step is charged all of it."""
+    self.seconds[phase] += step.seconds
+    self._expert_reads += step.expert_reads
 
-  def record_tower_stage(self, step: StepResult) -> None:
-    self._charge("prefill_s", step)
-
-  def record_chunk(self, count: int, step: StepResult, logprobs: Logprobs | None) -> None:
+  def record_chunk(self, step: StepResult, logprobs: Logprobs | None, row: int, count: int) -> None:
     """With `echo`, the step has every token's logits, and `logprobs` are of the tokens after."""
-    self._charge("prefill_s", step)
     self.prefilled_tokens += count
-    position = self.cached_tokens + self.prefilled_tokens
-    is_finite = np.asarray(step.output.finite)[0, :count]
+    stop = self.cached_tokens + self.prefilled_tokens
+    is_finite = np.asarray(step.output.finite)[row, :count]
     if not is_finite.all():
-      self.error = step.failure(position - len(is_finite) + int(is_finite.argmin()), self.source)
-    is_last = position == len(self.prompt)
-    self.prefilled.logprobs.add(logprobs, 0, count - is_last, self.settings.logprobs)
+      self.error = step.failure(stop - len(is_finite) + int(is_finite.argmin()), self.source)
+    is_last = stop == len(self.prompt)
+    self.of_prompt.add_logprobs(logprobs, row, count - is_last, self.settings.logprobs)
     if self.settings.routing:
-      self.prefilled.experts.append(np.asarray(step.output.experts)[0, :count])
-    self._queue_reads(step, 0, position - count, position)
-
-  def record_first_token(self, drawn: Drawn) -> None:
-    self._charge("prefill_s", drawn.step)
-    self._record_tokens(drawn, 0)
+      self.of_prompt.experts.append(np.asarray(step.output.experts)[row, :count])
+    self._queue_reads(step, row, stop - count, stop)
 
   def record_round(self, drawn: Drawn, row: int) -> None:
-    if not drawn.is_paid:
-      self._charge("decode_s", drawn.step)
     self._rounds += 1
     before = len(self.tokens)
-    self._record_tokens(drawn, row)
+    self.record_tokens(drawn, row)
     kept = len(self.tokens) - before
     self._drafted[: drawn.emitted.drafted[row]] += 1
     self._accepted[: max(kept - 1, 0)] += 1
-    if drawn.emitted.streams is not None:
-      self.backlog.extend(np.asarray(drawn.emitted.streams)[row, :kept])
+    if (streams := drawn.emitted.streams) is not None:
+      self.backlog.extend(zip(self.tokens[before - 1 : -1], streams[row], strict=False))
     if self.settings.routing:
-      self._experts.append(np.asarray(drawn.emitted.experts)[row, :kept])
+      self._of_reply.experts.append(drawn.emitted.experts[row, :kept])
     start = len(self.prompt) + before - 1
     self._queue_reads(drawn.step, row, start, start + kept)
+
+  def record_tokens(self, drawn: Drawn, row: int) -> None:
+    settings = self.settings
+    emitted = drawn.emitted
+    start = len(self.tokens)
+    self.tokens += emitted.tokens[row, : emitted.count[row]].tolist()
+    has_stopped = self._cut_at_a_stop_string()
+    new = self.tokens[start:]
+    self._of_reply.add_logprobs(drawn.logprobs, row, len(new), settings.logprobs)
+    if settings.sampled_logprobs:
+      self._sampled_logprobs += drawn.sampled_logprobs[row, : len(new)].tolist()
+    if new and self._on_tokens:
+      self.unreported.append(functools.partial(self._on_tokens, new))
+    if emitted.failed[row] and not has_stopped:
+      self.error = drawn.step.failure(len(self.prompt) + len(self.tokens) - 1, self.source)
+    elif has_stopped or new[-1] in settings.stop_tokens:
+      self.finish_reason = "stop"
+    elif len(self.tokens) == settings.max_tokens:
+      self.finish_reason = "length"
 
   def fail(self, cause: BaseException) -> None:
     """For a step that was broken off, and may have consumed this request's state."""
@@ -214,7 +206,6 @@ class Request:
     assert self.finish_reason
     settings = self.settings
     has_logprobs = settings.logprobs is not None
-    experts = [*self.prefilled.experts, *self._experts]
     deepest = np.count_nonzero(self._drafted)
     return Generation(
       tokens=list(self.tokens),
@@ -228,18 +219,26 @@ class Request:
       accepted=int(self._accepted.sum()),
       drafted_by_depth=self._drafted[:deepest].tolist(),
       accepted_by_depth=self._accepted[:deepest].tolist(),
-      backend=self._backend.name,
-      arithmetic=self._backend.arithmetic,
-      logprobs=list(self._logprobs.chosen) if has_logprobs else None,
-      top_logprobs=list(self._logprobs.top) if has_logprobs else None,
-      prompt_logprobs=list(self.prefilled.logprobs.chosen) if settings.echo else None,
-      prompt_top_logprobs=list(self.prefilled.logprobs.top) if settings.echo else None,
+      logprobs=list(self._of_reply.logprobs) if has_logprobs else None,
+      top_logprobs=list(self._of_reply.top_logprobs) if has_logprobs else None,
+      prompt_logprobs=list(self.of_prompt.logprobs) if settings.echo else None,
+      prompt_top_logprobs=list(self.of_prompt.top_logprobs) if settings.echo else None,
       sampled_logprobs=list(self._sampled_logprobs) if settings.sampled_logprobs else None,
       sampling={"temperature": 0.0} | settings.sampling,
-      request_id=self.id,
-      **routing_of(self.source.table, self.fed.tokens, experts) if settings.routing else {},
-      **{**vars(self.source.counters), **vars(self._expert_reads), **self._seconds},
+      **{**self.facts(), **vars(self.source.counters), **vars(self._expert_reads), **self.seconds},
     )
+
+  def facts(self) -> dict[str, Any]:
+    """The fields that a `Generation` shares with `Scores`."""
+    facts: dict[str, Any] = {"backend": self._backend.name, "arithmetic": self._backend.arithmetic}
+    if self.settings.routing:
+      table = self.source.table
+      none = np.zeros(
+        (0, len(table.config.layer_types), table.config.num_experts_per_tok), np.int32
+      )
+      experts = np.concatenate([none, *self.of_prompt.experts, *self._of_reply.experts])
+      facts |= {"experts": experts, "table_rows": table.row_ids(self.fed.tokens[: len(experts)])}
+    return facts | {"request_id": self.id}
 
   def read(self, result: Generation | None) -> Delta:
     """What has been settled since the last call. With the `result`, that is all the rest."""
@@ -253,42 +252,17 @@ class Request:
     return Delta(
       self.tokens[new],
       text.pieces[new] if text else [""] * len(self.tokens[new]),
-      self._logprobs.chosen[new] if has_logprobs else None,
-      self._logprobs.top[new] if has_logprobs else None,
+      self._of_reply.logprobs[new] if has_logprobs else None,
+      self._of_reply.top_logprobs[new] if has_logprobs else None,
       result,
     )
 
   def _queue_reads(self, step: StepResult, row: int, start: int, stop: int) -> None:
     """Of the tokens from `start` up to `stop`, which the step has run and kept."""
-    if self._readers and not self.error:
+    if self._readers and stop > start and not self.error:
+      own = [reading for reading in step.readings if reading.row == row]
       fed = self.fed.cut(stop)
-      self.unreported += self._readers.calls(
-        step.readings_of(row), self.id, self.source.table, fed, start
-      )
-
-  def _charge(self, phase: str, step: StepResult) -> None:
-    """Each request in a step is charged all of it."""
-    self._seconds[phase] += step.seconds
-    self._expert_reads += step.expert_reads
-
-  def _record_tokens(self, drawn: Drawn, row: int) -> None:
-    settings = self.settings
-    emitted = drawn.emitted
-    start = len(self.tokens)
-    self.tokens += emitted.tokens[row, : emitted.count[row]].tolist()
-    has_stopped = self._cut_at_a_stop_string()
-    new = self.tokens[start:]
-    self._logprobs.add(drawn.logprobs, row, len(new), settings.logprobs)
-    if settings.sampled_logprobs:
-      self._sampled_logprobs += drawn.sampled_logprobs[row, : len(new)].tolist()
-    if new and self._on_tokens:
-      self.unreported.append(functools.partial(self._on_tokens, new))
-    if emitted.failed[row] and not has_stopped:
-      self.error = drawn.step.failure(len(self.prompt) + len(self.tokens) - 1, self.source)
-    elif has_stopped or new[-1] in settings.stop_tokens:
-      self.finish_reason = "stop"
-    elif len(self.tokens) == settings.max_tokens:
-      self.finish_reason = "length"
+      self.unreported += self._readers.calls(own, self.id, self.source.table, fed, start)
 
   def _cut_at_a_stop_string(self) -> bool:
     """Drops the accepted drafts after the token that completes one."""
@@ -303,12 +277,7 @@ class Request:
 class Ticket:
   """The caller's handle on a request that was submitted to a `Batch`."""
 
-  def __init__(
-    self,
-    request: Request,
-    finish: Callable[[Request], None],
-    turn: Callable[[], AbstractContextManager[Any]],
-  ) -> None:
+  def __init__(self, request: Request, finish: Callable[[], None], turn: Callable[[], Any]) -> None:
     self._request = request
     self._finish = finish
     self._turn = turn
@@ -349,5 +318,5 @@ class Ticket:
 
   def result(self) -> Generation:
     """Steps the batch until this request is done. Raises the error of one that failed."""
-    self._finish(self._request)
+    self._finish()
     return self._request.result()

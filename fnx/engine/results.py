@@ -6,19 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from fnx.ple import Table
-from fnx.speculative.logprobs import TopLogprobs
+from fnx.speculative.logprobs import Logprobs, TopLogprobs
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
 _SHORT.maxlist = 16
 
 
-def routing_of(table: Table, tokens: Any, steps: list[np.ndarray]) -> dict[str, Any]:
-  """Those two fields of a result, from the experts of each step that ran some of the tokens."""
-  shape = 0, len(table.config.layer_types), table.config.num_experts_per_tok
-  experts = np.concatenate(steps or [np.zeros(shape, np.int32)])
-  return {"experts": experts, "table_rows": table.row_ids(tokens[: len(experts)])}
+@dataclasses.dataclass
+class Found:
+  """What a request has asked to know of a run of tokens."""
+
+  logprobs: list[float] = dataclasses.field(default_factory=list)
+  top_logprobs: list[TopLogprobs] = dataclasses.field(default_factory=list)
+  experts: list[np.ndarray] = dataclasses.field(default_factory=list)  # of each step
+
+  def add_logprobs(self, found: Logprobs | None, row: int, count: int, top: int | None) -> None:
+    if found is not None and top is not None:
+      chosen, likeliest = found.listed(row, count, top)
+      self.logprobs += chosen
+      self.top_logprobs += likeliest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -5,15 +5,15 @@ import logging
 
 import numpy as np
 
-from fnx.engine.chunks import Chunks
 from fnx.engine.drafting import Drafting
-from fnx.engine.prefix_cache import Prefix, PrefixCache
+from fnx.engine.prefill import Prefill
 from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
 from fnx.engine.validation import Validator
 from fnx.errors import one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import SCORE_CHUNK
+from fnx.prefixes.cache import Prefix, PrefixCache
 from fnx.speculative import Context
 
 
@@ -34,28 +34,29 @@ class Resumer:
     """A later turn has the reply in its prompt, where a part may act otherwise."""
     return bool(self.prefixes.budget) and not self.programs.watch.reads_is_reply
 
-  def begin(self, request: Request, capacity: int) -> tuple[Context, Chunks]:
-    """Its first state, and the chunks that are left of its prompt."""
+  def begin(self, request: Request) -> tuple[Context, Prefill]:
+    """Its first state, and what is left of its prompt."""
     decoder = self.drafting.decoder
+    capacity = request.capacity()
     if not (saved := self._saved(request)):
-      return self.programs.start(decoder, self.drafting.params, capacity), self._chunks(request, 0)
-    if (siblings := request.siblings) and siblings.prefix is saved and siblings.prefilled:
-      request.prefilled = siblings.prefilled
+      return self.programs.start(decoder, self.drafting.params, capacity), self._prefill(request, 0)
+    if (siblings := request.siblings) and siblings.prefix is saved:
+      request.of_prompt = siblings.of_prompt
     request.cached_tokens = len(saved.tokens)
     context = saved.restored(context_shapes(decoder, 1, capacity))
-    return context, self._chunks(request, request.cached_tokens)
+    return context, self._prefill(request, request.cached_tokens)
 
-  def next_chunks(self, request: Request) -> Chunks:
+  def preview(self, request: Request) -> Prefill:
     """If it began now."""
     saved = self._saved(request)
-    return self._chunks(request, len(saved.tokens) if saved else 0)
+    return self._prefill(request, len(saved.tokens) if saved else 0)
 
   def share(self, request: Request, context: Context) -> None:
     """The state after its prompt, with any siblings."""
     if (siblings := request.siblings) and siblings.params is not self.drafting.source:
       siblings.prefix = self._prefix(request.prompt, context)
       siblings.params = self.drafting.source
-      siblings.prefilled = request.prefilled
+      siblings.of_prompt = request.of_prompt
     request.siblings = None
 
   def save(self, request: Request, fed: Encoded, context: Context) -> None:
@@ -84,14 +85,14 @@ class Resumer:
     has_old_table = request.source.table is not self.programs.table
     return has_old_table or self.has_old_params or self.programs.is_retired
 
-  def _chunks(self, request: Request, cached: int) -> Chunks:
+  def _prefill(self, request: Request, cached: int) -> Prefill:
     prompt = request.prompt.tokens
     frontiers = set()
     if self.prefixes.budget:
       turns = self.validator.turns
       frontiers.update(self.prefixes.frontiers(len(prompt), cached))
       frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
-    has_all_logits = self.programs.runs_every_token(request.settings)
-    most = min(self.chunk, SCORE_CHUNK) if has_all_logits else self.chunk
+    most = min(self.chunk, SCORE_CHUNK) if request.needs_all_logits else self.chunk
+    images = self.programs.new_feed(request.prompt)
     streams_experts = self.programs.streams_experts
-    return Chunks(prompt, request.source, most, sorted(frontiers), cached, streams_experts)
+    return Prefill(request, images, len(prompt), most, sorted(frontiers), cached, streams_experts)

@@ -6,7 +6,7 @@ card gets its next call before the last one's tokens are read.
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -17,8 +17,8 @@ from fnx.engine.request import Drawn, Request
 from fnx.engine.slots import Slots
 from fnx.engine.steps import MOST_ROUNDS
 from fnx.gain import Choice
+from fnx.gain.resting import Backlog
 from fnx.speculative import Context, Cursor, Emitted
-from fnx.speculative.logprobs import Logprobs
 
 _CALL_S = 0.05  # so that streams stay smooth, and Ctrl-C is prompt
 
@@ -107,36 +107,36 @@ class Rounds:
     needs_each = any(each.settings.needs_every_round for each in self._slots.requests.values())
     if needs_each or not self._programs.may_loop:
       return 1
-    round_s = self._programs.round_s.get(_kind(self._slots.width, choice), _CALL_S)
+    round_s = self._programs.round_s.get((self._slots.width, choice.program), _CALL_S)
     return max(min(int(_CALL_S / round_s), MOST_ROUNDS, choice.most_rounds), 1)
 
   def _catch_up(self, drafting: Drafting) -> float:
     """Shows the head what it has missed while it rested. Returns the time that took."""
     slots = self._slots
-    if not (behind := {row: each for row, each in slots.requests.items() if each.backlog}):
+    if not (missed := {row: [*x.backlog] for row, x in slots.requests.items() if x.backlog}):
       return 0.0
-    tokens, streams, counts = self._programs.no_backlog(slots.width)
-    for row, request in behind.items():
-      counts[row] = count = len(request.backlog)
-      tokens[row, :count] = request.tokens[-count - 1 : -1]
-      streams[row, :count] = request.backlog
-      request.backlog.clear()
-    slots.rows, step = self._programs.catch_up(drafting, slots.rows, tokens, streams, counts)
+    for row in missed:
+      slots.requests[row].backlog.clear()
+    backlog = Backlog.of(self._programs.model.config, slots.width, missed)
+    slots.rows, step = self._programs.catch_up(drafting, slots.rows, backlog)
     return step.seconds
 
   def _read(self, drafting: Drafting, call: _Call) -> None:
-    last, each, count = call.step.wait()
+    last, each, count = call.step.wait().output
     each = each or last.replace(logits=None)
     each = each if drafting.rests else each.replace(streams=None)
     each, count, logprobs, sampled = jax.device_get((each, count, *call.found))
     each = jax.tree.map(lambda x: x[None] if count is None else x[:count].copy(), each)
     self._latest_rounds = len(each.count)
-    for i in range(len(each.count)):
-      emitted = each.replace(**{name: x[i] for name, x in vars(each).items() if x is not None})
-      drawn = Drawn(call.step, emitted, logprobs, sampled, is_paid=i > 0)
-      self._unread.append((call.requests, drawn))
+    for request in call.requests.values():
+      if not request.done:
+        request.charge("decode_s", call.step)
+    leaves, structure = jax.tree.flatten(each)
+    for own in zip(*leaves, strict=True):
+      emitted = jax.tree.unflatten(structure, own)
+      self._unread.append((call.requests, Drawn(call.step, emitted, logprobs, sampled)))
 
-    kind = _kind(call.width, call.choice)
+    kind = call.width, call.choice.program
     is_warm = kind in self._programs.round_s  # a program's first call also waits for its memory
     self._programs.round_s[kind] = call.step.seconds / len(each.count)
     if call.is_chosen and drafting.chooser and is_warm:
@@ -150,23 +150,13 @@ class Rounds:
     return max(left) > current.choice.depth + 1
 
 
-def _kind(width: int, choice: Choice) -> Hashable:
-  return width, choice.depth, choice.uses_drafter, choice.offer is None
-
-
 def about_tokens(
   programs: Programs, emitted: Emitted, before: Cursor, after: Context, of: Collection[Request]
 ) -> tuple[Any, Any]:
-  """The model's log-probabilities and the sampler's, each only if some request wants them."""
-  sampled = None
+  """The model's log-probabilities and the sampler's, each by a program of its own, if wanted."""
+  listed = sampled = None
+  if tops := [each.settings.logprobs for each in of if each.settings.logprobs is not None]:
+    listed = programs.logprobs(emitted.logits, emitted.tokens, max(tops))
   if any(request.settings.sampled_logprobs for request in of):
     sampled = programs.sampled_logprobs(before, after.state.length, emitted)
-  return listed_logprobs(programs, emitted.logits, emitted.tokens, of), sampled
-
-
-def listed_logprobs(
-  programs: Programs, logits: Any, tokens: Any, of: Iterable[Request]
-) -> Logprobs | None:
-  """A program of their own, so that a step costs nothing more unless someone asks for them."""
-  tops = [each.settings.logprobs for each in of if each.settings.logprobs is not None]
-  return programs.logprobs(logits, tokens, max(tops)) if tops else None
+  return listed, sampled

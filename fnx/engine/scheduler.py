@@ -17,45 +17,34 @@ from typing import Any, overload
 import jax
 from tqdm import tqdm
 
-from fnx.engine.chunks import Chunks, padded
 from fnx.engine.drafting import Drafting
-from fnx.engine.prefix_cache import PrefixCache
+from fnx.engine.prefill import Prefill, feed
 from fnx.engine.programs import Programs
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
 from fnx.engine.resuming import Resumer
-from fnx.engine.rounds import Rounds, about_tokens, listed_logprobs
+from fnx.engine.rounds import Rounds, about_tokens
 from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
 from fnx.engine.validation import Validator
-from fnx.engine.vision import ImageFeed
-from fnx.errors import FnxError, check_integer, one_line
+from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Pictures, Prompt
+from fnx.model import Params, Parts
+from fnx.prefixes.cache import PrefixCache
 from fnx.programs.progress import token_bar
 from fnx.speculative import Context
 from fnx.system import interrupts
-from fnx.validation.arguments import checked
+from fnx.validation.arguments import Positive, checked
 
 _IDLE_S = 0.02  # a step's length while every request waits for a compile
 
 
 @dataclasses.dataclass
-class _Prefill:
-  request: Request
-  chunks: Chunks
-  images: ImageFeed
+class _Joining:
+  prefill: Prefill
   context: Context
-  capacity: int
   bar: tqdm | None = None
-
-  @property
-  def position(self) -> int:
-    return self.request.cached_tokens + self.request.prefilled_tokens
-
-  @property
-  def is_finished(self) -> bool:
-    return self.position == len(self.chunks.prompt)
 
 
 class Batch:
@@ -69,17 +58,17 @@ class Batch:
     validator: Validator,
     programs: Programs,
     prefixes: PrefixCache,
-    choose_drafting: Callable[[], Drafting],
+    choose_drafting: Callable[[Params, Parts], Drafting],
     width: int,
     chunk: int,
   ) -> None:
     self._validator = validator
     self._programs = programs
-    self._choose_drafting = choose_drafting
-    self._resumer = Resumer(validator, programs, prefixes, choose_drafting(), chunk)
+    self._choose_drafting = lambda: choose_drafting(programs.params, programs.parts)
+    self._resumer = Resumer(validator, programs, prefixes, self._choose_drafting(), chunk)
     self._width = width
     self._waiting: collections.deque[Request] = collections.deque()
-    self._prefill: _Prefill | None = None
+    self._joining: _Joining | None = None
     self._slots = Slots(programs, self._drafting.decoder, width)
     self._rounds = Rounds(programs, self._slots)
     self._to_report: dict[Request, None] = {}
@@ -90,7 +79,7 @@ class Batch:
     return self._resumer.drafting
 
   def __repr__(self) -> str:
-    running = len(self._slots.requests) + bool(self._prefill)
+    running = len(self._slots.requests) + bool(self._joining)
     return f"Batch(width={self._width}, {running} running, {len(self._waiting)} waiting)"
 
   @overload
@@ -152,26 +141,25 @@ class Batch:
     )
     text = self._validator.reply_text(prompt, settings)
     with self._programs.turn, interrupts.held():
-      request = Request(prompt, settings, self._programs, text, on_tokens, siblings)
+      request = Request(self._programs, prompt, settings, text, on_tokens)
+      request.siblings = siblings
       request.is_announced = follows  # it will need none of its prompt's rows
       self._waiting.append(request)
       self._announce()
-    return Ticket(request, self._finish, lambda: self._programs.turn)
+    return Ticket(request, lambda: self._finish(request), lambda: self._programs.turn)
 
   @checked
-  def prepare(self, depth: int | None = None, context: int | None = None) -> None:
+  def prepare(self, depth: int | None = None, context: Positive | None = None) -> None:
     """Compiles now what the usual text requests of this `depth` need. None will exceed `context`.
 
     From then on any other program is compiled beside the steps. Only requests that need it wait.
     """
     context = context or self._programs.model.config.context_limit
-    check_integer("context", context, 1)
     if jax.process_count() > 1:
       raise FnxError("several processes would disagree on when a program is ready")
     self._rehearsals = Rehearsals(self._programs, self._drafting, self._width, context)
-    self._rehearsals.run_the_usual(
-      self._resumer.chunk, Settings(depth=self._drafting.depth_for(depth))
-    )
+    usual = Settings(depth=self._drafting.depth_for(depth))
+    self._rehearsals.run_the_usual(self._resumer.chunk, usual)
 
   def step(self) -> bool:
     """Feeds one chunk of one prompt, and runs one round for all. Returns whether work remains.
@@ -187,10 +175,10 @@ class Batch:
         with self._all_or_nothing(*self._slots.requests.values()):
           if self._rehearsals:
             self._rehearsals.anticipate(self._slots.requests.values())
-          expected = len(self._waiting) + bool(self._prefill)
-          self._rounds.advance(self._drafting, expected, may_loop=not self._prefill)
+          expected = len(self._waiting) + bool(self._joining)
+          self._rounds.advance(self._drafting, expected, may_loop=not self._joining)
       self._report_and_retire()
-      return bool(self._waiting or self._prefill or self._slots.requests)
+      return bool(self._waiting or self._joining or self._slots.requests)
 
   def run(self) -> None:
     """Steps until every request is done."""
@@ -222,7 +210,7 @@ class Batch:
           raise
       finally:
         for request in requests:
-          request.charge_compiling(self._programs.compile_s - compiled_before)
+          request.seconds["compile_s"] += self._programs.compile_s - compiled_before
           if request.unreported:
             self._to_report[request] = None
 
@@ -231,12 +219,12 @@ class Batch:
     for request in itertools.islice(self._waiting, self._width):
       if not (request.done or request.is_announced):
         request.is_announced = True
-        chunks = self._resumer.next_chunks(request)
-        start = chunks.cached or 0
-        chunks.hint(start, chunks.stop(start))
+        prefill = self._resumer.preview(request)
+        start = prefill.cached or 0
+        prefill.hint(start, prefill.stop(start))
 
   def _admit(self) -> None:
-    while self._waiting and not self._prefill and len(self._slots.requests) < self._width:
+    while self._waiting and not self._joining and len(self._slots.requests) < self._width:
       if self._resumer.has_old_params and self._slots.requests:
         return  # a step has one set of parameters
       if not (request := self._next_to_begin()):
@@ -246,81 +234,64 @@ class Batch:
         if self._resumer.has_old_params:
           self._resumer = dataclasses.replace(self._resumer, drafting=self._choose_drafting())
         if not request.done:
-          self._prefill = self._start_prefill(request)
+          context, prefill = self._resumer.begin(request)
+          self._joining = _Joining(prefill, context)
         self._announce()
-      if not self._prefill:
+      if not self._joining:
         request.close()
 
   def _next_to_begin(self) -> Request | None:
     if not (rehearsals := self._rehearsals):
       return self._waiting[0]
     for request in self._waiting:
-      if request.done or rehearsals.is_ready(request, self._resumer.next_chunks):
+      if request.done or rehearsals.is_ready(request, self._resumer.preview):
         return request
     if not self._slots.requests:
       time.sleep(_IDLE_S)
     return None
 
-  def _start_prefill(self, request: Request) -> _Prefill:
-    capacity = request.capacity()
-    context, chunks = self._resumer.begin(request, capacity)
-    images = self._programs.new_feed(request.prompt)
-    return _Prefill(request, chunks, images, context, capacity)
-
   def _advance_prompt(self) -> None:
-    if not (prefill := self._prefill):
+    if not (joining := self._joining):
       return
+    prefill = joining.prefill
     with self._all_or_nothing(prefill.request):
       self._rounds.wait()  # or its time would count as the prompt's
-      if not prefill.is_finished:
-        self._feed_chunk(prefill)
-      if prefill.is_finished and not prefill.request.done:
-        self._join(prefill)
+      if stage := prefill.advance_images():
+        prefill.request.charge("prefill_s", stage)
+      elif prefill.position < prefill.length:
+        self._feed_chunk(joining)
+      if prefill.position == prefill.length and not prefill.request.done:
+        self._join(prefill.request, joining.context)
 
-  def _feed_chunk(self, prefill: _Prefill) -> None:
+  def _feed_chunk(self, joining: _Joining) -> None:
+    prefill = joining.prefill
     request = prefill.request
-    chunks = prefill.chunks
-    start = prefill.position
-    if stage := prefill.images.advance(start, chunks.stop(start)):
-      request.record_tower_stage(stage)
-      return
-    width = chunks.width(start)
-    images = prefill.images.take(start, chunks.stop(start), width)
-    tokens = chunks.take(start)
-    all_logits = self._programs.runs_every_token(request.settings)
-    prefill.context, step = self._programs.prefill(
-      self._drafting, prefill.context, *padded(tokens, width), request.source, all_logits, images
-    )
-    found = None
-    if request.settings.echo:
-      following, _ = padded(chunks.prompt[start + 1 :][: len(tokens)], width)
-      found = jax.device_get(
-        listed_logprobs(self._programs, step.output.logits, following, [request])
-      )
-    if prefill.bar is None:  # only now, so that compiling does not count as a wait
-      prefill.bar = token_bar("prefill", len(chunks.prompt) - start)
-    prefill.bar.update(len(tokens))
-    request.record_chunk(len(tokens), step, found)
-    if prefill.position in chunks.frontiers and not request.error:
-      self._resumer.save(request, request.prompt.cut(prefill.position), prefill.context)
+    inputs = self._drafting, joining.context, [prefill], request.needs_all_logits
+    joining.context, _ = feed(self._programs, *inputs)
+    if joining.bar is None:  # only now, so that compiling does not count as a wait
+      joining.bar = token_bar("prefill", prefill.length - request.cached_tokens)
+    joining.bar.update(request.prefilled_tokens - joining.bar.n)
+    if prefill.position in prefill.frontiers and not request.error:
+      self._resumer.save(request, request.prompt.cut(prefill.position), joining.context)
 
-  def _join(self, prefill: _Prefill) -> None:
-    request = prefill.request
-    self._resumer.share(request, prefill.context)
+  def _join(self, request: Request, context: Context) -> None:
+    self._resumer.share(request, context)
+    capacity = request.capacity()
     before = self._validator.cursor(request.prompt, request.settings)
-    cursor, step = self._programs.begin(prefill.context, before)
-    found = about_tokens(self._programs, step.output, before, prefill.context, [request])
+    cursor, step = self._programs.begin(context, before)
+    found = about_tokens(self._programs, step.output, before, context, [request])
     fetched = jax.device_get((step.output.replace(logits=None), *found))
-    request.record_first_token(Drawn(step, *fetched))
+    request.charge("prefill_s", step)
+    request.record_tokens(Drawn(step, *fetched), 0)
     if not request.done:
-      row = Rows(prefill.context, cursor, self._programs.numbers([request.source]))
-      self._slots.join(request, row, prefill.capacity, expected=len(self._waiting))
+      row = Rows(context, cursor, self._programs.numbers([request.source]))
+      self._slots.join(request, row, capacity, expected=len(self._waiting))
       self._end_prefill()
 
   def _end_prefill(self) -> None:
-    if self._prefill and self._prefill.bar is not None:
-      self._prefill.bar.close()
-    self._prefill = None
+    if self._joining and self._joining.bar is not None:
+      self._joining.bar.close()
+    self._joining = None
 
   def _report_and_retire(self) -> None:
     """Callbacks run only here, where nothing is half done. So they may raise, cancel or wait."""
@@ -328,7 +299,7 @@ class Batch:
       request.report()
       if not request.unreported:
         self._to_report.pop(request, None)
-    if self._prefill and (request := self._prefill.request).done:
+    if self._joining and (request := self._joining.prefill.request).done:
       with self._all_or_nothing():
         self._end_prefill()
         request.close()

@@ -2,19 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from fnx.errors import FnxError, check_integer
+from fnx.errors import FnxError
 from fnx.speculative import DEEPEST
 from fnx.speculative.sampler import RANGES, check_sampling
-from fnx.validation.arguments import checked_fields
-
-_INTEGERS = {
-  "max_tokens": (1,),
-  "depth": (0, DEEPEST),
-  "seed": (0, 2**64 - 1),
-  "thinking_budget": (0, 2**30),
-}
+from fnx.validation.arguments import Positive, Within, checked_fields
 
 
 @checked_fields
@@ -22,10 +15,10 @@ _INTEGERS = {
 class Settings:
   """What a request asks for. A setting of the sampler that is left at None is the checkpoint's."""
 
-  max_tokens: int = 64
-  depth: int | None = None  # the drafts in each round. None takes those that are likely to pay.
+  max_tokens: Positive = 64
+  depth: Annotated[int, Within(0, DEEPEST)] | None = None  # drafts in a round. None: those that pay
   temperature: float | None = None  # 0 is greedy
-  seed: int = 0
+  seed: Annotated[int, Within(0, 2**64 - 1)] = 0
   top_k: int | None = None  # 0 is off
   top_p: float | None = None
   min_p: float | None = None
@@ -33,7 +26,7 @@ class Settings:
   repetition_penalty: float | None = None
   frequency_penalty: float | None = None
   logit_bias: Mapping[int, float] | None = None
-  thinking_budget: int | None = None  # the tokens after which thinking is closed
+  thinking_budget: Annotated[int, Within(0, 2**30)] | None = None  # tokens until thinking is closed
   stop: str | Sequence[str] | None = None
   stop_tokens: Iterable[int] | None = None
   logprobs: int | None = None  # how many alternatives to list beside each token's log-probability
@@ -43,9 +36,6 @@ class Settings:
   cache_salt: str = ""  # a request shares saved prefixes only with those of the same salt
 
   def __post_init__(self) -> None:
-    for name, limits in _INTEGERS.items():
-      if (value := getattr(self, name)) is not None:
-        check_integer(name, value, *limits)
     check_sampling(self.sampling)
     if self.echo and self.logprobs is None:
       raise FnxError("echo gives the prompt's log-probabilities, so it needs logprobs")

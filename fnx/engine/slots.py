@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnx.engine.prefix_cache import fitted_on_host
 from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
 from fnx.engine.steps import Rows, fitted
 from fnx.memory.size_classes import power_of_two
+from fnx.prefixes.cache import fitted_on_host
 from fnx.speculative import Context, Decoder
 
 # Narrowing moves rows, so it waits to see whether more requests are coming.

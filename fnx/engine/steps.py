@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from jax import lax
 
-from fnx.model import FlashNext, Gather, ImageTokens, Params, State, Trail, commit, forward
+from fnx.gain import Noted, Offer, offered_round
+from fnx.gain.resting import Backlog
+from fnx.model import Gather, ImageTokens, Params
+from fnx.model.step import NO_REPLY
 from fnx.ops import Backend
 from fnx.ops.skeletons import split
 from fnx.ple.callback import SourceGather
 from fnx.speculative import Context, Cursor, Decoder, Emitted, Sampler
-from fnx.speculative.offers import Offer
 from fnx.speculative.sampler import Drawer
 
 DRAFTER = "drafter"  # where a program finds the drafter's arrays among the parameters
@@ -28,12 +31,14 @@ class Rows(NamedTuple):
   sources: jax.Array  # [B], the number of each row's `RowSource`
 
 
-class Ran(NamedTuple):
-  """The rounds of one call. On a card that is the `last` alone."""
+class Fed(NamedTuple):
+  """A prefill step's tokens [B, T], and what else `forward` is told of them."""
 
-  last: Emitted
-  each: Any  # the same without logits, and with a first axis of `MOST_ROUNDS`
-  ran: Any  # how many of those
+  tokens: Any
+  counts: Any
+  images: ImageTokens | None = None
+  reply_start: Any = np.full(1, NO_REPLY, np.int32)
+  replay: Any = None
 
 
 class Scored(NamedTuple):
@@ -41,9 +46,13 @@ class Scored(NamedTuple):
   finite: jax.Array  # [B, T]
   experts: jax.Array | None  # [B, T, layers, K]
 
-  @classmethod
-  def of(cls, logits: jax.Array, experts: jax.Array | None) -> "Scored":
-    return cls(logits, jnp.isfinite(logits).all(-1), experts)
+
+class Ran(NamedTuple):
+  """The rounds of one call. On a card that is the `last` alone."""
+
+  last: Noted
+  each: Any = None  # the same without logits, and with a first axis of `MOST_ROUNDS`
+  ran: Any = None  # how many of those
 
 
 def start_step(decoder: Decoder, batch: int, capacity: int, params: Params) -> Context:
@@ -56,31 +65,13 @@ def prefill_step(
   all_logits: bool,
   params: Params,
   context: Context,
-  tokens: jax.Array,
-  counts: jax.Array,
+  fed: Fed,
   sources: jax.Array,
-  images: ImageTokens | None = None,
 ) -> tuple[Context, Scored]:
   bound = _given(decoder, params, functools.partial(gather, sources))
-  context, logits, trail = bound.prefill(params, context, tokens, counts, images, not all_logits)
-  return context, Scored.of(logits, trail.experts if all_logits else None)
-
-
-def round_step(
-  decoder: Decoder,
-  gather: SourceGather,
-  depth: int,
-  params: Params,
-  context: Context,
-  cursor: Cursor,
-  sources: jax.Array,
-  offer: Offer | None = None,
-) -> tuple[Context, Cursor, Emitted]:
-  def run(params: Params, context: Context, cursor: Cursor, sources: jax.Array, offer: Any) -> Any:
-    bound = _given(decoder, params, functools.partial(gather, sources))
-    return bound.round(params, context, cursor, depth, offer)
-
-  return decoder.model.ops.backend.joined(run)(params, context, cursor, sources, offer)
+  context, logits, trail = bound.prefill(params, context, last_only=not all_logits, **fed._asdict())
+  experts = trail.experts if all_logits else None
+  return context, Scored(logits, jnp.isfinite(logits).all(-1), experts)
 
 
 def rounds_step(
@@ -91,60 +82,43 @@ def rounds_step(
   context: Context,
   cursor: Cursor,
   sources: jax.Array,
-  offer: Offer | None,
-  most: jax.Array,
-) -> tuple[Context, Cursor, Ran]:
+  offer: Offer | None = None,
+  most: Any = 1,
+) -> tuple[tuple[Context, Cursor], Ran]:
   """Up to `most` rounds. It stops early once a row ends or parts from lookup's copy."""
-  step = functools.partial(round_step, decoder, gather, depth)
-  if decoder.model.ops.backend.is_remote:  # where a loop would wait for the host
-    context, cursor, last = step(params, context, cursor, sources, offer)
-    return context, cursor, Ran(last, None, None)
-  traced_once = jax.jit(step)
-  was_running = cursor.remaining > 0
+  backend = decoder.model.ops.backend
 
-  def goes_on(carry: tuple[Context, Cursor, Ran]) -> jax.Array:
-    _, cursor, (last, _, count) = carry
-    is_over = (was_running & (cursor.remaining == 0)).any()
+  @backend.joined
+  def one_round(params: Params, state: tuple[Context, Cursor], sources: Any, offer: Any) -> Any:
+    bound = _given(decoder, params, functools.partial(gather, sources))
+    context, cursor, noted = offered_round(bound, params, *state, depth, offer)
+    return (context, cursor), noted
+
+  if backend.is_remote:  # where a loop would wait for the host
+    state, last = one_round(params, (context, cursor), sources, offer)
+    return state, Ran(last)
+  traced_once = jax.jit(one_round)
+
+  def goes_on(carry: tuple[Any, Ran]) -> jax.Array:
+    (_, latest), (last, _, count) = carry
+    is_over = ((cursor.remaining > 0) & (latest.remaining == 0)).any()
     is_over |= offer.is_spent(last.count) if offer else False
     return (count == 0) | ((count < most) & ~is_over)
 
-  def another(carry: tuple[Context, Cursor, Ran]) -> tuple[Context, Cursor, Ran]:
-    context, cursor, (_, each, count) = carry
-    context, cursor, last = traced_once(params, context, cursor, sources, offer)
+  def another(carry: tuple[Any, Ran]) -> tuple[Any, Ran]:
+    state, (_, each, count) = carry
+    state, last = traced_once(params, state, sources, offer)
     each = jax.tree.map(lambda held, x: held.at[count].set(x), each, last.replace(logits=None))
-    return context, cursor, Ran(last, each, count + 1)
+    return state, Ran(last, each, count + 1)
 
-  shapes = jax.eval_shape(traced_once, params, context, cursor, sources, offer)[2]
-  last = jax.tree.map(jnp.zeros_like, shapes)
+  _, shapes = jax.eval_shape(traced_once, params, (context, cursor), sources, offer)
   each = jax.tree.map(lambda x: jnp.zeros((MOST_ROUNDS, *x.shape), x.dtype), shapes)
-  start = Ran(last, each.replace(logits=None), jnp.int32(0))
-  return lax.while_loop(goes_on, another, (context, cursor, start))
+  start = Ran(jax.tree.map(jnp.zeros_like, shapes), each.replace(logits=None), jnp.int32(0))
+  return lax.while_loop(goes_on, another, ((context, cursor), start))
 
 
-def catch_up_step(
-  decoder: Decoder, params: Params, memory: Any, tokens: Any, streams: Any, counts: Any
-) -> Any:
-  head: Any = _given(decoder, params).drafter
-  unread: Any = None  # the head needs only the streams
-  return head.observe(params, memory, tokens, Trail(unread, (), (streams,), unread, unread), counts)
-
-
-def score_step(
-  model: FlashNext,
-  gather: SourceGather,
-  params: Params,
-  state: State,
-  tokens: jax.Array,
-  counts: jax.Array,
-  sources: jax.Array,
-  images: ImageTokens | None,
-  reply_start: jax.Array,
-  replay: jax.Array | None,
-) -> tuple[State, Scored]:
-  bound = functools.partial(gather, sources)
-  known: dict[str, Any] = {"images": images, "reply_start": reply_start, "replay": replay}
-  logits, trail = forward(model, params, state, tokens, bound, counts=counts, **known)
-  return commit(state, trail, counts), Scored.of(logits, trail.experts)
+def catch_up_step(decoder: Decoder, params: Params, memory: Any, backlog: Backlog) -> Any:
+  return backlog.shown_to(_given(decoder, params).drafter, params, memory)
 
 
 def sampled_step(backend: Backend, sampler: Sampler, length: jax.Array, emitted: Emitted) -> Any:

@@ -1,7 +1,7 @@
 """Running the vision tower a stage at a time, and cutting its vectors to a prompt's chunks."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from tqdm import tqdm
 from fnx.engine.steps import tower_stage
 from fnx.errors import FnxError
 from fnx.images.processor import Resized
-from fnx.images.prompts import Encoded
+from fnx.images.prompts import Encoded, Placed
 from fnx.memory.size_classes import image_width_for
 from fnx.model import FlashNext, ImageTokens, Params, Patches, VisionTower
 from fnx.model.vision import TRACED, VisionBlock
@@ -90,7 +90,7 @@ class Tower:
     patches = self.patches(image)
 
     def stage(name: str, module: Any, method: str, params: Params, *arguments: Any) -> Any:
-      return run((name,), functools.partial(tower_stage, module, method), params, *arguments)
+      return run(name, functools.partial(tower_stage, module, method), params, *arguments)
 
     yield (step := stage("the tower's embedding", tower, "embed", params, patches))
     for i in tqdm(range(tower.config.depth), "image", unit="block", delay=5, leave=False):
@@ -109,6 +109,10 @@ class ImageFeed:
     self._vectors: dict[str, np.ndarray] = {}  # by digest, for the images still to be fed
     self._stages: Iterator[Any] | None = None
 
+  def between(self, start: int, stop: int) -> list[Placed]:
+    """The images that have some of these tokens."""
+    return [each for each in self._images if max(each.start, start) < min(each.stop, stop)]
+
   def advance(self, start: int, stop: int) -> Any:
     """Runs one stage that these tokens wait for, and returns its step. None if they are ready."""
     if self._stages is None:
@@ -121,7 +125,7 @@ class ImageFeed:
     """For a step [1, width] of these tokens. None if they are all text."""
     while self.advance(start, stop):
       pass
-    if not (inside := [x for x in self._images if x.start < stop and x.stop > start]):
+    if not (inside := self.between(start, stop)):
       return None
     taken: Any = self.tower.no_images(width)
     for first, image in inside:
@@ -135,22 +139,14 @@ class ImageFeed:
     return taken
 
   def _all_stages(self, start: int, stop: int) -> Iterator[Any]:
-    for number, placed in enumerate(self._images, 1):
-      image = placed.image
-      if placed.start < stop and placed.stop > start and image.digest not in self._vectors:
+    for placed in self.between(start, stop):
+      if (image := placed.image).digest not in self._vectors:
         for step in self.tower.stages(image, self._run):
           yield step
         vectors = np.asarray(step.output)[: image.tokens]
         if not np.isfinite(vectors).all():
+          number = 1 + sum(each.start < placed.start for each in self._images)
           raise FnxError(
             f"the vectors of image {number} are not finite; the tower may hold NaN or infinity"
           )
         self._vectors[image.digest] = vectors
-
-
-def stacked(rows: Sequence[ImageTokens | None]) -> ImageTokens | None:
-  """Of a step with several rows, each of which a feed has given."""
-  if not (some := [row for row in rows if row is not None]):
-    return None
-  text = jax.tree.map(np.zeros_like, some[0])
-  return jax.tree.map(lambda *x: np.concatenate(x), *(text if row is None else row for row in rows))

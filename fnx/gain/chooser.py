@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fnx.gain.estimates import Chances, Costs, Yields
+from fnx.gain.offers import COPIED, GRADES, Noted, Offer, grade_of
 from fnx.gain.repeats import SIZES, Match, Repeats
-from fnx.speculative import USUAL_DEPTH, Emitted
-from fnx.speculative.offers import COPIED, GRADES, Offer, grade_of
+from fnx.speculative import USUAL_DEPTH
 
 _TRYING = 0.004  # the share of the time that may be lost on timing what seems to be slower
 _LEAST_LOSS = 0.02  # that a round of such a try counts for
@@ -32,6 +32,10 @@ class Choice(NamedTuple):
   @classmethod
   def named(cls, depth: int) -> "Choice":
     return cls(depth, uses_drafter=depth > 0)
+
+  @property
+  def program(self) -> tuple[int, bool, bool]:
+    return self.depth, self.uses_drafter, bool(self.offer)
 
   @property
   def copies(self) -> bool:
@@ -125,7 +129,7 @@ class Chooser:
     return Choice(most_rounds=_SHORT_CALL if may_resume else COPIED)
 
   def record(
-    self, width: int, choice: Choice, rounds: Emitted, seconds: float, waking_s: float
+    self, width: int, choice: Choice, rounds: Noted, seconds: float, waking_s: float
   ) -> None:
     """`rounds` has an axis for those of one call. Before them the drafter took `waking_s`."""
     known = self._known[width]
@@ -176,17 +180,18 @@ class Chooser:
     offer.limit[list(texts)] = USUAL_DEPTH
     return Choice(USUAL_DEPTH, True, offer)
 
-  def _record_drafts(self, yields: Yields, offer: Offer, rounds: Emitted) -> float:
+  def _record_drafts(self, yields: Yields, offer: Offer, rounds: Noted) -> float:
     """Returns the drafter's steps in a round. A round's last token judges a draft too."""
     is_asked = (offer.limit > 0) & (rounds.count > 0)
     if not (asked := int(is_asked.sum())):
       return 0.0
-    confidence = np.asarray(rounds.confidence)
+    assert rounds.proposal
+    confidence = np.asarray(rounds.proposal.confidence)
     is_made = is_asked[..., None] & (confidence > 0)
     places = np.arange(is_made.shape[2])
     grades = grade_of(np.where(is_made, confidence, 0))
     is_judged = is_made & (places < rounds.count[..., None])
-    held = np.equal(np.asarray(rounds.drafts), rounds.tokens[..., :-1])
+    held = np.equal(np.asarray(rounds.proposal.tokens), rounds.tokens[..., :-1])
     self._of_drafts.record(grades[is_judged], held[is_judged])
 
     # How many drafts were likely to be accepted varies less than how many were.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fnx.speculative.offers import COPIED
+from fnx.gain.offers import COPIED
 
 SIZES = np.array([2, 3, 4, 6, 8, 12, 16])  # of a match. Each is a grade of evidence.
 _GRADES = SIZES.searchsorted(np.arange(SIZES[-1] + COPIED), "right") - 1  # by size

@@ -18,17 +18,13 @@ class Emitted(struct.PyTreeNode):
   failed: jax.Array  # [B], whether the token after those met logits that are not finite
   logits: jax.Array | None = None  # [B, T, V], the model's own, that each token was drawn from
   experts: jax.Array | None = None  # [B, T, layers, K], of the tokens that gave those logits
-  # With an `Offer`, the drafts [B, T - 1], verified or not, and the drafter's confidence in them.
-  drafts: jax.Array | None = None
-  confidence: jax.Array | None = None
-  streams: jax.Array | None = None  # [B, T, S, D], the trunk's in a round that had no drafter
 
 
 class Cursor(struct.PyTreeNode):
   sampler: Sampler
   stops: Any  # [B, V], a mask
   remaining: Any  # [B], tokens that may still be emitted; 0 once a row has finished
-  depth: Any  # [B], the most drafts to verify in a round without an `Offer`
+  depth: Any  # [B], the most drafts to verify in a round
   token: Any  # [B], the latest emitted; the state does not hold it yet
 
   @classmethod

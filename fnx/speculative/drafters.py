@@ -11,11 +11,13 @@ from flax import struct
 from fnx import ops
 from fnx.model import Params, Trail
 from fnx.speculative.cursor import Cursor, leading
-from fnx.speculative.offers import Offer
 from fnx.speculative.sampler import Drawer
 
 DEEPEST = 15  # the most drafts in a round
 USUAL_DEPTH = 3  # where none is named, and none may be chosen by timings
+# In place of a draft. It embeds as NaN, which stays in its own column, and the CPU's products skip
+# those. So one program serves any number of drafts, and pays for little more than it verifies.
+BLANK = -1
 
 
 class Proposal(struct.PyTreeNode):
@@ -44,13 +46,10 @@ class DraftRequest:
   draw: Callable[[jax.Array, jax.Array, jax.Array | int], tuple[jax.Array, jax.Array]]
   # With the same arguments, the distribution [B, V] that `draw` samples. None if no rule needs it.
   distribution: Callable[[jax.Array, jax.Array, jax.Array | int], jax.Array] | None = None
-  offer: Offer | None = None  # without one, every draft is verified
   vocab_size: int = 2**31 - 1
 
   @classmethod
-  def of(
-    cls, cursor: Cursor, depth: int, drawer: Drawer, offer: Offer | None, needs_distribution: bool
-  ) -> Self:
+  def of(cls, cursor: Cursor, depth: int, drawer: Drawer, needs_distribution: bool) -> Self:
     def drawn(logits: jax.Array, drafts: jax.Array, step: Any, **wanted: bool) -> Any:
       return jax.tree.map(lambda x: x[:, 0], drawer.draw(logits[:, None], drafts, step, **wanted))
 
@@ -60,29 +59,19 @@ class DraftRequest:
     return cls(
       token=cursor.token,
       depth=depth,
-      limit=jnp.clip(
-        cursor.remaining - 1, 0, jnp.minimum(offer.limit if offer else cursor.depth, depth)
-      ),
+      limit=jnp.clip(cursor.remaining - 1, 0, jnp.minimum(cursor.depth, depth)),
       draw=lambda logits, drafts, step: drawn(logits, drafts, step)[:2],
       distribution=distribution if needs_distribution else None,
-      offer=offer,
       vocab_size=cursor.stops.shape[1],
     )
 
   def usable(self, confidence: jax.Array) -> jax.Array:
     """How many [B] of the drafts with this confidence [B, depth] the round will verify."""
-    if offer := self.offer:
-      return self._leading(offer.survivals(confidence) > offer.least_to_verify)
-    return self._leading(confidence > 0)
+    return jnp.minimum(leading(confidence > 0), self.limit)
 
   def wants_more(self, confidence: jax.Array, made: jax.Array) -> jax.Array:
     """Whether any row could use another draft, after the first `made` with this confidence."""
-    offer = self.offer
-    leads_on = offer.survivals(confidence) > offer.least_to_go_on if offer else confidence > 0
-    return ((self._leading(leads_on) == made) & (made < self.limit)).any()
-
-  def _leading(self, flags: jax.Array) -> jax.Array:
-    return jnp.minimum(leading(flags), self.limit)
+    return ((self.usable(confidence) == made) & (made < self.limit)).any()
 
 
 class Drafter(Protocol):
@@ -113,20 +102,19 @@ class NoDrafter:
   def observe(self, *_: Any) -> None:
     return None
 
+  def propose(self, params: Params, memory: Any, request: DraftRequest) -> tuple[Proposal, Any]:
+    nothing = jnp.zeros((len(request.token), request.depth))
+    return Proposal(nothing, nothing), memory
+
 
 def propose(
-  drafter: Any, params: Params, memory: Any, request: DraftRequest, position: jax.Array
+  drafter: Drafter, params: Params, memory: Any, request: DraftRequest
 ) -> tuple[Proposal, jax.Array, Any]:
-  """The drafts from `position` [B] on, how many [B] of them to verify, and the drafter's memory."""
-  nothing = jnp.zeros((len(request.token), request.depth))
-  proposal = Proposal(nothing, nothing)
-  if request.depth and not isinstance(drafter, NoDrafter):
-    with ops.fallbacks.part("the drafter"):
-      proposal, memory = drafter.propose(params, memory, request)
-  drafts = jnp.clip(proposal.tokens.astype(jnp.int32), 0, request.vocab_size - 1)
-  drafted = request.usable(proposal.confidence)
-  if request.offer:
-    drafts, drafted = request.offer.with_copies(position, drafts, drafted)
+  """The drafts, how many [B] of them to verify, and the drafter's memory."""
+  with ops.fallbacks.part("the drafter"):
+    proposal, memory = (drafter if request.depth else NoDrafter()).propose(params, memory, request)
+  drafts = jnp.clip(proposal.tokens.astype(jnp.int32), BLANK, request.vocab_size - 1)
+  drafted = request.usable(jnp.where(drafts == BLANK, 0, proposal.confidence))
   return proposal.replace(tokens=drafts), drafted, memory
 
 

@@ -23,7 +23,7 @@ class Logprobs(struct.PyTreeNode):
 
 
 def log_probabilities(
-  logits: jax.Array, tokens: jax.Array, top: int, backend: ops.Choice
+  backend: ops.Choice, top: int, logits: jax.Array, tokens: jax.Array
 ) -> Logprobs:
   """Of tokens [B, T] under logits [B, T, V]. A token's bits depend on neither B, T nor `top`."""
   best = lax.top_k(logits.reshape(-1, logits.shape[2]), top)[1].reshape(*tokens.shape, top)

@@ -14,7 +14,6 @@ from fnx.speculative.checkpoints import checkpoint, rollback
 from fnx.speculative.drafters import DraftRequest, Proposal
 
 SHORTLIST = "shortlist"  # where the parameters may hold a cheaper stand-in for `lm_head`
-BACKLOG = 64  # the latest tokens that a head which has rested catches up on
 
 
 class MtpMemory(struct.PyTreeNode):

@@ -7,21 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from fnx.model import (
-  FlashNext,
-  Gather,
-  ImageTokens,
-  Params,
-  State,
-  Trail,
-  commit,
-  forward,
-  initial_state,
-)
+from fnx.model import FlashNext, Gather, Params, State, Trail, commit, forward, initial_state
 from fnx.speculative.acceptance import Acceptance, SameDraw, accept
 from fnx.speculative.cursor import Cursor, Emitted
 from fnx.speculative.drafters import Drafter, DraftRequest, NoDrafter, propose
-from fnx.speculative.offers import Offer, blanked
 from fnx.speculative.sampler import Drawer
 from fnx.speculative.strategies import Strategy, TrailCommit, verify
 
@@ -52,19 +41,16 @@ class Decoder:
   strategy: Strategy = TrailCommit()  # noqa: RUF009 (frozen)
 
   def round(
-    self, params: Params, context: Context, cursor: Cursor, depth: int, offer: Offer | None = None
+    self, params: Params, context: Context, cursor: Cursor, depth: int
   ) -> tuple[Context, Cursor, Emitted]:
     """Emits 1 to depth + 1 tokens for each unfinished row: the ones that depth 0 would."""
     drawer = Drawer(cursor.sampler, context.state.length + 1, self.model.ops.backend)
-    request = DraftRequest.of(cursor, depth, drawer, offer, self._rule != SameDraw())
-    proposal, drafted, memory = propose(
-      self._drafter, params, context.memory, request, drawer.position
-    )
+    request = DraftRequest.of(cursor, depth, drawer, self._rule != SameDraw())
+    proposal, drafted, memory = propose(self._drafter, params, context.memory, request)
 
     window = jnp.concatenate([cursor.token[:, None], proposal.tokens], axis=1)
     counts = jnp.minimum(cursor.remaining, drafted + 1)
-    fed = blanked(window, counts) if offer else window
-    logits, verified = verify(self.model, self.gather, params, context.state, fed, counts)
+    logits, verified = verify(self.model, self.gather, params, context.state, window, counts)
 
     draws = drawer.draw(logits, proposal.tokens).tokens
     tokens = accept(self._rule, proposal, drafted, logits, draws, drawer)
@@ -73,7 +59,7 @@ class Decoder:
     kept = emitted.count
     memory = self._drafter.observe(params, memory, window, verified.trail, kept)
     context = context.advanced(self.strategy(verified, kept), memory, logits, kept)
-    return context, cursor, self._annotated(emitted, verified.trail, offer and proposal)
+    return context, cursor, emitted.replace(experts=verified.trail.experts)
 
   def start(self, batch: int, capacity: int) -> Context:
     """`capacity` must hold each row's prompt and reply."""
@@ -82,18 +68,11 @@ class Decoder:
     return Context(state, self._drafter.start(batch, capacity), logits)
 
   def prefill(
-    self,
-    params: Params,
-    context: Context,
-    tokens: jax.Array,
-    counts: jax.Array,
-    images: ImageTokens | None = None,
-    last_only: bool = True,
+    self, params: Params, context: Context, tokens: jax.Array, counts: jax.Array, **options: Any
   ) -> tuple[Context, jax.Array, Trail]:
-    """Feeds each row's first counts [B] of tokens [B, T]. Also returns what `forward` does."""
-    wanted: dict[str, Any] = {"last_only": last_only, "all_streams": bool(self.drafter)}
-    inputs = self.model, params, context.state, tokens, self.gather
-    logits, trail = forward(*inputs, counts=counts, images=images, **wanted)
+    """Feeds each row's first counts [B] of tokens [B, T]. The rest is as for `forward`."""
+    options = {"last_only": True, "all_streams": bool(self.drafter), "counts": counts, **options}
+    logits, trail = forward(self.model, params, context.state, tokens, self.gather, **options)
     memory = self._drafter.observe(params, context.memory, tokens, trail, counts)
     state = commit(context.state, trail, counts)
     return context.advanced(state, memory, logits, counts), logits, trail
@@ -103,13 +82,6 @@ class Decoder:
     no_drafts = jnp.zeros((len(length), 0), jnp.int32)
     drawn = Drawer(cursor.sampler, length, self.model.ops.backend).draw(logits[:, None], no_drafts)
     return cursor.emit(logits[:, None], drawn.tokens, no_drafts, jnp.zeros_like(length))
-
-  def _annotated(self, emitted: Emitted, trail: Trail, proposal: Any) -> Emitted:
-    if not self.drafter:
-      emitted = emitted.replace(streams=trail.streams[-1])
-    elif proposal:
-      emitted = emitted.replace(drafts=proposal.tokens, confidence=proposal.confidence)
-    return emitted.replace(experts=trail.experts)
 
   @property
   def _drafter(self) -> Any:

@@ -13,6 +13,9 @@ _VOUCHED = Path(__file__).with_suffix(".sha256")
 _TRACED = (
   "fnx/*config.py",
   "fnx/engine/steps.py",
+  "fnx/gain/offers.py",
+  "fnx/gain/resting.py",
+  "fnx/gain/shortlists.py",
   "fnx/kernels/formats/*.py",
   "fnx/kernels/opcodes.py",
   "fnx/model/*.py",

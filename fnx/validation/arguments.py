@@ -4,17 +4,18 @@ import collections.abc
 import difflib
 import functools
 import inspect
+import math
 import numbers
 import os
 import reprlib
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from fnx.errors import FnxError
+from fnx.errors import FnxError, check_number
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,12 +37,23 @@ _NAMES: dict[Any, str] = {
 }
 
 
+class Within(NamedTuple):
+  """A number's range, for `Annotated`."""
+
+  low: float
+  high: float = math.inf
+
+
+Positive = Annotated[int, Within(1)]
+Natural = Annotated[int, Within(0)]
+
+
 class BadArgument(FnxError, TypeError):
   """Also a TypeError, which is what Python itself would raise."""
 
 
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-  """An unknown keyword or a value of the wrong type raises `FnxError`. Ranges are not checked."""
+  """An unknown keyword, or a value of the wrong type or not `Within` its range, is a `FnxError`."""
 
   @functools.wraps(function)
   def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -52,7 +64,7 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 
 def check_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-  signature, hints = _declared(function)
+  signature, hints, ranges = _declared(function)
   try:
     given = signature.bind(*args, **kwargs).arguments
   except TypeError as error:
@@ -60,11 +72,22 @@ def check_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> No
   for name, value in given.items():
     if not _is_a(value, hint := hints.get(name, Any)):
       raise BadArgument(f"{name} must be {_described(hint)}, not {reprlib.repr(value)}")
+    if name in ranges and value is not None:
+      check_number(name, value, *ranges[name])
 
 
 @functools.cache
-def _declared(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
-  return inspect.signature(function), typing.get_type_hints(function)
+def _declared(
+  function: Callable[..., Any],
+) -> tuple[inspect.Signature, dict[str, Any], dict[str, Within]]:
+  ranges = {
+    name: limits
+    for name, hint in typing.get_type_hints(function, include_extras=True).items()
+    for part in (hint, *typing.get_args(hint))
+    for limits in getattr(part, "__metadata__", ())
+    if isinstance(limits, Within)
+  }
+  return inspect.signature(function), typing.get_type_hints(function), ranges
 
 
 def checked_fields(kind: Class) -> Class:

@@ -21,7 +21,6 @@ import numpy as np
 import pydantic
 from PIL import Image
 
-from fnx.engine.prefix_cache import Prefix
 from fnx.errors import FnxError
 from fnx.images.opening import read_rgb
 from fnx.images.processor import Resized
@@ -29,6 +28,7 @@ from fnx.images.prompts import Placed
 from fnx.ops import Backend
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
+from fnx.prefixes.cache import Prefix
 from fnx.storage import digests, staging
 from fnx.validation.json_files import Fields, Size, TokenId, read_versioned
 from fnx.weights import Weights

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from fnx.errors import FnxError, check_integer
+from fnx.errors import FnxError
 from fnx.images.prompts import Encoded, ImageKeys, Placed
 from fnx.speculative import Context
 
@@ -74,8 +74,6 @@ class PrefixCache:
   """Holds up to `budget` bytes, and drops the least recently used. A budget of 0 turns it off."""
 
   def __init__(self, budget: int, grid: int) -> None:
-    check_integer("prefix_budget", budget, 0)
-    check_integer("prefix_grid", grid, 1)
     self.budget = budget
     self.grid = grid
     self._entries: collections.OrderedDict[_Key, Prefix] = collections.OrderedDict()
@@ -146,12 +144,8 @@ class PrefixCache:
   def _drop(self, key: _Key) -> None:
     entry = self._entries.pop(key)
     self.nbytes -= entry.nbytes
-    ends = self._ends[key.blocks]
-    end = len(entry.tokens), entry.drafter
-    ends[end] -= 1
-    if not ends[end]:
-      del ends[end]
-    if not ends:
+    self._ends[key.blocks] -= collections.Counter([(len(entry.tokens), entry.drafter)])
+    if not self._ends[key.blocks]:
       del self._ends[key.blocks]
 
 

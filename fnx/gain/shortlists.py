@@ -14,6 +14,7 @@ from jax import lax
 from tqdm import tqdm
 
 from fnx import ops
+from fnx.config import Config
 from fnx.errors import FnxError
 from fnx.ops.weights import Weight
 from fnx.storage.gguf_blocks import BlockQuantised, block_size
@@ -69,10 +70,15 @@ class TwoPasses(Weight):
     return dataclasses.replace(self, matrix=self.matrix.astype(dtype))
 
   @staticmethod
-  def bytes_for(rows: int, columns: int) -> int:
-    """Of the copy, or 0 if such a matrix gets none."""
-    is_worth_it = rows >= _LEAST_ROWS and not columns % _BLOCK
-    return is_worth_it * rows * columns // _BLOCK * _BLOCK_BYTES
+  def bytes_for(config: Config, devices: int) -> int:
+    """Of the copy, or 0 if such a model gets none."""
+    rows = config.vocab_size
+    is_worth_it = rows >= _LEAST_ROWS and config.mtp_num_hidden_layers > 0
+    is_possible = devices == 1 and not config.hidden_size % _BLOCK
+    return is_worth_it * is_possible * rows * config.hidden_size // _BLOCK * _BLOCK_BYTES
+
+  def stands_for(self, matrix: Any) -> bool:
+    return [*map(id, jax.tree.leaves(self.matrix))] == [*map(id, jax.tree.leaves(matrix))]
 
   @classmethod
   def of(cls, matrix: Any, backend: ops.Backend) -> Self:

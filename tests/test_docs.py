@@ -88,14 +88,15 @@ def test_only_the_figures_name_a_machine():
 def test_a_runs_results_reach_the_figures_unless_it_was_quick(tmp_path):
   run, kept = tmp_path, tmp_path / "kept"
   kept.mkdir()
-  machine = {"processor": "a chip", "cores": 4, "jax": "1.0"}
+  machine = {"processor": "a chip", "cores": 4, "jax": "1.0", "backend": "cpu"}
   rows = [{"back_end": "cpu", "ms": 0.12345, "curve": [1, 2]}]
   results = {"experiment": "draws", "machine": machine, "quick": False, "model": None, "t": rows}
+  results["flags"] = ["--out=run", "--repeats=2", "--models=/a/folder"]
   (run / "results.json").write_text(json.dumps(results | {"quick": True}))
   with pytest.raises(app.UsageError, match="--quick"):
     figures_page.keep(run, kept)
   (run / "results.json").write_text(json.dumps(results))
   figures_page.keep(run, kept)
   page = figures_page.page(kept)
-  assert "## draws" in page and "a chip; 4 cores" in page
+  assert "## draws" in page and "a chip, on `cpu`; 4 cores; jax 1.0. With `--repeats=2`.*" in page
   assert page.endswith("| back end | ms |\n| --- | --- |\n| cpu | 0.123 |\n")

@@ -76,18 +76,27 @@ def test_the_delta_rule_follows_its_recurrence(form):
 
 
 @every_backend
-def test_the_delta_rule_has_the_same_bits_however_its_tokens_are_cut(backend):
-  memory, values = normal(2, 3, 9, 40), normal(2, 6, 3, 40)
-  queries, keys = normal(2, 2, 6, 3, 9) / 3
-  tokens = queries, keys, values, -np.abs(normal(2, 6, 3)), np.abs(normal(2, 6, 3, seed=1))
+@pytest.mark.parametrize(("length", "width"), [(6, 40), (6, 128), (9, 128)])
+def test_the_delta_rule_has_the_same_bits_however_its_tokens_are_cut(backend, length, width):
+  memory, values = normal(2, 5, 9, width), normal(2, length, 5, width)
+  queries, keys = normal(2, 2, length, 5, 9) / 3
+  log_decays, betas = np.abs(normal(2, 2, length, 5))
+  tokens = queries, keys, values, -log_decays, betas
   outputs, deltas = ops.delta_rule(memory, *tokens, backend=backend)
-  whole = ops.advance_memory(memory, keys, deltas, tokens[3], np.array([6, 6]), backend=backend)
-  for t in range(6):
+  stops = np.array([length, 2])
+  whole = ops.advance_memory(memory, keys, deltas, tokens[3], stops, backend=backend)
+  for t in range(length):
     one = [x[:, t : t + 1] for x in tokens]
     output, delta = ops.delta_rule(memory, *one, backend=backend)
-    memory = ops.advance_memory(memory, one[1], delta, one[3], np.array([1, 1]), backend=backend)
-    assert_same_bits(output, np.asarray(outputs)[:, t : t + 1])
+    memory = ops.advance_memory(memory, one[1], delta, one[3], stops - t, backend=backend)
+    assert_same_bits(output[0], np.asarray(outputs)[0, t : t + 1])
   assert_same_bits(memory, whole)
+
+  keys[0, 3] = np.nan  # as that of a draft which is left out
+  blanked = np.asarray(ops.delta_rule(normal(2, 5, 9, width), *tokens, backend=backend))
+  assert np.isnan(blanked[:, 0, 3:]).all()
+  assert_same_bits(blanked[:, 0, :3], np.asarray([outputs, deltas])[:, 0, :3])
+  assert_same_bits(blanked[:, 1], np.asarray([outputs, deltas])[:, 1])
 
 
 @every_form

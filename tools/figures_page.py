@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ def keep(run: Path, results: Path = RESULTS) -> None:
     raise app.UsageError(f"{run} was run with --quick or --model, which the page does not describe")
   tables = {name: list(map(_scalars, rows)) for name, rows in whole.items() if _is_table(rows)}
   machine = {key: whole["machine"][key] for key in ("processor", "cores", "jax")}
-  text = json.dumps({"machine": machine, "tables": tables}, indent=1)
+  machine["processor"] += f", on `{whole['machine']['backend']}`"
+  own = [flag for flag in whole["flags"] if re.fullmatch(r"--(?!out=)\w+(=[^/]*)?", flag)]
+  text = json.dumps({"machine": machine, "flags": own, "tables": tables}, indent=1)
   (results / f"{whole['experiment']}.json").write_text(text + "\n", "utf-8")
 
 
@@ -53,6 +56,7 @@ def page(results: Path = RESULTS) -> str:
     if (path := results / f"{name}.json").exists():
       kept = json.loads(path.read_text("utf-8"))
       machine = "Machine: {processor}; {cores} cores; jax {jax}.".format(**kept["machine"])
+      machine += "".join(f" With `{flag}`." for flag in kept.get("flags", ()))
       question, _, method = docstring.partition("\n\n")
       sections += [f"## {name}\n", f"**{question}** {method} *{machine}*\n"]
       for title, rows in kept["tables"].items():

@@ -101,6 +101,7 @@ def publish(tables: Tables, **context: Any) -> None:
   results = {
     "experiment": experiment,
     "machine": machine,
+    "flags": sys.argv[1:],
     "quick": QUICK.value,
     "model": MODEL.value,
     **context,

@@ -14,7 +14,6 @@ import numpy as np
 
 from fnx.config import LINEAR, Config
 from fnx.errors import FnxError, check_integer
-from fnx.model import part_files
 from fnx.ops.parts import (
   Codec,
   DeltaRule,
@@ -27,6 +26,7 @@ from fnx.ops.parts import (
   top_k_router,
 )
 from fnx.ops.skeletons import Skeleton, split
+from fnx.storage import part_files
 from fnx.storage.paths import UserPath
 from fnx.validation.arguments import checked, checked_fields
 
@@ -107,7 +107,7 @@ class Parts:
   @checked
   def load(self, path: UserPath) -> "Parts":
     """The same parts, with the parameters that `save` wrote."""
-    return self.given({PARTS: part_files.read(path, self.params)})
+    return self.given({PARTS: jax.device_put(part_files.read(path, self.params))})
 
   @property
   def are_stock(self) -> bool:

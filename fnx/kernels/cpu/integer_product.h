@@ -118,12 +118,10 @@ struct IntegerProduct {
     if (tokens == 1) return sum_few<1>;
     if constexpr (!takes_magnitudes(Format::kLargest) || kLanes == 16) {
       return tokens <= kFewTokens ? sum_few<0> : nullptr;
-    } else if constexpr (Format::kValues ==
-                         kStep) {  // larger blocks would outgrow the code's cache
-      return tokens == 2   ? sum_few<2>
-             : tokens == 3 ? sum_few<3>
-             : tokens == 4 ? sum_few<4>
-                           : nullptr;
+    } else if constexpr (Format::kValues == kStep) {  // larger ones would outgrow the code's cache
+      static constexpr SumFew kByCount[] = {sum_few<2>, sum_few<3>, sum_few<4>, sum_few<5>,
+                                            sum_few<6>, sum_few<7>, sum_few<8>};
+      if (tokens <= kFewTokens) return kByCount[tokens - 2];
     }
     return nullptr;
   }

@@ -55,12 +55,12 @@ Method method_for(const Form& form) {
 
 // Each row of x once, however many matrices it meets. They lie `input_bytes` apart.
 const char* prepare(const Product& p, const Method& method) {
-  constexpr Index kTogether = 8;
   const Index rows = p.rows / std::max<Index>(p.uses, 1), size = method.input_bytes(p.form);
+  const Index together = std::clamp<Index>(rows / (2 * thread_count()), 1, 8);
   static thread_local Scratch scratch;
   char* prepared = scratch.of<char>(rows * size);
-  parallel((rows + kTogether - 1) / kTogether, 8 * rows * p.form.inputs, [&](Index number) {
-    for (Index row = number * kTogether; row < std::min(rows, (number + 1) * kTogether); ++row) {
+  parallel((rows + together - 1) / together, 16 * rows * p.form.inputs, [&](Index number) {
+    for (Index row = number * together; row < std::min(rows, (number + 1) * together); ++row) {
       const float* x = p.x + row * p.form.inputs;
       if (!is_blank(x)) method.prepare(p.form, x, prepared + row * size);
     }

@@ -1,7 +1,8 @@
 // What the products with quantised matrices share. A lane is a row of the matrix.
 
-constexpr Index kTokensPerTask = 96;   // whose inputs stay in the second cache
-constexpr Index kFewTokens = 6;        // with which a product waits for the memory
+constexpr Index kTokensPerTask = 96;  // whose inputs stay in the second cache
+// With which unpacking straight into registers is fastest.
+constexpr Index kFewTokens = kSumsPairs && kLanes == 8 ? 8 : 6;
 constexpr Index kStreamedBytes = 512;  // that are asked for ahead of each of a few tokens' rows
 constexpr int kTilesTogether = kLanes == 16 ? 2 : 4;  // whose outputs fill whole cache lines
 

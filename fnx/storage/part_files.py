@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
 from fnx.errors import FnxError
 from fnx.storage import small_tensor_files
 from fnx.storage.paths import UserPath
@@ -29,4 +27,4 @@ def read(path: UserPath, expected: Mapping[str, Any]) -> dict[str, Any]:
     found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (stored[name], own))
     if found != wanted:
       raise FnxError(f"{name} is {found} in {path}, but {wanted} in these parts")
-  return {name: jnp.asarray(array) for name, array in stored.items()}
+  return stored

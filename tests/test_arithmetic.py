@@ -125,6 +125,15 @@ def test_a_product_has_the_twins_bits_in_every_format(name):
   assert_all_give(np.stack([numbers.interleaved(values, x), rounded]), both)
 
 
+@pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL", "Q4_K"])
+def test_a_token_has_its_own_bits_among_any_few_others(name):
+  """Each count up to 8 may have a loop of its own."""
+  weight, x = stack_in(name)[1].astype(BF16), normal(9, 768)
+  products = jax.jit(lambda x: [ops.matmul(x[:count], weight) for count in range(1, 10)])(x)
+  for some in products:
+    assert_same_bits(some, np.asarray(products[-1])[: len(some)])
+
+
 def test_subnormals_are_kept():
   x, weight = normal(1500) * np.float32(1e-38), normal(5, 1500) / 1000
   expected = numbers.interleaved(weight, x)

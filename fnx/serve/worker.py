@@ -5,11 +5,16 @@ import dataclasses
 import logging
 import queue
 import threading
+import time
 from typing import Any
 
 from fnx.engine import Batch, Delta, Settings, Ticket
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
+
+# An event costs as much as a small model's token. So for each other request that is running, a
+# stream waits this long for more tokens to send at once.
+_GATHERING_S = 0.001
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +63,7 @@ class Worker:
         self._publish()
       try:
         self._cancel_abandoned()
-        self._batch.step()
+        self._step()
         for job in list(self._running):
           self._read(job)
       except Exception as error:  # a fault of fnx's own must not leave the clients waiting
@@ -66,6 +71,11 @@ class Worker:
         for job in list(self._running):
           self._fail(job, error)
       self._publish()
+
+  def _step(self) -> None:
+    until = time.perf_counter() + _GATHERING_S * (len(self._running) - 1)
+    while self._batch.step() and time.perf_counter() < until:
+      pass
 
   def _submit(self, job: Job) -> None:
     tickets = self._running[job] = {}

@@ -3,7 +3,7 @@
 The file holds random weights of the `slice` shape, in the tensor types of a download: ISTA-DASLab's
 GSQ-RCO or Unsloth's UD. Where a download's layers differ, the types take turns;
 `support/downloads.py` says which are inferred. Each engine has a process of its own and 2 threads,
-and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians of 4 passes.
+and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians of 6 passes.
 llama.cpp is llama-cpp-python 0.3.36, compiled for the machine, and has no x86 kernel for Q2_0. fnx
 has its default settings, and only its times include choosing each token. llama.cpp's prefill skips
 the last layer's experts where no logits are asked for. A 4-token step verifies three drafts.

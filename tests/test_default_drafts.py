@@ -154,6 +154,18 @@ def test_a_call_runs_several_rounds_but_a_caller_sees_each(monkeypatch):
   assert late.tokens == whole.tokens[:2]  # it does not wait for the rounds that ran before it
 
 
+def test_no_call_runs_on_while_a_request_could_join(monkeypatch):
+  counts, real = [], Programs.rounds
+  monkeypatch.setattr("fnx.engine.rounds._CALL_S", 1000)
+  for _ in range(2):  # the first times a round
+    batch = tiny_engine().batch(2, chunk=16)
+    for _ in range(3):
+      batch.submit(PROMPT, 60, 0, 3.0, stop_tokens=[])
+    batch.run()
+    monkeypatch.setattr(Programs, "rounds", lambda *x: counts.append(x[-1]) or real(*x))
+  assert counts[:2] == [1, 16]
+
+
 def test_a_call_is_kept_short(monkeypatch):
   counts, real = [], Programs.rounds
   monkeypatch.setattr(Programs, "rounds", lambda *x: counts.append(x[-1]) or real(*x))

@@ -20,6 +20,7 @@ class Machine:
   def __init__(self, base, column, step):
     self.costs, self.chooser = np.array([base, column, step]), Chooser(True, looks_up=False)
     self.generator, self.clock = np.random.default_rng(0), 0
+    self.serial_s = 0.01
     self.texts = {0: Repeats(np.arange(9))}
 
   def round(self, chances, stated):
@@ -35,7 +36,7 @@ class Machine:
     cost = self.costs @ (1, verified, made) if offer else 1.0
     self.clock += 1
     slowness = (1 + 0.2 * np.sin(self.clock / 300)) * self.generator.lognormal(0, 0.05)
-    seconds = cost * slowness * (5 if self.clock % 97 == 0 else 1)
+    seconds = self.serial_s * cost * slowness * (5 if self.clock % 97 == 0 else 1)
     proposal = Proposal(holds, stated * (made > PLACES))
     noted = Noted(np.ones(4), count, verified, False, proposal=proposal)
     emitted = jax.tree.map(lambda x: np.array([[x]]), noted)
@@ -66,6 +67,13 @@ def test_it_comes_near_the_best_fixed_depth(costs, mean):
 def test_confidence_beats_every_fixed_depth_where_columns_are_dear():
   machine = Machine(1.02, 0.45, 0.03)
   assert machine.run(1500, 0.65)[0] > 1.03 * machine.best_fixed(0.65)
+
+
+def test_a_machine_that_slows_down_does_not_end_the_drafts():
+  machine = Machine(1.1, 0.35, 0.1)
+  machine.run(300, 0.75)
+  machine.serial_s *= 1.5
+  assert machine.run(60, 0.75)[1] > 0.9
 
 
 def test_a_drafter_that_boasts_is_left_to_rest_until_its_drafts_hold():

@@ -176,7 +176,8 @@ class Batch:
           if self._rehearsals:
             self._rehearsals.anticipate(self._slots.requests.values())
           expected = len(self._waiting) + bool(self._joining)
-          self._rounds.advance(self._drafting, expected, may_loop=not self._joining)
+          has_room = len(self._slots.requests) < self._width
+          self._rounds.advance(self._drafting, expected, may_loop=not (expected and has_room))
       self._report_and_retire()
       return bool(self._waiting or self._joining or self._slots.requests)
 

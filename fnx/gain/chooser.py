@@ -4,8 +4,6 @@ Time is counted in rounds without drafts. At a `speed` of so many tokens in that
 takes time t must bring more than speed * t tokens. Its *gain* is what it brings beyond those.
 """
 
-import collections
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -55,11 +53,10 @@ class _Copy(NamedTuple):
 class _Known:
   """Of one batch width."""
 
-  def __init__(self, width: int) -> None:
-    self.serial_s: collections.deque[float] = collections.deque(maxlen=3)  # the latest rounds'
-    self.with_drafter = Costs(width)
-    self.with_lookup = Costs(width)
+  def __init__(self, width: int, serial_s: float) -> None:
+    self.costs = Costs(width, serial_s)
     self.yields = Yields()
+    self.has_run_drafter = False
     self.has_run_lookup = False
     self.credit = 0.0  # the time that tries may lose
 
@@ -90,18 +87,18 @@ class Chooser:
 
     Each program runs at the start, so that timings do not decide which of them are compiled.
     """
-    known = self._known.get(width) or self._known.setdefault(width, _Known(width))
-    if not known.serial_s:
+    if not (known := self._known.get(width)):
       return Choice(most_rounds=_SHORT_CALL)
     rows = len(texts)
-    if self._has_drafter and not known.with_drafter.is_fitted:
+    if self._has_drafter and not known.has_run_drafter:
       return self._drafts(width, texts, rows)._replace(most_rounds=2, loss=_LEAST_LOSS)
     if self._has_lookup_alone(width) and not known.has_run_lookup:
       known.has_run_lookup = True
       return _lookup_alone(width)._replace(most_rounds=1)
 
     yields = known.yields
-    costs = known.with_drafter
+    costs = known.costs.of(uses_drafter=True)
+    of_lookup = known.costs.of(uses_drafter=False)
     drafted = rows * (1 + yields.accepted) / costs.of(rows * yields.verified, yields.steps)
     speed = max(rows, drafted * self._has_drafter)
     matches = {row: text.match for row, text in texts.items() if text.match}
@@ -112,8 +109,8 @@ class Chooser:
     if_drafted = rows * (1 + of_a_row) - speed * costs.of(0, yields.steps)
     if_drafted += sum(copy.gain - of_a_row for copy in better.values())
     matches = matches if self._has_lookup_alone(width) else {}
-    copies = self._copies(matches, depth_of_copies(width), speed * known.with_lookup.column, 0)
-    if_copied = rows - speed * known.with_lookup.of(0, 0) + sum(x.gain for x in copies.values())
+    copies = self._copies(matches, depth_of_copies(width), speed * of_lookup.column, 0)
+    if_copied = rows - speed * of_lookup.base + sum(x.gain for x in copies.values())
 
     is_due = known.credit >= 0
     if copies and if_copied > max(if_serial, if_drafted if self._has_drafter else if_serial):
@@ -132,19 +129,20 @@ class Chooser:
     self, width: int, choice: Choice, rounds: Noted, seconds: float, waking_s: float
   ) -> None:
     """`rounds` has an axis for those of one call. Before them the drafter took `waking_s`."""
-    known = self._known[width]
     count = len(rounds.count)
+    known = self._known.get(width) or self._known.setdefault(width, _Known(width, seconds / count))
+    columns = int(rounds.drafted.sum()) / count
     if not choice.offer:
-      known.serial_s.append(seconds / count)
+      known.costs.record(seconds / count)
       known.yields.age(count)
       self._of_drafts.age(count)
-    serial_s = statistics.median_low(known.serial_s)
-    columns = int(rounds.drafted.sum()) / count
-    if choice.offer and choice.uses_drafter:
+    elif choice.uses_drafter:
+      known.has_run_drafter = True
       steps = self._record_drafts(known.yields, choice.offer, rounds)
-      known.with_drafter.record(columns, steps, seconds / count / serial_s)
-    elif choice.offer:
-      known.with_lookup.record(columns, 0, seconds / count / serial_s)
+      known.costs.record(seconds / count, (1, 0, columns, 0, steps))
+    else:
+      known.costs.record(seconds / count, (0, 1, 0, columns, 0))
+    serial_s = known.costs.serial_s
     known.credit = min(known.credit + _TRYING * seconds / serial_s, 0)
     if choice.loss:
       known.credit -= count * choice.loss + waking_s / serial_s
@@ -165,7 +163,7 @@ class Chooser:
     return {row: x for row, x in zip(matches, copies, strict=True) if x.gain > least_gain}
 
   def _drafts(self, width: int, texts: Mapping[int, Repeats], speed: float) -> Choice:
-    costs = self._known[width].with_drafter
+    costs = self._known[width].costs.of(uses_drafter=True)
     price = speed * costs.column
     # What one more draft would gain, after drafts that survive with each of these chances.
     survivals = np.linspace(0, 1, 33)

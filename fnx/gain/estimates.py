@@ -1,13 +1,17 @@
 """What is learnt while decoding: how often drafts hold, and what a round costs."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 _PRIOR_TRIES = 4  # what a guess counts for
 _FADE = 0.995  # of the evidence, with each later draft or round without drafts
-_NOISE = 0.1  # of one round's time, as a share of it
-_DRIFT = 0.02  # of each cost in a round, as a share of its first uncertainty
-_LEAST_PARTS = 1.0, 0.001, 0.001
-_MARGIN = 1.05  # on the cost of drafts, for the host's own work
+_NOISE = 0.08  # of one call's time, as a share of it
+_PACE_DRIFT = 0.04  # of the machine's speed, from call to call
+_COST_DRIFT = 0.005  # of each cost, as a share of its first uncertainty
+_LEAST_PARTS = -np.inf, 1.0, 1.0, 0.001, 0.001, 0.001
+_HOST_S = 50e-6  # for choosing a round's drafts, and learning from them
 _LEAST_ROUNDS = 4.0
 _KEPT_ROUNDS = 48  # over which a drafter's yield is averaged
 
@@ -38,42 +42,52 @@ class Chances:
     self.by_grade = (self._held + _PRIOR_TRIES * self._guesses) / (self._tried + _PRIOR_TRIES)
 
 
-class Costs:
-  """Of a round with drafts at one batch width, in rounds without any.
+class RoundCosts(NamedTuple):
+  """Of a round with drafts, in rounds without any."""
 
-  It has a fixed part, a part for each draft that it verifies, and one for each of the drafter's
-  steps. A Kalman filter fits the three to the rounds' times. They begin as a large model's.
-  """
-
-  def __init__(self, width: int) -> None:
-    for_a_column = min(0.25, 0.7 / width)
-    self._parts = np.array([1.1, for_a_column, 0.1])
-    self._first_doubt = np.diag([1.0, for_a_column / 2, 0.1]) ** 2
-    self._doubt = self._first_doubt
-    self.is_fitted = False
-
-  @property
-  def column(self) -> float:
-    return self._parts[1]
-
-  @property
-  def step(self) -> float:
-    return self._parts[2]
+  base: float
+  column: float  # for each draft that it verifies
+  step: float  # for each of the drafter's steps
 
   def of(self, columns: float, steps: float) -> float:
-    return _MARGIN * (self._parts[0] + columns * self.column + steps * self.step)
+    return self.base + columns * self.column + steps * self.step
 
-  def record(self, columns: float, steps: float, cost: float) -> None:
-    counts = np.array([1, columns, steps])
-    expected = self._parts @ counts
-    doubt = self._doubt + _DRIFT**2 * self._first_doubt
-    variance = counts @ doubt @ counts + (_NOISE * expected) ** 2
+
+class Costs:
+  """Of the rounds at one batch width. They begin as a large model's.
+
+  A Kalman filter fits them to the rounds' times, together with the machine's *pace*: the logarithm
+  of the seconds in a round without drafts. So a machine that slows down changes no cost.
+  """
+
+  def __init__(self, width: int, serial_s: float) -> None:
+    column = min(0.25, 0.7 / width)
+    # The pace; the bases with the drafter and with lookup; their columns; the drafter's step.
+    self._parts = np.array([np.log(serial_s), 1.1, 1.1, column, column, 0.1])
+    self._doubt = np.diag([_NOISE, 0.4, 0.4, column / 2, column / 2, 0.1]) ** 2
+    self._drift = _COST_DRIFT**2 * self._doubt
+    self._drift[0, 0] = _PACE_DRIFT**2
+
+  @property
+  def serial_s(self) -> float:
+    return math.exp(self._parts[0])
+
+  def of(self, uses_drafter: bool) -> RoundCosts:
+    _, *parts = self._parts.tolist()
+    base, column, *step = parts[not uses_drafter :: 2]
+    return RoundCosts(base + _HOST_S / self.serial_s, column, sum(step))
+
+  def record(self, seconds: float, counts: tuple[float, ...] = (0, 0, 0, 0, 0)) -> None:
+    """`counts` say how often a round met each cost."""
+    cost = self._parts[1:] @ counts or 1.0
+    slopes = np.array([cost, *counts]) / cost
+    doubt = self._doubt + self._drift
+    variance = slopes @ doubt @ slopes + _NOISE**2
     # A machine that stalls for a moment must not end the drafts.
-    surprise = min(cost - expected, 2 * variance**0.5)
-    weights = doubt @ counts / variance
+    surprise = min(math.log(seconds / cost) - self._parts[0], 2 * variance**0.5)
+    weights = doubt @ slopes / variance
     self._parts = np.maximum(self._parts + weights * surprise, _LEAST_PARTS)
     self._doubt = doubt - variance * np.outer(weights, weights)
-    self.is_fitted = True
 
 
 class Yields:

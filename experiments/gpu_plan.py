@@ -172,7 +172,7 @@ def limits(setup: Setup, decode: dict[str, Any]) -> list[dict[str, Any]]:
   stacks = (x for path, x in flat.items() if residence.is_mappable(path) and path[0] != "mtp")
   mapped = (x for stack in stacks for x in as_weight(stack).bases if isinstance(x, Mapped))
   routed = config.num_experts_per_tok * sum(sum(plane_bytes(each.stored)) for each in mapped)
-  read = runners.bytes_per_token(config, setup.params) + routed
+  read = runners.bytes_per_step(config, setup.params) + routed
   rows = []
   for source, hits in _HIT_RATES.items() if routed else [("resident", 1.0)]:
     seconds = {

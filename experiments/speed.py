@@ -6,7 +6,8 @@ GSQ-RCO or Unsloth's UD. Where a download's layers differ, the types take turns;
 and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians of 6 passes.
 llama.cpp is llama-cpp-python 0.3.36, compiled for the machine, and has no x86 kernel for Q2_0. fnx
 has its default settings, and only its times include choosing each token. llama.cpp's prefill skips
-the last layer's experts where no logits are asked for. A 4-token step verifies three drafts.
+the last layer's experts where no logits are asked for. A 4-token step verifies three drafts,
+and its bytes are computed.
 The share of bandwidth compares decoding with a plain reduction in the same run. `--engines` adds
 transformers and fnx's `xla` forms, and `--profile` times the model's parts.
 """
@@ -96,7 +97,12 @@ def measure(prompt: np.ndarray, steps: int) -> dict[str, float]:
   return _runner[0].basics(prompt, steps) | _runner[0].extras(prompt, steps)
 
 
-def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> dict[str, Any]:
+def summary(
+  name: str, trial: harness.Trial, length: int, path: Path, rate: float
+) -> dict[str, Any]:
+  checkpoint = Checkpoint(path)
+  bytes_of = functools.partial(runners.bytes_per_step, checkpoint.config, checkpoint.shapes())
+
   def scaled(key: str, scale: Callable[[float], float]) -> float | None:
     return scale(trial.median(key)) if key in trial.passes[0] else None
 
@@ -105,11 +111,12 @@ def summary(name: str, trial: harness.Trial, length: int, stream_s: float) -> di
     "prefill_tok_s": scaled("prefill", lambda seconds: length / seconds),
     "decode_tok_s": scaled("decode", lambda seconds: 1 / seconds),
     "verify_over_step": scaled("verify", lambda seconds: seconds / trial.median("step")),
+    "verify_bytes_over_step": scaled("verify", lambda _: bytes_of(runners.WINDOW) / bytes_of(1)),
     "round_ms": scaled("round", lambda seconds: 1e3 * seconds),
     "batch8_tok_s": scaled("batch", lambda seconds: runners.BATCH / seconds),
     "compile_s": trial.median("compile_s") or None,
     "peak_gib": max(trial.values("peak")) / 2**30,
-    "bandwidth_share": scaled("decode", lambda seconds: stream_s / seconds),
+    "bandwidth_share": scaled("decode", lambda seconds: bytes_of(1) / rate / seconds),
     "passes": trial.passes,
   }
 
@@ -157,10 +164,7 @@ def compare(paths: dict[str, Path], prompts: np.ndarray, steps: int) -> None:
     own = {name: path for name, path in paths.items() if path.stem == model}
     timed, rate = time_together(own, prompts, steps)
     trials |= timed
-    for name, trial in timed.items():
-      checkpoint = Checkpoint(own[name])
-      token_bytes = runners.bytes_per_token(checkpoint.config, checkpoint.shapes())
-      rows.append(summary(name, trial, length, token_bytes / rate))
+    rows += [summary(name, trial, length, own[name], rate) for name, trial in timed.items()]
     rates.append({"model": model, "read_gb_s": rate / 1e9})
   tables = {"engines": rows, "ratios": ratios(trials), "memory": rates}
   report.publish(

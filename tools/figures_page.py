@@ -12,7 +12,9 @@ from absl import app, flags
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/figures.md"
 RESULTS = ROOT / "docs/results"
-_MOST_ROWS = 20  # a longer table stays in the run's own results
+_MOST_ROWS = 19  # a longer table stays in the run's own results
+_UNITS = {"tok_s": "tok/s", "gb_s": "GB/s", "percent": "%", "s": "s", "ms": "ms", "us": "µs"}
+_UNITS |= {"gb": "GB", "gib": "GiB", "mib": "MiB", "kib": "KiB"}
 _HEAD = """\
 # Figures
 
@@ -74,11 +76,12 @@ def _scalars(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _label(key: str) -> str:
+  key = re.sub(rf"(?<!_per)_({'|'.join(_UNITS)})$", lambda unit: f", {_UNITS[unit[1]]}", key)
   return key if "`" in key else key.replace("_", " ")
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-  columns = list(rows[0])
+  columns = [name for name in rows[0] if any(row.get(name) is not None for row in rows)]
   lines = [list(map(_label, columns)), ["---"] * len(columns)]
   lines += [[_cell(row.get(name)) for name in columns] for row in rows]
   return "".join(f"| {' | '.join(line)} |\n" for line in lines)

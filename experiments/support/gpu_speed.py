@@ -135,7 +135,7 @@ def main() -> None:
   config = engine.config
   prompt = np.random.default_rng(0).integers(config.vocab_size, size=length)
   speeds = (time_engine if _EXACT.value else time_inexact)(engine, prompt, count)
-  token_bytes = runners.bytes_per_token(config, engine.weights.params)
+  token_bytes = runners.bytes_per_step(config, engine.weights.params)
   row = {
     "backend": engine.model.backend if _EXACT.value else "exact=False",
     "layers": len(config.layer_types),

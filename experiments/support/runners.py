@@ -45,11 +45,12 @@ def bandwidth(threads: int) -> float:
     return 2**30 / min(timed(lambda: list(pool.map(np.max, parts))) for _ in range(5))
 
 
-def bytes_per_token(config: fnx.Config, params: Params) -> float:
-  """Of the weights that one token reads."""
+def bytes_per_step(config: fnx.Config, params: Params, tokens: int = 1) -> float:
+  """Of the weights that a step reads, if its tokens choose their experts at random."""
+  chosen = 1 - (1 - config.num_experts_per_tok / config.num_experts) ** tokens
   total = 0.0
   for keys, leaf in traverse_util.flatten_dict(params).items():
-    share = config.num_experts_per_tok / config.num_experts if "experts" in keys else 1
+    share = chosen if "experts" in keys else 1
     if keys[0] not in ("mtp", "embed_tokens"):
       total += share * nbytes(leaf)
   return total

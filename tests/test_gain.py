@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnx.gain import Chooser, Noted, Repeats
+from fnx.gain import Choice, Chooser, Noted, Repeats
 from fnx.gain.offers import grade_of
 from fnx.gain.repeats import SIZES
 from fnx.speculative import DraftRequest, Proposal
@@ -83,6 +83,19 @@ def test_a_drafter_that_boasts_is_left_to_rest_until_its_drafts_hold():
   assert speed > 0.98 and 0 < share < 0.05
   machine.run(2000, 0.95, stated=1.0)
   assert machine.run(300, 0.95, stated=1.0)[1] > 0.9
+
+
+def test_only_a_wide_batch_keeps_to_no_drafts_and_only_for_a_moment():
+  one_round = Noted(*np.ones((4, 1, 1), int))
+  for width in (1, 16):
+    chooser = Chooser(False, looks_up=False)
+    for seconds in (1.0, 0.01):
+      chooser.record(
+        width, chooser.choose(width, {0: Repeats(np.arange(9))}), one_round, seconds, 0
+      )
+    assert chooser.is_standing(width) == (width == 16)
+    chooser.record(width, Choice(), one_round, 0.1, 0)
+    assert not chooser.is_standing(width)
 
 
 def test_without_an_offer_every_draft_with_any_confidence_is_verified():

@@ -99,6 +99,8 @@ class Rounds:
     free = {row: each for row, each in requests.items() if each.settings.depth is None}
     if not (free and drafting.chooser) or any(each.settings.depth for each in requests.values()):
       return None
+    if drafting.chooser.is_standing(self._slots.width):
+      return Choice()
     for request in free.values():
       drafting.chooser.follow(request.repeats, request.tokens)
     return drafting.chooser.choose(self._slots.width, {row: x.repeats for row, x in free.items()})

@@ -17,6 +17,7 @@ from fnx.speculative import USUAL_DEPTH
 _TRYING = 0.004  # the share of the time that may be lost on timing what seems to be slower
 _LEAST_LOSS = 0.02  # that a round of such a try counts for
 _SHORT_CALL = 4  # rounds
+_STANDING_S = 0.05  # for which a wide batch keeps to a choice of no drafts
 _NARROW = 2  # rows. In a wider batch, few of them copy at once.
 
 
@@ -58,6 +59,7 @@ class _Known:
     self.yields = Yields()
     self.has_run_drafter = False
     self.has_run_lookup = False
+    self.standing_s = 0.0  # that is left
     self.credit = 0.0  # the time that tries may lose
 
 
@@ -76,6 +78,10 @@ class Chooser:
     with_drafter = Choice(USUAL_DEPTH, True, Offer.of_nothing(width))
     alone = [_lookup_alone(width)] * self._has_lookup_alone(width)
     return [Choice(), *[with_drafter] * self._has_drafter, *alone]
+
+  def is_standing(self, width: int) -> bool:
+    """Whether to go on without drafts. While rows come and go, choosing for each call is dear."""
+    return width in self._known and self._known[width].standing_s > 0
 
   def follow(self, text: Repeats, reply: Sequence[int]) -> None:
     """Lookup is judged by the tokens that come, whether or not it drafted them."""
@@ -122,6 +128,7 @@ class Chooser:
     if self._has_drafter and is_due:
       loss = max((if_serial - if_drafted) / speed, _LEAST_LOSS)
       return self._drafts(width, texts, speed)._replace(most_rounds=2, loss=loss)
+    known.standing_s = _STANDING_S * (width > _NARROW)
     may_resume = rows == 1 and all(text.has_just_copied for text in texts.values())
     return Choice(most_rounds=_SHORT_CALL if may_resume else COPIED)
 
@@ -134,6 +141,7 @@ class Chooser:
     columns = int(rounds.drafted.sum()) / count
     if not choice.offer:
       known.costs.record(seconds / count)
+      known.standing_s -= seconds
       known.yields.age(count)
       self._of_drafts.age(count)
     elif choice.uses_drafter:

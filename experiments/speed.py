@@ -3,13 +3,13 @@
 The file holds random weights of the `slice` shape, in the tensor types of a download: ISTA-DASLab's
 GSQ-RCO or Unsloth's UD. Where a download's layers differ, the types take turns;
 `support/downloads.py` says which are inferred. Each engine has a process of its own and 2 threads,
-and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians of 6 passes.
+and loads no draft head. It prefills 512 tokens and decodes 16, and figures are medians over passes.
 llama.cpp is llama-cpp-python 0.3.36, compiled for the machine, and has no x86 kernel for Q2_0. fnx
 has its default settings, and only its times include choosing each token. llama.cpp's prefill skips
-the last layer's experts where no logits are asked for. A 4-token step verifies three drafts,
-and its bytes are computed.
-The share of bandwidth compares decoding with a plain reduction in the same run. `--engines` adds
-transformers and fnx's `xla` forms, and `--profile` times the model's parts.
+the last layer's experts where no logits are asked for. `ud` is UD-Q4_K_XL, and `4bit` is MLX's
+format. A verify step has 4 tokens, and its bytes are computed. The share of bandwidth compares
+decoding with a plain reduction in the same run. `--engines` adds transformers and fnx's `xla`
+forms, and `--profile` times the model's parts.
 """
 
 import concurrent.futures

@@ -47,7 +47,8 @@ def keep(run: Path, results: Path = RESULTS) -> None:
   tables = {name: list(map(_scalars, rows)) for name, rows in whole.items() if _is_table(rows)}
   machine = {key: whole["machine"][key] for key in ("processor", "cores", "jax")}
   machine["processor"] += f", on `{whole['machine']['backend']}`"
-  own = [flag for flag in whole["flags"] if re.fullmatch(r"--(?!out=)\w+(=[^/]*)?", flag)]
+  # Paths are the machine's, and a list only chooses rows.
+  own = [flag for flag in whole["flags"] if re.fullmatch(r"--(?!out=)\w+(=[^/,]*)?", flag)]
   text = json.dumps({"machine": machine, "flags": own, "tables": tables}, indent=1)
   (results / f"{whole['experiment']}.json").write_text(text + "\n", "utf-8")
 

@@ -51,14 +51,18 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 
 
 def test_the_readmes_ratios_are_those_of_the_measured_figures():
-  figures = (ROOT / "docs/figures.md").read_text("utf-8")
+  def tables(name):
+    return json.loads((ROOT / f"docs/results/{name}.json").read_text("utf-8"))["tables"]
+
   ratios = re.findall(r"^\| (.+) \| ([\d.]+)x \| ([\d.]+)x \|$", prose(PAGES[0]), re.MULTILINE)
   assert len(ratios) > 4
-  speeds = r" \| ([\d.]+) \| ([\d.]+) \|"
-  for file, *given in ratios:
-    rows = re.search(rf"\| {re.escape(file)} \| fnx{speeds}.*\n\|  \| llama.cpp{speeds}", figures)
-    measured = [float(figure) for figure in rows.groups()]
-    assert given == [f"{measured[i] / measured[i + 2]:.1f}" for i in (0, 1)], file
+  (_, *published), *sliced = ratios
+  ours, theirs = (list(row.values())[2:4] for row in tables("full_size")["speed"])
+  assert published == [f"{float(a) / float(b):.1f}" for a, b in zip(ours, theirs, strict=True)]
+  measured = {row["fnx"]: row for row in tables("speed")["ratios"]}
+  for file, *given in sliced:
+    row = measured["fnx-" + file.lower().replace("-rco ", "-").removesuffix("-q4_k_xl")]
+    assert given == [f"{row[f'{key}_speed']:.1f}" for key in ("prefill", "decode")]
 
 
 def test_the_example_of_a_new_type_is_the_source_itself():

@@ -1,8 +1,9 @@
 """Does the server keep the contract, its memory and the batch's speed under many clients?
 
 With `--batch=32`, 32 clients stream replies of 64 to 191 tokens from the bundled model for 10
-minutes, and a tenth of them hang up. Each reply is then compared with its solo run. Throughput is
-timed apart, in turns with the same requests through `Batch`. The clients share the server's cores.
+minutes or `--seconds`, and a tenth of them hang up. Each reply is then compared with its solo run.
+The memory grows until the prefix cache reaches its budget. Throughput is timed apart, in turns with
+the same requests through `Batch`. The clients share the server's cores.
 """
 
 import asyncio

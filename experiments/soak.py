@@ -1,8 +1,8 @@
-"""Over a million drafted tokens, does one differ, stall, or leak memory?
+"""Over a long run with drafts, does one differ, stall, or leak memory?
 
 It batches requests with mixed sampling, penalties, stop strings, cancellations, drafters, rollback
 strategies and saved prefixes, on the bundled model with mapped experts. Each is compared with its
-serial run. `--tokens` sets its length.
+serial run. `--tokens` sets its length, which is a million by default.
 """
 
 import itertools

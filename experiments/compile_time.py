@@ -2,6 +2,8 @@
 
 Each piece of work runs twice on the bundled model, in new processes that share a cache which starts
 empty. The counts include JAX's own tiny programs. `--against` runs another clone too.
+`mixed_load` is 40 requests that arrive at a batch of 8, `training_loop` updates an adapter 3 times,
+and `one_round` only compiles a round of the published 48 layers.
 """
 
 import json

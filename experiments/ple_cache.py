@@ -3,7 +3,8 @@
 Hit rates are among the distinct rows of each gather, over 32,000 tokens of Python, with the
 published hash sizes and 100-byte rows. The hotness file is counted on 1.7 million other tokens. The
 bundled vocabulary is small, so its n-grams repeat more than the real model's would. `--text` takes
-your own file. Guessing lets the draft head run on past the current round.
+your own file. Guessing lets the draft head run on past the current round, for which MTPLX
+published 7%.
 """
 
 import dataclasses

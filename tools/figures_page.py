@@ -59,11 +59,12 @@ def page(results: Path = RESULTS) -> str:
     if (path := results / f"{name}.json").exists():
       kept = json.loads(path.read_text("utf-8"))
       machine = "Machine: {processor}; {cores} cores; jax {jax}.".format(**kept["machine"])
+      machine = machine.replace("; 1 cores", "; 1 core")
       machine += "".join(f" With `{flag}`." for flag in kept.get("flags", ()))
       question, _, method = docstring.partition("\n\n")
       sections += [f"## {name}\n", f"**{question}** {method} *{machine}*\n"]
       for title, rows in kept["tables"].items():
-        caption = [f"{_label(title).capitalize()}:\n"] if len(kept["tables"]) > 1 else []
+        caption = [f"{title[0].upper() + _label(title)[1:]}:\n"] if len(kept["tables"]) > 1 else []
         sections += [*caption, _table(rows)]
   return "\n".join(sections)
 

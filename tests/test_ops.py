@@ -83,13 +83,13 @@ def test_the_delta_rule_has_the_same_bits_however_its_tokens_are_cut(backend, le
   log_decays, betas = np.abs(normal(2, 2, length, 5))
   tokens = queries, keys, values, -log_decays, betas
   outputs, deltas = ops.delta_rule(memory, *tokens, backend=backend)
-  stops = np.array([length, 2])
+  stops = np.array([length, length - 1])
   whole = ops.advance_memory(memory, keys, deltas, tokens[3], stops, backend=backend)
   for t in range(length):
     one = [x[:, t : t + 1] for x in tokens]
     output, delta = ops.delta_rule(memory, *one, backend=backend)
     memory = ops.advance_memory(memory, one[1], delta, one[3], stops - t, backend=backend)
-    assert_same_bits(output[0], np.asarray(outputs)[0, t : t + 1])
+    assert_same_bits(output, np.asarray(outputs)[:, t : t + 1])
   assert_same_bits(memory, whole)
 
   keys[0, 3] = np.nan  # as that of a draft which is left out

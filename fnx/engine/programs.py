@@ -208,8 +208,10 @@ class Programs:
   def read_row(self, rows: Rows, index: int) -> Rows:
     return self.run("row", partial(steps.read_row), rows, np.int32(index)).output
 
-  def run(self, label: str, step: partial[Any], *arguments: Any, **donate: int) -> StepResult:
-    return self._enqueue(label, step, *arguments, **donate).wait()
+  def run(
+    self, label: str, step: partial[Any], *arguments: Any, donate: int | None = None
+  ) -> StepResult:
+    return self._enqueue(label, step, *arguments, donate=donate).wait()
 
   def _enqueue(
     self, label: str, step: partial[Any], *arguments: Any, donate: int | None = None

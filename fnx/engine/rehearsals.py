@@ -31,7 +31,7 @@ _USUAL_CAPACITY = 8192
 _HEADROOM = 4096
 
 Futures = list[concurrent.futures.Future[None]]
-_Task = tuple[Any, ...]  # the name of a method that rehearses, and its arguments
+_Task = tuple[Any, ...]  # a method that rehearses, and its arguments
 
 
 class Rehearsals:
@@ -46,7 +46,9 @@ class Rehearsals:
     self._awaited: weakref.WeakKeyDictionary[Request, Futures] = weakref.WeakKeyDictionary()
 
   def run_the_usual(self, chunk: int, usual: Settings) -> None:
-    prefills = [("_prefill", self._least_capacity, x, None, False) for x in step_widths(chunk)]
+    prefills = [
+      (Rehearsals._prefill, self._least_capacity, x, None, False) for x in step_widths(chunk)
+    ]
     futures = self._begin([*self._rounds(self._least_capacity, usual), *prefills])
     try:
       done = concurrent.futures.as_completed(futures)
@@ -81,8 +83,10 @@ class Rehearsals:
     while start < prefill.length:
       stop = prefill.stop(start)
       images = prefill.images.between(start, stop)
-      tasks += [("_tower", image_width_for(each.image.tokens)) for each in images]
-      tasks.append(("_prefill", request.least_capacity, prefill.width(start), top, bool(images)))
+      tasks += [(Rehearsals._tower, image_width_for(each.image.tokens)) for each in images]
+      tasks.append(
+        (Rehearsals._prefill, request.least_capacity, prefill.width(start), top, bool(images))
+      )
       start = stop
     return tasks
 
@@ -90,7 +94,7 @@ class Rehearsals:
     """A request may come to share a round with any number of others."""
     top = None if settings.logprobs is None else top_for(settings.logprobs)
     wishes = settings.depth, top, settings.sampled_logprobs
-    return [("_round", capacity, width, *wishes) for width in self._widths]
+    return [(Rehearsals._round, capacity, width, *wishes) for width in self._widths]
 
   def _begin(self, tasks: Iterable[_Task]) -> Futures:
     """In threads of their own, or a small program could queue behind another's large ones."""
@@ -101,8 +105,8 @@ class Rehearsals:
       threads.shutdown(wait=False)
     return [self._begun[task] for task in tasks]
 
-  def _rehearse(self, method: str, *arguments: Any) -> None:
-    getattr(self, method)(*arguments)
+  def _rehearse(self, method: Callable[..., None], *arguments: Any) -> None:
+    method(self, *arguments)
 
   def _tower(self, tokens: int) -> None:
     side = self._programs.tower.stored.config.token_side

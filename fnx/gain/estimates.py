@@ -73,9 +73,11 @@ class Costs:
     return math.exp(self._parts[0])
 
   def of(self, uses_drafter: bool) -> RoundCosts:
-    _, *parts = self._parts.tolist()
-    base, column, *step = parts[not uses_drafter :: 2]
-    return RoundCosts(base + _HOST_S / self.serial_s, column, sum(step))
+    _, base, lookups_base, column, lookups_column, step = self._parts.tolist()
+    host = _HOST_S / self.serial_s
+    if uses_drafter:
+      return RoundCosts(base + host, column, step)
+    return RoundCosts(lookups_base + host, lookups_column, 0)
 
   def record(self, seconds: float, counts: tuple[float, ...] = (0, 0, 0, 0, 0)) -> None:
     """`counts` say how often a round met each cost."""

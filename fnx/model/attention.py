@@ -1,7 +1,6 @@
 """QSA: gated grouped-query attention over the blocks of keys that an indexer selects."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 from fnx.model.basics import Module, merge_last, split_last
 from fnx.model.positions import Positions
 from fnx.model.rope import by_pair, rotate
-from fnx.model.state import AttentionState, MixerState, RecurrentTrail
+from fnx.model.state import AttentionState, Mixed, MixerState, RecurrentState, RecurrentTrail
 from fnx.model.step import Step
 from fnx.ops.functions import mean, sigmoid
 from fnx.ops.parts import Token
@@ -19,7 +18,7 @@ from fnx.ops.parts import Token
 
 class SparseAttention(Module):
   @nn.compact
-  def __call__(self, x: jax.Array, state: MixerState, step: Step) -> tuple[jax.Array, Any]:
+  def __call__(self, x: jax.Array, state: MixerState, step: Step) -> Mixed:
     config = self.config
     heads = config.num_attention_heads
     key_heads = config.num_key_value_heads
@@ -37,7 +36,8 @@ class SparseAttention(Module):
     outputs = self.tokenwise(lambda output, gate: output * sigmoid(gate), outputs, gates)
     return self.linear("o_proj", merge_last(outputs), config.hidden_size), trail
 
-  def attend(self, x: jax.Array, tokens: Token, state: Any, step: Step) -> tuple[jax.Array, Any]:
+  def attend(self, x: jax.Array, tokens: Token, state: MixerState, step: Step) -> Mixed:
+    assert isinstance(state, AttentionState)
     blocks, pooled, window = self.child(Indexer, "indexer")(x, state, step.positions)
     outputs, (keys, values) = self.ops.attend(
       self.parts.cache_codec, self.site, state, tokens, blocks
@@ -48,7 +48,8 @@ class SparseAttention(Module):
 class ReplacedAttention(SparseAttention):
   """The layer's projections, around one of `Parts.mixers`."""
 
-  def attend(self, x: jax.Array, tokens: Token, state: Any, step: Step) -> tuple[jax.Array, Any]:
+  def attend(self, x: jax.Array, tokens: Token, state: MixerState, step: Step) -> Mixed:
+    assert isinstance(state, RecurrentState)
     outputs, writes = self.ops.recur(self.parts.mixer_at(self.site), state.memory, tokens)
     return outputs, RecurrentTrail(writes, None)
 

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax import lax
 
 from fnx.model.basics import CausalConv, Module, merge_last, split_last
-from fnx.model.state import RecurrentState, RecurrentTrail
+from fnx.model.state import Mixed, RecurrentState, RecurrentTrail
 from fnx.model.step import Step
 from fnx.ops.functions import inverse_root, sigmoid, silu, softplus, unit_rms
 from fnx.ops.parts import Token
@@ -17,9 +17,7 @@ from fnx.ops.parts import Token
 
 class GatedDeltaNet(Module):
   @nn.compact
-  def __call__(
-    self, x: jax.Array, state: RecurrentState, step: Step
-  ) -> tuple[jax.Array, RecurrentTrail]:
+  def __call__(self, x: jax.Array, state: RecurrentState, step: Step) -> Mixed:
     config = self.config
     heads = config.linear_num_value_heads
     key_heads = config.linear_num_key_heads

@@ -14,7 +14,7 @@ from fnx.ops.replaceable import Writes
 
 
 class MixerTrail(Protocol):
-  def with_caches(self, other: Any) -> Self:
+  def with_caches(self, other: "MixerTrail | None") -> Self:
     """With the append-only caches of another state or trail of its layer, or with none."""
 
 
@@ -23,8 +23,11 @@ class MixerState(MixerTrail, Protocol):
     """After each row's first counts [B] tokens of its layer's trail."""
 
 
+Mixed = tuple[jax.Array, MixerTrail]  # a mixer's outputs [B, T, ...], and its trail
+
+
 class _WithoutCaches(struct.PyTreeNode):
-  def with_caches(self, other: Any) -> Self:
+  def with_caches(self, other: MixerTrail | None) -> Self:
     return self
 
 
@@ -53,7 +56,7 @@ class AttentionState(struct.PyTreeNode):
   def committed(self, trail: "AttentionState", counts: jax.Array) -> "AttentionState":
     return trail.replace(window=_slid(self.window, trail.window, counts))
 
-  def with_caches(self, other: Any) -> Self:
+  def with_caches(self, other: MixerTrail | None) -> Self:
     caches = {name: other and getattr(other, name) for name in ("keys", "values", "pooled")}
     return self.replace(**caches)
 
@@ -74,8 +77,7 @@ class State(struct.PyTreeNode):
   length: jax.Array  # [B], the tokens committed so far
   history: jax.Array  # [B, ngram_size - 1], the latest of them
   layers: tuple[LayerState, ...]
-  # [B, block, 3], of the latest tokens, as `positions.py` defines them. The draft head has none.
-  shifts: jax.Array | None = None
+  shifts: jax.Array  # [B, block, 3], of the latest tokens, as `positions.py` defines them
 
   def has_room(self, indices: jax.Array) -> jax.Array:
     """Whether the caches hold the tokens at indices [B, T]."""
@@ -139,10 +141,10 @@ def initial_state(model: Module, batch: int, capacity: int) -> State:
 
 
 def initial_draft_state(model: Module, batch: int, capacity: int) -> State:
-  """The same for the draft head, which knows nothing of n-grams or images."""
+  """The same for the draft head, which knows nothing of n-grams."""
   head = model.clone(config=model.config.of_the_draft_head, parts=STOCK)
   state = initial_state(head, batch, capacity)
-  return state.replace(history=state.history[:, :0], shifts=None)
+  return state.replace(history=state.history[:, :0])
 
 
 def _empty_mixer(layer: Module, batch: int, capacity: int) -> MixerState:

@@ -140,16 +140,16 @@ class Chooser:
     known = self._known.get(width) or self._known.setdefault(width, _Known(width, seconds / count))
     columns = int(rounds.drafted.sum()) / count
     if not choice.offer:
-      known.costs.record(seconds / count)
+      known.costs.record_serial(seconds / count)
       known.standing_s -= seconds
       known.yields.age(count)
       self._of_drafts.age(count)
     elif choice.uses_drafter:
       known.has_run_drafter = True
       steps = self._record_drafts(known.yields, choice.offer, rounds)
-      known.costs.record(seconds / count, (1, 0, columns, 0, steps))
+      known.costs.record_drafter(seconds / count, columns, steps)
     else:
-      known.costs.record(seconds / count, (0, 1, 0, columns, 0))
+      known.costs.record_lookup(seconds / count, columns)
     serial_s = known.costs.serial_s
     known.credit = min(known.credit + _TRYING * seconds / serial_s, 0)
     if choice.loss:

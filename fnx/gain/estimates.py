@@ -79,8 +79,17 @@ class Costs:
       return RoundCosts(base + host, column, step)
     return RoundCosts(lookups_base + host, lookups_column, 0)
 
-  def record(self, seconds: float, counts: tuple[float, ...] = (0, 0, 0, 0, 0)) -> None:
-    """`counts` say how often a round met each cost."""
+  def record_serial(self, seconds: float) -> None:
+    self._record(seconds, (0, 0, 0, 0, 0))
+
+  def record_drafter(self, seconds: float, columns: float, steps: float) -> None:
+    self._record(seconds, (1, 0, columns, 0, steps))
+
+  def record_lookup(self, seconds: float, columns: float) -> None:
+    self._record(seconds, (0, 1, 0, columns, 0))
+
+  def _record(self, seconds: float, counts: tuple[float, ...]) -> None:
+    """`counts` say how often a round met each of the costs that follow the pace."""
     cost = self._parts[1:] @ counts or 1.0
     slopes = np.array([cost, *counts]) / cost
     doubt = self._doubt + self._drift

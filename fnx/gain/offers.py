@@ -4,7 +4,7 @@ A drafter around the real one does that, so `Decoder.round` knows nothing of it.
 """
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,41 +70,47 @@ def offered_round(
   """`Decoder.round`. Without an `Offer`, each row verifies the depth that its cursor names."""
   drafter: Any = _Offering(decoder.drafter or NoDrafter(), offer, context.state.length + 1)
   decoder = dataclasses.replace(decoder, drafter=drafter)
-  context = context.replace(memory={"inner": context.memory})
+  context = context.replace(memory=_Notes(context.memory))
   before = cursor.replace(depth=depth) if offer else cursor
   context, after, emitted = decoder.round(params, context, before, depth)
-  notes = dict(context.memory)
-  context = context.replace(memory=notes.pop("inner"))
-  return context, after.replace(depth=cursor.depth), Noted(**vars(emitted), **notes)
+  notes = context.memory
+  noted = Noted(**vars(emitted), proposal=notes.proposal, streams=notes.streams)
+  return context.replace(memory=notes.inner), after.replace(depth=cursor.depth), noted
+
+
+class _Notes(NamedTuple):
+  """The memory of an `_Offering`: the inner drafter's, and what goes into `Noted`."""
+
+  inner: Any
+  proposal: Proposal | None = None
+  streams: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Offering:
-  """Its memory is the `inner` drafter's, and its notes by their names in `Noted`."""
-
   inner: Any
   offer: Offer | None
   position: jax.Array  # [B], of the first draft
 
-  def propose(self, params: Params, memory: Any, request: DraftRequest) -> tuple[Proposal, Any]:
+  def propose(self, params: Params, memory: _Notes, request: DraftRequest) -> tuple[Proposal, Any]:
     if not (offer := self.offer):
-      proposal, inner = self.inner.propose(params, memory["inner"], request)
-      return proposal, {"inner": inner}
+      proposal, inner = self.inner.propose(params, memory.inner, request)
+      return proposal, _Notes(inner)
     request = dataclasses.replace(request, limit=jnp.minimum(request.limit, offer.limit))
     request = ChoosyRequest(**vars(request), offer=offer)
-    proposal, inner = self.inner.propose(params, memory["inner"], request)
+    proposal, inner = self.inner.propose(params, memory.inner, request)
     drafted = request.usable(proposal.confidence)
     drafts, drafted = offer.with_copies(self.position, proposal.tokens, drafted)
     is_verified = jnp.arange(request.depth)[None] < drafted[:, None]
     offered = Proposal(jnp.where(is_verified, drafts, BLANK), is_verified)
-    return offered, {"inner": inner, "proposal": proposal.replace(probabilities=None)}
+    return offered, _Notes(inner, proposal.replace(probabilities=None))
 
   def observe(
-    self, params: Params, memory: Any, tokens: jax.Array, trail: Trail, kept: jax.Array
+    self, params: Params, memory: _Notes, tokens: jax.Array, trail: Trail, kept: jax.Array
   ) -> Any:
-    inner = self.inner.observe(params, memory["inner"], tokens, trail, kept)
+    inner = self.inner.observe(params, memory.inner, tokens, trail, kept)
     streams = trail.streams[-1] if isinstance(self.inner, NoDrafter) else None
-    return memory | {"inner": inner, "streams": streams}
+    return memory._replace(inner=inner, streams=streams)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

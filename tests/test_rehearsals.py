@@ -5,7 +5,6 @@ import threading
 import pytest
 
 import fnx
-from fnx.engine import rehearsals
 from fnx.engine.programs import Programs
 from tests.support import some_tokens, tiny_engine, tiny_weights
 
@@ -50,10 +49,8 @@ def test_no_step_compiles_whatever_joins_and_each_reply_is_its_solo_run(compiled
 def test_others_stream_and_overtake_while_one_waits_for_its_program(monkeypatch):
   batch = prepared(3)
   may_compile = threading.Event()
-  rehearse = rehearsals.Rehearsals._rehearse
-  monkeypatch.setattr(
-    rehearsals.Rehearsals, "_rehearse", lambda *call: may_compile.wait(60) and rehearse(*call)
-  )
+  compile_ = Programs._compile
+  monkeypatch.setattr(Programs, "_compile", lambda *call: may_compile.wait(60) and compile_(*call))
   running = batch.submit(some_tokens(5), **HOT)
   batch.step()
   waiting = batch.submit(some_tokens(6), logprobs=0, **HOT)

@@ -13,6 +13,8 @@ from fnx.engine import Settings, Validator
 from fnx.errors import FnxError
 from fnx.images.prompts import Encoded
 from fnx.ple import Counters
+from fnx.prefixes.files import holds_prefixes
+from fnx.storage.paths import user_path
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -42,7 +44,7 @@ def run(values: flags.FlagValues) -> None:
     raise FnxError(
       "--prefix_cache is tied to all the weights, which no one of several processes has"
     )
-  resumes = cache and fnx.Engine.holds_prefixes(cache)
+  resumes = cache and holds_prefixes(user_path(cache))
   lines = _read_requests(values)
   prompt = None if values.requests else inputs.read_prompt(values)
 

@@ -116,14 +116,11 @@ class Engine(Holder):
 
     With `n` it gives a list of that many replies, from one prefill.
     """
+    batch = self._batch_for(depth, settings, min(max(n or 1, 1), _MOST_REPLIES_AT_ONCE))
+    settings.update(n=n, on_tokens=on_tokens)
+    ticket: Any = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
     if n is not None:
-      batch = self._batch_for(depth, settings, min(max(n, 1), _MOST_REPLIES_AT_ONCE))
-      settings.update(n=n, on_tokens=on_tokens)
-      tickets: Any = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
-      return [each.result() for each in tqdm(tickets, "replies", delay=5, leave=False)]
-    batch = self._batch_for(depth, settings)
-    settings.update(on_tokens=on_tokens)
-    ticket = batch.submit(prompt, max_tokens, depth, temperature, seed, **settings)
+      return [each.result() for each in tqdm(ticket, "replies", delay=5, leave=False)]
     while len(ticket.tokens) < 2 and batch.step():  # so that compiling does not count as a wait
       pass
     if not on_tokens:
@@ -249,11 +246,6 @@ class Engine(Holder):
     """
     with self._programs.turn:
       files.write(user_path(folder), self.weights, self._numerics(), self.prefixes)
-
-  @staticmethod
-  def holds_prefixes(folder: UserPath) -> bool:
-    """False for a folder that is absent or empty. One that holds something else is refused."""
-    return files.holds_prefixes(user_path(folder))
 
   @checked
   def load_prefixes(self, folder: UserPath) -> None:

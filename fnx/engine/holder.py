@@ -58,17 +58,17 @@ class Holder:
     self._programs: Programs = Programs(model, weights, earlier)
     if earlier:
       earlier.is_retired = True
-    self._model = model
-    self._weights = weights
     self.validator = Validator(weights)
     self._drafting = DraftingChoices(self._programs.model, weights.mesh.size if weights.mesh else 1)
     self._code = monkeypatches.current()
-    self._forget_states()
+    self._hold(model, weights)
 
-  def _forget_states(self) -> None:
+  def _hold(self, model: FlashNext, weights: Weights) -> None:
+    self._model = model
+    self._weights = weights
     self.prefixes.clear()
     # Code cannot be compared, so states that parts have shaped hold only for this very engine.
-    self._parts_mark = uuid.uuid4().hex if self._model.parts.changes_logits else ""
+    self._parts_mark = uuid.uuid4().hex if model.parts.changes_logits else ""
 
   @property
   def model(self) -> FlashNext:
@@ -130,25 +130,22 @@ class Holder:
     """
     with self._programs.turn:
       cast, is_alike = replacing.fitted(params, self.weights)
-      weights = dataclasses.replace(self.weights, params=cast)
-      if is_alike:
-        self._weights = weights
-        self._programs.use(cast, self._model.parts)
-        self.prefixes.clear()
-      else:
-        self._run(self._model, weights)
+      self._swap(self._model, dataclasses.replace(self.weights, params=cast), is_alike)
 
   @checked
   def use_parts(self, parts: Parts) -> None:
     """As `use_params`. Nothing is compiled again if only their parameters' values are new."""
     with self._programs.turn:
-      model = self._model.clone(parts=parts)
-      if replacing.form_of(parts) == replacing.form_of(self._model.parts):
-        self._programs.use(self.weights.params, parts)
-        self._model = model
-        self._forget_states()
-      else:
-        self._run(model, self.weights)
+      is_alike = replacing.form_of(parts) == replacing.form_of(self._model.parts)
+      self._swap(self._model.clone(parts=parts), self.weights, is_alike)
+
+  def _swap(self, model: FlashNext, weights: Weights, is_alike: bool) -> None:
+    """Arrays of a like form need no new programs."""
+    if is_alike:
+      self._programs.use(weights.params, model.parts)
+      self._hold(model, weights)
+    else:
+      self._run(model, weights)
 
 
 def _check_hash(table: Table, config: Config) -> None:

@@ -1,8 +1,9 @@
 """Feeding prompts a chunk at a time, with the table's rows kept one step ahead of them."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,39 +20,29 @@ from fnx.ple.hashing import with_blank_history
 from fnx.speculative import Context
 
 
+class Chunk(NamedTuple):
+  start: int
+  stop: int
+  width: int  # of its step, with the padding
+
+
+def chunks_of(start: int, stop: int, most: int, streams_experts: bool) -> Iterator[Chunk]:
+  """Where experts are streamed, another step costs more than any padding."""
+  stride = most if streams_experts else width_for(stop - start, most)
+  for first in range(start, stop, stride):
+    count = min(stride, stop - first)
+    narrowest = min(width for width in step_widths(most) if width >= count)
+    yield Chunk(first, first + count, narrowest if streams_experts else stride)
+
+
 @dataclasses.dataclass(frozen=True)
 class Prefill:
-  """Of a request's prompt up to `length`."""
-
   request: Request
   images: ImageFeed
-  length: int
-  most: int  # tokens in a chunk
-  frontiers: Sequence[int] = ()  # no chunk crosses one
-  cached: int | None = None  # where they begin. Without it, every step has the width `most`.
-  streams_experts: bool = False  # so that another step costs more than any padding
+  frontiers: Sequence[int] = ()  # where its state is saved. No chunk crosses one.
   reply_start: int = NO_REPLY
   replay: np.ndarray | None = None  # [T, layers, K]
-
-  @property
-  def position(self) -> int:
-    return self.request.cached_tokens + self.request.prefilled_tokens
-
-  def width(self, start: int) -> int:
-    """Of the step at `start`. A short stretch between two frontiers gets a narrow one."""
-    if self.cached is None:
-      return self.most
-    if self.streams_experts:
-      left = self._next_frontier(start) - start
-      return next((width for width in step_widths(self.most) if width >= left), self.most)
-    first = max([self.cached, *(at for at in self.frontiers if at <= start)])
-    return width_for(self._next_frontier(start) - first, self.most)
-
-  def stop(self, start: int) -> int:
-    return min(start + self.width(start), self._next_frontier(start))
-
-  def _next_frontier(self, start: int) -> int:
-    return min([self.length, *(at for at in self.frontiers if at > start)])
+  chunks: collections.deque[Chunk] = dataclasses.field(default_factory=collections.deque)  # to feed
 
   def hint(self, start: int, stop: int) -> None:
     table = self.request.source.table
@@ -60,18 +51,18 @@ class Prefill:
       tokens = self.request.prompt.tokens[max(start - history, 0) : stop]
       self.request.source.hint(with_blank_history(table.config, tokens)[start - stop - history :])
 
-  def advance_images(self) -> StepResult | None:
+  def advance_images(self) -> bool:
     """Runs one stage of the tower that the next chunk waits for, if there is any."""
-    return self.images.advance(self.position, self.stop(self.position))
+    if stage := self.images.advance(self.chunks[0].start, self.chunks[0].stop):
+      self.request.charge("prefill_s", stage)
+    return bool(stage)
 
   def take(self) -> tuple[Fed, np.ndarray]:
     """The next chunk, and the tokens that follow its own. The gather for the one after begins."""
-    start = self.position
-    stop = self.stop(start)
-    width = self.width(start)
+    start, stop, width = self.chunks.popleft()
     if self.request.source.table.options.prefetch == "across" or stop not in self.frontiers:
       self.hint(start, stop)  # on its own, so that this step need not wait for the next one's rows
-      self.hint(start, self.stop(stop))
+      self.hint(start, self.chunks[0].stop if self.chunks else stop)
     tokens = self.request.prompt.tokens
     fed = Fed(
       tokens=_padded(tokens[start:stop], width),

@@ -196,10 +196,16 @@ class Programs:
     step = partial(log_probabilities, self.backend, min(top_for(top), logits.shape[2]))
     return self._enqueue("log-probabilities", step, logits, tokens).output
 
-  def sampled_logprobs(self, before: Cursor, length: jax.Array, emitted: Emitted) -> jax.Array:
-    """`length` [B] is the state's once it holds what led to the last draw. It does not wait."""
+  def about_draws(
+    self, emitted: Emitted, before: Cursor, after: Context, top: int | None, of_sampler: bool
+  ) -> tuple[Logprobs | None, jax.Array | None]:
+    """The model's log-probabilities and the sampler's, if they are wanted. It does not wait."""
+    listed = None if top is None else self.logprobs(emitted.logits, emitted.tokens, top)
+    if not of_sampler:
+      return listed, None
     step = partial(steps.sampled_step, self.backend)
-    return self._enqueue("the draws' chances", step, before.sampler, length, emitted).output
+    arguments = before.sampler, after.state.length, emitted
+    return listed, self._enqueue("the draws' chances", step, *arguments).output
 
   def write_row(self, rows: Rows, row: Rows, index: int) -> Rows:
     """In place."""

@@ -79,15 +79,10 @@ class Rehearsals:
     request = prefill.request
     top = top_for(request.settings.logprobs or 0) if request.needs_all_logits else None
     tasks: list[_Task] = []
-    start = prefill.cached or 0
-    while start < prefill.length:
-      stop = prefill.stop(start)
+    for start, stop, width in prefill.chunks:
       images = prefill.images.between(start, stop)
       tasks += [(Rehearsals._tower, image_width_for(each.image.tokens)) for each in images]
-      tasks.append(
-        (Rehearsals._prefill, request.least_capacity, prefill.width(start), top, bool(images))
-      )
-      start = stop
+      tasks.append((Rehearsals._prefill, request.least_capacity, width, top, bool(images)))
     return tasks
 
   def _rounds(self, capacity: int, settings: Settings) -> list[_Task]:
@@ -101,12 +96,9 @@ class Rehearsals:
     tasks = list(dict.fromkeys(tasks))
     if new := [task for task in tasks if task not in self._begun]:
       threads = concurrent.futures.ThreadPoolExecutor(min(machine.cores(), 4), "fnx-compile")
-      self._begun |= {task: threads.submit(self._rehearse, *task) for task in new}
+      self._begun |= {task: threads.submit(task[0], self, *task[1:]) for task in new}
       threads.shutdown(wait=False)
     return [self._begun[task] for task in tasks]
-
-  def _rehearse(self, method: Callable[..., None], *arguments: Any) -> None:
-    method(self, *arguments)
 
   def _tower(self, tokens: int) -> None:
     side = self._programs.tower.stored.config.token_side
@@ -124,7 +116,7 @@ class Rehearsals:
       programs.logprobs(step.output.logits, fed.tokens, top)
 
   def _round(
-    self, capacity: int, width: int, depth: int | None, top: int | None, has_sampled: bool
+    self, capacity: int, width: int, depth: int | None, top: int | None, of_sampler: bool
   ) -> None:
     programs = self._programs
     drafting = self._drafting
@@ -144,7 +136,4 @@ class Rehearsals:
     choices = chooser.choices(width) if chooser else [Choice.named(depth or 0)]
     rounds = [(rows, programs.rounds(drafting, rows, each)[1].output.last) for each in choices]
     for before, emitted in [(row, first.output), *rounds]:
-      if top is not None:
-        programs.logprobs(emitted.logits, emitted.tokens, top)
-      if has_sampled:
-        programs.sampled_logprobs(before.cursor, before.context.state.length, emitted)
+      programs.about_draws(emitted, before.cursor, before.context, top, of_sampler)

@@ -21,7 +21,6 @@ from fnx.ops.mapped import Reads
 from fnx.ple import Counters
 from fnx.ple.callback import RowSource
 from fnx.prefixes.cache import Prefix
-from fnx.speculative import DEEPEST
 from fnx.speculative.logprobs import Logprobs
 from fnx.text.streaming import ReplyText
 
@@ -47,6 +46,7 @@ class Siblings:
   prefix: Prefix | None = None
   params: Any = None  # that it holds for
   of_prompt: Found = dataclasses.field(default_factory=Found)
+  is_announced: bool = False
 
 
 class Request:
@@ -59,12 +59,13 @@ class Request:
     settings: Completed,
     text: ReplyText | None = None,
     on_tokens: OnTokens | None = None,
+    siblings: Siblings | None = None,
   ) -> None:
     self.id = programs.new_request_id()
     self.prompt = prompt
     self.settings = settings
     self.source = RowSource(programs.table)
-    self.siblings: Siblings | None = None
+    self.siblings = siblings
     self.of_prompt = Found()
     # Otherwise a prefill step runs the model's end only for its last token.
     self.needs_all_logits = settings.needs_every_token or bool(programs.readers)
@@ -86,9 +87,8 @@ class Request:
     self._of_reply = Found()
     self._sampled_logprobs: list[float] = []
     self._read = 0  # tokens that `read` has given out
-    self._rounds = 0
-    self._drafted = np.zeros(DEEPEST, int)  # by depth, as is the next
-    self._accepted = np.zeros(DEEPEST, int)
+    self._drafted: list[int] = []  # in each round, as is the next
+    self._accepted: list[int] = []
     self._expert_reads = Reads()
     self._is_reporting = False
     self._is_closed = False
@@ -131,12 +131,11 @@ class Request:
     self._queue_reads(step, row, stop - count, stop)
 
   def record_round(self, drawn: Drawn, row: int) -> None:
-    self._rounds += 1
     before = len(self.tokens)
     self.record_tokens(drawn, row)
     kept = len(self.tokens) - before
-    self._drafted[: drawn.emitted.drafted[row]] += 1
-    self._accepted[: max(kept - 1, 0)] += 1
+    self._drafted.append(int(drawn.emitted.drafted[row]))
+    self._accepted.append(max(kept - 1, 0))
     if (streams := drawn.emitted.streams) is not None:
       self.backlog.extend(zip(self.tokens[before - 1 : -1], streams[row], strict=False))
     if self.settings.routing:
@@ -206,7 +205,7 @@ class Request:
     assert self.finish_reason
     settings = self.settings
     has_logprobs = settings.logprobs is not None
-    deepest = np.count_nonzero(self._drafted)
+    depths = np.arange(max(self._drafted, default=0))
     return Generation(
       tokens=list(self.tokens),
       text=self._text.whole(self.tokens) if self._text else None,
@@ -214,11 +213,11 @@ class Request:
       prompt_tokens=len(self.prompt),
       cached_tokens=self.cached_tokens,
       prefilled_tokens=self.prefilled_tokens,
-      rounds=self._rounds,
-      drafted=int(self._drafted.sum()),
-      accepted=int(self._accepted.sum()),
-      drafted_by_depth=self._drafted[:deepest].tolist(),
-      accepted_by_depth=self._accepted[:deepest].tolist(),
+      rounds=len(self._drafted),
+      drafted=sum(self._drafted),
+      accepted=sum(self._accepted),
+      drafted_by_depth=np.less.outer(depths, self._drafted).sum(1).tolist(),
+      accepted_by_depth=np.less.outer(depths, self._accepted).sum(1).tolist(),
       logprobs=list(self._of_reply.logprobs) if has_logprobs else None,
       top_logprobs=list(self._of_reply.top_logprobs) if has_logprobs else None,
       prompt_logprobs=list(self.of_prompt.logprobs) if settings.echo else None,

@@ -1,12 +1,13 @@
 """Which state a batch's request begins from, and which of its states are saved for others."""
 
 import dataclasses
+import itertools
 import logging
 
 import numpy as np
 
 from fnx.engine.drafting import Drafting
-from fnx.engine.prefill import Prefill
+from fnx.engine.prefill import Prefill, chunks_of
 from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
 from fnx.engine.validation import Validator
@@ -86,13 +87,15 @@ class Resumer:
     return has_old_table or self.has_old_params or self.programs.is_retired
 
   def _prefill(self, request: Request, cached: int) -> Prefill:
-    prompt = request.prompt.tokens
-    frontiers = set()
-    if self.prefixes.budget:
-      turns = self.validator.turns
-      frontiers.update(self.prefixes.frontiers(len(prompt), cached))
-      frontiers.update(at for at in (turns.boundaries(prompt) if turns else ()) if at > cached)
+    prompt = request.prompt
+    frontiers = self._frontiers(prompt.tokens, cached) if self.prefixes.budget else []
     most = min(self.chunk, SCORE_CHUNK) if request.needs_all_logits else self.chunk
-    images = self.programs.new_feed(request.prompt)
-    streams_experts = self.programs.streams_experts
-    return Prefill(request, images, len(prompt), most, sorted(frontiers), cached, streams_experts)
+    prefill = Prefill(request, self.programs.new_feed(prompt), frontiers)
+    for start, stop in itertools.pairwise([cached, *frontiers, len(prompt)]):
+      prefill.chunks.extend(chunks_of(start, stop, most, self.programs.streams_experts))
+    return prefill
+
+  def _frontiers(self, prompt: np.ndarray, cached: int) -> list[int]:
+    turns = self.validator.turns
+    of_turns = [at for at in turns.boundaries(prompt) if at > cached] if turns else []
+    return sorted({*self.prefixes.frontiers(len(prompt), cached), *of_turns})

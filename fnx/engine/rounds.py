@@ -6,7 +6,6 @@ card gets its next call before the last one's tokens are read.
 
 import collections
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,7 +17,6 @@ from fnx.engine.slots import Slots
 from fnx.engine.steps import MOST_ROUNDS
 from fnx.gain import Choice
 from fnx.gain.resting import Backlog
-from fnx.speculative import Context, Cursor, Emitted
 
 _CALL_S = 0.05  # so that streams stay smooth, and Ctrl-C is prompt
 
@@ -26,7 +24,7 @@ _CALL_S = 0.05  # so that streams stay smooth, and Ctrl-C is prompt
 @dataclasses.dataclass(frozen=True)
 class _Call:
   step: StepResult
-  found: tuple[Any, Any]  # by `about_tokens`
+  found: tuple[Any, Any]  # by `about_draws`
   requests: dict[int, Request]  # by the rows that they had then
   width: int
   choice: Choice
@@ -78,26 +76,28 @@ class Rounds:
     programs = self._programs
     slots = self._slots
     slots.narrow(self._latest_rounds, expected)
-    chosen = self._choose(drafting)
-    named = max(each.settings.depth or 0 for each in slots.requests.values())
+    asked = [request.settings for request in slots.requests.values()]
+    named = max(each.depth or 0 for each in asked)
+    chosen = None if named else self._choose(drafting)
     choice = chosen or Choice.named(named)
     wakes = drafting.rests and choice.uses_drafter
     if unread and (choice.copies or (wakes and not unread.choice.uses_drafter)):
       return None
+    may_loop &= programs.may_loop and not any(each.needs_every_round for each in asked)
     count = self._rounds_in_a_call(choice) if may_loop else 1
     slots.make_room(count * (choice.depth + 1) - 1 + (unread.choice.depth + 1 if unread else 0))
     waking_s = self._catch_up(drafting) if wakes else 0.0
     before = slots.rows.cursor
     slots.rows, step = programs.rounds(drafting, slots.rows, choice, count)
-    requests = dict(slots.requests)
-    found = about_tokens(programs, step.output.last, before, slots.rows.context, requests.values())
-    return _Call(step, found, requests, slots.width, choice, bool(chosen), waking_s)
+    top = max((each.logprobs for each in asked if each.logprobs is not None), default=None)
+    of_sampler = any(each.sampled_logprobs for each in asked)
+    found = programs.about_draws(step.output.last, before, slots.rows.context, top, of_sampler)
+    return _Call(step, found, dict(slots.requests), slots.width, choice, bool(chosen), waking_s)
 
   def _choose(self, drafting: Drafting) -> Choice | None:
-    """None if a request names a depth, which is then the round's."""
-    requests = self._slots.requests
-    free = {row: each for row, each in requests.items() if each.settings.depth is None}
-    if not (free and drafting.chooser) or any(each.settings.depth for each in requests.values()):
+    """For the requests that name no depth, if there are any."""
+    free = {row: each for row, each in self._slots.requests.items() if each.settings.depth is None}
+    if not (free and drafting.chooser):
       return None
     if drafting.chooser.is_standing(self._slots.width):
       return Choice()
@@ -106,9 +106,6 @@ class Rounds:
     return drafting.chooser.choose(self._slots.width, {row: x.repeats for row, x in free.items()})
 
   def _rounds_in_a_call(self, choice: Choice) -> int:
-    needs_each = any(each.settings.needs_every_round for each in self._slots.requests.values())
-    if needs_each or not self._programs.may_loop:
-      return 1
     round_s = self._programs.round_s.get((self._slots.width, choice.program), _CALL_S)
     return max(min(int(_CALL_S / round_s), MOST_ROUNDS, choice.most_rounds), 1)
 
@@ -150,15 +147,3 @@ class Rounds:
       return False
     left = (each.settings.max_tokens - len(each.tokens) for each in self._slots.requests.values())
     return max(left) > current.choice.depth + 1
-
-
-def about_tokens(
-  programs: Programs, emitted: Emitted, before: Cursor, after: Context, of: Collection[Request]
-) -> tuple[Any, Any]:
-  """The model's log-probabilities and the sampler's, each by a program of its own, if wanted."""
-  listed = sampled = None
-  if tops := [each.settings.logprobs for each in of if each.settings.logprobs is not None]:
-    listed = programs.logprobs(emitted.logits, emitted.tokens, max(tops))
-  if any(request.settings.sampled_logprobs for request in of):
-    sampled = programs.sampled_logprobs(before, after.state.length, emitted)
-  return listed, sampled

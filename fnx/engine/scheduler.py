@@ -23,7 +23,7 @@ from fnx.engine.programs import Programs
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
 from fnx.engine.resuming import Resumer
-from fnx.engine.rounds import Rounds, about_tokens
+from fnx.engine.rounds import Rounds
 from fnx.engine.settings import Settings
 from fnx.engine.slots import Slots
 from fnx.engine.steps import Rows
@@ -44,7 +44,7 @@ _IDLE_S = 0.02  # a step's length while every request waits for a compile
 class _Joining:
   prefill: Prefill
   context: Context
-  bar: tqdm | None = None
+  bar: tqdm
 
 
 class Batch:
@@ -115,20 +115,15 @@ class Batch:
     self._validator.check_replies(n, chosen, on_tokens)
     siblings = Siblings() if n > 1 else None
     seeded = [dataclasses.replace(chosen, seed=(seed + i) % 2**64) for i in range(n)]
-    return [self._add(prompt, each, None, siblings, i > 0) for i, each in enumerate(seeded)]
+    return [self._add(prompt, each, None, siblings) for each in seeded]
 
   @checked
   def add(self, prompt: Prompt, settings: Settings, on_tokens: OnTokens | None = None) -> Ticket:
     """Queues a request. `on_tokens` is called with each step's new tokens."""
-    return self._add(prompt, settings, on_tokens)
+    return self._add(prompt, settings, on_tokens, None)
 
   def _add(
-    self,
-    prompt: Prompt,
-    settings: Settings,
-    on_tokens: OnTokens | None,
-    siblings: Siblings | None = None,
-    follows: bool = False,
+    self, prompt: Prompt, settings: Settings, on_tokens: OnTokens | None, siblings: Siblings | None
   ) -> Ticket:
     if self._programs.is_retired:
       raise FnxError("the engine's model has changed since this batch was made; make a new one")
@@ -141,9 +136,7 @@ class Batch:
     )
     text = self._validator.reply_text(prompt, settings)
     with self._programs.turn, interrupts.held():
-      request = Request(self._programs, prompt, settings, text, on_tokens)
-      request.siblings = siblings
-      request.is_announced = follows  # it will need none of its prompt's rows
+      request = Request(self._programs, prompt, settings, text, on_tokens, siblings)
       self._waiting.append(request)
       self._announce()
     return Ticket(request, lambda: self._finish(request), lambda: self._programs.turn)
@@ -218,11 +211,11 @@ class Batch:
   def _announce(self) -> None:
     """Starts to gather for those next in line. A long queue must not fill the memory with rows."""
     for request in itertools.islice(self._waiting, self._width):
-      if not (request.done or request.is_announced):
-        request.is_announced = True
-        prefill = self._resumer.preview(request)
-        start = prefill.cached or 0
-        prefill.hint(start, prefill.stop(start))
+      gatherer = request.siblings or request  # only one of them will need the prompt's rows
+      if not (request.done or gatherer.is_announced):
+        gatherer.is_announced = True
+        if (prefill := self._resumer.preview(request)).chunks:
+          prefill.hint(prefill.chunks[0].start, prefill.chunks[0].stop)
 
   def _admit(self) -> None:
     while self._waiting and not self._joining and len(self._slots.requests) < self._width:
@@ -236,7 +229,8 @@ class Batch:
           self._resumer = dataclasses.replace(self._resumer, drafting=self._choose_drafting())
         if not request.done:
           context, prefill = self._resumer.begin(request)
-          self._joining = _Joining(prefill, context)
+          bar = token_bar("prefill", len(request.prompt) - request.cached_tokens)
+          self._joining = _Joining(prefill, context, bar)
         self._announce()
       if not self._joining:
         request.close()
@@ -257,30 +251,30 @@ class Batch:
     prefill = joining.prefill
     with self._all_or_nothing(prefill.request):
       self._rounds.wait()  # or its time would count as the prompt's
-      if stage := prefill.advance_images():
-        prefill.request.charge("prefill_s", stage)
-      elif prefill.position < prefill.length:
+      if prefill.chunks and not prefill.advance_images():
         self._feed_chunk(joining)
-      if prefill.position == prefill.length and not prefill.request.done:
+      if not (prefill.chunks or prefill.request.done):
         self._join(prefill.request, joining.context)
 
   def _feed_chunk(self, joining: _Joining) -> None:
     prefill = joining.prefill
     request = prefill.request
+    start, stop, _ = prefill.chunks[0]
     inputs = self._drafting, joining.context, [prefill], request.needs_all_logits
     joining.context, _ = feed(self._programs, *inputs)
-    if joining.bar is None:  # only now, so that compiling does not count as a wait
-      joining.bar = token_bar("prefill", prefill.length - request.cached_tokens)
-    joining.bar.update(request.prefilled_tokens - joining.bar.n)
-    if prefill.position in prefill.frontiers and not request.error:
-      self._resumer.save(request, request.prompt.cut(prefill.position), joining.context)
+    if start == request.cached_tokens:
+      joining.bar.unpause()  # so that compiling does not count as a wait
+    joining.bar.update(stop - start)
+    if stop in prefill.frontiers and not request.error:
+      self._resumer.save(request, request.prompt.cut(stop), joining.context)
 
   def _join(self, request: Request, context: Context) -> None:
     self._resumer.share(request, context)
     capacity = request.capacity()
     before = self._validator.cursor(request.prompt, request.settings)
     cursor, step = self._programs.begin(context, before)
-    found = about_tokens(self._programs, step.output, before, context, [request])
+    wanted = request.settings.logprobs, request.settings.sampled_logprobs
+    found = self._programs.about_draws(step.output, before, context, *wanted)
     fetched = jax.device_get((step.output.replace(logits=None), *found))
     request.charge("prefill_s", step)
     request.record_tokens(Drawn(step, *fetched), 0)
@@ -290,7 +284,7 @@ class Batch:
       self._end_prefill()
 
   def _end_prefill(self) -> None:
-    if self._joining and self._joining.bar is not None:
+    if self._joining:
       self._joining.bar.close()
     self._joining = None
 

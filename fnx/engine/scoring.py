@@ -7,7 +7,7 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.engine.drafting import Drafting
-from fnx.engine.prefill import Prefill, feed
+from fnx.engine.prefill import Chunk, Prefill, feed
 from fnx.engine.programs import Programs
 from fnx.engine.request import Request
 from fnx.engine.settings import Completed
@@ -60,25 +60,23 @@ class Scoring:
     if replay is not None:
       replay = _checked_replay(self._programs.model.config, np.asarray(replay), len(prompt) - 1)
     request = Request(self._programs, prompt, self._settings)
-    length = len(prompt) - self._settings.echo  # no token follows the last
-    images = self._programs.new_feed(prompt)
-    self._rows.append(Prefill(request, images, length, 0, reply_start=reply_start, replay=replay))
+    self._rows.append(Prefill(request, self._programs.new_feed(prompt), (), reply_start, replay))
 
   def logits(self, chunk: int) -> np.ndarray:
     """Of its one sequence."""
-    (row,) = self._rows
-    out = np.empty((row.length, self._programs.model.config.vocab_size), np.float32)
-    with token_bar("scoring", row.length) as bar:
-      self._run([row], 1, width_for(row.length, chunk), bar, out)
+    length = self._length(self._rows[0])
+    out = np.empty((length, self._programs.model.config.vocab_size), np.float32)
+    with token_bar("scoring", length) as bar:
+      self._run(self._rows, 1, width_for(length, chunk), bar, out)
     return out
 
   def logprobs(self, width: int) -> list[Scores]:
     """Sequences of like lengths share their steps."""
-    waiting = sorted(self._rows, key=lambda row: row.length)
+    waiting = sorted(self._rows, key=self._length)
     width = min(width, power_of_two(len(waiting)), _TOKENS_PER_STEP)
-    with token_bar("scoring", sum(row.length for row in waiting)) as bar:
+    with token_bar("scoring", sum(map(self._length, waiting))) as bar:
       while waiting:
-        longest = waiting[-1].length + 1
+        longest = len(waiting[-1].request.prompt)
         rows = min(width, max(_CACHED_TOKENS // capacity_for(longest), 1))
         group = [waiting.pop() for _ in range(min(rows, len(waiting)))]
         self._run(group, rows, width_for(longest, _TOKENS_PER_STEP // rows), bar)
@@ -87,22 +85,27 @@ class Scoring:
       for x in (row.request for row in self._rows)
     ]
 
-  def _run(self, group: list[Prefill], rows: int, chunk: int, bar: Any, out: Any = None) -> None:
+  def _length(self, row: Prefill) -> int:
+    return len(row.request.prompt) - self._settings.echo  # no token follows the last
+
+  def _run(self, group: list[Prefill], rows: int, width: int, bar: Any, out: Any = None) -> None:
     """The first of the `group` is its longest. `out` takes that one's logits."""
     programs = self._programs
     drafting = self._drafting
-    group = [dataclasses.replace(row, most=chunk) for row in group]
-    longest = group[0].length
+    longest = self._length(group[0])
     with programs.turn:
       context = programs.start(drafting.decoder, drafting.params, capacity_for(longest), rows)
-    for start in range(0, longest, chunk):
-      while any(row.advance_images() for row in group):
-        pass
-      bar.update(sum(row.stop(row.position) - row.position for row in group))
+    for start in range(0, longest, width):
+      for row in group:
+        first, stop = (min(at, self._length(row)) for at in (start, start + width))
+        row.chunks.append(Chunk(first, stop, width))
+        bar.update(stop - first)
+        while row.advance_images():
+          pass
       with programs.turn, interrupts.held():
         context, step = feed(programs, drafting, context, group, all_logits=True)
       if out is not None:
-        out[start : start + chunk] = np.asarray(step.output.logits)[0, : longest - start]
+        out[start : start + width] = np.asarray(step.output.logits)[0, : longest - start]
       del step  # and its logits, before the next step makes its own
       for request in (row.request for row in group):
         request.report()

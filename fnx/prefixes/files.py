@@ -69,6 +69,8 @@ class _Index(orbax_tree.Manifest):
 
 
 def holds_prefixes(folder: Path) -> bool:
+  """False for a folder that is absent or empty. One that holds something else is refused."""
+
   def look() -> bool:
     now = staging.current(folder)
     if not ((now / _INDEX).is_file() or staging.is_unused(now)):

@@ -106,7 +106,7 @@ def as_array(name: str, values: Any) -> np.ndarray:
 def _explained(error: TypeError, function: Callable[..., Any], keywords: set[str]) -> str:
   known = list(inspect.signature(function).parameters)
   if "unexpected keyword" not in str(error):
-    return f"{function.__qualname__}: {error}"
+    return str(error)
   unknown = min(keywords.difference(known))
   guesses = difflib.get_close_matches(unknown, known, n=1)
   return f"there is no setting named {unknown}" + "".join(f"; did you mean {x}?" for x in guesses)

@@ -4,8 +4,8 @@ It writes random GGUF files with the headers of a download, which `--file` names
 GSQ-RCO's IQ3_XXS, of which the experts are 42. The table is mostly holes, and on a small disk so
 are some experts. Both engines read the experts in place, and each pass starts with none in memory.
 It prefills 512 tokens and decodes 32, and figures are medians of 2 passes. Random routers choose
-all experts about equally often, so real weights may read less. It needs Linux, and frees the disk
-again.
+all experts about equally often, so real weights may read less, and a random head's drafts never
+hold. It needs Linux, and frees the disk again.
 """
 
 import bisect

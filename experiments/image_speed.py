@@ -1,7 +1,7 @@
 """How long does an image take through the vision tower, beside transformers?
 
 The tower has its published size and random weights. Scratch is the memory beyond the weights, and
-times are medians of 2 passes. PyTorch is slow in bfloat16 on a processor without instructions for
+times are medians over passes. PyTorch is slow in bfloat16 on a processor without instructions for
 it. It needs Linux.
 """
 

@@ -2,8 +2,8 @@
 
 An adapter on the bundled model learns by policy gradient to write replies that parse as Python.
 Each of 40 steps samples 32 replies of 24 tokens, with drafts and in batches. A token's mismatch is
-how far the ratio of the trainer's probability to the sampler's is from 1. Ranges are over three
-seeds.
+how far the ratio of the trainer's probability to the sampler's is from 1. A reward is the share of
+replies that parse, over the first or the last 5 steps.
 """
 
 import ast
@@ -157,8 +157,8 @@ def _summary(history: list[dict[str, float]]) -> dict[str, Any]:
     "last_reward": column("reward")[-ends:].mean(),
     "tokens": int(column("tokens").sum()),
     "unequal_tokens": int(column("unequal").sum()),
-    "mean_mismatch_pct": 100 * column("mean_mismatch").mean(),
-    "worst_mismatch_pct": 100 * column("worst_mismatch").max(),
+    "mean_mismatch_percent": 100 * column("mean_mismatch").mean(),
+    "worst_mismatch_percent": 100 * column("worst_mismatch").max(),
   }
 
 

@@ -54,15 +54,17 @@ def test_the_readmes_ratios_are_those_of_the_measured_figures():
   def tables(name):
     return json.loads((ROOT / f"docs/results/{name}.json").read_text("utf-8"))["tables"]
 
+  def rounded(row):
+    return [f"{row[f'{key}_speed']:.1f}" for key in ("prefill", "decode")]
+
   ratios = re.findall(r"^\| (.+) \| ([\d.]+)x \| ([\d.]+)x \|$", prose(PAGES[0]), re.MULTILINE)
   assert len(ratios) > 4
   (_, *published), *sliced = ratios
-  ours, theirs = (list(row.values())[2:4] for row in tables("full_size")["speed"])
-  assert published == [f"{float(a) / float(b):.1f}" for a, b in zip(ours, theirs, strict=True)]
+  assert published == rounded(*tables("full_size")["ratios"])
   measured = {row["fnx"]: row for row in tables("speed")["ratios"]}
   for file, *given in sliced:
     row = measured["fnx-" + file.lower().replace("-rco ", "-").removesuffix("-q4_k_xl")]
-    assert given == [f"{row[f'{key}_speed']:.1f}" for key in ("prefill", "decode")]
+    assert given == rounded(row)
 
 
 def test_the_example_of_a_new_type_is_the_source_itself():

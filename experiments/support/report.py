@@ -5,7 +5,7 @@ import json
 import platform
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,14 @@ def show(rows: list[dict[str, Any]]) -> None:
   print()
   for line in cells:
     print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
+def crossed(cells: Iterable[tuple[Any, Any, Any]], title: str) -> list[dict[str, Any]]:
+  """A short table from (row, column, value). `title` heads the rows' names."""
+  rows: dict[Any, dict[str, Any]] = {}
+  for row, column, value in cells:
+    rows.setdefault(row, {title: row})[column] = value
+  return list(rows.values())
 
 
 def publish(tables: Tables, **context: Any) -> None:

@@ -167,4 +167,5 @@ def measure(files: disk.Disk) -> report.Tables:
       axes.set(xlabel="rows in a gather", title=title)
     panels[0].set_ylabel("time per gather, microseconds")
     report.legend(*panels)
-  return {"gathers": results}
+  cells = ((f"{x['pages']}: {x['arm']}", f"{x['rows']:,} rows", x["us"]) for x in results)
+  return {"gathers": results, "a_gather_us": report.crossed(cells, "arm")}

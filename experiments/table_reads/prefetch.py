@@ -10,6 +10,7 @@ from experiments.support import disk, report
 from fnx.diagnostics import harness
 
 _SLICE = flags.DEFINE_bool("slice", False, "Use `slice`, and one short prompt, not a tiny model.")
+_WAITING = "later_blocked_percent"
 _MODES = {
   "off": "no prefetch",
   "to_frontier": "prefetch up to a checkpoint",
@@ -64,7 +65,7 @@ def measure(files: disk.Disk) -> report.Tables:
           "prefill_s": trial.median("seconds"),
           "against_off": trial.against(trials["off"], floor=harness.REQUEST_FLOOR_S),
           "first_chunk_blocked_ms": 1e3 * trial.median("first"),
-          "later_blocked_percent": 100 * trial.median("later") / trial.median("seconds"),
+          _WAITING: 100 * trial.median("later") / trial.median("seconds"),
         }
         for mode, trial in trials.items()
       ]
@@ -72,10 +73,14 @@ def measure(files: disk.Disk) -> report.Tables:
     for axes, on_prefix in zip(panels, (False, True), strict=True):
       for mode, label in _MODES.items():
         own = [r for r in results if (r["prefetch"], bool(r["cached"])) == (mode, on_prefix)]
-        percents = [row["later_blocked_percent"] for row in own]
+        percents = [row[_WAITING] for row in own]
         axes.semilogx(lengths, percents, "o-", base=2, label=label)
       axes.set(xticks=lengths, xticklabels=lengths, xlabel="prompt, tokens")
       axes.set_title("Half of it cached" if on_prefix else "A new prompt")
     panels[0].set(ylabel="waiting after the first chunk, % of prefill", ylim=(0, None))
     report.legend(panels[0])
-  return {"prefills": results}
+  cells = (
+    (x["prefetch"] + ", half cached" * bool(x["cached"]), f"{x['tokens']:,} tokens", x[_WAITING])
+    for x in results
+  )
+  return {"prefills": results, "waiting_in_prefill_percent": report.crossed(cells, "prefetch")}

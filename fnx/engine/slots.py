@@ -16,6 +16,7 @@ from fnx.speculative import Context, Decoder
 _ROUNDS_BEFORE_NARROWING = 8
 # A compile takes about as long as this many narrower rounds save.
 _ROUNDS_BEFORE_COMPILING = 256
+_MOST_IN_NUMPY = 2**24  # values. A larger array's second copy takes longer than a compile.
 
 
 class Slots:
@@ -126,6 +127,6 @@ _fitted_on_device = jax.jit(fitted, static_argnums=1)
 
 def _resized(programs: Programs, array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
   """Where the host holds the array anyway, NumPy spares a program for each pair of shapes."""
-  if programs.backend.is_remote:
+  if programs.backend.is_remote or wanted.size > _MOST_IN_NUMPY:
     return _fitted_on_device(array, wanted.shape)
   return programs.placed(fitted_on_host(array, wanted))

@@ -1,7 +1,8 @@
 """What does a long context cost in time, memory and compilations?
 
 The bundled model prefills one conversation, whose length doubles with each turn. The time is that
-of the latest turn. The run with YaRN is a new process with fewer turns.
+of the latest turn. The run with YaRN is a new process with fewer turns. `decode` times a step
+of `slice` on caches of random values.
 """
 
 import functools

@@ -30,6 +30,8 @@ def test_a_cache_that_grows_in_mid_reply_changes_no_bit(monkeypatch):
   )
   monkeypatch.setattr("fnx.engine.request._HEADROOM", 0)
   for request, (outcome, arrays) in zip(requests, roomy, strict=True):
+    if request == requests[-1]:  # as large arrays do
+      monkeypatch.setattr("fnx.engine.slots._MOST_IN_NUMPY", 0)
     grown_outcome, grown = run(*request)
     assert grown_outcome == outcome
     for name in arrays:

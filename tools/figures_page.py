@@ -14,7 +14,7 @@ PAGE = ROOT / "docs/figures.md"
 RESULTS = ROOT / "docs/results"
 _MOST_ROWS = 19  # a longer table stays in the run's own results
 _UNITS = {"tok_s": "tok/s", "gb_s": "GB/s", "percent": "%", "s": "s", "ms": "ms", "us": "µs"}
-_UNITS |= {"gb": "GB", "gib": "GiB", "mib": "MiB", "kib": "KiB"}
+_UNITS |= {"gb": "GB", "mb": "MB", "gib": "GiB", "mib": "MiB", "kib": "KiB"}
 _HEAD = """\
 # Figures
 
@@ -24,8 +24,8 @@ run, and `--model` runs it on a model of yours. `tiny` and `slice` are
 [random models](porting.md#fnx-init): a very small one, and 4 layers of the published widths.
 
 The machines are virtual and noisy, so trust [ratios within one run](performance.md#timing) more
-than absolute times. Nothing was measured on a GPU. The tables are kept in `docs/results`, some of
-them condensed. `make docs RUN=DIR` puts a run's own in their place.
+than absolute times. Nothing was measured on a GPU. Each run's short tables are kept in
+`docs/results`, and `make docs RUN=DIR` puts another run's in their place.
 """
 
 
@@ -60,7 +60,7 @@ def page(results: Path = RESULTS) -> str:
       kept = json.loads(path.read_text("utf-8"))
       machine = "Machine: {processor}; {cores} cores; jax {jax}.".format(**kept["machine"])
       machine = machine.replace("; 1 cores", "; 1 core")
-      machine += "".join(f" With `{flag}`." for flag in kept.get("flags", ()))
+      machine += f" With `{' '.join(kept['flags'])}`." if kept.get("flags") else ""
       question, _, method = docstring.partition("\n\n")
       sections += [f"## {name}\n", f"**{question}** {method} *{machine}*\n"]
       for title, rows in kept["tables"].items():
@@ -92,6 +92,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def _cell(value: Any) -> str:
   if isinstance(value, float):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+  if isinstance(value, bool):
+    return "yes" if value else "no"
+  if isinstance(value, int):
+    return f"{value:,}"
   return "" if value is None else str(value)
 
 

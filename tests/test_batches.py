@@ -9,7 +9,7 @@ import pytest
 import fnx
 from fnx.engine.programs import context_shapes
 from fnx.ple import Table
-from fnx.prefixes.cache import Prefix
+from fnx.prefixes.prefix import Prefix
 from fnx.speculative import Decoder, MtpDrafter
 from tests.support import assert_same_state, some_tokens, tiny_engine
 

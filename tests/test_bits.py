@@ -13,7 +13,7 @@ from fnx.diagnostics import bits, check_bits, read_trace
 from fnx.ops import arithmetic, probes
 from fnx.ple import HostGather
 from fnx.prefixes import files as prefixes
-from fnx.prefixes.cache import Prefix
+from fnx.prefixes.prefix import Prefix
 from fnx.train import token_logprobs
 from fnx.weights.digests import weights_digest
 from fnx.weights.formats.gguf import layout

@@ -8,10 +8,10 @@ import pytest
 
 import fnx
 from fnx import ops
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs
 from fnx.gain import Chooser
 from fnx.gain.offers import COPIED
-from fnx.prefixes.cache import PrefixCache
 from fnx.speculative import RejectionSampling, TrailCommit
 from tests.support import TINY, assert_same_bits, some_tokens, tiny_engine, tiny_weights
 

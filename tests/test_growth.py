@@ -1,8 +1,8 @@
 """fnx's own memory: size classes, growth, and updates in place."""
 
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.memory import Pool
 from fnx.memory.size_classes import capacity_for, width_for
-from fnx.prefixes.cache import PrefixCache
 from tests.support import assert_same_bits, some_tokens, tiny_engine
 
 HOT = {"temperature": 3.0, "chunk": 16, "stop_tokens": []}

@@ -15,9 +15,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import fnx
 from fnx.engine import request, slots
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs
 from fnx.ple import Prefetcher, Table
-from fnx.prefixes.cache import PrefixCache
 from fnx.speculative import LookupDrafter
 from fnx.system import interrupts
 from fnx.weights import read_table, save

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnx.prefixes.cache import PrefixCache
+from fnx.engine.prefix_cache import PrefixCache
 from tests.support import TINY, some_tokens, tiny_engine
 
 PROMPT = some_tokens(21)

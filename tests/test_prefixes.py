@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fnx
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.ple import Table
 from fnx.prefixes import files as prefixes
-from fnx.prefixes.cache import Prefix, PrefixCache
+from fnx.prefixes.prefix import Prefix, frontiers
 from fnx.weights import read
 from tests.pictures import noise
 from tests.support import (
@@ -65,7 +66,7 @@ def assert_resumes(engine, prompt, cached, **changes):
   ],
 )
 def test_the_default_plan_of_frontiers(length, reused, expected):
-  assert PrefixCache(1, 2048).frontiers(length, reused) == expected
+  assert frontiers(length, reused, 2048) == expected
 
 
 def test_state_is_saved_at_the_frontiers_the_prompt_and_the_end_of_the_reply(engine):

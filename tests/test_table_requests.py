@@ -7,8 +7,8 @@ import threading
 import pytest
 
 import fnx
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.ple import Table, TableOptions, pack
-from fnx.prefixes.cache import PrefixCache
 from fnx.weights import random_weights, read_table, save
 from tests.support import (
   CPU_KERNELS_HERE,

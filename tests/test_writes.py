@@ -18,7 +18,7 @@ import fnx
 from fnx.cli import main
 from fnx.diagnostics import write_trace
 from fnx.ple import pack
-from fnx.prefixes.cache import Prefix
+from fnx.prefixes.prefix import Prefix
 from fnx.storage import staging, tensor_files
 from fnx.weights import Checkpoint, convert, random_weights, read, save, write_gguf
 from tests.support import FIXTURES, TINY, tiny_weights

@@ -17,7 +17,7 @@ from fnx.gain import Choice, Chooser
 from fnx.gain.shortlists import TwoPasses, Vocabulary
 from fnx.model import FlashNext, Params, Parts
 from fnx.ops.skeletons import split
-from fnx.prefixes.cache import NO_DRAFTER
+from fnx.prefixes.prefix import NO_DRAFTER
 from fnx.speculative import STRATEGIES, Decoder, Drafter, LookupDrafter, MtpDrafter, Strategy
 from fnx.speculative.mtp import SHORTLIST
 from fnx.storage import digests

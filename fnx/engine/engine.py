@@ -22,7 +22,7 @@ from fnx.images.prompts import Encoded, Pictures, Prompt
 from fnx.memory import Trace
 from fnx.memory.size_classes import CHUNK, SCORE_CHUNK, STREAMED_CHUNK
 from fnx.prefixes import files
-from fnx.prefixes.cache import NO_DRAFTER
+from fnx.prefixes.prefix import NO_DRAFTER
 from fnx.programs.progress import token_bar
 from fnx.speculative import DRAFTERS, Drafter, Strategy
 from fnx.storage.paths import UserPath, user_path
@@ -71,7 +71,7 @@ class Engine(Holder):
     self._programs.recorder = recorder = Recorder()
     try:
       yield recorder.trace
-      recorder.before()
+      recorder.account()
     finally:
       self._programs.recorder = None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fnx.config import Config
 from fnx.engine.drafting import DraftingChoices
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs
 from fnx.engine.validation import Validator
 from fnx.errors import FnxError
@@ -18,7 +19,6 @@ from fnx.ops import resolve_backend
 from fnx.ple import Table
 from fnx.ple.hashing import HASH_SETTINGS
 from fnx.prefixes import files
-from fnx.prefixes.cache import PrefixCache
 from fnx.programs import monkeypatches
 from fnx.system import forks
 from fnx.validation.arguments import Natural, Positive, checked
@@ -54,10 +54,7 @@ class Holder:
       _check_hash(weights.table, model.config)
       weights = dataclasses.replace(weights, config=model.config)
     model.parts.check_fit(model.config)
-    earlier = getattr(self, "_programs", None)
-    self._programs: Programs = Programs(model, weights, earlier)
-    if earlier:
-      earlier.is_retired = True
+    self._programs: Programs = Programs(model, weights, getattr(self, "_programs", None))
     self.validator = Validator(weights)
     self._drafting = DraftingChoices(self._programs.model, weights.mesh.size if weights.mesh else 1)
     self._code = monkeypatches.current()

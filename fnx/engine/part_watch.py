@@ -34,9 +34,8 @@ class PartWatch:
     self._traces: dict[Hashable, tuple[Callable[[], Any], Hashable]] = {}
     self.reads_is_reply = False
     if model.parts.changes_logits:
-      shapes = {
-        x: jax.ShapeDtypeStruct(y, np.float32) for x, y in param_shapes(model.config).items()
-      }
+      sizes = param_shapes(model.config)
+      shapes = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in sizes.items()}
       jax.eval_shape(self._run_one_token, traverse_util.unflatten_dict(shapes))
 
   def has_changed(self) -> bool:

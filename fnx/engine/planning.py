@@ -234,6 +234,5 @@ def _trail_bytes(config: Config) -> int:
 def _activation_bytes(config: Config) -> int:
   """Of one token in the widest layer: what the experts read and write, and the streams."""
   per_expert = 3 * config.hidden_size + 3 * config.moe_intermediate_size
-  return _FLOAT * (
-    config.num_experts_per_tok * per_expert + 6 * config.hc_count * config.hidden_size
-  )
+  streams = 6 * config.hc_count * config.hidden_size
+  return _FLOAT * (config.num_experts_per_tok * per_expert + streams)

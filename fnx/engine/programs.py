@@ -4,8 +4,8 @@ import copy
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -88,9 +88,7 @@ class Programs:
   """Runs the model's steps, for a caller that holds the `turn`. A step consumes its state."""
 
   def __init__(self, model: FlashNext, weights: Weights, earlier: "Programs | None" = None) -> None:
-    self.new_request_id: Callable[[], int] = (
-      earlier.new_request_id if earlier else itertools.count().__next__
-    )
+    self.request_ids: Iterator[int] = earlier.request_ids if earlier else itertools.count()
     self.tower = Tower(model, weights)
     self.readers = Readers(model, self.tower)
     self.model = self.readers.model
@@ -110,11 +108,13 @@ class Programs:
       files.open_for(self.backend, weights.dtype)
     self.streams_experts = self.backend.is_remote and bool(self._experts.files)
     self._everywhere: Any = weights.mesh and NamedSharding(weights.mesh, PartitionSpec())
-    self._lock = threading.RLock()
+    self._lock: AbstractContextManager[Any] = threading.RLock()
     # The functions are kept too, since they hold the objects whose ids may be in the keys.
     self._compiled: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
     self._is_rehearsal = False
     self.use(weights.params, model.parts)
+    if earlier:
+      earlier.is_retired = True
 
   def use(self, params: Params, parts: Parts) -> None:
     """Of the form that it was made for. They and the table are for the requests that begin now."""
@@ -126,6 +126,7 @@ class Programs:
     """A twin for any thread, whose steps compile these programs and return only shapes."""
     twin = copy.copy(self)
     twin._is_rehearsal = True
+    twin._lock = nullcontext()
     return twin
 
   @property
@@ -140,11 +141,7 @@ class Programs:
     return not (self.runs_ahead or self.readers or self.recorder) and jax.process_count() == 1
 
   def new_feed(self, prompt: Encoded) -> ImageFeed:
-    def run(*arguments: Any) -> StepResult:
-      with self.turn:
-        return self.run(*arguments)
-
-    return ImageFeed(self.tower, run, prompt)
+    return ImageFeed(self.tower, self.run, prompt)
 
   def numbers(self, sources: Sequence[RowSource]) -> jax.Array:
     return self.placed(np.array([source.number for source in sources], np.int32))
@@ -217,7 +214,8 @@ class Programs:
   def run(
     self, label: str, step: partial[Any], *arguments: Any, donate: int | None = None
   ) -> StepResult:
-    return self._enqueue(label, step, *arguments, donate=donate).wait()
+    with self.turn:
+      return self._enqueue(label, step, *arguments, donate=donate).wait()
 
   def _enqueue(
     self, label: str, step: partial[Any], *arguments: Any, donate: int | None = None
@@ -234,7 +232,7 @@ class Programs:
     if self._is_rehearsal:
       return StepResult(program.output_shapes, 0.0, ExpertMeter([]), Reads())
     if self.recorder:
-      self.recorder.before()
+      self.recorder.account()
     reads_before = self._experts.total
     self.readers.collected = []
     began = time.perf_counter()

@@ -40,9 +40,8 @@ class Readers:
       if not any(matches(pattern, name) for name in (*names, *_OF_A_PROMPT)):
         raise FnxError(f"no activation is named {pattern}; see docs/porting.md")
     self.collected: list[Reading] = []
-    collecting = {
-      x: self._collector(y) for x, y in self._reads.items() if x not in self._of_the_host
-    }
+    of_steps = (x for x in self._reads if x not in self._of_the_host)
+    collecting = {pattern: self._collector(self._reads[pattern]) for pattern in of_steps}
     self.model = model.clone(parts=model.parts.with_reads(collecting))
 
   def __bool__(self) -> bool:

@@ -19,17 +19,14 @@ class Recorder:
     self._ignored = set(_live_buffers())
     self._numbers: dict[Buffer, int] = {}
 
-  def before(self) -> None:
-    self._account(scratch=0)
-
   def after(self, scratch: int, outputs: Any) -> None:
     """`scratch` is the temporary memory that XLA planned for the program that has just run."""
-    self._account(scratch)
+    self.account(scratch)
     parts = jax.tree.leaves(outputs, is_leaf=lambda part: isinstance(part, State))
     lengths = (np.asarray(part.length).max() for part in parts if isinstance(part, State))
     self.trace.step(int(max(lengths, default=0)))
 
-  def _account(self, scratch: int) -> None:
+  def account(self, scratch: int = 0) -> None:
     live = _live_buffers()
     self._ignored &= set(live)
     gone = [self._numbers.pop(buffer) for buffer in list(self._numbers) if buffer not in live]

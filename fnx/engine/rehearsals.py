@@ -46,10 +46,9 @@ class Rehearsals:
     self._awaited: weakref.WeakKeyDictionary[Request, Futures] = weakref.WeakKeyDictionary()
 
   def run_the_usual(self, chunk: int, usual: Settings) -> None:
-    prefills = [
-      (Rehearsals._prefill, self._least_capacity, x, None, False) for x in step_widths(chunk)
-    ]
-    futures = self._begin([*self._rounds(self._least_capacity, usual), *prefills])
+    capacity = self._least_capacity
+    prefills = [(Rehearsals._prefill, capacity, width, None, False) for width in step_widths(chunk)]
+    futures = self._begin([*self._rounds(capacity, usual), *prefills])
     try:
       done = concurrent.futures.as_completed(futures)
       for future in tqdm(done, "compiling", len(futures), leave=False, unit="program", delay=1):

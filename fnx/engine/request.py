@@ -20,7 +20,7 @@ from fnx.memory.size_classes import capacity_for
 from fnx.ops.mapped import Reads
 from fnx.ple import Counters
 from fnx.ple.callback import RowSource
-from fnx.prefixes.cache import Prefix
+from fnx.prefixes.prefix import Prefix
 from fnx.speculative.logprobs import Logprobs
 from fnx.text.streaming import ReplyText
 
@@ -61,7 +61,7 @@ class Request:
     on_tokens: OnTokens | None = None,
     siblings: Siblings | None = None,
   ) -> None:
-    self.id = programs.new_request_id()
+    self.id = next(programs.request_ids)
     self.prompt = prompt
     self.settings = settings
     self.source = RowSource(programs.table)
@@ -232,9 +232,8 @@ class Request:
     facts: dict[str, Any] = {"backend": self._backend.name, "arithmetic": self._backend.arithmetic}
     if self.settings.routing:
       table = self.source.table
-      none = np.zeros(
-        (0, len(table.config.layer_types), table.config.num_experts_per_tok), np.int32
-      )
+      config = table.config
+      none = np.zeros((0, len(config.layer_types), config.num_experts_per_tok), np.int32)
       experts = np.concatenate([none, *self.of_prompt.experts, *self._of_reply.experts])
       facts |= {"experts": experts, "table_rows": table.row_ids(self.fed.tokens[: len(experts)])}
     return facts | {"request_id": self.id}

@@ -8,13 +8,14 @@ import numpy as np
 
 from fnx.engine.drafting import Drafting
 from fnx.engine.prefill import Prefill, chunks_of
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
 from fnx.engine.validation import Validator
 from fnx.errors import one_line
 from fnx.images.prompts import Encoded
 from fnx.memory.size_classes import SCORE_CHUNK
-from fnx.prefixes.cache import Prefix, PrefixCache
+from fnx.prefixes.prefix import Prefix, frontiers
 from fnx.speculative import Context
 
 
@@ -88,14 +89,14 @@ class Resumer:
 
   def _prefill(self, request: Request, cached: int) -> Prefill:
     prompt = request.prompt
-    frontiers = self._frontiers(prompt.tokens, cached) if self.prefixes.budget else []
+    saved_at = self._frontiers(prompt.tokens, cached) if self.prefixes.budget else []
     most = min(self.chunk, SCORE_CHUNK) if request.needs_all_logits else self.chunk
-    prefill = Prefill(request, self.programs.new_feed(prompt), frontiers)
-    for start, stop in itertools.pairwise([cached, *frontiers, len(prompt)]):
+    prefill = Prefill(request, self.programs.new_feed(prompt), saved_at)
+    for start, stop in itertools.pairwise([cached, *saved_at, len(prompt)]):
       prefill.chunks.extend(chunks_of(start, stop, most, self.programs.streams_experts))
     return prefill
 
   def _frontiers(self, prompt: np.ndarray, cached: int) -> list[int]:
     turns = self.validator.turns
     of_turns = [at for at in turns.boundaries(prompt) if at > cached] if turns else []
-    return sorted({*self.prefixes.frontiers(len(prompt), cached), *of_turns})
+    return sorted({*frontiers(len(prompt), cached, self.prefixes.grid), *of_turns})

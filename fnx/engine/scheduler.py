@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from fnx.engine.drafting import Drafting
 from fnx.engine.prefill import Prefill, feed
+from fnx.engine.prefix_cache import PrefixCache
 from fnx.engine.programs import Programs
 from fnx.engine.rehearsals import Rehearsals
 from fnx.engine.request import Drawn, OnTokens, Request, Siblings, Ticket
@@ -31,7 +32,6 @@ from fnx.engine.validation import Validator
 from fnx.errors import FnxError, one_line
 from fnx.images.prompts import Pictures, Prompt
 from fnx.model import Params, Parts
-from fnx.prefixes.cache import PrefixCache
 from fnx.programs.progress import token_bar
 from fnx.speculative import Context
 from fnx.system import interrupts
@@ -254,6 +254,7 @@ class Batch:
       if prefill.chunks and not prefill.advance_images():
         self._feed_chunk(joining)
       if not (prefill.chunks or prefill.request.done):
+        joining.bar.close()
         self._join(prefill.request, joining.context)
 
   def _feed_chunk(self, joining: _Joining) -> None:
@@ -281,12 +282,7 @@ class Batch:
     if not request.done:
       row = Rows(context, cursor, self._programs.numbers([request.source]))
       self._slots.join(request, row, capacity, expected=len(self._waiting))
-      self._end_prefill()
-
-  def _end_prefill(self) -> None:
-    if self._joining:
-      self._joining.bar.close()
-    self._joining = None
+      self._joining = None
 
   def _report_and_retire(self) -> None:
     """Callbacks run only here, where nothing is half done. So they may raise, cancel or wait."""
@@ -294,10 +290,11 @@ class Batch:
       request.report()
       if not request.unreported:
         self._to_report.pop(request, None)
-    if self._joining and (request := self._joining.prefill.request).done:
+    if (joining := self._joining) and joining.prefill.request.done:
       with self._all_or_nothing():
-        self._end_prefill()
-        request.close()
+        self._joining = None
+        joining.bar.close()
+        joining.prefill.request.close()
     while leaving := [row for row, each in self._slots.requests.items() if each.done]:
       with self._all_or_nothing(*self._slots.requests.values()):
         self._leave(leaving[0])

@@ -93,8 +93,7 @@ class Scoring:
     programs = self._programs
     drafting = self._drafting
     longest = self._length(group[0])
-    with programs.turn:
-      context = programs.start(drafting.decoder, drafting.params, capacity_for(longest), rows)
+    context = programs.start(drafting.decoder, drafting.params, capacity_for(longest), rows)
     for start in range(0, longest, width):
       for row in group:
         first, stop = (min(at, self._length(row)) for at in (start, start + width))

@@ -9,7 +9,7 @@ from fnx.engine.programs import Programs, context_shapes
 from fnx.engine.request import Request
 from fnx.engine.steps import Rows, fitted
 from fnx.memory.size_classes import power_of_two
-from fnx.prefixes.cache import fitted_on_host
+from fnx.prefixes.prefix import fitted_on_host
 from fnx.speculative import Context, Decoder
 
 # Narrowing moves rows, so it waits to see whether more requests are coming.
@@ -78,9 +78,8 @@ class Slots:
     narrowest = self._width_for(len(requests) + expected)
     self._roomy_rounds = self._roomy_rounds + rounds if narrowest < self.width else 0
     is_compiled = narrowest in self._programs.round_widths
-    if self._roomy_rounds <= (
-      _ROUNDS_BEFORE_NARROWING if is_compiled else _ROUNDS_BEFORE_COMPILING
-    ):
+    patience = _ROUNDS_BEFORE_NARROWING if is_compiled else _ROUNDS_BEFORE_COMPILING
+    if self._roomy_rounds <= patience:
       return
     for row in [row for row in self.requests if row >= narrowest]:
       free = self._first_free()

@@ -56,10 +56,8 @@ class Validator(Encoder):
     if settings.thinking_budget is not None and self.turns:
       deadline = len(prompt) + settings.thinking_budget
       thinking = Thinking(deadline, *self._thinking_marks(), self.turns.is_thinking(prompt.tokens))
-    size = self._config.vocab_size
-    sampler = Sampler.of(
-      size, prompt.tokens, seed=settings.seed, thinking=thinking, **settings.sampling
-    )
+    options: dict[str, Any] = settings.sampling | {"seed": settings.seed, "thinking": thinking}
+    sampler = Sampler.of(self._config.vocab_size, prompt.tokens, **options)
     depth = USUAL_DEPTH if settings.depth is None else settings.depth  # beside one that is named
     return Cursor.of(sampler, settings.max_tokens, depth, settings.stop_tokens)
 

@@ -32,31 +32,22 @@ class Patches(struct.PyTreeNode):
     size = config.patch_size
     merge = config.spatial_merge_size
     grid = np.array(pixels.shape[:2]) // size
-    cells = np.indices(grid).reshape(2, -1, merge, grid[1] // merge, merge)
+    cells = np.indices(grid, np.int32).reshape(2, -1, merge, grid[1] // merge, merge)
     cells = cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
     squares = pixels.reshape(grid[0], size, grid[1], size, -1)[cells[:, 0], :, cells[:, 1]]
     frames = squares.transpose(0, 3, 1, 2)[:, :, None]  # a still image is every frame
     values = np.broadcast_to(frames, (len(cells), *config.patch_shape)).reshape(len(cells), -1)
-    corners, shares = _bilinear(cells, grid, config.grid_side)
-
-    def padded(rows: np.ndarray, dtype: type) -> np.ndarray:
-      spare = padding * config.patches_per_token
-      return np.pad(np.asarray(rows, dtype), [(0, spare), (0, 0)])
-
-    return cls(
-      values=padded(values, np.float32),
-      cells=padded(cells, np.int32),
-      corners=padded(corners, np.int32),
-      shares=padded(shares, np.float32),
-      count=np.int32(len(cells)),
-    )
+    arrays = values.astype(np.float32), cells, *_bilinear(cells, grid, config.grid_side)
+    spare = [(0, padding * config.patches_per_token), (0, 0)]
+    values, cells, corners, shares = (np.pad(array, spare) for array in arrays)
+    return cls(values, cells, corners, shares, count=np.int32(grid.prod()))
 
 
 def _bilinear(cells: np.ndarray, grid: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
   """The image's corners fall on the table's. In float32, as in transformers."""
   places = (cells * (side - 1)).astype(np.float32) / np.maximum(grid - 1, 1).astype(np.float32)
   below = np.floor(places)
-  taps = np.minimum(below[..., None] + [0, 1], side - 1)  # [N, axis, tap]
+  taps = np.minimum(below[..., None] + [0, 1], side - 1).astype(np.int32)  # [N, axis, tap]
   weights = np.stack([1 - (places - below), places - below], axis=-1)
   corners = taps[:, 0, :, None] * side + taps[:, 1, None, :]
   shares = weights[:, 0, :, None] * weights[:, 1, None, :]

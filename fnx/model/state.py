@@ -77,7 +77,8 @@ class State(struct.PyTreeNode):
   length: jax.Array  # [B], the tokens committed so far
   history: jax.Array  # [B, ngram_size - 1], the latest of them
   layers: tuple[LayerState, ...]
-  shifts: jax.Array  # [B, block, 3], of the latest tokens, as `positions.py` defines them
+  # [B, block, 3], of the latest tokens, as `positions.py` defines them. The draft head has none.
+  shifts: jax.Array | None = None
 
   def has_room(self, indices: jax.Array) -> jax.Array:
     """Whether the caches hold the tokens at indices [B, T]."""
@@ -141,10 +142,10 @@ def initial_state(model: Module, batch: int, capacity: int) -> State:
 
 
 def initial_draft_state(model: Module, batch: int, capacity: int) -> State:
-  """The same for the draft head, which knows nothing of n-grams."""
+  """The same for the draft head, which knows nothing of n-grams or images."""
   head = model.clone(config=model.config.of_the_draft_head, parts=STOCK)
   state = initial_state(head, batch, capacity)
-  return state.replace(history=state.history[:, :0])
+  return state.replace(history=state.history[:, :0], shifts=None)
 
 
 def _empty_mixer(layer: Module, batch: int, capacity: int) -> MixerState:

@@ -48,6 +48,8 @@ class Step:
     if config.ple_layer_ids and gather is None:
       raise FnxError("this model has PLE layers, so it needs a gather function")
     if images is not None:
+      if state.shifts is None:
+        raise FnxError("this state has no room for an image's positions; use initial_state")
       shapes = shape, (*shape, config.hidden_size), (*shape, 2)
       check_shapes("a step with images", *zip(vars(images).values(), shapes, strict=True))
     counts = jnp.full(batch, width) if counts is None else jnp.asarray(counts)
@@ -55,7 +57,9 @@ class Step:
     no_rows = jnp.zeros((*shape, 0, 0)), jnp.ones(batch, bool)
     rows = as_rows(gather(history, counts) if gather and config.ple_layer_ids else no_rows)
     indices = state.length[:, None] + jnp.arange(width)
-    positions = Positions(indices, extended(state.shifts, width, images))
+    unshifted = jnp.zeros((batch, config.indexer_compress_ratio, 3), jnp.int32)
+    shifts = unshifted if state.shifts is None else state.shifts  # as in the draft head
+    positions = Positions(indices, extended(shifts, width, images))
     starts = per_row("reply_start", reply_start, batch)
     if replay is not None:
       check_replay(config, shape, replay := jnp.asarray(replay))

@@ -1,1 +1,1 @@
-"""Saved prefixes: the states from which requests resume, in memory and on disk."""
+"""Saved prefixes: the states from which requests resume, and their files."""

@@ -28,7 +28,7 @@ from fnx.images.prompts import Placed
 from fnx.ops import Backend
 from fnx.ple import Table
 from fnx.ple.hashing import with_blank_history
-from fnx.prefixes.cache import Prefix
+from fnx.prefixes.prefix import Prefix
 from fnx.storage import digests, staging
 from fnx.validation.json_files import Fields, Size, TokenId, read_versioned
 from fnx.weights import Weights

@@ -54,7 +54,10 @@ class Holder:
       _check_hash(weights.table, model.config)
       weights = dataclasses.replace(weights, config=model.config)
     model.parts.check_fit(model.config)
-    self._programs: Programs = Programs(model, weights, getattr(self, "_programs", None))
+    earlier = getattr(self, "_programs", None)
+    self._programs: Programs = Programs(model, weights, earlier)
+    if earlier:
+      earlier.is_retired = True
     self.validator = Validator(weights)
     self._drafting = DraftingChoices(self._programs.model, weights.mesh.size if weights.mesh else 1)
     self._code = monkeypatches.current()

@@ -28,11 +28,10 @@ class Chunk(NamedTuple):
 
 def chunks_of(start: int, stop: int, most: int, streams_experts: bool) -> Iterator[Chunk]:
   """Where experts are streamed, another step costs more than any padding."""
-  stride = most if streams_experts else width_for(stop - start, most)
-  for first in range(start, stop, stride):
-    count = min(stride, stop - first)
-    narrowest = min(width for width in step_widths(most) if width >= count)
-    yield Chunk(first, first + count, narrowest if streams_experts else stride)
+  widths = step_widths(most) if streams_experts else [width_for(stop - start, most)]
+  for first in range(start, stop, widths[-1]):
+    count = min(widths[-1], stop - first)
+    yield Chunk(first, first + count, min(width for width in widths if width >= count))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,7 +85,7 @@ class StepResult:
 
 
 class Programs:
-  """Runs the model's steps, for a caller that holds the `turn`. A step consumes its state."""
+  """Runs the model's steps, which consume their state. To queue one, hold the `turn`."""
 
   def __init__(self, model: FlashNext, weights: Weights, earlier: "Programs | None" = None) -> None:
     self.request_ids: Iterator[int] = earlier.request_ids if earlier else itertools.count()
@@ -113,8 +113,6 @@ class Programs:
     self._compiled: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
     self._is_rehearsal = False
     self.use(weights.params, model.parts)
-    if earlier:
-      earlier.is_retired = True
 
   def use(self, params: Params, parts: Parts) -> None:
     """Of the form that it was made for. They and the table are for the requests that begin now."""

@@ -29,6 +29,7 @@ class Patches(struct.PyTreeNode):
         f"the tower takes RGB pixels whose sides are multiples of {config.token_side},"
         f" not shape {list(pixels.shape)}"
       )
+    pixels = np.asarray(pixels, np.float32)
     size = config.patch_size
     merge = config.spatial_merge_size
     grid = np.array(pixels.shape[:2]) // size
@@ -37,10 +38,11 @@ class Patches(struct.PyTreeNode):
     squares = pixels.reshape(grid[0], size, grid[1], size, -1)[cells[:, 0], :, cells[:, 1]]
     frames = squares.transpose(0, 3, 1, 2)[:, :, None]  # a still image is every frame
     values = np.broadcast_to(frames, (len(cells), *config.patch_shape)).reshape(len(cells), -1)
-    arrays = values.astype(np.float32), cells, *_bilinear(cells, grid, config.grid_side)
+    corners, shares = _bilinear(cells, grid, config.grid_side)
+    count = np.int32(len(cells))
     spare = [(0, padding * config.patches_per_token), (0, 0)]
-    values, cells, corners, shares = (np.pad(array, spare) for array in arrays)
-    return cls(values, cells, corners, shares, count=np.int32(grid.prod()))
+    values, cells, corners, shares = (np.pad(x, spare) for x in (values, cells, corners, shares))
+    return cls(values, cells, corners, shares, count)
 
 
 def _bilinear(cells: np.ndarray, grid: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
